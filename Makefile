@@ -1,0 +1,27 @@
+PYTHON ?= python3
+# The release that the tests are run with. The package itself accepts others: see pyproject.toml.
+TORCH ?= torch==2.13.0
+PROMPT ?= The history of the city begins
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/core-installed
+	@$(BIN)/acfg generate "$(PROMPT)" $(ARGS)
+
+test: .venv/dev-installed
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/core-installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)" --editable .
+	touch $@
+
+.venv/dev-installed: .venv/core-installed
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	touch $@

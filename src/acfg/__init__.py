@@ -1,0 +1,45 @@
+"""Adaptive classifier-free guidance for masked diffusion language models.
+
+The names in `__all__` are the public interface. The modules behind them are private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from acfg.generation import Step, generate, stream
+    from acfg.guidance import Adaptive, Guidance, RandomRemask, Static, View
+    from acfg.guided import guided_logits
+    from acfg.models import Model, load
+    from acfg.sequence import Generation
+
+__version__ = "0.1.0"
+__all__ = [
+    "Adaptive",
+    "Generation",
+    "Guidance",
+    "Model",
+    "RandomRemask",
+    "Static",
+    "Step",
+    "View",
+    "generate",
+    "guided_logits",
+    "load",
+    "stream",
+]
+_MODULES = ("models", "guidance", "guided", "sequence", "generation")
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `acfg --help` does not wait for torch.
+    if name in __all__:
+        for module in _MODULES:
+            if value := getattr(import_module(f"acfg.{module}"), name, None):
+                globals()[name] = value
+                return value
+    raise AttributeError(f"module 'acfg' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from acfg.cli import main
+
+main()

@@ -1,0 +1,38 @@
+"""The `acfg` command. Nothing here imports torch until a command runs."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import acfg
+from acfg.cli import generate
+from acfg.cli.terminal import note
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(generate.generate)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"acfg {acfg.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Guided generation and evaluation with masked diffusion language models."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="acfg")
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
+        sys.exit(1)
+    except (ValueError, OSError) as error:
+        note(f"acfg: {error}")
+        sys.exit(2)

@@ -1,0 +1,33 @@
+"""The numbers and switches that tell our families' networks apart."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Reach(NamedTuple):
+    """How one layer sees positions."""
+
+    theta: float  # of the rotary embedding
+    radius: int | None = None  # how far attention reaches to each side; None is everywhere
+
+
+@dataclass(frozen=True)
+class Architecture:
+    vocabulary: int
+    width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    inner: int  # the width of the feed-forward step, or of one expert
+    layers: tuple[Reach, ...]
+    eps: float
+    context: int
+    tied: bool = False
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    head_bias: bool = False
+    rotate_in_float32: bool = False
+    experts: int = 0
+    experts_per_token: int = 0
+    shift: bool = False  # row i - 1 predicts position i
+    encoder: bool = False  # ModernBERT: LayerNorm, GELU, normed embeddings, a dense layer before the head

@@ -1,0 +1,95 @@
+"""Our own network as a backbone: lays passes out as flat batches and runs them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from acfg.models import attention
+from acfg.models.attention import Spans
+from acfg.models.backbone import Backbone, Pass, head_rows, join, pack, upload
+from acfg.models.network import Batch, Network
+from acfg.models.pool import SCRATCH_ROW
+
+# The most rows in one call of the network. A CPU gains nothing from more, and loses its caches.
+CPU_ROWS = 2048
+GPU_ROWS = 32768
+
+
+@dataclass
+class _Rows:
+    """The rows that one pass computes."""
+
+    work: Pass
+    ids: Tensor
+    positions: Tensor  # ascending
+    read: Tensor  # a part of `positions`
+
+
+class Native(Backbone):
+    can_cache = True
+
+    def __init__(self, network: Network, mask_id: int) -> None:
+        self.network, self.mask_id = network, mask_id
+        self.device, self.shift = network.embedding.device, network.arch.shift
+        self.head_rows = head_rows(self.device, network.arch.vocabulary)
+        self.compiled = False
+
+    def head(self, rows: Tensor) -> Tensor:
+        return self.network.head(rows.to(self.network.embedding.dtype)).float()
+
+    def trunk(self, passes: Sequence[Pass]) -> list[Tensor]:
+        def storage(i: int) -> int:
+            return id(slot.pool) if (slot := passes[i].slot) else 0
+
+        rows = [self._select(work) for work in passes]
+        budget = CPU_ROWS if self.device.type == "cpu" else GPU_ROWS
+        results: dict[int, Tensor] = {}
+        for _, group in groupby(sorted(range(len(passes)), key=storage), storage):
+            for call in pack(group, lambda i: len(rows[i].ids), budget):
+                results.update(zip(call, self._run([rows[i] for i in call]), strict=True))
+        return [results[i] for i in range(len(passes))]
+
+    def _select(self, work: Pass) -> _Rows:
+        read = self.rows_for(work.read)
+        if work.stale is None:
+            return _Rows(work, work.ids, torch.arange(len(work.ids)), read)
+        positions = work.stale.index_fill(0, read, True).nonzero()[:, 0]
+        return _Rows(work, work.ids[positions], positions, read)
+
+    def _run(self, rows: list[_Rows]) -> Sequence[Tensor]:
+        sizes = [len(part.read) for part in rows]
+        return self.network(self._lay_out(rows, bucketed=False))[: sum(sizes)].split(sizes)
+
+    def _lay_out(self, rows: list[_Rows], bucketed: bool) -> Batch:
+        arch, like = self.network.arch, self.network.embedding
+        starts = [0, *accumulate(len(part.ids) for part in rows)]
+        slots = [part.work.slot for part in rows if part.work.slot]
+        keys = [range(slot.start, slot.stop) for slot in slots] or list(map(range, starts, starts[1:]))
+        inner = Spans([part.positions for part in rows], keys, bucketed)
+        last = Spans([part.read for part in rows], keys, bucketed)
+
+        def flat(pieces: list[Tensor], fill: int = 0) -> Tensor:
+            if any(piece.device != pieces[0].device for piece in pieces):
+                pieces = [upload(piece, self.device) for piece in pieces]
+            whole = upload(join(pieces), self.device)
+            return F.pad(whole, (0, inner.size(len(whole)) - len(whole)), value=fill) if bucketed else whole
+
+        def kernel(spans: Spans, radius: int | None) -> attention.Kernel:
+            return attention.prepare(spans, radius, like, arch.head_size, self.compiled)
+
+        by_radius = {radius: kernel(inner, radius) for radius in {reach.radius for reach in arch.layers[:-1]}}
+        batch = Batch(
+            flat([part.ids for part in rows]),
+            flat(inner.queries),
+            flat([at + torch.searchsorted(part.positions, part.read) for at, part in zip(starts, rows, strict=False)]),
+            [*(by_radius[reach.radius] for reach in arch.layers[:-1]), kernel(last, arch.layers[-1].radius)],
+        )
+        if slots:
+            batch.cache = slots[0].pool.storage(len(arch.layers), arch.kv_heads, arch.head_size, like)
+            written = [slot.start + part.positions for slot, part in zip(slots, rows, strict=True)]
+            batch.cache_rows = flat(written, SCRATCH_ROW)
+        return batch

@@ -1,0 +1,119 @@
+"""Text to ids and back. Text never turns into a special token; only a chat template's own markers do."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import tokenizers
+
+from acfg.models import chat
+from acfg.models.chat import Messages
+
+# A Unicode non-character. Put inside a message's spelling of a special token, it gets it through a template as text.
+ESCAPE = "\ufdd0"
+PROBE = "acfg-probe"
+MARKER = re.compile(r"<\|[^<>|\s]+\|>|<\[[^<>\s]+\]>")
+
+
+class Tokenizer:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        mask_id: int,
+        end_ids: Iterable[int] = (),
+        template: str | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+    ) -> None:
+        backend.no_padding()
+        backend.no_truncation()
+        self.mask_id, self.mask_token = mask_id, str(backend.id_to_token(mask_id))
+        backend.add_special_tokens([self.mask_token])
+        backend.encode_special_tokens = True  # that is, as ordinary text
+        self._backend, self._size = backend, max(backend.get_vocab().values()) + 1
+        self._template, self._variables = template, dict(template_variables or {})
+
+        specials = {i: token for i, token in backend.get_added_tokens_decoder().items() if token.special}
+        self._special_ids = {token.content: i for i, token in specials.items()}
+        self._control_ids = {i for i, token in specials.items() if "unk" not in token.content.lower()}
+        self._specials = specials
+        longest_first = sorted(self._special_ids, key=len, reverse=True)
+        self._special = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+
+        # What surrounds plain text, such as an encoder's [CLS] and [SEP].
+        framed = backend.encode("a")
+        body = [i for i, sequence in enumerate(framed.sequence_ids) if sequence is not None]
+        self.prefix: list[int] = framed.ids[: body[0]] if body else []
+        self.suffix: list[int] = framed.ids[body[-1] + 1 :] if body else []
+        self.scoring_suffix = self.suffix
+
+        self.is_chat, end_of_turn = self._inspect_template()
+        self.end_ids = frozenset({*end_ids, *end_of_turn, *self.suffix[-1:]} - {mask_id})
+
+    def __len__(self) -> int:
+        return self._size
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text` alone, with nothing added and no special token among them."""
+        try:
+            encoding = self._backend.encode(text, add_special_tokens=False)
+        except TypeError:
+            raise ValueError(f"this is not valid Unicode text: {text!r:.80}") from None
+        if self._control_ids.isdisjoint(encoding.ids):
+            return encoding.ids
+        # Some vocabularies also hold their special tokens as ordinary pieces. Spell those out.
+        ids = []
+        for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
+            spell = token in self._control_ids and stop - start > 1
+            ids += [i for letter in text[start:stop] for i in self.encode(letter)] if spell else [token]
+        return ids
+
+    def decode(self, ids: Sequence[int], skip_special: bool = True) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=skip_special)
+
+    def encode_chat(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> list[int]:
+        return self._encode_rendered(self._render(messages, add_generation_prompt, **variables))
+
+    def _render(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
+        """The templated text, escaped so that `_encode_rendered` tells the template's tokens from the messages'."""
+        if self._template is None:
+            raise ValueError("this model has no chat template: give it plain text, without chat=True (--chat)")
+        variables = self._variables | variables | {"add_generation_prompt": add_generation_prompt}
+        return chat.render(self._template, self._escape(messages), variables)
+
+    def _escape(self, value: Any) -> Any:
+        if isinstance(value, str):
+            # By look-ahead, since spellings can overlap.
+            return re.sub(f"(?={self._special.pattern}).", rf"\g<0>{ESCAPE}", value.replace(ESCAPE, ESCAPE * 2))
+        if isinstance(value, Mapping):
+            return {key: self._escape(item) for key, item in value.items()}
+        return [self._escape(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def _encode_rendered(self, rendered: str) -> list[int]:
+        pieces = self._special.split(rendered)  # text, special token, text, ...
+        for i in range(1, len(pieces), 2):
+            token = self._specials[self._special_ids[pieces[i]]]
+            pieces[i - 1] = pieces[i - 1].rstrip() if token.lstrip else pieces[i - 1]
+            pieces[i + 1] = pieces[i + 1].lstrip() if token.rstrip else pieces[i + 1]
+        ids = []
+        for i, piece in enumerate(pieces):
+            ids += [self._special_ids[piece]] if i % 2 else self.encode(unescape(piece))
+        return ids
+
+    def _inspect_template(self) -> tuple[bool, list[int]]:
+        """Whether this is a chat model, and the token that ends its turn.
+
+        LLaDA's base model carries the chat model's template, but its vocabulary lacks the template's markers.
+        """
+        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": PROBE}]
+        try:
+            rendered = self._render(turns, add_generation_prompt=False)
+        except ValueError:
+            return self._template is not None, []  # a broken template is reported when it is used
+        if any(self._backend.token_to_id(marker) is None for marker in MARKER.findall(rendered)):
+            return False, []
+        closing = self._special.match(rendered.rpartition(PROBE)[2].lstrip())
+        return True, [self._special_ids[closing[0]]] if closing else []
+
+
+def unescape(text: str) -> str:
+    return re.sub(f"{ESCAPE}({ESCAPE}?)", r"\1", text)

@@ -1,0 +1,63 @@
+"""Where each family stores our modules. Several names are stacked into one fused matrix, in order.
+
+`{n}` stands for a layer and `{e}` for an expert.
+"""
+
+Table = dict[str, list[str]]
+
+
+def _layers(prefix: str, modules: Table) -> Table:
+    return {f"layers.{{n}}.{ours}": [f"{prefix}.{{n}}.{name}" for name in theirs] for ours, theirs in modules.items()}
+
+
+LLADA = {
+    "embedding": ["model.transformer.wte"],
+    "norm": ["model.transformer.ln_f"],
+    "head": ["model.transformer.ff_out"],
+} | _layers(
+    "model.transformer.blocks",
+    {
+        "attention_norm": ["attn_norm"],
+        "qkv": ["q_proj", "k_proj", "v_proj"],
+        "out": ["attn_out"],
+        "mlp_norm": ["ff_norm"],
+        "mlp.gate_up": ["ff_proj", "up_proj"],
+        "mlp.down": ["ff_out"],
+    },
+)
+
+LLAMA = {"embedding": ["model.embed_tokens"], "norm": ["model.norm"], "head": ["lm_head"]} | _layers(
+    "model.layers",
+    {
+        "attention_norm": ["input_layernorm"],
+        "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+        "q_norm": ["self_attn.q_norm"],
+        "k_norm": ["self_attn.k_norm"],
+        "out": ["self_attn.o_proj"],
+        "mlp_norm": ["post_attention_layernorm"],
+        "mlp.gate_up": ["mlp.gate_proj", "mlp.up_proj"],
+        "mlp.down": ["mlp.down_proj"],
+        "mlp.router": ["mlp.gate"],
+        "mlp.experts_gate_up": ["mlp.experts.{e}.gate_proj", "mlp.experts.{e}.up_proj"],
+        "mlp.experts_down": ["mlp.experts.{e}.down_proj"],
+    },
+)
+
+MODERNBERT = {
+    "embedding": ["model.embeddings.tok_embeddings"],
+    "embedding_norm": ["model.embeddings.norm"],
+    "norm": ["model.final_norm"],
+    "head_dense": ["head.dense"],
+    "head_norm": ["head.norm"],
+    "head": ["decoder"],
+} | _layers(
+    "model.layers",
+    {
+        "attention_norm": ["attn_norm"],
+        "qkv": ["attn.Wqkv"],
+        "out": ["attn.Wo"],
+        "mlp_norm": ["mlp_norm"],
+        "mlp.gate_up": ["mlp.Wi"],
+        "mlp.down": ["mlp.Wo"],
+    },
+)

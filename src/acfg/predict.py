@@ -1,0 +1,135 @@
+"""The guided prediction (the paper's Algorithm 1) that generation and likelihood share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from acfg import confidence
+from acfg.cache import Cache
+from acfg.guidance import Guidance, View, has_effect
+from acfg.models.backbone import Backbone, Pass, upload
+
+
+@dataclass
+class Query:
+    """One sequence to predict in. Its tensors are on the host, so that every shape is known without the device."""
+
+    ids: Tensor  # [n]
+    given: Tensor  # [n] bool: the prompt and its framing
+    targets: Tensor  # [t] positions to predict
+    guidances: Sequence[Guidance | None]  # they share the first pass
+    seed: int
+    progress: float = 0.0
+    first_cache: Cache | None = None
+    second_cache: Cache | None = None  # serves one guidance only
+
+
+@dataclass
+class Prediction:
+    rows: Tensor  # [t, d] float32; the head turns them into guided logits
+    passes: int
+
+
+def mix(cond: Tensor, uncond: Tensor, scale: float) -> Tensor:
+    """U + (w + 1)(C - U). The head is affine, so mixing its inputs mixes the logits for one projection."""
+    cond = cond.float()
+    # A foreign model's rows are logits, and it may rule tokens out with -inf.
+    return torch.where(cond.isneginf(), cond, cond + scale * (cond - uncond.float()))
+
+
+@torch.inference_mode()
+def predict(backbone: Backbone, queries: Sequence[Query]) -> list[list[Prediction]]:
+    """For each query, its prediction under each of its guidances."""
+    firsts = [_FirstPass(backbone, query) for query in queries]
+    seconds = [second for first in firsts for second in first.seconds if second]
+
+    # C = M(x). A second pass that needs no confidences does not wait for it.
+    _run(backbone, [*firsts, *(second for second in seconds if not second.guidance.measure)])
+    # The confidence of each visible token.
+    _measure(backbone, firsts)
+    # U = M(x with the guidance's choice of tokens masked).
+    _run(backbone, [second for second in seconds if second.guidance.measure])
+
+    return [[first.guided_by(second) for second in first.seconds] for first in firsts]
+
+
+class _FirstPass:
+    rows: Tensor  # [t + ranked, d]
+
+    def __init__(self, backbone: Backbone, query: Query) -> None:
+        self.query, self.mask_id = query, backbone.mask_id
+        self.ids = upload(query.ids, backbone.device)
+        self.seconds = [_SecondPass(self, g) if g and has_effect(g) else None for g in query.guidances]
+        self.doubts = query.first_cache.doubts if query.first_cache else {}
+        self.ranked = torch.zeros_like(query.given)  # [n] bool: whose confidence this pass renews
+        for second in self.seconds:
+            if second and (measure := second.guidance.measure):
+                self.ranked |= second.visible
+                self.doubts.setdefault(measure, torch.zeros(len(self.ids), device=backbone.device))
+
+    def plan(self) -> Pass:
+        work = _plan(self.query.first_cache, self.query.ids, self.query.targets)
+        if work.stale is not None:
+            self.ranked &= work.stale
+        work.read = torch.cat([work.read, self.ranked.nonzero()[:, 0]])
+        return work
+
+    def guided_by(self, second: "_SecondPass | None") -> Prediction:
+        cond = self.rows[: len(self.query.targets)]
+        if second is None or second.rows is None:
+            return Prediction(cond.float(), passes=1)
+        rows = mix(cond, second.rows, second.guidance.scale)
+        if measure := second.guidance.measure:
+            # A NaN confidence would merely sort first. Pass it on to where results are checked.
+            rows.masked_fill_(self.doubts[measure].isnan().any(), torch.nan)
+        return Prediction(rows, passes=2)
+
+
+class _SecondPass:
+    rows: Tensor | None = None  # [t, d]
+
+    def __init__(self, first: _FirstPass, guidance: Guidance) -> None:
+        # The first pass's fields, not the pass: a cycle would keep device memory until a garbage collection.
+        self.query, self.ids, self.mask_id, self.guidance = first.query, first.ids, first.mask_id, guidance
+        self.doubt = torch.empty(0)
+        self.visible = self.query.ids != self.mask_id
+        if guidance.scope != "all":
+            self.visible &= self.query.given == (guidance.scope == "prompt")
+
+    def plan(self) -> Pass | None:
+        visible = upload(self.visible.nonzero()[:, 0], self.ids.device)
+        doubt = self.doubt[visible] if self.guidance.measure else self.doubt
+        hidden = self.guidance.hide(View(self.ids, visible, doubt, self.query.progress, self.query.seed))
+        if not isinstance(hidden, Tensor) or hidden.dtype != torch.int64 or hidden.ndim != 1:
+            raise ValueError(f"{type(self.guidance).__name__}.hide must return positions, as a 1-D int64 tensor")
+        if not len(hidden):
+            return None
+        weakened = self.ids.index_fill(0, upload(hidden, self.ids.device), self.mask_id)
+        return _plan(self.query.second_cache, weakened, self.query.targets)
+
+
+def _plan(cache: Cache | None, ids: Tensor, read: Tensor) -> Pass:
+    return cache.plan(ids, read) if cache else Pass(ids, read)
+
+
+def _run(backbone: Backbone, branches: Sequence[_FirstPass | _SecondPass]) -> None:
+    planned = [(branch, work) for branch in branches if (work := branch.plan())]
+    for (branch, _), rows in zip(planned, backbone.trunk([work for _, work in planned]), strict=True):
+        branch.rows = rows
+
+
+def _measure(backbone: Backbone, firsts: Sequence[_FirstPass]) -> None:
+    positions = [upload(first.ranked.nonzero()[:, 0], backbone.device) for first in firsts]
+    for i, part, logits in backbone.head_chunks([first.rows[len(first.query.targets) :] for first in firsts]):
+        where = positions[i][part]
+        for measure, doubt in firsts[i].doubts.items():
+            doubt[where] = confidence.doubt(measure, logits, firsts[i].ids[where])
+    for first in firsts:
+        for measure, doubt in first.doubts.items():
+            if backbone.shift and measure != "token" and first.ranked[:2].sum() == 2:
+                doubt[1] = doubt[0]  # one row predicts both positions, so rounding must not break their tie
+        for second in first.seconds:
+            if second and second.guidance.measure:
+                second.doubt = first.doubts[second.guidance.measure]

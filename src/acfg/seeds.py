@@ -1,0 +1,14 @@
+"""Randomness is derived from what it is for, so no result depends on batching, order or resumption."""
+
+from hashlib import blake2b
+
+import torch
+
+
+def derive(*parts: object) -> int:
+    """A 63-bit seed from numbers, strings and lists of them."""
+    return int.from_bytes(blake2b(str(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def generator(seed: int, purpose: str, device: torch.device | str = "cpu") -> torch.Generator:
+    return torch.Generator(device).manual_seed(derive(int(seed), purpose))

@@ -1,0 +1,94 @@
+"""One answer being denoised: its tokens, its place in the schedule, and its caches."""
+
+from dataclasses import dataclass
+
+import torch
+
+from acfg import seeds
+from acfg.answer import settle
+from acfg.cache import Cache
+from acfg.guidance import Guidance, has_effect
+from acfg.models import Model
+from acfg.models.pool import Pool
+from acfg.predict import Query
+from acfg.prompts import Canvas
+from acfg.schedule import plan_blocks
+from acfg.settings import Settings
+
+
+@dataclass(frozen=True)
+class Generation:
+    """One finished answer."""
+
+    text: str
+    ids: list[int]
+    finish_reason: str  # "stop" or "length"
+    passes: int  # runs of the network: two for a guided step
+
+
+class Denoising:
+    def __init__(
+        self, model: Model, canvas: Canvas, guidance: Guidance | None, settings: Settings, sample: int = 0
+    ) -> None:
+        if settings.cache != "none" and not model._backbone.can_cache:
+            raise ValueError(f"cache={settings.cache!r} needs one of acfg's own networks, and {model.name} is not")
+        self.tokenizer, self.guidance, self.settings = model.tokenizer, guidance, settings
+        self.ids, self.answer = torch.tensor(canvas.ids), canvas.answer
+        self.given = self.ids != model.mask_id
+        self.seed = seeds.derive(int(settings.seed), canvas.ids, sample)
+        self.blocks = plan_blocks((~self.given).nonzero()[:, 0].tolist(), settings)  # those not yet filled
+        self.holes = list(self.blocks[0].positions)  # the masks of the current block
+        self.steps = self.steps_in_block = self.passes = 0
+        self.revealed: list[int] = []  # by the last step
+        self.text = ""  # the part that is final
+        self.result: Generation | None = None
+        self.first_cache: Cache | None = None
+        self.second_cache: Cache | None = None
+
+    def open_caches(self, pool: Pool) -> None:
+        if self.settings.cache in ("prefix", "dual"):
+            self.first_cache = Cache(pool.take(len(self.ids)))
+        if self.settings.cache != "none" and self.guidance and has_effect(self.guidance):
+            self.second_cache = Cache(pool.take(len(self.ids)))
+
+    def close_caches(self, pool: Pool) -> None:
+        for cache in filter(None, (self.first_cache, self.second_cache)):
+            pool.release(cache.slot)
+        self.first_cache = self.second_cache = None
+
+    def next_query(self) -> Query:
+        refresh = self.settings.refresh
+        if self.steps_in_block == 0 or (refresh and self.steps_in_block % refresh == 0):
+            block = self.blocks[0].positions
+            window = slice(block[0], None if self.settings.cache == "prefix" else block[-1] + 1)
+            for cache in filter(None, (self.first_cache, self.second_cache)):
+                cache.refresh(window)
+        progress = 1 - int((self.ids == self.tokenizer.mask_id).sum()) / int((~self.given).sum())
+        return Query(
+            self.ids,
+            self.given,
+            torch.tensor(self.holes),
+            [self.guidance],
+            seeds.derive(self.seed, self.steps),
+            progress,
+            self.first_cache,
+            self.second_cache,
+        )
+
+    @property
+    def quota(self) -> int:
+        """How many masks this step reveals, at least."""
+        return self.blocks[0].counts[self.steps_in_block] if self.settings.threshold is None else 1
+
+    def reveal(self, tokens: dict[int, int], passes: int) -> None:
+        """End a step by writing `tokens` (position -> id)."""
+        self.revealed = list(tokens)
+        self.ids[self.revealed] = torch.tensor(list(tokens.values()))
+        self.holes = [position for position in self.holes if position not in tokens]
+        self.steps, self.steps_in_block, self.passes = self.steps + 1, self.steps_in_block + 1, self.passes + passes
+        if not self.holes:
+            self.blocks, self.steps_in_block = self.blocks[1:], 0
+            self.holes = list(self.blocks[0].positions) if self.blocks else []
+        self.text, ids, reason = settle(self.ids[self.answer].tolist(), self.tokenizer, self.settings)
+        if reason:
+            self.result = Generation(self.text, ids, reason, self.passes)

@@ -1,0 +1,103 @@
+"""Every default, and the sampler's settings with their checks. No torch here: `acfg --help` reads this."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from acfg.checks import check_choice, check_flag, check_integer, check_number
+
+MODEL = "answerdotai/ModernBERT-base"
+SCALE = 0.5
+RHO = 0.7
+SAMPLES = 128
+DIFFUSION_LENGTH = 256
+ENCODER_LENGTH = 24  # encoders never saw long runs of masks in training, and ramble in them
+BATCH_TOKENS = 16384
+CPU_BATCH_SIZE = 8
+GPU_BATCH_SIZE = 32
+MAX_STEPS = 100_000
+
+GUIDANCES = ("none", "static", "adaptive", "random")
+SCOPES = ("all", "answer", "prompt")
+MEASURES = ("max", "token", "entropy", "margin")
+ORDERS = ("confidence", "margin", "entropy", "random")
+SCHEDULES = ("even", "dream")
+CACHES = ("none", "weak", "prefix", "dual")
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How one sequence is sampled; docs/generation.md describes each field."""
+
+    length: int | None = None
+    steps: int | None = None
+    block: int | None = None
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int = 0
+    order: str = "confidence"
+    schedule: str = "even"
+    stop: Sequence[str] = ()
+    stop_at_eos: bool = True
+    defer_eos: bool = False
+    chat: bool | None = None
+    infill: bool = False
+    n: int = 1
+    cache: str = "none"
+    refresh: int | None = None
+    threshold: float | None = None
+
+    @classmethod
+    def of(cls, options: dict[str, Any]) -> "Settings":
+        for name in options:
+            check_choice("option", name, [field.name for field in fields(cls)])
+        return cls(**options)
+
+    def __post_init__(self) -> None:
+        self._check_values()
+        self._check_combinations()
+
+    def _check_values(self) -> None:
+        for name in ("length", "block", "top_k", "refresh"):
+            if getattr(self, name) is not None:
+                check_integer(name, getattr(self, name))
+        if self.steps is not None:
+            check_integer("steps", self.steps, high=MAX_STEPS)
+        for name in ("top_p", "threshold"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), high=1)
+        for name in ("stop_at_eos", "defer_eos", "infill"):
+            check_flag(name, getattr(self, name))
+        if self.chat is not None:
+            check_flag("chat", self.chat)
+        check_number("temperature", self.temperature)
+        check_seed(self.seed)
+        check_integer("n", self.n)
+        check_choice("order", self.order, ORDERS)
+        check_choice("schedule", self.schedule, SCHEDULES)
+        check_choice("cache", self.cache, CACHES)
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop or ()
+        if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
+            raise ValueError(f"stop must be a list of non-empty strings, not {self.stop!r}")
+        object.__setattr__(self, "stop", tuple(stop))
+
+    def _check_combinations(self) -> None:
+        if self.refresh is not None and self.cache == "none":
+            raise ValueError("refresh needs a cache: choose weak, prefix or dual")
+        if self.infill:
+            for name in ("length", "stop", "chat"):
+                if getattr(self, name):
+                    raise ValueError(f"{name} does not apply to infill, which fills exactly the masks of its text")
+
+
+def check_seed(seed: Any) -> None:
+    check_integer("seed", seed, low=-math.inf)
+
+
+def check_batch(batch_size: Any, batch_tokens: Any) -> None:
+    if batch_size is not None:
+        check_integer("batch_size", batch_size)
+    check_integer("batch_tokens", batch_tokens)

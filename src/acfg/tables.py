@@ -1,0 +1,137 @@
+"""The one reader of users' files: plain text, JSON Lines, JSON and CSV, as editors and spreadsheets save them."""
+
+import codecs
+import csv
+import io
+import json
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+MAX_BYTES = 2**30
+# UTF-32's marks begin with UTF-16's, so they come first.
+BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+class Row(NamedTuple):
+    where: str  # file and line, for messages
+    fields: dict[str, Any]
+
+
+def read_rows(path: Path, required: Sequence[str]) -> list[Row]:
+    """The rows of a file, by its ending. Names are matched to `required` whatever their case.
+
+    A line of plain text, or a JSON value that is not an object, is the value of the first required field.
+    """
+    text, kind = read_text(path), path.suffix.lower()
+    if kind in (".csv", ".tsv"):
+        found = _csv_rows(path, text, required)
+    elif kind == ".json":
+        found = _json_rows(path, text)
+    elif kind in (".jsonl", ".ndjson") or _is_json_lines(text):
+        found = ((f"line {number}", _parse(path, line, number)) for number, line in _lines(text))
+    else:
+        found = ((f"line {number}", line) for number, line in _lines(text))
+    rows = [_row(f"{path}, {place}", value, required) for place, value in found]
+    if not rows:
+        raise ValueError(f"{path} holds no rows")
+    return rows
+
+
+def read_text(path: Path) -> str:
+    """A file's text (standard input's for `-`), with every line end as \\n."""
+    try:
+        with open(sys.stdin.fileno() if str(path) == "-" else path, "rb", closefd=str(path) != "-") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"{path} is larger than {MAX_BYTES // 2**30} GiB: split it")
+    encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8") from None
+    if "\0" in text:
+        raise ValueError(f"{path} holds zero bytes, so it is not UTF-8 text; save the file as UTF-8")
+    return re.sub("\r\n?", "\n", text)
+
+
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    # Not splitlines(), which also cuts at characters that may stand inside a JSON string.
+    return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+
+
+def _is_json_lines(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text.lstrip().partition("\n")[0]), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _parse(path: Path, text: str, first_line: int = 1) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path}, line {first_line + error.lineno - 1}: this is not JSON ({error.msg})") from None
+    except (RecursionError, ValueError):
+        raise ValueError(
+            f"{path}, line {first_line}: this JSON is nested too deeply, or has too long a number"
+        ) from None
+
+
+def _json_rows(path: Path, text: str) -> Iterator[tuple[str, Any]]:
+    if _is_json_lines(text):  # often saved under this ending
+        return ((f"line {number}", _parse(path, line, number)) for number, line in _lines(text))
+    content = _parse(path, text)
+    return ((f"item {i}", item) for i, item in enumerate(content if isinstance(content, list) else [content], 1))
+
+
+def _csv_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    csv.field_size_limit(MAX_BYTES)
+    skipped, delimiter = _find_header(path, text, required)
+    reader = csv.reader(io.StringIO(text.split("\n", skipped)[-1]), delimiter=delimiter, strict=True)
+    line = skipped + 1
+    try:
+        header = [name.strip() for name in next(reader)]
+        named = [name for name in header if name]
+        if len(set(named)) < len(named):
+            raise ValueError(f"{path}, line {line}: two columns have the same name")
+        line = skipped + reader.line_num + 1
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise ValueError(f"{path}, line {line}: more cells than columns; quote text that holds {delimiter!r}")
+            if any(cell.strip() for cell in cells):
+                pairs = enumerate(zip(header, cells, strict=False), 1)
+                yield f"line {line}", {name or f"column {i}": cell for i, (name, cell) in pairs if name or cell}
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {line}: this is not valid CSV ({error})") from None
+
+
+def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[int, str]:
+    """How many lines (a title, say) stand above the header, and the delimiter."""
+    for skipped, line in enumerate(text.split("\n", 20)[:20]):
+        for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
+            names = {name.strip().lower() for name in next(csv.reader([line], delimiter=delimiter))}
+            if names >= {name.lower() for name in required}:
+                return skipped, delimiter
+    raise ValueError(f"{path} has no header row that names {', '.join(required)}")
+
+
+def _row(where: str, value: Any, required: Sequence[str]) -> Row:
+    fields = dict(value) if isinstance(value, dict) else {required[0]: value}
+    for name in required:
+        matches = [name] if name in fields else [key for key in fields if key.strip().lower() == name.lower()]
+        if len(matches) != 1:
+            raise ValueError(f"{where}: {'several fields' if matches else 'no field'} named {name!r}")
+        fields = {name if key == matches[0] else key: item for key, item in fields.items()}
+    return Row(where, fields)

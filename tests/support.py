@@ -1,0 +1,83 @@
+import json
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+import acfg
+from acfg.models.foreign import Foreign
+from reference import plain
+
+FAMILIES = ["llada", "dream", "llada-moe", "illada", "a2d-qwen3"]
+GUIDANCES = [None, acfg.Static(1.5), acfg.Adaptive(1.5, 0.5)]
+
+
+def asset(path):
+    if not os.environ.get("ACFG_TEST_ASSETS"):
+        pytest.skip("ACFG_TEST_ASSETS does not name the folder of conformance checkpoints and benchmark data")
+    return Path(os.environ["ACFG_TEST_ASSETS"]).resolve() / path
+
+
+@cache
+def upstream(family):
+    """A conformance checkpoint, and what its authors' code gives on it."""
+    folder = asset(f"checkpoints/{family}")
+    return acfg.load(folder, device="cpu"), json.loads((folder / "expected.json").read_text())
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def random_ids(length, seed=0):
+    return torch.randint(20, 250, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def oracle(network, mask_id, guidance, prompt_length, suffix_length=0):
+    if guidance is None:
+        return network
+    if isinstance(guidance, acfg.Static):
+        return plain.static(network, mask_id, guidance.scale, prompt_length, suffix_length)
+    return plain.adaptive(network, mask_id, guidance.scale, guidance.rho)
+
+
+def plain_ids(model, network, prompt, guidance, length, steps, block, suffix=()):
+    predict = oracle(network, model.mask_id, guidance, len(prompt), len(suffix))
+    prompt, suffix = (torch.tensor(ids, dtype=torch.long) for ids in (prompt, suffix))
+    return plain.generate(predict, prompt, model.mask_id, length, steps, block, len(model.tokenizer), suffix).tolist()
+
+
+def scripted(like, logits):
+    """A model with the tokenizer of `like`, whose logits [n, V] are `logits(ids)`. It lists its inputs in `seen`."""
+    seen = []
+
+    def call(ids):
+        seen.extend(ids.tolist())
+        return torch.stack([logits(row) for row in ids])
+
+    backbone = Foreign(call, like.mask_id, torch.device("cpu"))
+    model = acfg.Model(
+        "scripted",
+        backbone,
+        like.tokenizer,
+        family="scripted",
+        dtype=torch.float32,
+        vocabulary=like._vocabulary,
+        max_length=4096,
+    )
+    model.seen = seen
+    return model
+
+
+def reciting(like, answer, strength=None):
+    """A model that ends every sequence with the ids `answer`, surest of the first unless `strength` says."""
+
+    def logits(ids):
+        rows = torch.zeros(len(ids), 272)
+        sure = torch.tensor(strength) if strength else torch.linspace(20, 10, len(answer))
+        rows[range(len(ids) - len(answer), len(ids)), answer] = sure
+        return rows
+
+    return scripted(like, logits)

@@ -1,0 +1,113 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+
+import pytest
+
+import acfg
+from tests.support import reciting
+
+
+def in_a_terminal(*arguments):
+    """All that the command writes to a real pseudo-terminal."""
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+    command = [sys.executable, "-m", "acfg", *map(str, arguments)]
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment) as process:
+        os.close(theirs)
+        screen = b""
+        with suppress(OSError):  # how Linux reports that the other end closed
+            while chunk := os.read(ours, 4096):
+                screen += chunk
+    os.close(ours)
+    assert process.returncode == 0, screen
+    return screen.decode()
+
+
+def test_help_does_not_import_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "acfg", "generate", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--rho" in done.stdout and "typer" in done.stderr and "torch" not in done.stderr
+
+
+def test_the_public_names_all_resolve():
+    assert all(callable(getattr(acfg, name)) for name in acfg.__all__)
+
+
+def test_the_default_model_writes_text_and_says_what_it_is(cli):
+    status, output, errors = cli("generate", "The history of the city begins", "--length", 8, "--device", "cpu")
+    assert status == 0 and output.startswith(" with ")
+    assert errors.count("stand-in") == 1 and "LLaDA" in errors and "no chat template" in errors
+
+
+def test_flags_reach_the_sampler(cli, tiny, tiny_folder):
+    flags = "--guidance random --scale 2 --rho 0.3 --length 9 --steps 5 --block 4 --temperature 0.7 --top-k 5 --seed 3"
+    status, output, _ = cli("generate", "Hi", "--model", tiny_folder, "--device", "cpu", "--json", *flags.split())
+    settings = {"length": 9, "steps": 5, "block": 4, "temperature": 0.7, "top_k": 5, "seed": 3}
+    (expected,) = acfg.generate(tiny, "Hi", acfg.RandomRemask(2, 0.3), **settings)
+    assert status == 0 and json.loads(output) == {"prompt": "Hi"} | asdict(expected)
+
+
+def test_the_command_says_whether_it_applied_the_template(cli, tiny_chat):
+    arguments = "generate", "Hi", "--model", tiny_chat.name, "--length", 2
+    assert "chat template applied" in cli(*arguments)[2]
+    assert "no chat template" in cli(*arguments, "--no-chat")[2]
+
+
+def test_a_file_of_prompts_keeps_its_order_and_fields(cli, tiny, tiny_folder, tmp_path):
+    path = tmp_path / "prompts.csv"
+    path.write_text('id,prompt,text\n7,"a longer, first prompt",x\n8,b,y\n')
+    _, output, _ = cli("generate", "--input", path, "--model", tiny_folder, "--device", "cpu", "--length", 5, "--json")
+    records = [json.loads(line) for line in output.splitlines()]
+    assert [(record["id"], record["input_text"]) for record in records] == [("7", "x"), ("8", "y")]
+    expected = acfg.generate(tiny, ["a longer, first prompt", "b"], length=5)
+    assert [record["ids"] for record in records] == [result.ids for result in expected]
+
+
+def test_a_models_control_characters_stay_text(cli, tiny, monkeypatch):
+    text = "\x1b[2J[red]\x9b\n"
+    answer = tiny.tokenizer.encode(text)
+    monkeypatch.setattr(acfg, "load", lambda *args, **options: reciting(tiny, answer))
+    assert cli("generate", "Hi", "--length", len(answer))[1] == "\\x1b[2J[red]\\x9b\n\n"
+    output = cli("generate", "Hi", "--length", len(answer), "--json")[1]
+    assert output.rstrip().isprintable() and json.loads(output)["text"] == text
+
+
+def test_a_terminal_shows_the_denoising_and_a_progress_bar(tiny_folder, tmp_path):
+    screen = in_a_terminal("generate", "Hi", "--model", tiny_folder, "--length", 6, "--no-stop-at-eos")
+    assert screen.count("░") >= 5 + 4 + 3 + 2 + 1 and "░" not in screen.rpartition("Hi")[2]
+    (tmp_path / "prompts.txt").write_text("one\ntwo\n")
+    assert "2/2" in in_a_terminal(
+        "generate", "--input", tmp_path / "prompts.txt", "--model", tiny_folder, "--length", 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["Hi", "--rho", "2"], "rho must be a number from 0 to 1"),
+        (["Hi", "--guidance", "static", "--rho", "0.5"], "rho does not apply"),
+        (["Hi", "--guidance", "adaptve"], "did you mean 'adaptive'"),
+        (["Hi", "--lenght", "3"], "--lenght"),
+        (["Hi", "--length", "many"], "--length"),
+        (["Hi", "--device", "cuda:99"], "not available"),
+        (["Hi", "--dtype", "int4"], "dtype"),
+        (["Hi", "--model", "./nowhere"], "no such folder"),
+        (["x" * 5000], "too long"),
+        (["--input", "nowhere.txt"], "nowhere.txt cannot be read"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_bad_input_exits_2_with_its_cause(cli, tiny_folder, arguments, cause):
+    status, output, errors = cli("generate", "--model", tiny_folder, *arguments)
+    assert (status, output) == (2, "") and cause in errors
+
+
+def test_a_missing_hub_model(cli, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    status, _, errors = cli("generate", "Hi", "--model", "nobody/nothing")
+    assert status == 2 and "'nobody/nothing' is not a folder, and could not be had from the Hub" in errors
