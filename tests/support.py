@@ -81,3 +81,16 @@ def reciting(like, answer, strength=None):
         return rows
 
     return scripted(like, logits)
+
+
+def results_of(folder):
+    return json.loads((folder / "results.json").read_text())
+
+
+def items_of(folder):
+    return [json.loads(line) for line in (folder / "items.jsonl").read_text().splitlines()]
+
+
+def write_rows(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))

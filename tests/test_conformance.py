@@ -53,7 +53,9 @@ def check_tokenizer(tokenizer, expected):
         arguments = case["messages"], case["add_generation_prompt"]
         options = {"enable_thinking": True} | case["template_kwargs"]
         assert unescape(tokenizer._render(*arguments, **options)) == case["text"]
-        assert tokenizer.encode_chat(*arguments, **options) == case["ids"]
+        assert tokenizer._encode_rendered(tokenizer._render(*arguments, **options)) == case["ids"]
+        if case["add_generation_prompt"]:
+            assert tokenizer.encode_chat(case["messages"], **options) == case["ids"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -67,7 +67,7 @@ def test_modernbert_logits_within_and_beyond_its_window(modernbert, transformers
     text = " ".join(f"In the year {1800 + 7 * i} the river rose and flooded the old town." for i in range(repeats))
     ids = [*tokenizer.prefix, *tokenizer.encode(text), modernbert.mask_id, *tokenizer.suffix]
     assert (len(ids) > 128) == (repeats > 1)
-    # Transformers in float32 is itself some 1e-3 from its float64 result at the worst of these logits.
+    # Transformers in float32 is itself 2e-3 from its float64 result at the worst of these logits.
     error = (modernbert.logits(ids) - transformers_modernbert(ids)).abs()
     assert error.max() < 1e-2 and error.mean() < 1e-4
 

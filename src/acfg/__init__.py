@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from acfg.generation import Step, generate, stream
     from acfg.guidance import Adaptive, Guidance, RandomRemask, Static, View
     from acfg.guided import guided_logits
+    from acfg.likelihood import Likelihood, loglikelihood, rolling_loglikelihood
     from acfg.models import Model, load
     from acfg.sequence import Generation
 
@@ -18,6 +19,7 @@ __all__ = [
     "Adaptive",
     "Generation",
     "Guidance",
+    "Likelihood",
     "Model",
     "RandomRemask",
     "Static",
@@ -26,9 +28,11 @@ __all__ = [
     "generate",
     "guided_logits",
     "load",
+    "loglikelihood",
+    "rolling_loglikelihood",
     "stream",
 ]
-_MODULES = ("models", "guidance", "guided", "sequence", "generation")
+_MODULES = ("models", "guidance", "guided", "sequence", "generation", "likelihood")
 
 
 def __getattr__(name: str) -> Any:

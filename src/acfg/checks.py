@@ -23,10 +23,10 @@ def check_flag(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be True or False, not {value!r}")
 
 
-def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+def check_choice(name: str, value: Any, choices: Collection[str], hint: str | None = None) -> None:
     if not isinstance(value, str) or value not in choices:
         close = get_close_matches(str(value), choices, n=1)
-        hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
+        hint = f"did you mean {close[0]!r}?" if close else hint or f"choose from {', '.join(choices)}"
         raise ValueError(f"unknown {name} {value!r}: {hint}")
 
 

@@ -118,6 +118,17 @@ def options_of(name: str) -> list[str]:
     return list(BY_NAME[name].__dataclass_fields__) if name in BY_NAME else []
 
 
+def describe(guidance: Guidance | None) -> dict[str, Any]:
+    """One of our guidances as plain data, with None for what does not apply."""
+    name = next((name for name, kind in BY_NAME.items() if type(guidance) is kind), "none")
+    options = {key: getattr(guidance, key) for key in options_of(name)}
+    return {"guidance": name, **dict.fromkeys(options_of("adaptive")), **options}
+
+
+def from_description(description: dict[str, Any]) -> Guidance | None:
+    return from_name(description["guidance"], **{key: description[key] for key in options_of("adaptive")})
+
+
 def from_name(name: str, **options: Any) -> Guidance | None:
     """The guidance that a command line describes. Options that are None keep their defaults."""
     known = options_of(name)

@@ -12,7 +12,7 @@ from acfg.guidance import Guidance, check_guidance
 from acfg.models import Model
 from acfg.models.backbone import Backbone
 from acfg.models.foreign import Foreign
-from acfg.predict import Query, predict
+from acfg.predict import NAN_MESSAGE, Query, predict
 from acfg.settings import check_seed
 
 
@@ -55,7 +55,7 @@ def guided_logits(
 
     logits = backbone.head(torch.cat([prediction.rows for (prediction,) in predict(backbone, queries)]))
     if logits.isnan().any():
-        raise ValueError("the model returned NaN")
+        raise ValueError(NAN_MESSAGE)
     if real.all():
         return logits.view(*ids.shape, -1)
     result = logits.new_zeros(*ids.shape, logits.shape[-1])

@@ -11,6 +11,8 @@ from acfg.cache import Cache
 from acfg.guidance import Guidance, View, has_effect
 from acfg.models.backbone import Backbone, Pass, upload
 
+NAN_MESSAGE = "the model returned NaN: check its weights, and avoid float16, which can overflow"
+
 
 @dataclass
 class Query:

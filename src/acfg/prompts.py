@@ -15,12 +15,12 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 class PromptError(ValueError):
     """Says which of several prompts is at fault."""
 
-    def __init__(self, index: int, cause: str) -> None:
-        super().__init__(index, cause)
-        self.index, self.cause = index, cause
+    def __init__(self, index: int, cause: str, noun: str = "prompt") -> None:
+        super().__init__(index, cause, noun)
+        self.index, self.cause, self.noun = index, cause, noun
 
     def __str__(self) -> str:
-        return f"prompt {self.index + 1}: {self.cause}"
+        return f"{self.noun} {self.index + 1}: {self.cause}"
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,10 @@ def given_ids(model: Model, ids: Sequence[int]) -> list[int]:
     return [int(token) for token in ids]
 
 
+def is_messages(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(message, Mapping) for message in value)
+
+
 def make_canvas(model: Model, prompt: Prompt, settings: Settings) -> Canvas:
     prompt, tokenizer = as_list(prompt), model.tokenizer
     if settings.infill:
@@ -62,7 +66,7 @@ def make_canvas(model: Model, prompt: Prompt, settings: Settings) -> Canvas:
         prompt = [{"role": "user", "content": prompt}]
     elif is_ids(prompt):
         return Canvas.after(model, given_ids(model, prompt), length)
-    elif not isinstance(prompt, list | tuple) or not all(isinstance(message, Mapping) for message in prompt):
+    elif not is_messages(prompt):
         raise ValueError(f"a prompt is text, a list of ids or a list of chat messages, not {prompt!r:.80}")
     elif settings.chat is False:
         raise ValueError("chat messages need the chat template, which chat=False (--no-chat) turns off")

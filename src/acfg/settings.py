@@ -11,6 +11,8 @@ MODEL = "answerdotai/ModernBERT-base"
 SCALE = 0.5
 RHO = 0.7
 SAMPLES = 128
+MAX_SAMPLES = 100_000
+ROLLING_WINDOW = 2048
 DIFFUSION_LENGTH = 256
 ENCODER_LENGTH = 24  # encoders never saw long runs of masks in training, and ramble in them
 BATCH_TOKENS = 16384
@@ -95,6 +97,10 @@ class Settings:
 
 def check_seed(seed: Any) -> None:
     check_integer("seed", seed, low=-math.inf)
+
+
+def check_samples(samples: Any) -> None:
+    check_integer("samples", samples, high=MAX_SAMPLES)
 
 
 def check_batch(batch_size: Any, batch_tokens: Any) -> None:

@@ -128,6 +128,8 @@ def _find_header(path: Path, text: str, required: Sequence[str]) -> tuple[int, s
 
 
 def _row(where: str, value: Any, required: Sequence[str]) -> Row:
+    if not required and not isinstance(value, dict):
+        raise ValueError(f"{where}: a row must be a JSON object")
     fields = dict(value) if isinstance(value, dict) else {required[0]: value}
     for name in required:
         matches = [name] if name in fields else [key for key in fields if key.strip().lower() == name.lower()]

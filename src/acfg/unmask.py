@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from acfg import confidence
+from acfg.predict import NAN_MESSAGE
 from acfg.settings import Settings
 
 
@@ -56,7 +57,7 @@ def _sharpen(logits: Tensor, settings: Settings) -> Tensor:
 def choose(candidates: list[Candidate], count: int, settings: Settings, end_ids: Collection[int]) -> list[int]:
     """The indices of the `count` best candidates, and of every other that reaches the threshold."""
     if any(math.isnan(candidate.doubt) for candidate in candidates):
-        raise ValueError("the model returned NaN: check its weights, and avoid float16, which can overflow")
+        raise ValueError(NAN_MESSAGE)
     deferred = [settings.defer_eos and candidate.token in end_ids for candidate in candidates]
     order = sorted(range(len(candidates)), key=lambda i: (deferred[i], candidates[i].rank))
     chosen = order[:count]

@@ -7,11 +7,14 @@ from typing import Annotated
 import typer
 
 import acfg
-from acfg.cli import generate
+from acfg.cli import evaluate, generate, score
 from acfg.cli.terminal import note
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(generate.generate)
+app.command()(score.score)
+app.command("eval")(evaluate.evaluate)
+app.command()(evaluate.grade)
 
 
 def _print_version(wanted: bool) -> None:

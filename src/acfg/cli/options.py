@@ -48,6 +48,9 @@ Cache = Annotated[str | None, Option(help=f"An approximation: {_one_of(defaults.
 Refresh = Annotated[int | None, Option(help="With a cache, run a whole pass every this many steps.")]
 Threshold = Annotated[float | None, Option(help="An approximation: reveal every token at least this confident.")]
 
+Samples = Annotated[int | None, Option(help=f"Maskings drawn for each answer.  [default: {defaults.SAMPLES}]")]
+Chat = Annotated[bool, Option("--chat/--no-chat", help="Put each context through the chat template.")]
+
 BatchSize = Annotated[int | None, Option(help="The most sequences that run together.")]
 BatchTokens = Annotated[int, Option(help="The most tokens that run together.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object a line.")]

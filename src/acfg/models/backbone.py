@@ -28,6 +28,7 @@ class Backbone(ABC):
     mask_id: int
     shift: bool  # row i - 1 predicts position i
     can_cache: bool
+    call_tokens: int  # the most tokens in one call of the network
     head_rows: int  # how many rows of logits may exist at once
 
     @abstractmethod

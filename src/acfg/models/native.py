@@ -36,6 +36,7 @@ class Native(Backbone):
         self.network, self.mask_id = network, mask_id
         self.device, self.shift = network.embedding.device, network.arch.shift
         self.head_rows = head_rows(self.device, network.arch.vocabulary)
+        self.call_tokens = CPU_ROWS if self.device.type == "cpu" else GPU_ROWS
         self.compiled = False
 
     def head(self, rows: Tensor) -> Tensor:
@@ -46,10 +47,9 @@ class Native(Backbone):
             return id(slot.pool) if (slot := passes[i].slot) else 0
 
         rows = [self._select(work) for work in passes]
-        budget = CPU_ROWS if self.device.type == "cpu" else GPU_ROWS
         results: dict[int, Tensor] = {}
         for _, group in groupby(sorted(range(len(passes)), key=storage), storage):
-            for call in pack(group, lambda i: len(rows[i].ids), budget):
+            for call in pack(group, lambda i: len(rows[i].ids), self.call_tokens):
                 results.update(zip(call, self._run([rows[i] for i in call]), strict=True))
         return [results[i] for i in range(len(passes))]
 

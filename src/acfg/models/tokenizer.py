@@ -70,8 +70,16 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], skip_special: bool = True) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=skip_special)
 
-    def encode_chat(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> list[int]:
-        return self._encode_rendered(self._render(messages, add_generation_prompt, **variables))
+    def encode_chat(self, messages: Messages, **variables: Any) -> list[int]:
+        """The ids that ask for the assistant's turn, or for the rest of it if the last message is the assistant's."""
+        return self._encode_rendered(self._render_prompt(messages, **variables))
+
+    def _render_prompt(self, messages: Messages, **variables: Any) -> str:
+        last = messages[-1] if messages else {}
+        if last.get("role") != "assistant" or not isinstance(last.get("content"), str):
+            return self._render(messages, **variables)
+        opened = [*messages[:-1], {**last, "content": last["content"] + PROBE}]
+        return self._render(opened, add_generation_prompt=False, **variables).rpartition(PROBE)[0]
 
     def _render(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
         """The templated text, escaped so that `_encode_rendered` tells the template's tokens from the messages'."""

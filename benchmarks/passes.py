@@ -1,0 +1,31 @@
+"""Counts the inputs that scoring a task puts through the network, without running it."""
+
+import argparse
+from pathlib import Path
+
+import acfg
+from acfg.evals.run import build_tasks
+from acfg.evals.task import Options
+from acfg.pairs import encode_pair
+from acfg.scoring import Scorer
+from acfg.settings import MODEL, SAMPLES
+
+
+def count_passes(model: acfg.Model, name: str, data_dir: Path | None, limit: int | None = None) -> tuple[int, int]:
+    """The task's candidates, and the unguided passes that they take."""
+    (task,) = build_tasks(Options([name], data_dir and str(data_dir), limit=limit, shots=0))
+    requests = [request for item in task.items for request in item.requests]
+    pairs = ((None, encode_pair(model, request.prompt, request.answer)) for request in requests)
+    return len(requests), sum(1 for _ in Scorer(model, [None])._inputs(pairs))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--data-dir", type=Path)
+    arguments = parser.parse_args()
+    model = acfg.load(arguments.model, device="cpu")
+    for name, plain_draws in {"arc_challenge": SAMPLES, "winogrande": SAMPLES, "piqa": SAMPLES, "mmlu": 1}.items():
+        candidates, passes = count_passes(model, name, arguments.data_dir)
+        plain = candidates * plain_draws
+        print(f"{name}: {passes:,} passes against {plain:,} at {plain_draws} a candidate: {plain / passes:.2f}x fewer")

@@ -1,0 +1,52 @@
+"""Which maskings of an answer are scored, and how their log-probabilities make an estimate of the bound.
+
+The bound is the mean, over k uniform on 1..L and k tokens masked at random, of L / k times their log-probability.
+"""
+
+import random
+from collections.abc import Sequence
+from itertools import combinations, groupby
+from math import comb, fsum, sqrt
+from statistics import variance
+from typing import NamedTuple
+
+
+class Draw(NamedTuple):
+    hidden: tuple[int, ...]  # ascending indices into the answer
+    weight: float  # on its summed log-probabilities
+    stratum: int | None  # None where every masking is enumerated
+
+
+def count_draws(length: int, samples: int) -> int:
+    return min(2**length - 1, samples)
+
+
+def plan_draws(length: int, samples: int, seed: int) -> list[Draw]:
+    if 2**length - 1 <= samples:
+        sizes = range(1, length + 1)
+        return [
+            Draw(hidden, 1 / (k * comb(length, k)), None) for k in sizes for hidden in combinations(range(length), k)
+        ]
+
+    # k comes from a uniform number. Its range is cut into strata of two draws each (three in the last if `samples`
+    # is odd): as even a spread of k as still leaves a variance to estimate.
+    rng, last = random.Random(seed), max(samples // 2 - 1, 0)
+    draws = []
+    for i in range(samples):
+        stratum = min(i // 2, last)
+        start, stop = 2 * stratum, samples if stratum == last else 2 * stratum + 2
+        k = rng.randrange(start * length, stop * length) // samples + 1
+        draws.append(Draw(tuple(sorted(rng.sample(range(length), k))), length / (k * samples), stratum))
+    return draws
+
+
+def estimate(draws: Sequence[Draw], log_probs: Sequence[float]) -> tuple[float, float | None]:
+    """The value and its standard error, which a single draw does not have."""
+    terms = [draw.weight * log_prob for draw, log_prob in zip(draws, log_probs, strict=True)]
+    value = fsum(terms)
+    if draws[0].stratum is None:
+        return value, 0.0
+    if len(draws) == 1 or value == float("-inf"):
+        return value, None
+    strata = [[terms[i] for i in members] for _, members in groupby(range(len(draws)), lambda i: draws[i].stratum)]
+    return value, sqrt(fsum(len(stratum) * variance(stratum) for stratum in strata))

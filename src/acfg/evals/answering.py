@@ -1,0 +1,124 @@
+"""Has a model answer requests. Each answer is plain data, and is yielded as soon as it is done."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from acfg.draws import count_draws
+from acfg.evals.task import Request, digest
+from acfg.guidance import Guidance
+from acfg.models import Model
+from acfg.models.backbone import pack
+from acfg.pairs import Pair, encode_pair, rolling_pairs
+from acfg.prompts import Canvas, make_canvas
+from acfg.sampler import Sampler
+from acfg.scoring import Likelihood, Scorer, total
+from acfg.sequence import Denoising
+from acfg.settings import BATCH_TOKENS, Settings, check_batch
+
+GREEDY_BATCH = 32  # scored requests that wait to be decoded together
+# The request's index, and its answer under each of some guidances, by their indices.
+Answered = tuple[int, dict[int, dict[str, Any]]]
+
+
+class Answerer:
+    def __init__(self, model: Model, batch_size: int | None = None, batch_tokens: int = BATCH_TOKENS) -> None:
+        check_batch(batch_size, batch_tokens)
+        self.model, self.batch = model, (batch_size, batch_tokens)
+
+    def cost(self, request: Request) -> int:
+        """About how many tokens go through the network to answer it, unguided. Raises if it cannot be answered."""
+        if request.kind == "generation":
+            settings = request.settings
+            return len(self._canvas(request).ids) * min(settings.get("steps", settings["length"]), settings["length"])
+        samples = request.settings["samples"]
+        return sum(sum(map(len, pair)) * count_draws(len(pair.answer), samples) for pair in self._pairs(request))
+
+    def answer(self, requests: Sequence[Request], guidances: Sequence[Guidance | None]) -> Iterator[Answered]:
+        groups: dict[str, dict[int, Request]] = {}
+        for index, request in enumerate(requests):
+            shared = None if request.kind == "generation" else request.settings  # the sampler mixes any settings
+            groups.setdefault(digest([request.kind, request.greedy, shared]), {})[index] = request
+        for group in groups.values():
+            first = next(iter(group.values()))
+            if first.kind == "generation":
+                yield from self._generate(group, guidances)
+                continue
+            scorer = Scorer(self.model, guidances, first.settings["samples"], first.settings["seed"], *self.batch)
+            answers = self._score(group, scorer)
+            yield from self._add_greedy(group, answers, scorer) if first.greedy else answers
+
+    def _canvas(self, request: Request) -> Canvas:
+        prompt, tokenizer = request.prompt, self.model.tokenizer
+        if not request.bos and isinstance(prompt, str) and not tokenizer.suffix:  # an encoder needs its framing
+            prompt = tokenizer.encode(prompt)
+        return make_canvas(self.model, prompt, Settings(chat=not isinstance(prompt, str), **request.settings))
+
+    def _pairs(self, request: Request) -> list[Pair]:
+        if request.kind == "rolling":
+            return rolling_pairs(self.model, request.prompt)
+        return [encode_pair(self.model, request.prompt, request.answer)]
+
+    def _generate(self, requests: dict[int, Request], guidances: Sequence[Guidance | None]) -> Iterator[Answered]:
+        for g, guidance in enumerate(guidances):  # in turn, so that each one's time is its own
+            work = (
+                (index, Denoising(self.model, self._canvas(r), guidance, Settings(**r.settings), r.sample))
+                for index, r in requests.items()
+            )
+            for index, sequence in Sampler(self.model, *self.batch).run(work):
+                if result := sequence.result:
+                    answer = {"text": result.text, "finish_reason": result.finish_reason}
+                    yield index, {g: answer | {"tokens": len(result.ids), "passes": result.passes}}
+
+    def _score(self, requests: dict[int, Request], scorer: Scorer) -> Iterator[Answered]:
+        parts: dict[int, list[list[Likelihood]]] = {}  # for each request in progress: by window, by guidance
+
+        def work() -> Iterator[tuple[tuple[int, int], Pair]]:
+            for index, request in requests.items():
+                parts[index], pairs = [], self._pairs(request)
+                yield from (((index, len(pairs)), pair) for pair in pairs)
+
+        def finish(index: int) -> Answered:
+            windows = parts.pop(index)
+            return index, {g: asdict(total([each[g] for each in windows])) for g in range(len(scorer.guidances))}
+
+        for (index, windows), likelihoods in scorer.run(work()):
+            parts[index].append(likelihoods)
+            if len(parts[index]) == windows:
+                yield finish(index)
+        yield from map(finish, list(parts))  # empty texts, which have no window
+
+    def _add_greedy(
+        self, requests: dict[int, Request], answers: Iterator[Answered], scorer: Scorer
+    ) -> Iterator[Answered]:
+        for batch in pack(answers, lambda _: 1, GREEDY_BATCH):
+            pairs = [self._pairs(requests[index])[0] for index, _ in batch]
+            for g, guidance in enumerate(scorer.guidances):
+                matches = greedy_matches(Sampler(self.model, *self.batch), pairs, guidance, scorer.seed)
+                for (_, each), (matched, passes) in zip(batch, matches, strict=True):
+                    each[g] |= {"greedy": matched, "passes": each[g]["passes"] + passes}
+            yield from batch
+
+
+def greedy_matches(sampler: Sampler, pairs: list[Pair], guidance: Guidance | None, seed: int) -> list[tuple[bool, int]]:
+    """For each pair, whether greedy decoding of that many tokens gives its answer, and the passes it took to tell.
+
+    Answers of one length to one context share a decoding, which stops as soon as it contradicts them all.
+    """
+    rivals: dict[object, list[int]] = {}
+    for index, pair in enumerate(pairs):
+        rivals.setdefault(pair.frame(), []).append(index)
+
+    def start(pair: Pair) -> Denoising:
+        canvas = Canvas.after(sampler.model, pair.context, len(pair.answer), pair.suffix)
+        return Denoising(sampler.model, canvas, guidance, Settings(seed=seed, stop_at_eos=False))
+
+    matched, passes = [True] * len(pairs), [0] * len(pairs)
+    for indices, sequence in sampler.run((indices, start(pairs[indices[0]])) for indices in rivals.values()):
+        (position,) = sequence.revealed
+        for i in indices:
+            matched[i] &= pairs[i].answer[position - sequence.answer.start] == int(sequence.ids[position])
+        passes[indices[0]] = sequence.passes
+        if not any(matched[i] for i in indices):
+            sampler.leave(sequence)
+    return list(zip(matched, passes, strict=True))

@@ -1,0 +1,51 @@
+"""Countdown: reach a target from a few numbers. A puzzle `15,44,79,50` is solved by `44-15=29,79-29=50`."""
+
+import operator
+import random
+import re
+from collections import Counter
+from collections.abc import Iterator
+from fractions import Fraction
+
+_NUMBER = r"[ \t]*(-?[0-9]{1,30})[ \t]*"
+_EQUATION = re.compile(f"{_NUMBER}([-+*/]){_NUMBER}={_NUMBER}")
+_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": Fraction}
+
+
+def level_of(puzzle: str) -> int | None:
+    """How many numbers it gives, or None if it is no puzzle."""
+    return puzzle.count(",") if re.fullmatch(f"{_NUMBER}(,{_NUMBER})+", puzzle) else None
+
+
+def grade(puzzle: str, answer: str) -> bool | None:
+    """Whether `answer` solves it, or None if it is not a list of equations."""
+    equations = [match for part in answer.strip().split(",") if (match := _EQUATION.fullmatch(part))]
+    if len(equations) != answer.count(",") + 1:
+        return None
+    *numbers, target = map(int, puzzle.split(","))
+    available = Counter(numbers)
+    for equation in equations:
+        left, sign, right, result = int(equation[1]), equation[2], int(equation[3]), int(equation[4])
+        used = Counter([left, right])
+        if not used <= available or (sign == "/" and not right) or _OPERATIONS[sign](left, right) != result:
+            return False
+        available = available - used + Counter([result])
+    return available == Counter([target])
+
+
+def generate(level: int, rng: random.Random) -> Iterator[tuple[str, str]]:
+    """Endless distinct puzzles and their solutions: numbers from 1 to 99, and a target from 10 to 100."""
+    seen = set()
+    while True:
+        numbers = [rng.randint(1, 99) for _ in range(level)]
+        pool, equations = list(numbers), []
+        while len(pool) > 1:
+            rng.shuffle(pool)
+            right, left = sorted([pool.pop(), pool.pop()])
+            sign = rng.choice("+-*/" if right and left % right == 0 else "+-*")
+            pool.append(int(_OPERATIONS[sign](left, right)))
+            equations.append(f"{left}{sign}{right}={pool[-1]}")
+        key = (*sorted(numbers), pool[0])
+        if 10 <= pool[0] <= 100 and key not in seen:
+            seen.add(key)
+            yield ",".join(map(str, [*numbers, pool[0]])), ",".join(equations)

@@ -1,0 +1,68 @@
+"""4x4 Sudoku. A grid is four lines of four digits, with 0 for a blank."""
+
+import random
+import re
+from collections.abc import Iterator
+from functools import cache
+from itertools import permutations
+from operator import itemgetter
+
+_GRID = re.compile(r"[0-9]{4}(\n[0-9]{4}){3}")
+_GROUPS = [
+    *([4 * row + column for column in range(4)] for row in range(4)),
+    *([4 * row + column for row in range(4)] for column in range(4)),
+    *([corner, corner + 1, corner + 4, corner + 5] for corner in (0, 2, 8, 10)),
+]
+
+
+def _cells(text: str) -> str | None:
+    grid = "\n".join(line.strip() for line in text.strip().split("\n"))
+    return grid.replace("\n", "") if _GRID.fullmatch(grid) else None
+
+
+def _lines(cells: str) -> str:
+    return "\n".join(cells[start : start + 4] for start in range(0, 16, 4))
+
+
+def level_of(puzzle: str) -> int | None:
+    """How many cells it gives, or None if it is no puzzle."""
+    cells = _cells(puzzle)
+    return None if cells is None else 16 - cells.count("0")
+
+
+def grade(puzzle: str, answer: str) -> bool | None:
+    """Whether `answer` solves it, or None if it is not a grid."""
+    givens, cells = _cells(puzzle), _cells(answer)
+    if givens is None or cells is None:
+        return None
+    return _keeps(givens, cells) and all({cells[i] for i in group} == set("1234") for group in _GROUPS)
+
+
+def _keeps(givens: str, cells: str) -> bool:
+    return all(given in ("0", cell) for given, cell in zip(givens, cells, strict=True))
+
+
+@cache
+def solved_grids() -> list[str]:
+    """All 288 of them."""
+
+    def has_no_repeat(cells: str) -> bool:
+        filled = ([cells[i] for i in group if i < len(cells)] for group in _GROUPS)
+        return all(len(set(digits)) == len(digits) for digits in filled)
+
+    grids = [""]
+    for _ in range(4):
+        grids = [cells for grid in grids for row in permutations("1234") if has_no_repeat(cells := grid + "".join(row))]
+    return grids
+
+
+def generate(level: int, rng: random.Random) -> Iterator[tuple[str, str]]:
+    """Distinct puzzles that have one solution each, with it."""
+    seen = set()
+    while True:
+        solution, shown = rng.choice(solved_grids()), rng.sample(range(16), level)
+        pick = itemgetter(*shown)
+        givens = "".join(cell if i in shown else "0" for i, cell in enumerate(solution))
+        if givens not in seen and list(map(pick, solved_grids())).count(pick(solution)) == 1:
+            seen.add(givens)
+            yield _lines(givens), _lines(solution)

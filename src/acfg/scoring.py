@@ -1,0 +1,141 @@
+"""Scores a stream of pairs under several guidances, which share their draws and their first passes."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby, islice
+from typing import Any, TypeVar
+
+import torch
+
+from acfg import seeds
+from acfg.draws import Draw, estimate, plan_draws
+from acfg.guidance import Guidance
+from acfg.models import Model
+from acfg.models.backbone import pack, upload
+from acfg.pairs import Pair
+from acfg.predict import NAN_MESSAGE, Query, predict
+from acfg.settings import BATCH_TOKENS, SAMPLES, check_batch, check_samples, check_seed
+
+Tag = TypeVar("Tag")
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    value: float  # natural log
+    stderr: float | None  # 0 if the value is exact; None from a single draw
+    tokens: int  # how many were scored
+    passes: int  # runs of the network; an input that several pairs share counts for the first of them
+
+
+@dataclass(eq=False)
+class _Tally:
+    """One pair's draws as they come in."""
+
+    tag: Any
+    answer: list[int]
+    draws: list[Draw]
+    log_probs: dict[tuple[int, ...], list[float]] = field(default_factory=dict)  # masking -> one a guidance
+    passes: list[list[int]] = field(default_factory=list)  # for each input it paid for, one a guidance
+    waiting: int = 0
+
+    def likelihood(self, g: int) -> Likelihood:
+        value, stderr = estimate(self.draws, [self.log_probs[draw.hidden][g] for draw in self.draws])
+        return Likelihood(value, stderr, len(self.answer), sum(passes[g] for passes in self.passes))
+
+
+@dataclass
+class _Input:
+    """One noisy sequence, and the pairs that read their log-probabilities from it."""
+
+    frame: Pair  # its answer is the noisy one
+    hidden: tuple[int, ...]
+    readers: list[_Tally]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.frame))
+
+
+class Scorer:
+    def __init__(
+        self,
+        model: Model,
+        guidances: Sequence[Guidance | None],
+        samples: int = SAMPLES,
+        seed: int = 0,
+        batch_size: int | None = None,
+        batch_tokens: int = BATCH_TOKENS,
+    ) -> None:
+        check_samples(samples)
+        check_seed(seed)
+        check_batch(batch_size, batch_tokens)
+        self.backbone, self.guidances, self.samples, self.seed = model._backbone, guidances, int(samples), int(seed)
+        # More than one call's worth would only delay the results.
+        self.batch_size, self.batch_tokens = batch_size, min(batch_tokens, self.backbone.call_tokens)
+
+    def run(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[tuple[Tag, list[Likelihood]]]:
+        """Yield each pair's tag and likelihoods as it finishes. Neighbours with one context share equal inputs."""
+        for batch in pack(self._inputs(work), len, self.batch_tokens, self.batch_size):
+            self._score(batch)
+            for tally in (tally for noisy in batch for tally in noisy.readers):
+                tally.waiting -= 1
+                if not tally.waiting:
+                    yield tally.tag, [tally.likelihood(g) for g in range(len(self.guidances))]
+
+    def _inputs(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[_Input]:
+        for _, candidates in groupby(work, lambda tagged: tagged[1].context):
+            inputs: dict[tuple[tuple[int, ...], ...], _Input] = {}
+            for tag, pair in candidates:
+                # Seeded without the answer's tokens, so that rival answers of one length meet the same maskings.
+                draws = plan_draws(len(pair.answer), self.samples, seeds.derive(self.seed, pair.frame()))
+                maskings = dict.fromkeys(draw.hidden for draw in draws)
+                tally = _Tally(tag, pair.answer, draws, waiting=len(maskings))
+                for hidden in maskings:
+                    answer = list(pair.answer)
+                    for i in hidden:
+                        answer[i] = self.backbone.mask_id
+                    key = tuple(answer), tuple(pair.suffix)
+                    inputs.setdefault(key, _Input(pair._replace(answer=answer), hidden, [])).readers.append(tally)
+            yield from inputs.values()
+
+    def _query(self, noisy: _Input) -> Query:
+        context, answer, suffix = noisy.frame
+        ids = [*context, *answer, *suffix]
+        given = torch.ones(len(ids), dtype=torch.bool)
+        given[len(context) : len(context) + len(answer)] = False
+        targets, progress = len(context) + torch.tensor(noisy.hidden), 1 - len(noisy.hidden) / len(answer)
+        return Query(torch.tensor(ids), given, targets, self.guidances, seeds.derive(self.seed, ids), progress)
+
+    @torch.inference_mode()
+    def _score(self, batch: list[_Input]) -> None:
+        predictions = predict(self.backbone, [self._query(noisy) for noisy in batch])
+        truths = [  # [masks, readers]
+            upload(
+                torch.tensor([[tally.answer[i] for tally in noisy.readers] for i in noisy.hidden]), self.backbone.device
+            )
+            for noisy in batch
+        ]
+        rows = [prediction.rows for each in predictions for prediction in each]
+        sums: list[Any] = [0] * len(rows)  # each becomes [readers]
+        for i, part, logits in self.backbone.head_chunks(rows):
+            true_logits = logits.gather(-1, truths[i // len(self.guidances)][part])
+            sums[i] = sums[i] + (true_logits - logits.logsumexp(-1, keepdim=True)).sum(0)
+        values = torch.cat(sums).tolist()
+        if any(map(math.isnan, values)):
+            raise ValueError(NAN_MESSAGE)
+
+        fetched = iter(values)
+        for noisy, each in zip(batch, predictions, strict=True):
+            by_guidance = [list(islice(fetched, len(noisy.readers))) for _ in each]
+            for tally, log_probs in zip(noisy.readers, zip(*by_guidance, strict=True), strict=True):
+                tally.log_probs[noisy.hidden] = list(log_probs)
+            noisy.readers[0].passes.append([prediction.passes for prediction in each])
+
+
+def total(parts: Sequence[Likelihood]) -> Likelihood:
+    """The sum of independent estimates."""
+    errors = [part.stderr for part in parts if part.stderr is not None]
+    stderr = math.hypot(*errors) if len(errors) == len(parts) else None
+    return Likelihood(
+        math.fsum(part.value for part in parts), stderr, sum(p.tokens for p in parts), sum(p.passes for p in parts)
+    )
