@@ -29,7 +29,7 @@ def write_checkpoint(
 ) -> Path:
     """The logits' standard deviation is about `sharpness`. The last `spare_ids` are beyond the tokenizer."""
     folder.mkdir(parents=True, exist_ok=True)
-    tokenizer = _byte_tokenizer(vocabulary - spare_ids)
+    tokenizer = byte_tokenizer(vocabulary - spare_ids)
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"eos_token": SPECIALS[0]} | ({"chat_template": TEMPLATE} if chat else {})
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
@@ -77,7 +77,7 @@ def write_checkpoint(
     return folder
 
 
-def _byte_tokenizer(size: int) -> Tokenizer:
+def byte_tokenizer(size: int) -> Tokenizer:
     pieces = sorted(pre_tokenizers.ByteLevel.alphabet())
     pieces += [f"w{i}" for i in range(size - len(pieces) - len(SPECIALS))]
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict
 
 import pytest
+import torch
 
 import acfg
 from tests.support import reciting
@@ -111,3 +112,18 @@ def test_a_missing_hub_model(cli, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     status, _, errors = cli("generate", "Hi", "--model", "nobody/nothing")
     assert status == 2 and "'nobody/nothing' is not a folder, and could not be had from the Hub" in errors
+
+
+def test_running_out_of_memory_gets_advice(cli, monkeypatch):
+    def load(*args, **options):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 1 GiB")
+
+    monkeypatch.setattr(acfg, "load", load)
+    status, _, errors = cli("generate", "Hi")
+    assert status == 2 and "--batch-tokens" in errors
+
+
+def test_piped_output_is_utf8_whatever_the_code_page(tiny_folder):
+    command = [sys.executable, "-m", "acfg", "generate", "你好", "--model", tiny_folder, "--length", "2", "--json"]
+    done = subprocess.run(command, capture_output=True, check=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert json.loads(done.stdout)["prompt"] == "你好"

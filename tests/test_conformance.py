@@ -162,6 +162,7 @@ def test_real_config_builds_with_its_weight_names(name):
         ("llada-moe", {"shared_expert_intermediate_size": 8}),
         ("llada-moe", {"partial_rotary_factor": 0.5}),
         ("a2d-qwen3", {"hidden_act": "gelu"}),
+        ("a2d-qwen3", {"is_causal": True}),
     ],
 )
 def test_unimplemented_option_is_refused_by_name(family, option, tmp_path):

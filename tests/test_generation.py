@@ -214,6 +214,8 @@ def test_a_lone_prompt_of_any_kind_and_no_prompts(tiny_chat):
         ("x" * 4000, {}, "4000 tokens and an answer of 256 exceed the model's limit of 4096"),
         ("x", {"length": 10**12}, "too long"),
         ("[MASK*999999999]", {"infill": True}, "too long"),
+        ("[MASK] [MASK*0]", {"infill": True}, "N of"),
+        ("x", {"temperature": 1e39}, "temperature"),
         ("no holes", {"infill": True}, "no mask"),
         ("[MASK]", {"infill": True, "length": 4}, "length does not apply"),
         ("x", {"temprature": 1}, "'temprature': did you mean 'temperature'"),

@@ -75,6 +75,22 @@ def test_tokens_that_a_model_rules_out_stay_ruled_out(tiny):
     assert logits[..., 5].isneginf().all() and logits[..., 6:].isfinite().all()
 
 
+def test_a_token_ruled_out_by_the_second_pass_alone_is_not_infinite(tiny):
+    def logits(ids):
+        return torch.full((len(ids), 272), -torch.inf if ids[0] == tiny.mask_id else 1.0)
+
+    ids, given = noisy(tiny)
+    assert (acfg.guided_logits(scripted(tiny, logits), ids[None], acfg.Static(), given=given) == 1).all()
+
+
+def test_the_users_model_can_still_be_trained(tiny):
+    made = []  # as when a model keeps its rotary table from its first call
+    acfg.guided_logits(
+        lambda x: made.append(torch.ones(1)) or torch.zeros(*x.shape, 9), noisy(tiny)[0][None], None, 257
+    )
+    assert not made[0].is_inference()
+
+
 def test_the_count_is_exact_and_ties_go_to_the_earlier_position(tiny):
     ids = torch.tensor([*random_ids(100), tiny.mask_id])
     assert second_input(tiny, acfg.Adaptive(rho=0.07), ids, logits=lambda x: torch.zeros(101, 272)) == list(range(7))
@@ -154,6 +170,8 @@ def test_a_guidance_of_ones_own(tiny):
 
     assert run(HidePrompt(scale=2)) == run(acfg.Static(2)) != run(None)
     assert progress == [0, 0.25, 0.5, 0.75]
+    HidePrompt.scale = 2
+    assert run(HidePrompt()) == run(acfg.Static(2))
     assert run(HideDoubtful(2)) == run(acfg.Adaptive(2, 0.5))
 
 

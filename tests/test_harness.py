@@ -223,3 +223,5 @@ def test_missing_or_bad_data_gets_its_cause(tmp_path):
     refused("piqa", "validation.jsonl, line 2: no field named 'sol1'")
     write_rows(tmp_path / "piqa/validation.jsonl", PIQA[3:])
     refused("piqa", "could not build its 5-shot prompts", shots=5)
+    write_rows(tmp_path / "blimp/train.jsonl", [{"sentence_good": "It is.", "sentence_bad": "It are."}])
+    refused("blimp", "several data sets")

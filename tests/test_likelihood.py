@@ -98,6 +98,17 @@ def test_exactly_that_many_draws_unless_enumeration_is_no_dearer(tiny, length, s
     assert result.value == pytest.approx(-length * math.log(272))
 
 
+def test_rivals_meet_the_same_maskings_but_rolling_windows_do_not(tiny):
+    def maskings(score):
+        model = scripted(tiny, lambda ids: torch.zeros(len(ids), 272))
+        score(model)
+        return {tuple(token == tiny.mask_id for token in ids[-20:]) for ids in model.seen}
+
+    pairs = [("Ann", "x" * 20), ("Bo", "x" * 20), ("Bo", "y" * 20)]
+    assert len(maskings(lambda model: acfg.loglikelihood(model, pairs, None, samples=4))) == 4
+    assert len(maskings(lambda model: acfg.rolling_loglikelihood(model, ["x" * 20, "y" * 20], samples=4))) > 4
+
+
 def test_identical_inputs_run_once_wherever_they_stand(tiny):
     model = scripted(tiny, tiny.logits)
     results = acfg.loglikelihood(model, [(question, letter) for letter in "ABCD" for question in ("One?", "Two?")])
@@ -159,7 +170,7 @@ def test_nan_is_an_error(tiny):
 @given(st.integers(0, 40), st.integers(1, 12))
 def test_rolling_windows_score_each_token_once_after_the_text_before_it(tiny, length, window):
     ids, done = random_ids(length), 0
-    for context, answer, _ in rolling_pairs(tiny, ids, window):
+    for context, answer, *_ in rolling_pairs(tiny, ids, window):
         assert len(context + answer) <= window
         assert context + answer == ids[done - len(context) : done + len(answer)]
         done += len(answer)

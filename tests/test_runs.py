@@ -90,7 +90,7 @@ def test_a_killed_run_resumes_even_after_half_a_record(cli, tiny_folder, tmp_pat
     assert outcome(killed) == outcome(whole)
 
 
-def test_stored_work_is_reused_only_where_nothing_differs(cli, copy, tmp_path):
+def test_stored_work_is_reused_only_where_nothing_differs(cli, copy, tmp_path, monkeypatch):
     out = tmp_path / "run"
 
     def computed(*more, model=copy):
@@ -112,6 +112,8 @@ def test_stored_work_is_reused_only_where_nothing_differs(cli, copy, tmp_path):
     weights = load_file(copy / "model.safetensors")
     save_file(weights | {"model.transformer.ln_f.weight": torch.ones(32)}, copy / "model.safetensors")
     assert computed() == 10
+    monkeypatch.setattr("acfg.evals.run.REVISION", 2)
+    assert computed() == 10
     earliest = min(out.glob("earlier/*"))
     assert results_of(earliest)["rows"][0]["n"] == len(items_of(earliest)) == 10
 
@@ -124,6 +126,18 @@ def test_grading_again_needs_no_model(cli, copy, tmp_path):
     (out / "results.json").unlink()
     assert cli("grade", out)[:2] == (0, table)
     assert (results_of(out), items_of(out)) == before
+
+
+def test_finished_tasks_are_graded_while_others_are_not(cli, tiny_folder, tmp_path):
+    cli(*command(tiny_folder, tmp_path, "--tasks", "sudoku_generated:9,sudoku_generated:10,countdown_generated:3"))
+    assert [cost["passes"] for cost in results_of(tmp_path)["costs"]] == [
+        sum(item["passes"] for item in items) for items in (items_of(tmp_path)[:20], items_of(tmp_path)[20:])
+    ]
+    (answers,) = tmp_path.glob("answers/*")
+    answers.write_text("".join(answers.read_text().splitlines(keepends=True)[:-2]))
+    status, output, errors = cli("grade", tmp_path)
+    assert status == 2 and "sudoku_generated:10" in output and "countdown" not in output
+    assert "countdown_generated (adaptive): the run lacks answers to 2 items" in errors
 
 
 def test_right_wrong_empty_and_unparsed_answers_are_counted_apart(cli, tiny, tmp_path, monkeypatch):
@@ -146,7 +160,7 @@ def test_right_wrong_empty_and_unparsed_answers_are_counted_apart(cli, tiny, tmp
     assert (cost["tokens"], cost["passes"]) == (sum(map(len, texts)), 5)
 
 
-@pytest.mark.parametrize("kind", ["generation", "likelihood"])
+@pytest.mark.parametrize("kind", ["generation", "likelihood", "rolling"])
 def test_memory_does_not_grow_with_the_number_of_items(tiny, kind):
     def peak(count):
         settings = {"length": 1} if kind == "generation" else {"samples": 1, "seed": 0}
@@ -158,7 +172,7 @@ def test_memory_does_not_grow_with_the_number_of_items(tiny, kind):
         return most
 
     # Keeping each item's token list alone would take 1,600 bytes.
-    assert peak(1000) - peak(10) < 1000 * 400
+    assert peak(1000) - peak(100) < 900 * 400
 
 
 def test_intervals():

@@ -7,6 +7,15 @@ from numbers import Integral, Real
 from typing import Any
 
 
+def as_list(value: Any) -> Any:
+    """Tensors and arrays count as lists."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def is_ids(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(x, Integral) and not isinstance(x, bool) for x in value)
+
+
 def check_integer(name: str, value: Any, low: float = 1, high: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise ValueError(f"{name} must be a whole number{_bounds(low, high)}, not {value!r}")

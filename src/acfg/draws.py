@@ -21,8 +21,12 @@ def count_draws(length: int, samples: int) -> int:
     return min(2**length - 1, samples)
 
 
+def is_enumerated(length: int, samples: int) -> bool:
+    return 2**length - 1 <= samples
+
+
 def plan_draws(length: int, samples: int, seed: int) -> list[Draw]:
-    if 2**length - 1 <= samples:
+    if is_enumerated(length, samples):
         sizes = range(1, length + 1)
         return [
             Draw(hidden, 1 / (k * comb(length, k)), None) for k in sizes for hidden in combinations(range(length), k)

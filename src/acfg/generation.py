@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from acfg.checks import as_list, is_ids
 from acfg.guidance import DEFAULT, Adaptive, Guidance, Static, check_guidance
 from acfg.models import Model, check_model
-from acfg.prompts import Canvas, Prompt, PromptError, as_list, is_ids, make_canvas
+from acfg.prompts import Canvas, Prompt, PromptError, make_canvas
 from acfg.sampler import Sampler
 from acfg.sequence import Denoising, Generation
 from acfg.settings import BATCH_TOKENS, Settings
@@ -36,7 +37,8 @@ def generate(
 
     A prompt is text, a list of ids (used as they are) or a list of chat messages. The settings are `length`,
     `steps`, `block`, `temperature`, `top_k`, `top_p`, `seed`, `order`, `schedule`, `stop`, `stop_at_eos`,
-    `defer_eos`, `chat`, `infill` and `n`, and the approximations `cache`, `refresh` and `threshold`.
+    `defer_eos`, `chat`, `infill` and `n`, and the approximations `cache`, `refresh`, `refresh_first`
+    and `threshold`.
     """
     steps = stream(model, prompts, guidance, batch_size=batch_size, batch_tokens=batch_tokens, **settings)
     results = {step.index: step.result for step in steps if step.result}

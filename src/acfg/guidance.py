@@ -39,8 +39,9 @@ class Guidance(ABC):
     scope: str = "all"
     measure: str | None = None
 
-    def __init__(self, scale: float = SCALE) -> None:
-        self.scale = scale
+    def __init__(self, scale: float | None = None) -> None:
+        if scale is not None:
+            self.scale = scale
 
     @abstractmethod
     def hide(self, view: View) -> Tensor:

@@ -3,9 +3,10 @@
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from acfg.checks import check_integer
+from acfg import seeds
+from acfg.checks import as_list, check_integer, is_ids
 from acfg.models import Model
-from acfg.prompts import as_list, given_ids, is_ids, is_messages
+from acfg.prompts import given_ids, is_messages
 from acfg.settings import ROLLING_WINDOW
 
 
@@ -13,6 +14,11 @@ class Pair(NamedTuple):
     context: list[int]
     answer: list[int]
     suffix: list[int]  # visible and not scored, such as an encoder's closing separator
+    salt: int = 0  # pairs with different salts get independent draws
+
+    @property
+    def size(self) -> int:
+        return len(self.context) + len(self.answer) + len(self.suffix)
 
     def frame(self) -> tuple[tuple[int, ...], int, tuple[int, ...]]:
         """Everything but the answer's tokens. Only pairs with equal frames can have an input in common."""
@@ -74,4 +80,5 @@ def rolling_pairs(model: Model, text: Any, window: int | None = None) -> list[Pa
     for start in range(window, len(ids), window - seen):
         answer = given_ids(model, ids[start : start + window - seen])
         pairs.append(Pair([*prefix, *ids[start - seen : start]], answer, suffix))
-    return pairs
+    # The windows' values are added, not compared, so their errors must be independent.
+    return [pair._replace(salt=seeds.derive(i, pair.answer)) for i, pair in enumerate(pairs)]

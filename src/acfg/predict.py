@@ -37,11 +37,11 @@ class Prediction:
 def mix(cond: Tensor, uncond: Tensor, scale: float) -> Tensor:
     """U + (w + 1)(C - U). The head is affine, so mixing its inputs mixes the logits for one projection."""
     cond = cond.float()
-    # A foreign model's rows are logits, and it may rule tokens out with -inf.
-    return torch.where(cond.isneginf(), cond, cond + scale * (cond - uncond.float()))
+    # A foreign model's rows are logits, and it may rule tokens out with -inf. Those are not steered.
+    return torch.where(cond.isneginf() | uncond.isneginf(), cond, cond + scale * (cond - uncond.float()))
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def predict(backbone: Backbone, queries: Sequence[Query]) -> list[list[Prediction]]:
     """For each query, its prediction under each of its guidances."""
     firsts = [_FirstPass(backbone, query) for query in queries]

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
+from acfg.checks import as_list, check_integer, is_ids
 from acfg.models import Model
 from acfg.settings import Settings
 
@@ -32,15 +32,6 @@ class Canvas:
     def after(cls, model: Model, prompt: Sequence[int], length: int, suffix: Sequence[int] = ()) -> "Canvas":
         model._check_fits(len(prompt) + len(suffix), length)
         return cls([*prompt, *[model.mask_id] * length, *suffix], slice(len(prompt), len(prompt) + length))
-
-
-def as_list(value: Any) -> Any:
-    """Tensors and arrays count as lists."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def is_ids(value: Any) -> bool:
-    return isinstance(value, list | tuple) and all(isinstance(x, Integral) and not isinstance(x, bool) for x in value)
 
 
 def given_ids(model: Model, ids: Sequence[int]) -> list[int]:
@@ -95,10 +86,11 @@ def _infill_canvas(model: Model, prompt: Any) -> Canvas:
 
 def _encode_with_holes(model: Model, text: str) -> list[int]:
     # A hole takes the space before it, since a word's token begins with that space.
-    hole = rf" ?(?:\[MASK(?:\*([1-9][0-9]{{0,8}}))?\]|{re.escape(model.tokenizer.mask_token)})"
+    hole = rf" ?(?:\[MASK(?:\*([0-9]{{1,18}}))?\]|{re.escape(model.tokenizer.mask_token)})"
     first, *rest = re.split(hole, text)
     ids = model.tokenizer.encode(first)
     for count, piece in zip(rest[::2], rest[1::2], strict=True):
+        check_integer("the N of [MASK*N]", int(count or 1))
         model._check_fits(len(ids), int(count or 1))
         ids += [model.mask_id] * int(count or 1) + model.tokenizer.encode(piece)
     return ids

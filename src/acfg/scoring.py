@@ -18,6 +18,7 @@ from acfg.predict import NAN_MESSAGE, Query, predict
 from acfg.settings import BATCH_TOKENS, SAMPLES, check_batch, check_samples, check_seed
 
 Tag = TypeVar("Tag")
+MOST_RIVALS = 64  # pairs whose inputs are held at once to find the equal ones
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,12 @@ class _Tally:
 class _Input:
     """One noisy sequence, and the pairs that read their log-probabilities from it."""
 
-    frame: Pair  # its answer is the noisy one
+    pair: Pair  # its answer is the noisy one
     hidden: tuple[int, ...]
     readers: list[_Tally]
 
     def __len__(self) -> int:
-        return sum(map(len, self.frame))
+        return self.pair.size
 
 
 class Scorer:
@@ -83,11 +84,13 @@ class Scorer:
                     yield tally.tag, [tally.likelihood(g) for g in range(len(self.guidances))]
 
     def _inputs(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[_Input]:
-        for _, candidates in groupby(work, lambda tagged: tagged[1].context):
+        groups = (group for _, group in groupby(work, lambda tagged: tagged[1].context))
+        for candidates in (run for group in groups for run in pack(group, lambda _: 1, MOST_RIVALS)):
             inputs: dict[tuple[tuple[int, ...], ...], _Input] = {}
             for tag, pair in candidates:
-                # Seeded without the answer's tokens, so that rival answers of one length meet the same maskings.
-                draws = plan_draws(len(pair.answer), self.samples, seeds.derive(self.seed, pair.frame()))
+                # Answers of one length meet the same maskings, so most of the noise cancels when they are compared.
+                # That includes WinoGrande's, which differ only in their contexts.
+                draws = plan_draws(len(pair.answer), self.samples, seeds.derive(self.seed, pair.salt))
                 maskings = dict.fromkeys(draw.hidden for draw in draws)
                 tally = _Tally(tag, pair.answer, draws, waiting=len(maskings))
                 for hidden in maskings:
@@ -99,7 +102,7 @@ class Scorer:
             yield from inputs.values()
 
     def _query(self, noisy: _Input) -> Query:
-        context, answer, suffix = noisy.frame
+        context, answer, suffix, _ = noisy.pair
         ids = [*context, *answer, *suffix]
         given = torch.ones(len(ids), dtype=torch.bool)
         given[len(context) : len(context) + len(answer)] = False

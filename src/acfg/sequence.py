@@ -57,12 +57,12 @@ class Denoising:
         self.first_cache = self.second_cache = None
 
     def next_query(self) -> Query:
-        refresh = self.settings.refresh
-        if self.steps_in_block == 0 or (refresh and self.steps_in_block % refresh == 0):
-            block = self.blocks[0].positions
-            window = slice(block[0], None if self.settings.cache == "prefix" else block[-1] + 1)
-            for cache in filter(None, (self.first_cache, self.second_cache)):
-                cache.refresh(window)
+        block, settings = self.blocks[0].positions, self.settings
+        window = slice(block[0], None if settings.cache == "prefix" else block[-1] + 1)
+        if self.first_cache and self._is_due(settings.refresh, settings.refresh_first):
+            self.first_cache.refresh(window)
+        if self.second_cache and self._is_due(settings.refresh):
+            self.second_cache.refresh(window)
         progress = 1 - int((self.ids == self.tokenizer.mask_id).sum()) / int((~self.given).sum())
         return Query(
             self.ids,
@@ -74,6 +74,9 @@ class Denoising:
             self.first_cache,
             self.second_cache,
         )
+
+    def _is_due(self, *intervals: int | None) -> bool:
+        return self.steps_in_block == 0 or any(every and self.steps_in_block % every == 0 for every in intervals)
 
     @property
     def quota(self) -> int:

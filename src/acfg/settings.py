@@ -19,6 +19,7 @@ BATCH_TOKENS = 16384
 CPU_BATCH_SIZE = 8
 GPU_BATCH_SIZE = 32
 MAX_STEPS = 100_000
+MAX_TEMPERATURE = 1000
 
 GUIDANCES = ("none", "static", "adaptive", "random")
 SCOPES = ("all", "answer", "prompt")
@@ -50,6 +51,7 @@ class Settings:
     n: int = 1
     cache: str = "none"
     refresh: int | None = None
+    refresh_first: int | None = None
     threshold: float | None = None
 
     @classmethod
@@ -63,7 +65,7 @@ class Settings:
         self._check_combinations()
 
     def _check_values(self) -> None:
-        for name in ("length", "block", "top_k", "refresh"):
+        for name in ("length", "block", "top_k", "refresh", "refresh_first"):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name))
         if self.steps is not None:
@@ -75,7 +77,7 @@ class Settings:
             check_flag(name, getattr(self, name))
         if self.chat is not None:
             check_flag("chat", self.chat)
-        check_number("temperature", self.temperature)
+        check_number("temperature", self.temperature, high=MAX_TEMPERATURE)
         check_seed(self.seed)
         check_integer("n", self.n)
         check_choice("order", self.order, ORDERS)
@@ -89,6 +91,8 @@ class Settings:
     def _check_combinations(self) -> None:
         if self.refresh is not None and self.cache == "none":
             raise ValueError("refresh needs a cache: choose weak, prefix or dual")
+        if self.refresh_first is not None and self.cache not in ("prefix", "dual"):
+            raise ValueError("refresh_first needs a cache of the first pass: choose prefix or dual")
         if self.infill:
             for name in ("length", "stop", "chat"):
                 if getattr(self, name):

@@ -1,5 +1,6 @@
 """The `acfg` command. Nothing here imports torch until a command runs."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -31,6 +32,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a legacy code page would lose the answer after all the work
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     try:
         app(prog_name="acfg")
     except BrokenPipeError:
@@ -38,4 +41,9 @@ def main() -> None:
         sys.exit(1)
     except (ValueError, OSError) as error:
         note(f"acfg: {error}")
+        sys.exit(2)
+    except RuntimeError as error:
+        if "out of memory" not in str(error):  # how CUDA's and MPS's errors both put it
+            raise
+        note("acfg: the device is out of memory. An 8B model's weights take 16 GB; beyond that, lower --batch-tokens")
         sys.exit(2)

@@ -24,6 +24,7 @@ Dtype = Annotated[str, Option(help=" | ".join(defaults.DTYPES))]
 Trust = Annotated[
     bool, Option("--trust-remote-code", help="Let a model that acfg does not implement run its own code.")
 ]
+Compile = Annotated[bool, Option("--compile", help="Run the network under torch.compile.")]
 
 Guidance = Annotated[str, Option(help=" | ".join(defaults.GUIDANCES))]
 Scale = Annotated[float | None, Option(help=f"The guidance scale w; 0 is no guidance.  [default: {defaults.SCALE}]")]
@@ -46,6 +47,7 @@ Schedule = Annotated[str | None, Option(help=f"Tokens a step: {_one_of(defaults.
 DeferEos = Annotated[bool | None, Option("--defer-eos", help="Reveal end tokens after the rest of their block.")]
 Cache = Annotated[str | None, Option(help=f"An approximation: {_one_of(defaults.CACHES, Settings.cache)}")]
 Refresh = Annotated[int | None, Option(help="With a cache, run a whole pass every this many steps.")]
+RefreshFirst = Annotated[int | None, Option(help="As --refresh, for the first pass alone: most of its gain.")]
 Threshold = Annotated[float | None, Option(help="An approximation: reveal every token at least this confident.")]
 
 Samples = Annotated[int | None, Option(help=f"Maskings drawn for each answer.  [default: {defaults.SAMPLES}]")]
@@ -71,4 +73,6 @@ def load_model(flags: dict[str, Any]) -> "LoadedModel":
             "--model GSAI-ML/LLaDA-8B-Instruct or --model Dream-org/Dream-v0-Instruct-7B."
         )
     name = defaults.MODEL if flags["model"] is None else flags["model"]
-    return acfg.load(name, **{key: flags[key] for key in ("device", "dtype", "revision", "trust_remote_code")})
+    return acfg.load(
+        name, **{key: flags[key] for key in ("device", "dtype", "revision", "trust_remote_code", "compile")}
+    )

@@ -28,7 +28,7 @@ def reporting() -> Iterator[Callable[["work.Progress"], None]]:
     def report(progress: "work.Progress") -> None:
         nonlocal started
         started = started or time.monotonic()
-        line = f"{progress.task}: {progress.items_done} of {progress.items} items to compute are done"
+        line = f"{progress.task}: {progress.items_done} of {progress.items} item runs done"
         if progress.share:
             line += f", about {timedelta(seconds=round((time.monotonic() - started) * (1 / progress.share - 1)))} left"
         bar.update(row.id, completed=progress.share, description=line)

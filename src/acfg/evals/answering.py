@@ -16,6 +16,8 @@ from acfg.scoring import Likelihood, Scorer, total
 from acfg.sequence import Denoising
 from acfg.settings import BATCH_TOKENS, Settings, check_batch
 
+# Raise this when a correction changes the answer to a request, so that stored answers from before it are not reused.
+REVISION = 1
 GREEDY_BATCH = 32  # scored requests that wait to be decoded together
 # The request's index, and its answer under each of some guidances, by their indices.
 Answered = tuple[int, dict[int, dict[str, Any]]]
@@ -32,7 +34,7 @@ class Answerer:
             settings = request.settings
             return len(self._canvas(request).ids) * min(settings.get("steps", settings["length"]), settings["length"])
         samples = request.settings["samples"]
-        return sum(sum(map(len, pair)) * count_draws(len(pair.answer), samples) for pair in self._pairs(request))
+        return sum(pair.size * count_draws(len(pair.answer), samples) for pair in self._pairs(request))
 
     def answer(self, requests: Sequence[Request], guidances: Sequence[Guidance | None]) -> Iterator[Answered]:
         groups: dict[str, dict[int, Request]] = {}

@@ -22,11 +22,13 @@ def load(
     revision: str | None = None,
     *,
     trust_remote_code: bool = False,
+    compile: bool = False,
 ) -> Model:
     """Load a checkpoint from a folder or the Hugging Face Hub.
 
     `device="auto"` takes CUDA, then MPS, then the CPU. `dtype="auto"` is bfloat16 on CUDA and float32 elsewhere.
     The families that acfg implements never run code from the checkpoint, whatever `trust_remote_code` says.
+    `compile` runs the network under torch.compile, with CUDA graphs for cached steps.
     """
     name = os.fspath(name_or_folder)
     device = choose_device(device)
@@ -40,16 +42,20 @@ def load(
     family = find_family(config)
     if family is None:
         adapter.check_supported(name, config, trust_remote_code)
+        if compile:
+            raise ValueError(f"compile needs one of acfg's own networks, and {name} is not")
         folder = files.fetch(name, revision, wanted + ["*.py"] * trust_remote_code)
         return adapter.load_adapted(name, folder, config, device, dtype, trust_remote_code)
 
     arch = family.describe(config)
+    if compile and arch.experts and dtype != torch.bfloat16:
+        raise ValueError("compile needs bfloat16 for a mixture of experts, as torch's grouped product does")
     folder = files.fetch(name, revision, wanted)
     tokenizer = load_tokenizer(folder, config, family)
-    backbone = Native(load_network(folder, arch, family.names, device, dtype), tokenizer.mask_id)
+    network = load_network(folder, arch, family.names, device, dtype, pack=not compile)
     return Model(
         name,
-        backbone,
+        Native(network, tokenizer.mask_id, compile),
         tokenizer,
         family=family.name,
         dtype=dtype,

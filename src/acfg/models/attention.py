@@ -28,9 +28,15 @@ class Spans:
     def size(self, needed: int) -> int:
         return bucket(needed) if self.bucketed else needed
 
-    def is_local(self, radius: int | None) -> bool:
-        """Whether a window of `radius` positions to each side hides any key."""
-        return radius is not None and max(map(len, self.keys)) > radius + 1
+    def limiting(self, radius: int | None) -> int | None:
+        """`radius`, if a window of that many positions to each side hides any key."""
+        return radius if radius is not None and max(map(len, self.keys)) > radius + 1 else None
+
+
+def _near(positions: Tensor, keys: int, radius: int) -> Tensor:
+    """Query positions [..., Q] to the mask [..., Q, keys] of their windows."""
+    columns, positions = torch.arange(keys, device=positions.device), positions[..., None]
+    return (columns >= positions - radius) & (columns <= positions + radius)
 
 
 class Looped:
@@ -39,12 +45,9 @@ class Looped:
     def __init__(self, spans: Spans, radius: int | None, device: torch.device) -> None:
         self.counts, self.keys = [len(positions) for positions in spans.queries], spans.keys
         self.masks: list[Tensor | None] = [None] * len(self.keys)
-        if spans.is_local(radius):
-            distances = (
-                (upload(positions, device)[:, None] - torch.arange(len(rows), device=device)).abs_()
-                for positions, rows in zip(spans.queries, spans.keys, strict=True)
-            )
-            self.masks = [distance <= radius for distance in distances]  # type: ignore[operator]
+        if (radius := spans.limiting(radius)) is not None:
+            pairs = zip(spans.queries, spans.keys, strict=True)
+            self.masks = [_near(upload(positions, device), len(rows), radius) for positions, rows in pairs]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # [1, heads, rows, h]
@@ -70,11 +73,10 @@ class Padded:
         self.k_rows = upload(starts + k_columns * is_key, device)
         self.out_rows = upload(F.pad(real, (0, spans.size(len(real)) - len(real))), device)
         self.mask = upload(is_key, device)[:, None, None]
-        if spans.is_local(radius):
+        if (radius := spans.limiting(radius)) is not None:
             positions = pad_sequence(spans.queries, batch_first=True)
             positions = upload(F.pad(positions, (0, len(q_columns) - positions.shape[1])), device)
-            distance = (positions[:, None, :, None] - upload(k_columns, device)).abs_()
-            self.mask = self.mask & (distance <= radius)  # type: ignore[operator]
+            self.mask = self.mask & _near(positions[:, None], len(k_columns), radius)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         (batch, length), groups, size = self.q_rows.shape, k.shape[1], k.shape[2]
@@ -109,11 +111,11 @@ class Flash:
         return out.flatten(1)
 
 
-def prepare(spans: Spans, radius: int | None, like: Tensor, head_size: int, compiled: bool) -> Kernel:
+def choose(like: Tensor, head_size: int, windowed: bool, compiled: bool) -> type[Looped | Padded | Flash]:
     """The best kernel for the device and type of `like`."""
-    if _has_flash(like, head_size) and not spans.is_local(radius):
-        return Flash(spans, radius, like.device)
-    return (Padded if compiled or like.is_cuda else Looped)(spans, radius, like.device)
+    if _has_flash(like, head_size) and not windowed:
+        return Flash
+    return Padded if compiled or like.is_cuda else Looped
 
 
 def _has_flash(like: Tensor, head_size: int) -> bool:

@@ -98,6 +98,7 @@ def _llama(config: Config, inner: str = "intermediate_size", **switches: Any) ->
         clip_qkv=(None,),
         partial_rotary_factor=(None, 1),
         use_sliding_window=OFF,
+        is_causal=OFF,
         layer_types=(None, ["full_attention"] * layers),
     )
     width, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
@@ -129,7 +130,9 @@ def _llada_moe(config: Config) -> Architecture:
         router_num_group=(None,),
         router_topk_group=(None,),
     )
-    return replace(arch, experts=_size(config, "num_experts"), experts_per_token=_size(config, "num_experts_per_tok"))
+    experts = _size(config, "num_experts")
+    check_integer("config.json's num_experts_per_tok", config.get("num_experts_per_tok"), high=experts)
+    return replace(arch, experts=experts, experts_per_token=config["num_experts_per_tok"])
 
 
 def _modernbert(config: Config) -> Architecture:

@@ -1,8 +1,12 @@
-"""A linear layer for inference."""
+"""A linear layer for inference, on the CPU's best matrix routine."""
+
+import platform
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+PACKED_FOR_ROWS = 64  # a hint for the layout; any number of rows works with it
 
 
 class Linear(nn.Module):
@@ -12,4 +16,20 @@ class Linear(nn.Module):
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.weight.is_mkldnn:
+            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
         return F.linear(x, self.weight, self.bias)
+
+
+def packed(weight: Tensor) -> Tensor:
+    """The weight in oneDNN's blocked layout, to keep instead of it; or the weight itself, where that is no gain.
+
+    A plain product repacks the weight at every call, which on the few rows of a cached step is much of its time.
+    """
+    on_x86 = weight.device.type == "cpu" and platform.machine().lower() in ("x86_64", "amd64")
+    if not on_x86 or weight.dtype != torch.float32 or not torch.backends.mkldnn.enabled:
+        return weight
+    try:
+        return torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_FOR_ROWS)
+    except (AttributeError, RuntimeError):  # these operators are private, and some builds lack them
+        return weight

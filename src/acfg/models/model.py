@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from acfg.checks import as_list, is_ids
 from acfg.models.backbone import Backbone, Pass
 from acfg.models.tokenizer import Tokenizer
 from acfg.settings import DIFFUSION_LENGTH, ENCODER_LENGTH
@@ -40,12 +41,11 @@ class Model:
     @torch.no_grad()
     def logits(self, ids: Sequence[int] | Tensor) -> Tensor:
         """Unguided float32 logits [n, V] for ids [n]; row j predicts position j, for Dream too."""
-        ids = torch.as_tensor(ids).cpu()
-        if ids.ndim != 1 or not len(ids) or ids.is_floating_point():
+        values = as_list(ids)
+        if not is_ids(values) or not values:
             raise ValueError("ids must be one non-empty sequence of integers")
-        self._check_ids(ids.tolist())
-        positions = torch.arange(len(ids))
-        (rows,) = self._backbone.trunk([Pass(ids.long(), positions)])
+        self._check_ids(values)
+        (rows,) = self._backbone.trunk([Pass(torch.tensor(values), torch.arange(len(values)))])
         logits = self._backbone.head(rows)
         if self._backbone.shift and len(ids) > 1:
             logits[1] = logits[0]  # one row predicts both positions, so rounding must not tell them apart

@@ -1,6 +1,6 @@
 """Our own network as a backbone: lays passes out as flat batches and runs them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 
@@ -11,12 +11,14 @@ from torch import Tensor
 from acfg.models import attention
 from acfg.models.attention import Spans
 from acfg.models.backbone import Backbone, Pass, head_rows, join, pack, upload
+from acfg.models.compiled import Compiled
 from acfg.models.network import Batch, Network
 from acfg.models.pool import SCRATCH_ROW
 
 # The most rows in one call of the network. A CPU gains nothing from more, and loses its caches.
 CPU_ROWS = 2048
 GPU_ROWS = 32768
+SHORT = 255  # up to this length, padding costs less than another call
 
 
 @dataclass
@@ -32,26 +34,35 @@ class _Rows:
 class Native(Backbone):
     can_cache = True
 
-    def __init__(self, network: Network, mask_id: int) -> None:
+    def __init__(self, network: Network, mask_id: int, compile: bool = False) -> None:
         self.network, self.mask_id = network, mask_id
         self.device, self.shift = network.embedding.device, network.arch.shift
         self.head_rows = head_rows(self.device, network.arch.vocabulary)
         self.call_tokens = CPU_ROWS if self.device.type == "cpu" else GPU_ROWS
-        self.compiled = False
+        self.compiled = Compiled(network) if compile else None
 
     def head(self, rows: Tensor) -> Tensor:
         return self.network.head(rows.to(self.network.embedding.dtype)).float()
 
     def trunk(self, passes: Sequence[Pass]) -> list[Tensor]:
-        def storage(i: int) -> int:
-            return id(slot.pool) if (slot := passes[i].slot) else 0
+        pads = self._kernel(windowed=any(reach.radius for reach in self.network.arch.layers)) is attention.Padded
+
+        def kind(i: int) -> tuple[int, int]:
+            """Passes share a call if their keys share a tensor and, where attention pads, their lengths are alike."""
+            slot, length = passes[i].slot, max(len(passes[i].ids), SHORT)
+            return id(slot.pool) if slot else 0, (length.bit_length() + 1) // 2 if pads else 0
 
         rows = [self._select(work) for work in passes]
         results: dict[int, Tensor] = {}
-        for _, group in groupby(sorted(range(len(passes)), key=storage), storage):
+        for _, group in groupby(sorted(range(len(passes)), key=kind), kind):
             for call in pack(group, lambda i: len(rows[i].ids), self.call_tokens):
                 results.update(zip(call, self._run([rows[i] for i in call]), strict=True))
         return [results[i] for i in range(len(passes))]
+
+    def _kernel(self, windowed: bool) -> Callable[[Spans, int | None, torch.device], attention.Kernel]:
+        return attention.choose(
+            self.network.embedding, self.network.arch.head_size, windowed, self.compiled is not None
+        )
 
     def _select(self, work: Pass) -> _Rows:
         read = self.rows_for(work.read)
@@ -62,7 +73,10 @@ class Native(Backbone):
 
     def _run(self, rows: list[_Rows]) -> Sequence[Tensor]:
         sizes = [len(part.read) for part in rows]
-        return self.network(self._lay_out(rows, bucketed=False))[: sum(sizes)].split(sizes)
+        if self.compiled is None:
+            return self.network(self._lay_out(rows, bucketed=False)).split(sizes)
+        bucketed = all(part.work.stale is not None for part in rows)
+        return self.compiled(self._lay_out(rows, bucketed), bucketed)[: sum(sizes)].split(sizes)
 
     def _lay_out(self, rows: list[_Rows], bucketed: bool) -> Batch:
         arch, like = self.network.arch, self.network.embedding
@@ -79,7 +93,7 @@ class Native(Backbone):
             return F.pad(whole, (0, inner.size(len(whole)) - len(whole)), value=fill) if bucketed else whole
 
         def kernel(spans: Spans, radius: int | None) -> attention.Kernel:
-            return attention.prepare(spans, radius, like, arch.head_size, self.compiled)
+            return self._kernel(windowed=spans.limiting(radius) is not None)(spans, radius, self.device)
 
         by_radius = {radius: kernel(inner, radius) for radius in {reach.radius for reach in arch.layers[:-1]}}
         batch = Batch(

@@ -52,7 +52,8 @@ class Network(nn.Module):
         frequencies = 1.0 / theta ** (torch.arange(0, size, 2, device=positions.device).float() / size)
         angles = positions[:, None, None] * frequencies  # [T, 1, h / 2]
         dtype = torch.float32 if self.arch.rotate_in_float32 else self.embedding.dtype
-        return angles.cos().repeat(1, 1, 2).to(dtype), angles.sin().to(dtype)
+        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
 
 class Layer(nn.Module):
@@ -109,8 +110,4 @@ def _norm(arch: Architecture) -> nn.Module:
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn each pair (component i, component i + h / 2) of x [T, heads, h]."""
-    half = sin.shape[-1]
-    out = x * cos
-    out[..., :half].addcmul_(x[..., half:], sin, value=-1)
-    out[..., half:].addcmul_(x[..., :half], sin)
-    return out.to(x.dtype)
+    return (x * cos).addcmul_(x.roll(x.shape[-1] // 2, dims=-1), sin).to(x.dtype)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from acfg.models.architecture import Architecture
 from acfg.models.files import read_json
+from acfg.models.linear import Linear, packed
 from acfg.models.network import Network
 from acfg.models.weight_names import Table
 
@@ -47,7 +48,9 @@ def stored_names(network: Network, table: Table) -> dict[str, list[str]]:
     return sources
 
 
-def load_network(folder: Path, arch: Architecture, table: Table, device: torch.device, dtype: torch.dtype) -> Network:
+def load_network(
+    folder: Path, arch: Architecture, table: Table, device: torch.device, dtype: torch.dtype, pack: bool
+) -> Network:
     with torch.device("meta"):
         network = Network(arch)
     sources = stored_names(network, table)
@@ -59,10 +62,13 @@ def load_network(folder: Path, arch: Architecture, table: Table, device: torch.d
         for name, parts in sources.items():
             value = torch.empty(network.get_parameter(name).shape, device=device, dtype=dtype)
             _fill(value, {part: homes[part] for part in parts})
-            module, _, attribute = name.rpartition(".")
-            setattr(network.get_submodule(module), attribute, nn.Parameter(value, requires_grad=False))
+            path, _, attribute = name.rpartition(".")
+            module = network.get_submodule(path)
+            if pack and isinstance(module, Linear) and attribute == "weight":
+                value = packed(value)
+            setattr(module, attribute, nn.Parameter(value, requires_grad=False))
     if arch.tied:
-        network.head.weight = network.embedding
+        network.head.weight = network.embedding  # unpacked, or it would be held twice
     return network.eval()
 
 

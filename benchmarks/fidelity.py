@@ -1,0 +1,108 @@
+"""How far each approximation's predictions are from exact A-CFG's.
+
+Every mode follows the exact run's tokens, so that all predict the same masks from the same text. At each step they are
+compared at every mask of the current block.
+"""
+
+import argparse
+import json
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean, stdev
+
+import torch
+from torch import Tensor
+
+import acfg
+from acfg import unmask
+from acfg.evals.run import build_tasks
+from acfg.evals.task import Options
+from acfg.models.pool import Pool
+from acfg.predict import predict
+from acfg.prompts import make_canvas
+from acfg.sequence import Denoising
+from acfg.settings import MODEL, Settings
+from benchmarks.modes import BETWEEN, MAIN, THRESHOLDS, Mode
+
+SHAPE = {"length": 32, "block": 16, "stop_at_eos": False}
+
+
+def log_probs(model: acfg.Model, sequences: dict[str, Denoising]) -> dict[str, Tensor]:
+    """Each mode's prediction [masks, V] at this step. The unguided one comes from the exact mode's first pass."""
+    queries = {name: sequence.next_query() for name, sequence in sequences.items()}
+    queries["exact"].guidances = [*queries["exact"].guidances, None]
+    predictions = dict(zip(queries, predict(model._backbone, list(queries.values())), strict=True))
+    rows = {name: each[0].rows for name, each in predictions.items()} | {"no guidance": predictions["exact"][1].rows}
+    logits = model._backbone.head(torch.cat(list(rows.values())))
+    return dict(zip(rows, logits.log_softmax(-1).chunk(len(rows)), strict=True))
+
+
+@torch.inference_mode()
+def follow(model: acfg.Model, prompt: str, modes: dict[str, Mode]) -> dict[str, dict[str, list[float]]]:
+    """For each mode, the KL and top-token agreement of every prediction; for each threshold, how its picks turn out."""
+    sequences, pool = {}, Pool()
+    for name, (guidance, options) in modes.items():
+        settings = Settings(**SHAPE, **options)
+        sequences[name] = Denoising(model, make_canvas(model, prompt, settings), guidance, settings)
+        sequences[name].open_caches(pool)
+    exact, measured = sequences["exact"], defaultdict(lambda: defaultdict(list))
+    waiting: list[tuple[int, unmask.Candidate]] = []  # candidates that their step did not reveal, with their positions
+    while not exact.result:
+        predicted = log_probs(model, sequences)
+        truth = predicted.pop("exact")
+        for name, guess in predicted.items():
+            measured[name]["kl"] += (truth.exp() * (truth - guess)).sum(-1).tolist()
+            measured[name]["agreement"] += (truth.argmax(-1) == guess.argmax(-1)).tolist()
+        proposals = unmask.propose(truth, exact.settings, model.mask_id, len(model.tokenizer), None).tolist()
+        candidates = [unmask.Candidate(int(token), doubt, rank) for token, doubt, rank in proposals]
+        (best,) = unmask.choose(candidates, 1, exact.settings, ())
+        waiting += [(exact.holes[i], candidate) for i, candidate in enumerate(candidates) if i != best]
+        tokens = {exact.holes[best]: candidates[best].token}
+        for sequence in sequences.values():
+            sequence.reveal(tokens, passes=0)
+    for threshold in THRESHOLDS:
+        early = [(at, c.token) for at, c in waiting if torch.tensor(-c.doubt).sigmoid() >= threshold]
+        measured[f"threshold {threshold}"]["agreement"] = [int(exact.ids[at]) == token for at, token in early]
+    return measured
+
+
+def summarize(runs: list[dict[str, dict[str, list[float]]]]) -> dict[str, dict[str, float]]:
+    summary = {}
+    for name in runs[0]:
+        agreement = [value for run in runs for value in run[name]["agreement"]]
+        summary[name] = {"agreement": fmean(agreement or [float("nan")]), "predictions": len(agreement)}
+        if "kl" in runs[0][name]:
+            means = [fmean(run[name]["kl"]) for run in runs]
+            summary[name] |= {"kl": fmean(means), "kl_stderr": stdev(means) / len(means) ** 0.5}
+    return summary
+
+
+def print_summary(summary: dict[str, dict[str, float]]) -> None:
+    print("| Mode | KL ± standard error | Of the yardstick's | Same token | Predictions |\n|---|---|---|---|---|")
+    for name, row in summary.items():
+        kl = (
+            f"{row['kl']:.3f} ± {row['kl_stderr']:.3f} | {row['kl'] / summary['no guidance']['kl']:.2f}"
+            if "kl" in row
+            else " | "
+        )
+        print(f"| {name} | {kl} | {row['agreement']:.1%} | {row['predictions']} |")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--data-dir", help="holds gsm8k/; without it the questions come from the Hub")
+    parser.add_argument("--prompts", type=int, default=30)
+    parser.add_argument("--out", type=Path, default=Path("runs/fidelity.json"))
+    arguments = parser.parse_args()
+
+    (task,) = build_tasks(Options(["gsm8k"], arguments.data_dir, limit=arguments.prompts, shots=0))
+    model = acfg.load(arguments.model)
+    modes = {name: mode for name, mode in (MAIN | BETWEEN).items() if name != "no guidance"}
+    runs = []
+    for item in task.items:
+        runs.append(follow(model, item.requests[0].prompt, modes))
+        print(f"{len(runs)} of {len(task.items)} prompts", flush=True)
+    print_summary(summary := summarize(runs))
+    arguments.out.parent.mkdir(parents=True, exist_ok=True)
+    arguments.out.write_text(json.dumps(summary, indent=2))

@@ -1,0 +1,97 @@
+"""Time, arithmetic and memory of a piece of work."""
+
+import ctypes
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from statistics import median
+from threading import Event, Thread
+from typing import Any
+from unittest.mock import patch
+
+import psutil
+import torch
+
+import acfg
+
+
+def interleaved(runs: dict[str, Callable[[], Any]], rounds: int) -> dict[str, list[float]]:
+    """Seconds for each run in each round. Taking turns spreads a machine's slow spells over all of them."""
+    seconds: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            started = time.perf_counter()
+            run()
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            seconds[name].append(time.perf_counter() - started)
+    return seconds
+
+
+def matmul_peak(model: acfg.Model) -> float:
+    """Operations a second in a large square product, on the model's device and in its type."""
+    size = 2048 if model.device.type == "cpu" else 8192
+    a = torch.randn(size, size, device=model.device, dtype=model.dtype)
+    return 2 * size**3 / min(interleaved({"product": lambda: a @ a}, rounds=9)["product"])
+
+
+class Arithmetic:
+    """Counts the operations of the matrix products and attention that the model's backbone is asked for."""
+
+    def __init__(self, model: acfg.Model) -> None:
+        self.backbone, self.arch, self.operations = model._backbone, model._backbone.network.arch, 0
+
+    def of(self, run: Callable[[], Any]) -> Any:
+        backbone, arch, self.operations = self.backbone, self.arch, 0
+        trunk, head = backbone._run, backbone.head
+        qkv = (arch.heads + 2 * arch.kv_heads) * arch.head_size * arch.width
+        rest = (arch.heads * arch.head_size + 3 * arch.inner) * arch.width
+
+        def counted_trunk(rows: list[Any]) -> Any:
+            for part in rows:
+                for i, reach in enumerate(arch.layers, 1):
+                    keys = min(len(part.work.ids), 2 * reach.radius + 1) if reach.radius else len(part.work.ids)
+                    queries = len(part.read if i == len(arch.layers) else part.ids)
+                    self.operations += 2 * len(part.ids) * qkv + 2 * queries * (
+                        rest + 2 * keys * arch.heads * arch.head_size
+                    )
+            return trunk(rows)
+
+        def counted_head(rows: torch.Tensor) -> torch.Tensor:
+            self.operations += 2 * rows.numel() * arch.vocabulary
+            return head(rows)
+
+        with patch.object(backbone, "_run", counted_trunk), patch.object(backbone, "head", counted_head):
+            return run()
+
+
+def peak_memory(run: Callable[[], Any], device: torch.device) -> int:
+    """The most bytes in use during `run`, above those before it. On a CPU, resident memory sampled each millisecond."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        run()
+        return torch.cuda.max_memory_allocated(device) - before
+
+    with suppress(OSError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)  # or memory freed earlier would be reused unseen
+    process, done = psutil.Process(), Event()
+    samples = [process.memory_info().rss]
+
+    def sample() -> None:
+        while not done.wait(0.001):
+            samples.append(process.memory_info().rss)
+
+    (sampler := Thread(target=sample)).start()
+    try:
+        run()
+    finally:
+        done.set()
+        sampler.join()
+    return max(samples) - samples[0]
+
+
+def ratio(slow: list[float], fast: list[float]) -> str:
+    """The ratio of the medians, and the range of the rounds' own ratios."""
+    each = [a / b for a, b in zip(slow, fast, strict=True)]
+    return f"{median(slow) / median(fast):.2f}x ({min(each):.2f} to {max(each):.2f})"

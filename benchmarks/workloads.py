@@ -1,0 +1,86 @@
+"""The models and prompts that speed is measured on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import acfg
+from acfg.models.architecture import Architecture, Reach
+from acfg.models.native import Native
+from acfg.models.network import Network
+from acfg.models.tokenizer import Tokenizer
+from acfg.settings import MODEL
+from reference.checkpoint import byte_tokenizer, write_checkpoint
+from reference.network import PlainNetwork
+
+FULL_SIZE = {
+    "llada-8b": Architecture(126464, 4096, 32, 32, 128, 12288, (Reach(5e5),) * 32, 1e-5, 4096, rotate_in_float32=True),
+    "dream-7b": Architecture(
+        152064, 3584, 28, 4, 128, 18944, (Reach(1e6),) * 28, 1e-6, 131072, qkv_bias=True, shift=True
+    ),
+}
+QUESTION = (
+    "Question: A ferry crosses the lake six times a day and carries 45 cars on each trip. On Sundays it makes only "
+    "half as many trips, but every one of them carries 5 more cars than usual. How many cars does the ferry carry in "
+    "one whole week?\nAnswer:"
+)
+
+
+@dataclass
+class Workload:
+    model: acfg.Model
+    plain: Callable[[Tensor], Tensor]  # the same weights, with logits at every position
+    prompts: list[Any]
+    length: int
+    block: int
+
+    def plain_input(self) -> tuple[Tensor, Tensor]:
+        """The first prompt and what follows its answer, as ids."""
+        prompt, suffix, tokenizer = self.prompts[0], [], self.model.tokenizer
+        if isinstance(prompt, str):
+            prompt, suffix = tokenizer.prefix + tokenizer.encode(prompt), tokenizer.suffix
+        return tuple(torch.tensor(ids, dtype=torch.long, device=self.model.device) for ids in (prompt, suffix))
+
+
+def random_prompts(model: acfg.Model, count: int, length: int) -> list[list[int]]:
+    ordinary = min(model.mask_id, *model.tokenizer.end_ids)
+    return torch.randint(ordinary, (count, length), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def small(batch: int = 1, vocabulary: int = 4096, **load: Any) -> Workload:
+    """Workload S: LLaDA's layout and proportions at width 512, with random weights."""
+    sizes = {"layers": 8, "width": 512, "inner": 1536, "heads": 4, "vocabulary": vocabulary}
+    with TemporaryDirectory() as name:
+        folder = write_checkpoint(Path(name), spare_ids=0, **sizes)
+        model, plain = acfg.load(folder, device="cpu", **load), PlainNetwork(folder)
+    return Workload(model, plain, random_prompts(model, batch, 256), length=32, block=32)
+
+
+def modernbert(batch: int = 1, **load: Any) -> Workload:
+    """Real weights, in the shape of the fidelity benchmark. The plain network is transformers' own."""
+    from transformers import AutoModelForMaskedLM
+
+    theirs = AutoModelForMaskedLM.from_pretrained(MODEL, dtype=torch.float32).eval()
+    model = acfg.load(MODEL, device="cpu", **load)
+    return Workload(model, lambda ids: theirs(ids[None]).logits[0], [QUESTION] * batch, length=32, block=16)
+
+
+def full_size(arch: Architecture, batch: int = 1, device: str = "cuda", compile: bool = False) -> Workload:
+    """Random bfloat16 weights. Two copies might not fit, so the plain network is ours, read at every position."""
+    with torch.device("meta"):
+        network = Network(arch).requires_grad_(False).bfloat16()
+    torch.manual_seed(0)
+    for weight in network.to_empty(device=device).parameters():
+        weight.normal_(float(weight.ndim == 1), weight.shape[-1] ** -0.5)
+    backend = byte_tokenizer(arch.vocabulary)
+    tokenizer = Tokenizer(backend, backend.token_to_id("<|mdm_mask|>"), [backend.token_to_id("<|endoftext|>")])
+    about = {"family": "random", "dtype": torch.bfloat16, "vocabulary": arch.vocabulary, "max_length": arch.context}
+    ours, eager = (
+        acfg.Model("random", Native(network, tokenizer.mask_id, c), tokenizer, **about) for c in (compile, False)
+    )
+    return Workload(ours, eager.logits, random_prompts(ours, batch, 768), length=64, block=32)
