@@ -10,6 +10,7 @@ FORMS = {
     "a.json": '[{"prompt": "Où, donc?"},\n"你好"]',
     "a.csv": 'id,prompt\n1,"Où, donc?"\n,\n2,你好\n',
     "titled.CSV": "My prompts\n\nID; PROMPT\n1;Où, donc?\n2;你好\n",
+    "spaced.csv": 'id, prompt\n1, "Où, donc?"\n2, 你好\n',
     "a.tsv": "prompt\nOù, donc?\n你好\n",
 }
 

@@ -98,7 +98,9 @@ def _json_rows(path: Path, text: str) -> Iterator[tuple[str, Any]]:
 def _csv_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[tuple[str, Any]]:
     csv.field_size_limit(MAX_BYTES)
     skipped, delimiter = _find_header(path, text, required)
-    reader = csv.reader(io.StringIO(text.split("\n", skipped)[-1]), delimiter=delimiter, strict=True)
+    table = text.split("\n", skipped)[-1]
+    spaced = f"{delimiter} " in table.partition("\n")[0]  # otherwise a leading space is part of its value
+    reader = csv.reader(io.StringIO(table), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = skipped + 1
     try:
         header = [name.strip() for name in next(reader)]
