@@ -16,7 +16,7 @@ def count_passes(model: acfg.Model, name: str, data_dir: Path | None, limit: int
     (task,) = build_tasks(Options([name], data_dir and str(data_dir), limit=limit, shots=0))
     requests = [request for item in task.items for request in item.requests]
     pairs = ((None, encode_pair(model, request.prompt, request.answer)) for request in requests)
-    return len(requests), sum(1 for _ in Scorer(model, [None])._inputs(pairs))
+    return len(requests), sum(1 for _ in Scorer(model, [None]).inputs(pairs))
 
 
 if __name__ == "__main__":

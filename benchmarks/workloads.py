@@ -67,7 +67,8 @@ def modernbert(batch: int = 1, **load: Any) -> Workload:
 
     theirs = AutoModelForMaskedLM.from_pretrained(MODEL, dtype=torch.float32).eval()
     model = acfg.load(MODEL, device="cpu", **load)
-    return Workload(model, lambda ids: theirs(ids[None]).logits[0], [QUESTION] * batch, length=32, block=16)
+    questions = [QUESTION.replace("45", str(45 + i)) for i in range(batch)]  # equal ones would share their passes
+    return Workload(model, lambda ids: theirs(ids[None]).logits[0], questions, length=32, block=16)
 
 
 def full_size(arch: Architecture, batch: int = 1, device: str = "cuda", compile: bool = False) -> Workload:

@@ -1,4 +1,4 @@
-"""LLaDA's network as its description reads: one sequence, separate projections, logits at every position."""
+"""LLaDA's network as its description reads: no padding, separate projections, logits at every position."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class PlainNetwork:
-    """Maps ids [n] to logits [n, V], from a single-file checkpoint in LLaDA's layout."""
+    """Maps ids [..., n] to logits [..., n, V], from a single-file checkpoint in LLaDA's layout."""
 
     def __init__(self, folder: Path) -> None:
         self.config = json.loads((folder / "config.json").read_text())
@@ -20,8 +20,8 @@ class PlainNetwork:
         }
 
     def __call__(self, ids: Tensor) -> Tensor:
-        size = self.config["d_model"] // self.config["n_heads"]
-        angles = torch.arange(len(ids))[:, None] * self.config["rope_theta"] ** (-torch.arange(0, size, 2) / size)
+        n, size = ids.shape[-1], self.config["d_model"] // self.config["n_heads"]
+        angles = torch.arange(n)[:, None] * self.config["rope_theta"] ** (-torch.arange(0, size, 2) / size)
         cos, sin = angles.cos().repeat(1, 2), angles.sin().repeat(1, 2)
 
         def rotate(x: Tensor) -> Tensor:
@@ -29,18 +29,18 @@ class PlainNetwork:
             return x * cos + torch.cat([-second, first], dim=-1) * sin
 
         def heads(x: Tensor) -> Tensor:
-            return x.view(1, len(ids), -1, size).transpose(1, 2)
+            return x.view(len(x), n, -1, size).transpose(1, 2)
 
-        x = self.weights["wte"][ids]
+        x = F.embedding(ids.view(-1, n), self.weights["wte"])
         for layer in (f"blocks.{i}" for i in range(self.config["n_layers"])):
             y = self.norm(x, f"{layer}.attn_norm")
             q, k, v = (heads(self.linear(y, f"{layer}.{name}_proj")) for name in "qkv")
             attended = F.scaled_dot_product_attention(rotate(q), rotate(k), v, enable_gqa=k.shape[1] < q.shape[1])
-            x = x + self.linear(attended[0].transpose(0, 1).flatten(1), f"{layer}.attn_out")
+            x = x + self.linear(attended.transpose(1, 2).flatten(2), f"{layer}.attn_out")
             y = self.norm(x, f"{layer}.ff_norm")
             gated = F.silu(self.linear(y, f"{layer}.ff_proj")) * self.linear(y, f"{layer}.up_proj")
             x = x + self.linear(gated, f"{layer}.ff_out")
-        return self.linear(self.norm(x, "ln_f"), "ff_out")
+        return self.linear(self.norm(x, "ln_f"), "ff_out").view(*ids.shape, -1)
 
     def linear(self, x: Tensor, name: str) -> Tensor:
         return F.linear(x, self.weights[name])

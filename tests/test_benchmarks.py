@@ -16,7 +16,7 @@ from tests.support import asset, random_ids
 @pytest.mark.parametrize(("name", "real"), [("llada-8b", "LLaDA-8B-Base"), ("dream-7b", "Dream-v0-Base-7B")])
 def test_full_sizes_are_the_real_ones(name, real):
     from acfg.models.families import find_family
-    from acfg.models.files import read_json
+    from acfg.tables import read_json
 
     config = read_json(asset(f"checkpoints/real-configs/{real}/config.json"))
     assert workloads.FULL_SIZE[name] == find_family(config).describe(config)

@@ -136,7 +136,7 @@ def test_finished_tasks_are_graded_while_others_are_not(cli, tiny_folder, tmp_pa
     (answers,) = tmp_path.glob("answers/*")
     answers.write_text("".join(answers.read_text().splitlines(keepends=True)[:-2]))
     status, output, errors = cli("grade", tmp_path)
-    assert status == 2 and "sudoku_generated:10" in output and "countdown" not in output
+    assert status == 2 and "sudoku_generated:10" in output and "countdown_generated:3" not in output
     assert "countdown_generated (adaptive): the run lacks answers to 2 items" in errors
 
 
@@ -150,7 +150,7 @@ def test_right_wrong_empty_and_unparsed_answers_are_counted_apart(cli, tiny, tmp
         return torch.nn.functional.one_hot(torch.tensor([0] * (len(ids) - 64) + reply), 272).float()
 
     model = scripted(tiny, logits)
-    model._folder = tiny._folder
+    model._source = tiny._source
     monkeypatch.setattr(acfg, "load", lambda *args, **options: model)
     flags = "--tasks countdown_generated:3 --limit 5 --shots 0 --length 64 --steps 2 --guidance none"
     output = cli("eval", "--out", tmp_path, *flags.split())[1]
@@ -220,9 +220,11 @@ def test_other_folders_and_later_formats_are_left_alone(cli, tiny_folder, tmp_pa
 
 
 def test_generation_scoring_and_planning_need_no_extra(tiny_folder, tmp_path):
-    blocked = json.dumps(dict.fromkeys(["lm_eval", "datasets", "scipy", "transformers"])).replace("null", "None")
+    blocked = json.dumps(dict.fromkeys(["lm_eval", "datasets", "scipy", "transformers", "pydantic"])).replace(
+        "null", "None"
+    )
     script = f"import sys; sys.modules.update({blocked}); import acfg.likelihood; from acfg.cli import main; main()"
     arguments = [sys.executable, "-c", script, *map(str, command(tiny_folder, tmp_path))]
     subprocess.run(arguments, check=True, capture_output=True)
     refused = subprocess.run([*arguments, "--tasks", "piqa"], capture_output=True, text=True)
-    assert refused.returncode == 2 and 'pip install ".[eval]"' in refused.stderr
+    assert refused.returncode == 2 and 'pip install "acfg[eval]"' in refused.stderr

@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from acfg.likelihood import Likelihood, loglikelihood, rolling_loglikelihood
     from acfg.models import Model, load
     from acfg.sequence import Generation
+    from acfg.trace import Choice, Trace, TraceStep
 
 __version__ = "0.1.0"
 __all__ = [
     "Adaptive",
+    "Choice",
     "Generation",
     "Guidance",
     "Likelihood",
@@ -24,6 +26,8 @@ __all__ = [
     "RandomRemask",
     "Static",
     "Step",
+    "Trace",
+    "TraceStep",
     "View",
     "generate",
     "guided_logits",
@@ -32,7 +36,7 @@ __all__ = [
     "rolling_loglikelihood",
     "stream",
 ]
-_MODULES = ("models", "guidance", "guided", "sequence", "generation", "likelihood")
+_MODULES = ("models", "guidance", "guided", "trace", "sequence", "generation", "likelihood")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,8 @@
 """Checks of users' values. Each raises a ValueError that names the setting."""
 
 import math
+import shlex
+import sys
 from collections.abc import Collection
 from difflib import get_close_matches
 from numbers import Integral, Real
@@ -37,6 +39,11 @@ def check_choice(name: str, value: Any, choices: Collection[str], hint: str | No
         close = get_close_matches(str(value), choices, n=1)
         hint = f"did you mean {close[0]!r}?" if close else hint or f"choose from {', '.join(choices)}"
         raise ValueError(f"unknown {name} {value!r}: {hint}")
+
+
+def missing_extra(user: str, library: str, extra: str) -> ValueError:
+    # This interpreter's pip finds the extra in the installed package, and does not look for acfg anywhere else.
+    return ValueError(f'{user} needs {library}: run {shlex.quote(sys.executable)} -m pip install "acfg[{extra}]"')
 
 
 def _bounds(low: float, high: float) -> str:

@@ -37,7 +37,7 @@ def generate(
 
     A prompt is text, a list of ids (used as they are) or a list of chat messages. The settings are `length`,
     `steps`, `block`, `temperature`, `top_k`, `top_p`, `seed`, `order`, `schedule`, `stop`, `stop_at_eos`,
-    `defer_eos`, `chat`, `infill` and `n`, and the approximations `cache`, `refresh`, `refresh_first`
+    `defer_eos`, `chat`, `infill`, `n` and `trace`, and the approximations `cache`, `refresh`, `refresh_first`
     and `threshold`.
     """
     steps = stream(model, prompts, guidance, batch_size=batch_size, batch_tokens=batch_tokens, **settings)
@@ -62,12 +62,12 @@ def stream(
     if checked.n > 1 and not checked.temperature and checked.order != "random" and is_deterministic:
         raise ValueError(f"n={checked.n} needs a temperature above 0: greedy samples would all be the same")
     sampler = Sampler(model, batch_size, batch_tokens)
-    canvases = _canvases(model, prompts, checked)
+    canvases = make_canvases(model, prompts, checked)
     sequences = (Denoising(model, canvas, guidance, checked, k) for canvas in canvases for k in range(checked.n))
     return (_snapshot(index, sequence) for index, sequence in sampler.run(enumerate(sequences)))
 
 
-def _canvases(model: Model, prompts: Any, settings: Settings) -> list[Canvas]:
+def make_canvases(model: Model, prompts: Any, settings: Settings) -> list[Canvas]:
     prompts = as_list(prompts)
     if isinstance(prompts, Mapping | bytes) or not isinstance(prompts, Iterable):
         raise ValueError(f"prompts must be a prompt or a list of prompts, not {prompts!r:.80}")

@@ -1,7 +1,8 @@
 """A guidance says which tokens the second pass hides. `predict.py` runs the passes."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import KW_ONLY, dataclass
 from fractions import Fraction
 from functools import cached_property
 from math import ceil
@@ -38,17 +39,31 @@ class Guidance(ABC):
     scale: float = SCALE
     scope: str = "all"
     measure: str | None = None
+    interval: tuple[float, float] | None = None  # guide only from this progress, up to that one
+    final_scale: float | None = None  # the scale ramps to this as progress goes from 0 to 1
 
-    def __init__(self, scale: float | None = None) -> None:
-        if scale is not None:
-            self.scale = scale
+    def __init__(
+        self,
+        scale: float | None = None,
+        *,
+        interval: tuple[float, float] | None = None,
+        final_scale: float | None = None,
+    ) -> None:
+        given = {"scale": scale, "interval": interval, "final_scale": final_scale}
+        vars(self).update({name: value for name, value in given.items() if value is not None})
 
     @abstractmethod
     def hide(self, view: View) -> Tensor:
         """The positions (int64) to mask in the second pass. With none, there is no second pass."""
 
+    def __str__(self) -> str:
+        options = (f"{name}={value!r}" for name, value in vars(self).items() if value is not None)
+        return f"{type(self).__name__}({', '.join(options)})"
+
     def __post_init__(self) -> None:
         check_guidance(self)
+        if self.interval is not None:
+            object.__setattr__(self, "interval", tuple(self.interval))
 
 
 @dataclass(frozen=True)
@@ -59,6 +74,9 @@ class Adaptive(Guidance):
     rho: float = RHO
     scope: str = "all"
     measure: str = "max"
+    _: KW_ONLY
+    interval: tuple[float, float] | None = None
+    final_scale: float | None = None
 
     def hide(self, view: View) -> Tensor:
         least_confident_first = view.doubt.argsort(descending=True, stable=True)
@@ -70,6 +88,9 @@ class Static(Guidance):
     """Standard classifier-free guidance: hide every given token."""
 
     scale: float = SCALE
+    _: KW_ONLY
+    interval: tuple[float, float] | None = None
+    final_scale: float | None = None
     scope = "prompt"
 
     def hide(self, view: View) -> Tensor:
@@ -83,6 +104,9 @@ class RandomRemask(Guidance):
     scale: float = SCALE
     rho: float = RHO
     scope: str = "all"
+    _: KW_ONLY
+    interval: tuple[float, float] | None = None
+    final_scale: float | None = None
 
     def hide(self, view: View) -> Tensor:
         shuffled = torch.randperm(len(view.visible), generator=view.rng)
@@ -98,7 +122,27 @@ def _count(rho: float, visible: int) -> int:
 
 
 def has_effect(guidance: Guidance) -> bool:
-    return guidance.scale != 0 and not (isinstance(guidance, Adaptive | RandomRemask) and guidance.rho == 0)
+    hides_nothing = isinstance(guidance, Adaptive | RandomRemask) and guidance.rho == 0
+    return bool(guidance.scale or guidance.final_scale) and not hides_nothing
+
+
+def scale_at(guidance: Guidance | None, progress: float) -> float:
+    """The scale once this share of the answer is revealed. At 0 there is no second pass."""
+    if guidance is None or not has_effect(guidance):
+        return 0
+    start, stop = guidance.interval or (0, 1)
+    if progress < start or (progress >= stop and stop < 1):
+        return 0
+    if guidance.final_scale is None:
+        return guidance.scale
+    return guidance.scale + (guidance.final_scale - guidance.scale) * progress
+
+
+def weakening(guidance: Guidance) -> Hashable:
+    """Equal for guidances that hide the same tokens, whatever their scales. They can share a second pass."""
+    if type(guidance) not in BY_NAME.values():
+        return id(guidance)
+    return type(guidance), getattr(guidance, "rho", None), guidance.scope, guidance.measure
 
 
 def check_guidance(guidance: object) -> None:
@@ -112,6 +156,15 @@ def check_guidance(guidance: object) -> None:
         check_choice("measure", guidance.measure, MEASURES)
     if isinstance(guidance, Adaptive | RandomRemask):
         check_number("rho", guidance.rho, high=1)
+    if guidance.final_scale is not None:
+        check_number("final_scale", guidance.final_scale)
+    if (interval := guidance.interval) is not None:
+        if not isinstance(interval, tuple | list) or len(interval) != 2:
+            raise ValueError(f"interval must be two numbers, a start and an end, not {interval!r:.80}")
+        check_number("the start of interval", interval[0], high=1)
+        check_number("the end of interval", interval[1], high=1)
+        if interval[0] >= interval[1]:
+            raise ValueError(f"interval must start before it ends, unlike {interval!r}")
 
 
 def options_of(name: str) -> list[str]:
@@ -127,7 +180,7 @@ def describe(guidance: Guidance | None) -> dict[str, Any]:
 
 
 def from_description(description: dict[str, Any]) -> Guidance | None:
-    return from_name(description["guidance"], **{key: description[key] for key in options_of("adaptive")})
+    return from_name(description["guidance"], **{key: description.get(key) for key in options_of("adaptive")})
 
 
 def from_name(name: str, **options: Any) -> Guidance | None:
@@ -138,6 +191,14 @@ def from_name(name: str, **options: Any) -> Guidance | None:
         if key not in known:
             raise ValueError(f"{key} does not apply to guidance {name!r}")
     return BY_NAME[name](**options) if name in BY_NAME else None
+
+
+def changed(guidance: Guidance | None, name: str | None, **options: Any) -> Guidance | None:
+    """`guidance` under another name or with other options. It keeps those of its own that still apply."""
+    own = describe(guidance)
+    name = own["guidance"] if name is None else name
+    kept = {key: own[key] for key in options_of(name)}
+    return from_name(name, **kept | {key: value for key, value in options.items() if value is not None})
 
 
 DEFAULT = Adaptive()

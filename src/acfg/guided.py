@@ -39,6 +39,8 @@ def guided_logits(
         raise ValueError("ids must be a non-empty integer tensor of shape [batch, length]")
     if given is None and guidance and guidance.scope != "all":
         raise ValueError(f"{guidance!r} needs `given`, the prompt's positions")
+    if given is None and guidance and (guidance.interval or guidance.final_scale is not None):
+        raise ValueError("interval and final_scale need `given`, to tell how much of the answer is revealed")
     backbone = _backbone(model, ids, mask_id, shift)
     real, prompt = _flags("attention_mask", attention_mask, ids, True), _flags("given", given, ids, False)
     if not real.any(-1).all():
@@ -49,7 +51,8 @@ def guided_logits(
         row, marks = padded[keep], marks[keep]
         if isinstance(model, Model):
             model._check_ids(row.tolist())
-        progress = 1 - int((row == backbone.mask_id).sum()) / max(int((~marks).sum()), 1)
+        answer = max(int((~marks).sum()), 1)
+        progress = (answer - int((row == backbone.mask_id).sum())) / answer
         row_seed = seeds.derive(int(seed), row.tolist())
         queries.append(Query(row, marks, torch.arange(len(row)), [guidance], row_seed, max(progress, 0)))
 

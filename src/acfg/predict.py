@@ -1,14 +1,14 @@
 """The guided prediction (the paper's Algorithm 1) that generation and likelihood share."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from acfg import confidence
 from acfg.cache import Cache
-from acfg.guidance import Guidance, View, has_effect
+from acfg.guidance import Guidance, View, scale_at, weakening
 from acfg.models.backbone import Backbone, Pass, upload
 
 NAN_MESSAGE = "the model returned NaN: check its weights, and avoid float16, which can overflow"
@@ -21,7 +21,7 @@ class Query:
     ids: Tensor  # [n]
     given: Tensor  # [n] bool: the prompt and its framing
     targets: Tensor  # [t] positions to predict
-    guidances: Sequence[Guidance | None]  # they share the first pass
+    guidances: Sequence[Guidance | None]  # they share the first pass, and the second where they hide the same tokens
     seed: int
     progress: float = 0.0
     first_cache: Cache | None = None
@@ -30,8 +30,19 @@ class Query:
 
 @dataclass
 class Prediction:
-    rows: Tensor  # [t, d] float32; the head turns them into guided logits
-    passes: int
+    cond: Tensor  # [t, d] the first pass's rows
+    uncond: Tensor | None = None  # [t, d] the second's, if there was one
+    scale: float = 0
+    hidden: Tensor | None = None  # the positions that the second pass masked
+
+    @property
+    def rows(self) -> Tensor:
+        """[t, d] float32, which the head turns into guided logits. Mixed on demand: a sweep has many scales."""
+        return self.cond.float() if self.uncond is None else mix(self.cond, self.uncond, self.scale)
+
+    @property
+    def passes(self) -> int:
+        return 1 if self.uncond is None else 2
 
 
 def mix(cond: Tensor, uncond: Tensor, scale: float) -> Tensor:
@@ -45,7 +56,7 @@ def mix(cond: Tensor, uncond: Tensor, scale: float) -> Tensor:
 def predict(backbone: Backbone, queries: Sequence[Query]) -> list[list[Prediction]]:
     """For each query, its prediction under each of its guidances."""
     firsts = [_FirstPass(backbone, query) for query in queries]
-    seconds = [second for first in firsts for second in first.seconds if second]
+    seconds = [second for first in firsts for second in first.seconds.values()]
 
     # C = M(x). A second pass that needs no confidences does not wait for it.
     _run(backbone, [*firsts, *(second for second in seconds if not second.guidance.measure)])
@@ -54,7 +65,20 @@ def predict(backbone: Backbone, queries: Sequence[Query]) -> list[list[Predictio
     # U = M(x with the guidance's choice of tokens masked).
     _run(backbone, [second for second in seconds if second.guidance.measure])
 
-    return [[first.guided_by(second) for second in first.seconds] for first in firsts]
+    return [[first.guided_by(guidance) for guidance in first.query.guidances] for first in firsts]
+
+
+def predict_each(backbone: Backbone, queries: Sequence[Query]) -> list[Prediction]:
+    """For queries of one guidance each. Those that differ in nothing else run as one."""
+    alike: dict[Hashable, list[int]] = {}
+    for i, query in enumerate(queries):
+        state = query.seed, tuple(query.ids.tolist()), tuple(query.targets.tolist())
+        alike.setdefault(i if query.first_cache or query.second_cache else state, []).append(i)
+    merged = [replace(queries[ids[0]], guidances=[queries[i].guidances[0] for i in ids]) for ids in alike.values()]
+    found: dict[int, Prediction] = {}
+    for ids, predictions in zip(alike.values(), predict(backbone, merged), strict=True):
+        found.update(zip(ids, predictions, strict=True))
+    return [found[i] for i in range(len(queries))]
 
 
 class _FirstPass:
@@ -63,11 +87,12 @@ class _FirstPass:
     def __init__(self, backbone: Backbone, query: Query) -> None:
         self.query, self.mask_id = query, backbone.mask_id
         self.ids = upload(query.ids, backbone.device)
-        self.seconds = [_SecondPass(self, g) if g and has_effect(g) else None for g in query.guidances]
+        active = {weakening(g): g for g in query.guidances if g and scale_at(g, query.progress)}
+        self.seconds = {key: _SecondPass(self, guidance) for key, guidance in active.items()}
         self.doubts = query.first_cache.doubts if query.first_cache else {}
         self.ranked = torch.zeros_like(query.given)  # [n] bool: whose confidence this pass renews
-        for second in self.seconds:
-            if second and (measure := second.guidance.measure):
+        for second in self.seconds.values():
+            if measure := second.guidance.measure:
                 self.ranked |= second.visible
                 self.doubts.setdefault(measure, torch.zeros(len(self.ids), device=backbone.device))
 
@@ -78,19 +103,20 @@ class _FirstPass:
         work.read = torch.cat([work.read, self.ranked.nonzero()[:, 0]])
         return work
 
-    def guided_by(self, second: "_SecondPass | None") -> Prediction:
-        cond = self.rows[: len(self.query.targets)]
+    def guided_by(self, guidance: Guidance | None) -> Prediction:
+        cond, scale = self.rows[: len(self.query.targets)], scale_at(guidance, self.query.progress)
+        second = self.seconds[weakening(guidance)] if guidance and scale else None
         if second is None or second.rows is None:
-            return Prediction(cond.float(), passes=1)
-        rows = mix(cond, second.rows, second.guidance.scale)
-        if measure := second.guidance.measure:
+            return Prediction(cond)
+        if second.guidance.measure:
             # A NaN confidence would merely sort first. Pass it on to where results are checked.
-            rows.masked_fill_(self.doubts[measure].isnan().any(), torch.nan)
-        return Prediction(rows, passes=2)
+            second.rows.masked_fill_(second.doubt.isnan().any(), torch.nan)
+        return Prediction(cond, second.rows, scale, second.hidden)
 
 
 class _SecondPass:
     rows: Tensor | None = None  # [t, d]
+    hidden: Tensor | None = None
 
     def __init__(self, first: _FirstPass, guidance: Guidance) -> None:
         # The first pass's fields, not the pass: a cycle would keep device memory until a garbage collection.
@@ -108,7 +134,8 @@ class _SecondPass:
             raise ValueError(f"{type(self.guidance).__name__}.hide must return positions, as a 1-D int64 tensor")
         if not len(hidden):
             return None
-        weakened = self.ids.index_fill(0, upload(hidden, self.ids.device), self.mask_id)
+        self.hidden = upload(hidden, self.ids.device)
+        weakened = self.ids.index_fill(0, self.hidden, self.mask_id)
         return _plan(self.query.second_cache, weakened, self.query.targets)
 
 
@@ -132,6 +159,6 @@ def _measure(backbone: Backbone, firsts: Sequence[_FirstPass]) -> None:
         for measure, doubt in first.doubts.items():
             if backbone.shift and measure != "token" and first.ranked[:2].sum() == 2:
                 doubt[1] = doubt[0]  # one row predicts both positions, so rounding must not break their tie
-        for second in first.seconds:
-            if second and second.guidance.measure:
+        for second in first.seconds.values():
+            if second.guidance.measure:
                 second.doubt = first.doubts[second.guidance.measure]

@@ -33,6 +33,11 @@ class Canvas:
         model._check_fits(len(prompt) + len(suffix), length)
         return cls([*prompt, *[model.mask_id] * length, *suffix], slice(len(prompt), len(prompt) + length))
 
+    def followed_by(self, model: Model, suffix: Sequence[int]) -> "Canvas":
+        """With given text straight after the answer, inside any framing."""
+        start, stop = self.answer.start, self.answer.stop
+        return self.after(model, self.ids[:start], stop - start, [*suffix, *self.ids[stop:]])
+
 
 def given_ids(model: Model, ids: Sequence[int]) -> list[int]:
     """Ids that are used as they are."""

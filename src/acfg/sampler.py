@@ -1,15 +1,18 @@
 """The one sampling loop. Sequences with any lengths and settings join and leave between its steps."""
 
+import time
+from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import islice, takewhile
 from typing import TypeVar
 
 import torch
 
-from acfg import seeds, unmask
+from acfg import tracing, unmask
 from acfg.models import Model
+from acfg.models.memory import recovering
 from acfg.models.pool import Pool
-from acfg.predict import predict
+from acfg.predict import predict_each
 from acfg.sequence import Denoising
 from acfg.settings import BATCH_TOKENS, CPU_BATCH_SIZE, GPU_BATCH_SIZE, check_batch
 
@@ -21,55 +24,85 @@ class Sampler:
         check_batch(batch_size, batch_tokens)
         self.model, self.batch_tokens = model, batch_tokens
         self.batch_size = batch_size or (CPU_BATCH_SIZE if model.device.type == "cpu" else GPU_BATCH_SIZE)
+        self.waiting: deque[Denoising] = deque()  # append a sequence here, and it joins when there is room
         self.running: list[Denoising] = []
         self.pool = Pool()
 
-    def join(self, sequence: Denoising) -> bool:
-        """Take `sequence` in if there is room. One that exceeds the token budget by itself runs alone."""
-        tokens = sum(len(other.ids) for other in [*self.running, sequence])
-        if self.running and (len(self.running) >= self.batch_size or tokens > self.batch_tokens):
-            return False
-        sequence.open_caches(self.pool)
-        self.running.append(sequence)
-        return True
+    def run(self, work: Iterable[tuple[Tag, Denoising]]) -> Iterator[tuple[Tag, Denoising]]:
+        """Yield each sequence, with its tag, after each of its steps. `work` is read only a batch ahead."""
+        queue = iter(work)
+        tags: dict[Denoising, Tag] = {}
+        while True:
+            for tag, sequence in islice(queue, max(2 * self.batch_size - len(tags), 0)):
+                tags[sequence] = tag
+                self.waiting.append(sequence)
+            if not tags:
+                return
+            for sequence in self.step():
+                if sequence.error:
+                    raise sequence.error
+                yield tags[sequence], sequence
+            tags = {sequence: tags[sequence] for sequence in (*self.running, *self.waiting)}
+
+    def step(self) -> list[Denoising]:
+        """Let sequences join, advance all by one step, and return them. Those with a result or an error leave."""
+        while True:
+            self._admit()
+            with recovering(self.model.device, len(self.running)) as attempt:
+                return self._advance(list(self.running))
+            if attempt.failed:
+                self.batch_size = len(self.running) // 2
+                for sequence in reversed(list(self.running)):  # they keep their tokens, and rebuild their caches
+                    self.leave(sequence)
+                    self.waiting.appendleft(sequence)
+                self.pool = Pool()
 
     def leave(self, sequence: Denoising) -> None:
         if sequence in self.running:
             self.running.remove(sequence)
             sequence.close_caches(self.pool)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+
+    def _admit(self) -> None:
+        while self.waiting:
+            # One prompt under several guidances starts together, and shares passes until its answers part.
+            twins = list(takewhile(lambda s: s.seed == self.waiting[0].seed, islice(self.waiting, self.batch_size)))
+            if not self._has_room(twins):
+                return
+            for sequence in takewhile(lambda twin: self._has_room([twin]), twins):
+                sequence.open_caches(self.pool)
+                self.running.append(self.waiting.popleft())
+
+    def _has_room(self, newcomers: list[Denoising]) -> bool:
+        """A sequence that exceeds the token budget by itself runs alone."""
+        batch = [*self.running, *newcomers]
+        fits = len(batch) <= self.batch_size and sum(len(sequence.ids) for sequence in batch) <= self.batch_tokens
+        return fits or not self.running
 
     @torch.inference_mode()
-    def step(self) -> list[Denoising]:
-        """Advance every running sequence by one step, and return them. Those that finish leave."""
-        backbone, tokenizer, batch = self.model._backbone, self.model.tokenizer, list(self.running)
+    def _advance(self, batch: list[Denoising]) -> list[Denoising]:
+        model, started = self.model, time.perf_counter()
         queries = [sequence.next_query() for sequence in batch]
-        predictions = [prediction for (prediction,) in predict(backbone, queries)]
-
-        rngs = [seeds.generator(query.seed, "sampling", backbone.device) for query in queries]
-        proposals = [
-            unmask.propose(logits, batch[i].settings, tokenizer.mask_id, len(tokenizer), rngs[i])
-            for i, _, logits in backbone.head_chunks([prediction.rows for prediction in predictions])
+        predictions = predict_each(model._backbone, queries)
+        rows, settings = [p.rows for p in predictions], [sequence.settings for sequence in batch]
+        proposed = unmask.candidates_for(model, rows, settings, [query.seed for query in queries])
+        unguided = [
+            tracing.observe(model, *each) if each[0].trace else None
+            for each in zip(batch, queries, predictions, strict=True)
         ]
-        fetched = iter(torch.cat(proposals).tolist())  # the one point where an exact step waits for the device
+        per_pass = (time.perf_counter() - started) / sum(prediction.passes for prediction in predictions)
 
-        for sequence, prediction in zip(batch, predictions, strict=True):
-            rows = islice(fetched, len(sequence.holes))
-            candidates = [unmask.Candidate(int(token), doubt, rank) for token, doubt, rank in rows]
-            chosen = unmask.choose(candidates, sequence.quota, sequence.settings, tokenizer.end_ids)
-            sequence.reveal({sequence.holes[i]: candidates[i].token for i in chosen}, prediction.passes)
-            if sequence.result:
+        # Nothing from here on runs on the device, so a step that ran out of memory has changed no sequence.
+        for sequence, prediction, candidates, seen in zip(batch, predictions, proposed, unguided, strict=True):
+            try:
+                chosen = unmask.choose(candidates, sequence.quota, sequence.settings, model.tokenizer.end_ids)
+                if seen:
+                    tracing.record(sequence, seen, candidates, chosen)
+                sequence.reveal({sequence.holes[i]: candidates[i].token for i in chosen}, prediction.passes)
+            except ValueError as error:
+                sequence.error = error
+            sequence.seconds += per_pass * prediction.passes
+            if sequence.result or sequence.error:
                 self.leave(sequence)
         return batch
-
-    def run(self, work: Iterable[tuple[Tag, Denoising]]) -> Iterator[tuple[Tag, Denoising]]:
-        """Yield each sequence, with its tag, after each of its steps. `work` is read only as room opens up."""
-        queue = iter(work)
-        waiting = next(queue, None)
-        tags: dict[Denoising, Tag] = {}
-        while waiting or self.running:
-            while waiting and self.join(waiting[1]):
-                tags[waiting[1]] = waiting[0]
-                waiting = next(queue, None)
-            for sequence in self.step():
-                yield tags[sequence], sequence
-            tags = {sequence: tags[sequence] for sequence in self.running}

@@ -1,6 +1,7 @@
 """Scores a stream of pairs under several guidances, which share their draws and their first passes."""
 
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, islice
@@ -13,6 +14,7 @@ from acfg.draws import Draw, estimate, plan_draws
 from acfg.guidance import Guidance
 from acfg.models import Model
 from acfg.models.backbone import pack, upload
+from acfg.models.memory import recovering
 from acfg.pairs import Pair
 from acfg.predict import NAN_MESSAGE, Query, predict
 from acfg.settings import BATCH_TOKENS, SAMPLES, check_batch, check_samples, check_seed
@@ -56,6 +58,10 @@ class _Input:
     def __len__(self) -> int:
         return self.pair.size
 
+    @property
+    def progress(self) -> float:
+        return (len(self.pair.answer) - len(self.hidden)) / len(self.pair.answer)
+
 
 class Scorer:
     def __init__(
@@ -76,14 +82,27 @@ class Scorer:
 
     def run(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[tuple[Tag, list[Likelihood]]]:
         """Yield each pair's tag and likelihoods as it finishes. Neighbours with one context share equal inputs."""
-        for batch in pack(self._inputs(work), len, self.batch_tokens, self.batch_size):
-            self._score(batch)
-            for tally in (tally for noisy in batch for tally in noisy.readers):
-                tally.waiting -= 1
-                if not tally.waiting:
-                    yield tally.tag, [tally.likelihood(g) for g in range(len(self.guidances))]
+        return (result for finished in self.batches(work) for result in finished)
 
-    def _inputs(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[_Input]:
+    def batches(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[list[tuple[Tag, list[Likelihood]]]]:
+        """As `run`, but hands control back after every batch, with the pairs that it finished."""
+        for planned in pack(self.inputs(work), len, self.batch_tokens, self.batch_size):
+            rest = deque(planned)
+            while rest:
+                batch = next(pack(rest, len, self.batch_tokens))
+                with recovering(self.backbone.device, len(batch)) as attempt:
+                    self._score(batch)
+                if attempt.failed:
+                    self.batch_tokens = sum(map(len, batch)) // 2
+                    continue
+                finished = []
+                for tally in (tally for _ in batch for tally in rest.popleft().readers):
+                    tally.waiting -= 1
+                    if not tally.waiting:
+                        finished.append((tally.tag, [tally.likelihood(g) for g in range(len(self.guidances))]))
+                yield finished
+
+    def inputs(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[_Input]:
         groups = (group for _, group in groupby(work, lambda tagged: tagged[1].context))
         for candidates in (run for group in groups for run in pack(group, lambda _: 1, MOST_RIVALS)):
             inputs: dict[tuple[tuple[int, ...], ...], _Input] = {}
@@ -106,8 +125,8 @@ class Scorer:
         ids = [*context, *answer, *suffix]
         given = torch.ones(len(ids), dtype=torch.bool)
         given[len(context) : len(context) + len(answer)] = False
-        targets, progress = len(context) + torch.tensor(noisy.hidden), 1 - len(noisy.hidden) / len(answer)
-        return Query(torch.tensor(ids), given, targets, self.guidances, seeds.derive(self.seed, ids), progress)
+        targets = len(context) + torch.tensor(noisy.hidden)
+        return Query(torch.tensor(ids), given, targets, self.guidances, seeds.derive(self.seed, ids), noisy.progress)
 
     @torch.inference_mode()
     def _score(self, batch: list[_Input]) -> None:
@@ -118,12 +137,11 @@ class Scorer:
             )
             for noisy in batch
         ]
-        rows = [prediction.rows for each in predictions for prediction in each]
-        sums: list[Any] = [0] * len(rows)  # each becomes [readers]
-        for i, part, logits in self.backbone.head_chunks(rows):
-            true_logits = logits.gather(-1, truths[i // len(self.guidances)][part])
-            sums[i] = sums[i] + (true_logits - logits.logsumexp(-1, keepdim=True)).sum(0)
-        values = torch.cat(sums).tolist()
+        sums: list[list[Any]] = [[0] * len(self.guidances) for _ in batch]  # each becomes [readers]
+        for g in range(len(self.guidances)):
+            for i, part, logits in self.backbone.head_chunks([each[g].rows for each in predictions]):
+                sums[i][g] += (logits.gather(-1, truths[i][part]) - logits.logsumexp(-1, keepdim=True)).sum(0)
+        values = torch.cat([value for each in sums for value in each]).tolist()
         if any(map(math.isnan, values)):
             raise ValueError(NAN_MESSAGE)
 

@@ -1,19 +1,20 @@
 """One answer being denoised: its tokens, its place in the schedule, and its caches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from acfg import seeds
 from acfg.answer import settle
 from acfg.cache import Cache
-from acfg.guidance import Guidance, has_effect
+from acfg.guidance import Guidance, has_effect, scale_at
 from acfg.models import Model
 from acfg.models.pool import Pool
 from acfg.predict import Query
 from acfg.prompts import Canvas
 from acfg.schedule import plan_blocks
 from acfg.settings import Settings
+from acfg.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Generation:
     ids: list[int]
     finish_reason: str  # "stop" or "length"
     passes: int  # runs of the network: two for a guided step
+    trace: Trace | None = field(default=None, repr=False, compare=False)  # with trace=True
 
 
 class Denoising:
@@ -41,7 +43,11 @@ class Denoising:
         self.steps = self.steps_in_block = self.passes = 0
         self.revealed: list[int] = []  # by the last step
         self.text = ""  # the part that is final
+        self.seconds = 0.0  # its share of its steps' time
+        self.trace = Trace._begin(self.tokenizer, canvas.ids, canvas.answer, guidance) if settings.trace else None
         self.result: Generation | None = None
+        self.error: Exception | None = None  # what ended it instead
+        self.was_guided = False  # at the last step
         self.first_cache: Cache | None = None
         self.second_cache: Cache | None = None
 
@@ -59,11 +65,14 @@ class Denoising:
     def next_query(self) -> Query:
         block, settings = self.blocks[0].positions, self.settings
         window = slice(block[0], None if settings.cache == "prefix" else block[-1] + 1)
-        if self.first_cache and self._is_due(settings.refresh, settings.refresh_first):
-            self.first_cache.refresh(window)
-        if self.second_cache and self._is_due(settings.refresh):
-            self.second_cache.refresh(window)
-        progress = 1 - int((self.ids == self.tokenizer.mask_id).sum()) / int((~self.given).sum())
+        length = int((~self.given).sum())
+        progress = (length - int((self.ids == self.tokenizer.mask_id).sum())) / length
+        # An unguided step ranks no tokens, so a guidance that sets in has no cached confidences to go by.
+        guided = bool(scale_at(self.guidance, progress))
+        sets_in, self.was_guided = guided and not self.was_guided, guided
+        for cache, every in ((self.first_cache, settings.refresh_first), (self.second_cache, None)):
+            if cache and (sets_in or cache.seen is None or self._is_due(settings.refresh, every)):
+                cache.refresh(window)
         return Query(
             self.ids,
             self.given,
@@ -94,4 +103,4 @@ class Denoising:
             self.holes = list(self.blocks[0].positions) if self.blocks else []
         self.text, ids, reason = settle(self.ids[self.answer].tolist(), self.tokenizer, self.settings)
         if reason:
-            self.result = Generation(self.text, ids, reason, self.passes)
+            self.result = Generation(self.text, ids, reason, self.passes, self.trace)

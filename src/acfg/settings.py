@@ -20,6 +20,7 @@ CPU_BATCH_SIZE = 8
 GPU_BATCH_SIZE = 32
 MAX_STEPS = 100_000
 MAX_TEMPERATURE = 1000
+TUNE = 0.3  # the share of the items that choose a setting from a grid
 
 GUIDANCES = ("none", "static", "adaptive", "random")
 SCOPES = ("all", "answer", "prompt")
@@ -27,6 +28,7 @@ MEASURES = ("max", "token", "entropy", "margin")
 ORDERS = ("confidence", "margin", "entropy", "random")
 SCHEDULES = ("even", "dream")
 CACHES = ("none", "weak", "prefix", "dual")
+QUANTIZATIONS = ("int8",)
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
@@ -53,6 +55,7 @@ class Settings:
     refresh: int | None = None
     refresh_first: int | None = None
     threshold: float | None = None
+    trace: bool = False
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Settings":
@@ -73,13 +76,13 @@ class Settings:
         for name in ("top_p", "threshold"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), high=1)
-        for name in ("stop_at_eos", "defer_eos", "infill"):
+        for name in ("stop_at_eos", "defer_eos", "infill", "trace"):
             check_flag(name, getattr(self, name))
         if self.chat is not None:
             check_flag("chat", self.chat)
         check_number("temperature", self.temperature, high=MAX_TEMPERATURE)
         check_seed(self.seed)
-        check_integer("n", self.n)
+        check_integer("n", self.n, high=MAX_SAMPLES)
         check_choice("order", self.order, ORDERS)
         check_choice("schedule", self.schedule, SCHEDULES)
         check_choice("cache", self.cache, CACHES)

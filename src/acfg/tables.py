@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 MAX_BYTES = 2**30
+TABLE_ENDINGS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 # UTF-32's marks begin with UTF-16's, so they come first.
 BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -63,6 +64,41 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise ValueError(f"{path} holds zero bytes, so it is not UTF-8 text; save the file as UTF-8")
     return re.sub("\r\n?", "\n", text)
+
+
+def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        if optional:
+            return {}
+        raise ValueError(f"{path} is missing") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise ValueError(f"{path} cannot be read as JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object")
+    return content
+
+
+def tables_in(folder: Path) -> dict[str, Path]:
+    """A folder's files of rows, by their names without the ending."""
+    found: dict[str, Path] = {}
+    for path in sorted(folder.iterdir()):
+        is_table = path.suffix.lower() in TABLE_ENDINGS and not path.name.startswith(".")
+        if is_table and found.setdefault(path.stem, path) != path:
+            raise ValueError(f"{found[path.stem]} and {path.name} could both be meant: keep one of them there")
+    return found
+
+
+def structured(row: Row, name: str) -> Any:
+    """A field that holds a list or an object, which in a spreadsheet's cell is JSON."""
+    try:
+        value = json.loads(value) if isinstance(value := row.fields[name], str) else value
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, list | dict):
+        raise ValueError(f'{row.where}: {name} must be JSON, such as ["a", "b"], not {row.fields[name]!r:.80}')
+    return value
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:

@@ -1,13 +1,15 @@
 """From guided logits to a candidate for each mask, and from candidates to the ones that a step reveals."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from acfg import confidence
+from acfg import confidence, seeds
+from acfg.models import Model
 from acfg.predict import NAN_MESSAGE
 from acfg.settings import Settings
 
@@ -16,6 +18,19 @@ class Candidate(NamedTuple):
     token: int
     doubt: float  # of the token: log((1 - c) / c)
     rank: float  # by the settings' order; the lowest is revealed first
+
+
+def candidates_for(
+    model: Model, rows: Sequence[Tensor], settings: Sequence[Settings], step_seeds: Sequence[int]
+) -> list[list[Candidate]]:
+    """For each sequence, a candidate for each of its rows [masks, d]."""
+    rngs = [seeds.generator(seed, "sampling", model.device) for seed in step_seeds]
+    proposals = [
+        propose(logits, settings[i], model.mask_id, len(model.tokenizer), rngs[i])
+        for i, _, logits in model._backbone.head_chunks(rows)
+    ]
+    fetched = iter(torch.cat(proposals).tolist())  # the one point where an exact step waits for the device
+    return [[Candidate(int(token), *scores) for token, *scores in islice(fetched, len(each))] for each in rows]
 
 
 def propose(logits: Tensor, settings: Settings, mask_id: int, known_ids: int, rng: torch.Generator | None) -> Tensor:

@@ -3,19 +3,23 @@
 import io
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 import acfg
-from acfg.cli import evaluate, generate, score
-from acfg.cli.terminal import note
+from acfg.cli import chat, evaluate, generate, report, score, serve
+from acfg.cli.terminal import visible
+from acfg.ranks import is_launched
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(generate.generate)
+app.command()(chat.chat)
 app.command()(score.score)
 app.command("eval")(evaluate.evaluate)
 app.command()(evaluate.grade)
+app.command()(report.report)
+app.command()(serve.serve)
 
 
 def _print_version(wanted: bool) -> None:
@@ -40,10 +44,19 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
         sys.exit(1)
     except (ValueError, OSError) as error:
-        note(f"acfg: {error}")
-        sys.exit(2)
-    except RuntimeError as error:
-        if "out of memory" not in str(error):  # how CUDA's and MPS's errors both put it
+        _fail(str(error))
+    except (RuntimeError, MemoryError) as error:
+        from acfg.models.memory import is_out_of_memory
+
+        if not is_out_of_memory(error):
             raise
-        note("acfg: the device is out of memory. An 8B model's weights take 16 GB; beyond that, lower --batch-tokens")
-        sys.exit(2)
+        _fail("out of memory, even for one sequence: shorten it, or shrink the weights with --quantize int8")
+
+
+def _fail(cause: str) -> NoReturn:
+    rank = f" (rank {os.environ['RANK']})" if is_launched() else ""
+    print(visible(f"acfg{rank}: {cause}"), file=sys.stderr, flush=True)
+    if is_launched():  # an orderly exit would wait for the thread that talks to the other ranks
+        sys.stdout.flush()
+        os._exit(2)
+    sys.exit(2)

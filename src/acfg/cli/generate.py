@@ -2,95 +2,99 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 import acfg
+from acfg import ranks
 from acfg.cli import live
 from acfg.cli import options as o
 from acfg.cli.terminal import note, print_json, progress_bar, visible
-from acfg.settings import BATCH_TOKENS, Settings, check_batch
+from acfg.settings import Settings
 from acfg.tables import Row, read_rows, read_text
+from acfg.writing import check_writable
 
 if TYPE_CHECKING:
-    from acfg.generation import Step
     from acfg.models import Model
     from acfg.sequence import Generation
+    from acfg.trace import Trace
+
+MAX_TRACES = 64
 
 
+@o.sharing(o.MODEL | o.GUIDANCE | o.SAMPLER | o.BATCH)
 def generate(
-    context: Context,
     prompt: Annotated[str | None, Argument(help="The text to answer or continue.  [default: standard input]")] = None,
     input: Annotated[
         Path | None, Option(help="Prompts: text (one a line), or JSONL, JSON or CSV with `prompt`.")
     ] = None,
     json: o.Json = False,
+    trace: Annotated[Path | None, Option(help="Write an HTML page that steps through the denoising.")] = None,
     infill: Annotated[bool, Option("--infill", help="Fill each [MASK] or [MASK*N] in the prompt.")] = False,
     chat: Annotated[
         bool | None, Option("--chat/--no-chat", help="Apply the chat template.  [default: if it is a chat model]")
     ] = None,
-    model: o.Model = None,
-    revision: o.Revision = None,
-    device: o.Device = "auto",
-    dtype: o.Dtype = "auto",
-    trust_remote_code: o.Trust = False,
-    compile: o.Compile = False,
-    guidance: o.Guidance = "adaptive",
-    scale: o.Scale = None,
-    rho: o.Rho = None,
-    scope: o.Scope = None,
-    measure: o.Measure = None,
-    length: o.Length = None,
-    steps: o.Steps = None,
-    block: o.Block = None,
-    temperature: o.Temperature = None,
-    top_k: o.TopK = None,
-    top_p: o.TopP = None,
-    seed: o.Seed = 0,
     n: Annotated[int, Option("--n", "-n", help="Samples for each prompt.")] = 1,
-    order: o.Order = None,
-    schedule: o.Schedule = None,
-    stop: Annotated[list[str] | None, Option(help="End the answer before this text. May be repeated.")] = None,
     stop_at_eos: Annotated[bool, Option(help="End the answer at its first end token.")] = True,
-    defer_eos: o.DeferEos = None,
-    cache: o.Cache = None,
-    refresh: o.Refresh = None,
-    refresh_first: o.RefreshFirst = None,
-    threshold: o.Threshold = None,
-    batch_size: o.BatchSize = None,
-    batch_tokens: o.BatchTokens = BATCH_TOKENS,
+    **flags: Any,
 ) -> None:
     """Write text with a masked diffusion model, under guidance."""
-    options = o.sampler_options(context.params)
-    check_batch(batch_size, batch_tokens)
+    options = o.sampler_options(flags, infill=infill, chat=chat, n=n, stop_at_eos=stop_at_eos, trace=bool(trace))
+    batch = o.batch_options(flags)
+    if ranks.is_launched() and prompt is None and str(input or "-") == "-":
+        raise ValueError("under torchrun, give --input a file: the ranks cannot share standard input")
     rows = _read_prompts(prompt, input)
+    if trace and len(rows) * n > MAX_TRACES:
+        raise ValueError(f"--trace holds at most {MAX_TRACES} answers, and these would be {len(rows) * n}")
+    if trace and ranks.is_lead():
+        check_writable(trace)
 
-    from acfg.guidance import from_name
+    from acfg.generation import make_canvases
     from acfg.prompts import PromptError, uses_chat
+    from acfg.trace import save_page
 
-    chosen = from_name(guidance, scale=scale, rho=rho, scope=scope, measure=measure)
-    loaded = o.load_model(context.params)
-    prompts = [row.fields["prompt"] for row in rows]
-    try:
-        stream = acfg.stream(loaded, prompts, chosen, batch_size=batch_size, batch_tokens=batch_tokens, **options)
-    except PromptError as error:
-        raise ValueError(f"{rows[error.index].where}: {error.cause}" if input else error.cause) from None
-    templated = uses_chat(loaded, Settings.of(options))
-    note(_describe(loaded, chosen, templated, chat))
+    guidance, prompts, settings = o.chosen_guidance(flags), [row.fields["prompt"] for row in rows], Settings.of(options)
+    with ranks.joined() as team:
+        model = o.load_model(flags)
+        try:
+            # Ranks divide the prompts by length. Alone, the check is left to `stream`.
+            sizes = [len(c.ids) for c in make_canvases(model, prompts, settings)] if team.size > 1 else [0] * len(rows)
+            mine = team.share(sizes)
+            steps = acfg.stream(model, [prompts[i] for i in mine], guidance, **batch, **options)
+        except PromptError as error:
+            raise ValueError(f"{rows[error.index].where}: {error.cause}" if input else error.cause) from None
+        templated = uses_chat(model, settings)
+        note(_describe(model, guidance, templated, chat))
 
-    total = len(rows) * n
-    if total == 1 and not input and not json and sys.stdout.isatty():
-        live.watch(loaded, stream, lead="" if templated or infill else prompts[0])
-        return
-    for index, result in enumerate(_in_order(stream, total)):
+        if len(rows) * n * team.size == 1 and not input and not json and sys.stdout.isatty():
+            result = live.View(model, lead="" if templated or infill else prompts[0]).watch(steps)
+            traces = [result.trace] if result and result.trace else []
+        else:
+            finished = ((mine[step.index // n] * n + step.index % n, step.result) for step in steps if step.result)
+            results = _in_order(team.gather(finished), len(rows) * n)
+            traces = _print_results(results, rows, n, json, one_a_line=bool(input) or n > 1)
+    if trace and ranks.is_lead():
+        save_page(traces, trace)
+        note(f"The trace is in {trace}")
+
+
+def _print_results(
+    results: Iterable["Generation"], rows: list[Row], n: int, json: bool, one_a_line: bool
+) -> list["Trace"]:
+    """Returns their traces."""
+    traces = []
+    for index, result in enumerate(results):
+        traces += [result.trace] if result.trace else []
+        if not ranks.is_lead():
+            continue
         if json:
             print_json(_record(rows[index // n], result))
-        else:  # several answers stay one a line, like their prompts
-            text = result.text.replace("\\", "\\\\").replace("\n", "\\n") if input or n > 1 else result.text
+        else:
+            text = result.text.replace("\\", "\\\\").replace("\n", "\\n") if one_a_line else result.text
             print(visible(text), flush=True)
+    return traces
 
 
 def _read_prompts(prompt: str | None, path: Path | None) -> list[Row]:
@@ -113,16 +117,15 @@ def _describe(model: "Model", guidance: object, templated: bool, asked: bool | N
     return f"{model.family} on {model.device} in {dtype}; {framing}; {guidance or 'no guidance'}"
 
 
-def _in_order(steps: Iterable["Step"], total: int) -> Iterator["Generation"]:
+def _in_order(results: Iterable[tuple[int, "Generation"]], total: int) -> Iterator["Generation"]:
     """Each result as soon as those before it are out, with a progress bar."""
     finished: dict[int, Generation] = {}
     released = 0
     with progress_bar() as bar:
         task = bar.add_task("answers", total=total)
-        for step in steps:
-            if step.result:
-                finished[step.index] = step.result
-                bar.advance(task)
+        for index, result in results:
+            finished[index] = result
+            bar.advance(task)
             while released in finished:
                 yield finished.pop(released)
                 released += 1
@@ -130,7 +133,7 @@ def _in_order(steps: Iterable["Step"], total: int) -> Iterator["Generation"]:
 
 def _record(row: Row, result: "Generation") -> dict[str, Any]:
     """The row's own fields, then the result's. A field that has a result's name is kept as `input_NAME`."""
-    outputs, fields = asdict(result), {}
+    outputs, fields = {name: value for name, value in vars(result).items() if name != "trace"}, {}
     for name, value in row.fields.items():
         key = name
         while key in outputs or (key != name and key in row.fields):

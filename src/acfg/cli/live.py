@@ -1,6 +1,7 @@
 """Shows an answer while it is denoised."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from itertools import groupby
 from typing import TYPE_CHECKING
 
@@ -12,18 +13,29 @@ from acfg.cli.terminal import console, visible
 if TYPE_CHECKING:
     from acfg.generation import Step
     from acfg.models import Model
+    from acfg.sequence import Generation
 
 MASK = "░"
 
 
-def watch(model: "Model", steps: Iterable["Step"], lead: str) -> None:
-    """Redraw the answer, after the dimmed `lead`, at every step, and leave the finished text on the screen."""
-    screen, text = console(), ""
-    with Live(console=screen, transient=True, auto_refresh=False) as live:
-        for step in steps:
-            live.update(_draw(model, step, lead), refresh=True)
-            text = step.text
-    screen.print(Text.assemble((visible(lead), "dim"), visible(text)), soft_wrap=True)
+class View:
+    def __init__(self, model: "Model", lead: str = "") -> None:
+        self.model, self.lead = model, lead
+        self.text = ""  # the part that is final
+
+    def watch(self, steps: Iterable["Step"]) -> "Generation | None":
+        """Redraw the answer, after the dimmed lead, at every step. The final text stays, even after Ctrl-C."""
+        screen, result = console(), None
+        display = Live(console=screen, transient=True, auto_refresh=False) if screen.is_terminal else nullcontext()
+        try:
+            with display as live:
+                for step in steps:
+                    self.text, result = step.text, step.result
+                    if live:
+                        live.update(_draw(self.model, step, self.lead), refresh=True)
+        finally:
+            screen.print(Text.assemble((visible(self.lead), "dim"), visible(self.text)), soft_wrap=True)
+        return result
 
 
 def _draw(model: "Model", step: "Step", lead: str) -> Text:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from rich.progress import BarColumn, Progress, TextColumn
 
 from acfg.cli.terminal import console, note
+from acfg.ranks import is_lead
 
 if TYPE_CHECKING:
     from acfg.evals import work
@@ -42,7 +43,7 @@ def reporting() -> Iterator[Callable[["work.Progress"], None]]:
             note(row.description)
             pause = LOG_SECONDS
 
-    if errors.is_terminal:
+    if errors.is_terminal and is_lead():
         with bar:
             yield report
         return

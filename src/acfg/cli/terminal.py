@@ -5,9 +5,13 @@ import re
 import sys
 from typing import Any
 
+from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
-from rich.table import Table
+from rich.table import Table as RichTable
+
+from acfg.ranks import is_lead
+from acfg.report.tables import Table
 
 # Control characters but newline and tab, the marks that reorder text, and halves of surrogate pairs.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -22,7 +26,9 @@ def console(stderr: bool = False) -> Console:
 
 
 def note(text: str) -> None:
-    print(visible(text), file=sys.stderr, flush=True)
+    """Of several ranks, only the first speaks."""
+    if is_lead():
+        print(visible(text), file=sys.stderr, flush=True)
 
 
 def print_json(record: dict[str, Any]) -> None:
@@ -32,9 +38,18 @@ def print_json(record: dict[str, Any]) -> None:
 
 def print_table(table: Table) -> None:
     """At its natural width, whatever the terminal's: a figure must never be cut short."""
-    screen = console()
-    screen.width = screen.measure(table, options=screen.options.update_width(10_000)).maximum
-    screen.print(table)
+    screen, drawn = (
+        console(),
+        RichTable(*map(visible, table.header), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False),
+    )
+    for row in table.rows:
+        drawn.add_row(*map(visible, row))
+    screen.width = screen.measure(drawn, options=screen.options.update_width(10_000)).maximum
+    if table.title:
+        print(visible(table.title), flush=True)
+    screen.print(drawn)
+    if table.title:
+        print(*map(visible, table.notes), "", sep="\n", flush=True)
 
 
 def progress_bar() -> Progress:
@@ -46,7 +61,7 @@ def progress_bar() -> Progress:
         TimeElapsedColumn(),
         TimeRemainingColumn(),
         console=errors,
-        disable=not errors.is_terminal,
+        disable=not errors.is_terminal or not is_lead(),
         redirect_stdout=sys.stdout.isatty(),  # results must still reach a file or pipe
         speed_estimate_period=3600,
     )

@@ -32,9 +32,9 @@ class Answerer:
         """About how many tokens go through the network to answer it, unguided. Raises if it cannot be answered."""
         if request.kind == "generation":
             settings = request.settings
-            return len(self._canvas(request).ids) * min(settings.get("steps", settings["length"]), settings["length"])
+            return len(self.canvas(request).ids) * min(settings.get("steps", settings["length"]), settings["length"])
         samples = request.settings["samples"]
-        return sum(pair.size * count_draws(len(pair.answer), samples) for pair in self._pairs(request))
+        return sum(pair.size * count_draws(len(pair.answer), samples) for pair in self.pairs(request))
 
     def answer(self, requests: Sequence[Request], guidances: Sequence[Guidance | None]) -> Iterator[Answered]:
         groups: dict[str, dict[int, Request]] = {}
@@ -50,34 +50,38 @@ class Answerer:
             answers = self._score(group, scorer)
             yield from self._add_greedy(group, answers, scorer) if first.greedy else answers
 
-    def _canvas(self, request: Request) -> Canvas:
+    def canvas(self, request: Request) -> Canvas:
         prompt, tokenizer = request.prompt, self.model.tokenizer
         if not request.bos and isinstance(prompt, str) and not tokenizer.suffix:  # an encoder needs its framing
             prompt = tokenizer.encode(prompt)
         return make_canvas(self.model, prompt, Settings(chat=not isinstance(prompt, str), **request.settings))
 
-    def _pairs(self, request: Request) -> list[Pair]:
+    def pairs(self, request: Request) -> list[Pair]:
         if request.kind == "rolling":
             return rolling_pairs(self.model, request.prompt)
         return [encode_pair(self.model, request.prompt, request.answer)]
 
     def _generate(self, requests: dict[int, Request], guidances: Sequence[Guidance | None]) -> Iterator[Answered]:
-        for g, guidance in enumerate(guidances):  # in turn, so that each one's time is its own
+        # A request's guidances run side by side, to share passes. Cached ones cannot, and are timed better apart.
+        cached = any("cache" in request.settings for request in requests.values())
+        for together in [[g] for g in range(len(guidances))] if cached else [list(range(len(guidances)))]:
             work = (
-                (index, Denoising(self.model, self._canvas(r), guidance, Settings(**r.settings), r.sample))
-                for index, r in requests.items()
+                ((index, g), Denoising(self.model, canvas, guidances[g], Settings(**request.settings), request.sample))
+                for index, request in requests.items()
+                for canvas in [self.canvas(request)]
+                for g in together
             )
-            for index, sequence in Sampler(self.model, *self.batch).run(work):
+            for (index, g), sequence in Sampler(self.model, *self.batch).run(work):
                 if result := sequence.result:
-                    answer = {"text": result.text, "finish_reason": result.finish_reason}
-                    yield index, {g: answer | {"tokens": len(result.ids), "passes": result.passes}}
+                    answer = {"text": result.text, "finish_reason": result.finish_reason, "tokens": len(result.ids)}
+                    yield index, {g: answer | {"passes": result.passes, "seconds": sequence.seconds}}
 
     def _score(self, requests: dict[int, Request], scorer: Scorer) -> Iterator[Answered]:
         parts: dict[int, list[list[Likelihood]]] = {}  # for each request in progress: by window, by guidance
 
         def work() -> Iterator[tuple[tuple[int, int], Pair]]:
             for index, request in requests.items():
-                parts[index], pairs = [], self._pairs(request)
+                parts[index], pairs = [], self.pairs(request)
                 yield from (((index, len(pairs)), pair) for pair in pairs)
 
         def finish(index: int) -> Answered:
@@ -94,7 +98,7 @@ class Answerer:
         self, requests: dict[int, Request], answers: Iterator[Answered], scorer: Scorer
     ) -> Iterator[Answered]:
         for batch in pack(answers, lambda _: 1, GREEDY_BATCH):
-            pairs = [self._pairs(requests[index])[0] for index, _ in batch]
+            pairs = [self.pairs(requests[index])[0] for index, _ in batch]
             for g, guidance in enumerate(scorer.guidances):
                 matches = greedy_matches(Sampler(self.model, *self.batch), pairs, guidance, scorer.seed)
                 for (_, each), (matched, passes) in zip(batch, matches, strict=True):

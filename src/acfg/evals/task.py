@@ -1,6 +1,7 @@
 """What a task is to the rest of the evaluation. Building and grading one needs no model."""
 
 import json
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ class Options:
 
     tasks: Sequence[str] = ()
     data_dir: str | None = None
+    include_path: str | None = None
     limit: int | None = None
     shots: int | None = None
     samples: int | None = None
@@ -42,6 +44,10 @@ class Options:
         if self.samples is not None:
             check_samples(self.samples)
         Settings.of(self.sampler)
+
+    def kept(self, count: int) -> set[int]:
+        """The indices that the limit keeps: the start of one shuffle, so a larger limit holds a smaller one's."""
+        return set(random.Random(self.seed).sample(range(count), count)[: self.limit])
 
     def scoring(self) -> dict[str, Any]:
         return {"samples": self.samples or SAMPLES, "seed": self.seed}
@@ -72,6 +78,7 @@ class Item:
     requests: list[Request]
     target: Any
     level: int | None = None
+    fields: dict[str, Any] = field(default_factory=dict)  # what else its row in a user's file holds
 
 
 @dataclass(frozen=True)
@@ -96,6 +103,9 @@ class Task(ABC):
     def aggregator(self, metric: str) -> Callable[[list[Any]], float] | None:
         """How the items' values combine, unless it is by their mean."""
         return None
+
+    def higher_is_better(self, metric: str) -> bool:
+        return True
 
     def protocol(self) -> dict[str, Any]:
         requests = [request for item in self.items for request in item.requests]

@@ -1,8 +1,9 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face Hub."""
 
-import json
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError, safe_open
 
 CONFIG = ["config.json"]
 TOKENIZER = [
@@ -18,7 +19,7 @@ TOKENIZER = [
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 
 
-def fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
+def fetch(name: str, revision: str | None, patterns: list[str], noun: str = "model") -> Path:
     """A folder that holds the model's files matching `patterns`."""
     path = Path(name).expanduser()
     if name and path.is_dir():
@@ -28,7 +29,7 @@ def fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
     if path.is_file():
         raise ValueError(f"{name} is a file: name the checkpoint's folder")
     if not name or name.startswith((".", "~")) or path.is_absolute() or name.count("/") > 1:
-        raise ValueError(f"model {name!r} not found: there is no such folder")
+        raise ValueError(f"{noun} {name!r} not found: there is no such folder")
 
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
@@ -43,18 +44,14 @@ def fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=PatientBar))
     except Exception as error:  # the hub raises its own errors, its HTTP client's and the system's
         reason = " ".join(str(error).split())[:300]
-        raise ValueError(f"model {name!r} is not a folder, and could not be had from the Hub: {reason}") from None
+        raise ValueError(f"{noun} {name!r} is not a folder, and could not be had from the Hub: {reason}") from None
 
 
-def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+def open_weights(path: Path) -> Any:
+    """The file is mapped, not read: its tensors take no memory that the system cannot drop."""
     try:
-        content = json.loads(path.read_bytes())
+        return safe_open(path, "pt")
     except FileNotFoundError:
-        if optional:
-            return {}
-        raise ValueError(f"{path} is missing") from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise ValueError(f"{path} cannot be read as JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object")
-    return content
+        raise ValueError(f"the weights file {path} is missing") from None
+    except (SafetensorError, OSError) as error:
+        raise ValueError(f"the weights file {path} is truncated or damaged ({error})") from None

@@ -3,6 +3,7 @@
 import torch
 
 from acfg.checks import check_choice
+from acfg.ranks import local_rank
 from acfg.settings import DTYPES
 
 
@@ -13,9 +14,11 @@ def choose_device(device: str | torch.device) -> torch.device:
         chosen = torch.device(device)
     except (RuntimeError, TypeError):
         raise ValueError(f"unknown device {device!r}: choose from auto, cpu, mps, cuda, cuda:N") from None
+    if chosen.type == "cuda" and chosen.index is None and (local := local_rank()) is not None:
+        chosen = torch.device("cuda", local)
     available = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
     if (chosen.index or 0) >= available.get(chosen.type, 0):
-        raise ValueError(f"device {str(device)!r} is not available on this machine")
+        raise ValueError(f"device {str(chosen)!r} is not available on this machine")
     return chosen
 
 

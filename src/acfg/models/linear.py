@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 PACKED_FOR_ROWS = 64  # a hint for the layout; any number of rows works with it
+WIDENED_AT_ONCE = 2**22  # elements, so that a block is still in the processor's cache when it is multiplied
+HAS_FAST_BFLOAT16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 class Linear(nn.Module):
@@ -18,7 +20,15 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.weight.is_mkldnn:
             return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+        if x.dtype == torch.bfloat16 and x.is_cpu and not HAS_FAST_BFLOAT16:
+            return self._in_float32(x.float()).bfloat16()
         return F.linear(x, self.weight, self.bias)
+
+    def _in_float32(self, x: Tensor) -> Tensor:
+        """Emulated bfloat16 products are many times slower than widening the weight, a block at a time."""
+        blocks = self.weight.split(max(1, WIDENED_AT_ONCE // self.weight.shape[1]))
+        y = torch.cat([F.linear(x, block.float()) for block in blocks], dim=-1)
+        return y if self.bias is None else y.add_(self.bias)
 
 
 def packed(weight: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,15 @@ from acfg.checks import as_list, is_ids
 from acfg.models.backbone import Backbone, Pass
 from acfg.models.tokenizer import Tokenizer
 from acfg.settings import DIFFUSION_LENGTH, ENCODER_LENGTH
+
+
+class Source(NamedTuple):
+    """What a model's weights were made from."""
+
+    folder: Path
+    adapter: str | None = None
+    adapter_files: Sequence[Path] = ()
+    quantize: str | None = None
 
 
 class Model:
@@ -26,14 +36,14 @@ class Model:
         vocabulary: int,
         max_length: int,
         encoder: bool = False,
-        folder: Path | None = None,
+        source: Source | None = None,
     ) -> None:
         if tokenizer.mask_id >= vocabulary:
             raise ValueError(f"the mask id {tokenizer.mask_id} is beyond the model's {vocabulary} embeddings")
         self.name, self.family, self.tokenizer, self.mask_id = name, family, tokenizer, tokenizer.mask_id
         self.device, self.dtype, self.max_length = backbone.device, dtype, max_length
         self.default_length = ENCODER_LENGTH if encoder and not tokenizer.is_chat else DIFFUSION_LENGTH
-        self._backbone, self._vocabulary, self._folder = backbone, vocabulary, folder
+        self._backbone, self._vocabulary, self._source = backbone, vocabulary, source
 
     def __repr__(self) -> str:
         return f"<acfg.Model {self.name} ({self.family}, {self.device}, {self.dtype})>"
@@ -56,6 +66,10 @@ class Model:
         if ids and not 0 <= min(ids) <= max(ids) < self._vocabulary:
             bad = min(ids) if min(ids) < 0 else max(ids)
             raise ValueError(f"id {bad} is outside the model's vocabulary of {self._vocabulary}")
+
+    def _check_chat(self, advice: str) -> None:
+        if not self.tokenizer.is_chat:
+            raise ValueError(f"{self.name} has no chat template that it was trained on: {advice}")
 
     def _check_fits(self, given: int, answer: int = 0) -> None:
         if given + answer > self.max_length:

@@ -7,8 +7,8 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from acfg.models.families import Config, Family
-from acfg.models.files import read_json
 from acfg.models.tokenizer import Tokenizer
+from acfg.tables import read_json
 
 ROLES = ("bos_token", "eos_token", "pad_token", "mask_token", "sep_token", "cls_token", "unk_token")
 # Ends of text that checkpoints use without declaring them.

@@ -6,14 +6,18 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from rich.console import Console
+from rich.progress import Progress
 from torch import Tensor, nn
 
-from acfg.models.architecture import Architecture
-from acfg.models.files import read_json
+from acfg.models.files import open_weights
 from acfg.models.linear import Linear, packed
+from acfg.models.lora import Lora
 from acfg.models.network import Network
+from acfg.models.quantized import Int8Linear
 from acfg.models.weight_names import Table
+from acfg.ranks import is_lead
+from acfg.tables import read_json
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -48,37 +52,54 @@ def stored_names(network: Network, table: Table) -> dict[str, list[str]]:
     return sources
 
 
-def load_network(
-    folder: Path, arch: Architecture, table: Table, device: torch.device, dtype: torch.dtype, pack: bool
-) -> Network:
-    with torch.device("meta"):
-        network = Network(arch)
-    sources = stored_names(network, table)
+def fill_network(
+    network: Network,
+    folder: Path,
+    table: Table,
+    device: torch.device,
+    dtype: torch.dtype,
+    lora: Lora | None,
+    layout: str,  # of the linear layers' weights: "plain", "packed" or "int8"
+) -> None:
+    """Give a network on the meta device its weights. Only the tensor in hand is ever held twice."""
+    sources, tied = stored_names(network, table), network.arch.tied
     with ExitStack() as stack:
-        files = [stack.enter_context(_open(path)) for path in weight_files(folder)]
-        homes = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (not a dict)
+        shards = [stack.enter_context(open_weights(path)) for path in weight_files(folder)]
+        homes = {name: shard for shard in shards for name in shard.keys()}  # noqa: SIM118 (not a dict)
         # A tied checkpoint may store its head too. Upstream ignores that copy.
-        _check_names(folder, set(homes) - ({f"{table['head'][0]}.weight"} if arch.tied else set()), sources)
-        for name, parts in sources.items():
-            value = torch.empty(network.get_parameter(name).shape, device=device, dtype=dtype)
-            _fill(value, {part: homes[part] for part in parts})
-            path, _, attribute = name.rpartition(".")
-            module = network.get_submodule(path)
-            if pack and isinstance(module, Linear) and attribute == "weight":
-                value = packed(value)
-            setattr(module, attribute, nn.Parameter(value, requires_grad=False))
-    if arch.tied:
-        network.head.weight = network.embedding  # unpacked, or it would be held twice
-    return network.eval()
+        stored = set(homes) - ({f"{table['head'][0]}.weight"} if tied else set())
+        _check_names(folder, stored, sources)
+        if lora:
+            lora.open(stack, stored - ({f"{table['embedding'][0]}.weight"} if tied else set()))
+        shapes = {name: network.get_parameter(name).shape for name in sources}
+        bar = stack.enter_context(_progress_bar())
+        task = bar.add_task("loading the weights", total=sum(shape.numel() for shape in shapes.values()))
+        # The head is the largest tensor to be held twice, so it goes first, while there is room.
+        for name in sorted(sources, key=lambda name: name != "head.weight"):
+            value = torch.empty(shapes[name], device=device, dtype=dtype)
+            _fill(value, {part: homes[part] for part in sources[name]}, lora)
+            _install(network, name, value, layout)
+            del value
+            bar.advance(task, shapes[name].numel())
+    if tied:
+        network.head.weight = network.embedding  # as it is, or it would be held twice
+    network.eval()
 
 
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, "pt")
-    except FileNotFoundError:
-        raise ValueError(f"the weights file {path} is missing") from None
-    except (SafetensorError, OSError) as error:
-        raise ValueError(f"the weights file {path} is truncated or damaged ({error})") from None
+def _progress_bar() -> Progress:
+    errors = Console(stderr=True)
+    return Progress(console=errors, transient=True, disable=not errors.is_terminal or not is_lead())
+
+
+def _install(network: Network, name: str, value: Tensor, layout: str) -> None:
+    path, _, attribute = name.rpartition(".")
+    module = network.get_submodule(path)
+    is_matrix = isinstance(module, Linear) and attribute == "weight"
+    if is_matrix and layout == "int8":
+        network.set_submodule(path, Int8Linear(value))  # its bias, if any, comes after its weight
+    else:
+        value = packed(value) if is_matrix and layout == "packed" else value
+        setattr(module, attribute, nn.Parameter(value, requires_grad=False))
 
 
 def _check_names(folder: Path, stored: set[str], sources: dict[str, list[str]]) -> None:
@@ -90,7 +111,7 @@ def _check_names(folder: Path, stored: set[str], sources: dict[str, list[str]]) 
             raise ValueError(f"the weights in {folder} {problem} {min(names)}{more}")
 
 
-def _fill(value: Tensor, parts: dict[str, Any]) -> None:
+def _fill(value: Tensor, parts: dict[str, Any], lora: Lora | None) -> None:
     rows = value.flatten(0, 1) if value.ndim == 3 else value  # experts are stacked like everything else
     shapes = [file.get_slice(name).get_shape() for name, file in parts.items()]
     if any(not s or s[1:] != list(rows.shape[1:]) for s in shapes) or sum(s[0] for s in shapes) != len(rows):
@@ -99,4 +120,7 @@ def _fill(value: Tensor, parts: dict[str, Any]) -> None:
         stored = file.get_tensor(name)
         if not stored.is_floating_point() or stored.element_size() < 2:
             raise ValueError(f"{name} is stored as {stored.dtype}: quantized checkpoints are not supported")
-        target.copy_(stored)
+        if lora and name in lora.parts:
+            lora.merge(name, stored, target)
+        else:
+            target.copy_(stored)

@@ -7,7 +7,7 @@ import torch
 
 from acfg.models.families import Config
 from acfg.models.foreign import Foreign
-from acfg.models.model import Model
+from acfg.models.model import Model, Source
 from acfg.models.tokenizer_files import ROLES, assemble
 from acfg.models.weights import weight_files
 
@@ -30,21 +30,28 @@ def check_supported(name: str, config: Config, trust_remote_code: bool) -> None:
         )
 
 
-def load_adapted(
+def load_generic(
     name: str, folder: Path, config: Config, device: torch.device, dtype: torch.dtype, trust_remote_code: bool
 ) -> Model:
+    """On the meta device, no weights are read."""
     import transformers
 
-    weight_files(folder)  # refuses pickles, and an index that leaves its folder
+    if device.type != "meta":
+        weight_files(folder)  # refuses pickles, and an index that leaves its folder
     masked = is_builtin(config) or "AutoModelForMaskedLM" in config["auto_map"]
     loader: Any = transformers.AutoModelForMaskedLM if masked else transformers.AutoModel
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # its report of unused pooler weights would alarm for nothing
     try:
         theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        network, report = loader.from_pretrained(
-            folder, dtype=dtype, use_safetensors=True, trust_remote_code=trust_remote_code, output_loading_info=True
-        )
+        report: dict[str, Any] = {"missing_keys": []}
+        options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": trust_remote_code}
+        if device.type == "meta":
+            with device:
+                described = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+                network = loader.from_config(described, **options)
+        else:
+            network, report = loader.from_pretrained(folder, use_safetensors=True, output_loading_info=True, **options)
         backend = theirs.backend_tokenizer
     except Exception as error:  # transformers and remote code raise all kinds
         raise ValueError(f"transformers could not load {name}: {' '.join(str(error).split())[:300]}") from error
@@ -69,5 +76,5 @@ def load_adapted(
         vocabulary=getattr(network.config, "vocab_size", len(tokenizer)),
         max_length=min(positions, theirs.model_max_length),
         encoder=is_builtin(config),
-        folder=folder,
+        source=Source(folder),
     )

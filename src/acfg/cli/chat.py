@@ -1,0 +1,119 @@
+"""`acfg chat`."""
+
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+import acfg
+from acfg.cli import live
+from acfg.cli import options as o
+from acfg.cli.terminal import note, visible
+from acfg.settings import GUIDANCES
+
+if TYPE_CHECKING:
+    from acfg.guidance import Guidance
+    from acfg.models import Model
+
+HELP = f"""\
+/guidance NAME [SCALE [RHO]]  change the guidance: {", ".join(GUIDANCES)}
+/compare [MESSAGE]            answer this, or your last message, under each guidance. The chat stays as it is
+/clear                        forget the conversation
+/quit                         leave, as does Ctrl-D
+Ctrl-C stops an answer. End a line with \\ to go on in the next, and begin with // to send a /."""
+
+
+@o.sharing(o.MODEL | o.GUIDANCE | o.SAMPLER)
+def chat(system: Annotated[str | None, Option(help="A system message.")] = None, **flags: Any) -> None:
+    """Talk with a chat model, and watch each answer being denoised."""
+    options, guidance = o.sampler_options(flags), o.chosen_guidance(flags)
+    model = o.load_model(flags)
+    model._check_chat("name a chat model, such as --model GSAI-ML/LLaDA-8B-Instruct, or use `acfg generate`")
+    with suppress(ImportError):
+        import readline  # noqa: F401 (it gives input() editing and history)
+
+    talk = Conversation(model, guidance, options, system)
+    note(f"{model.name}, {guidance or 'no guidance'}. /help lists the commands.")
+    while True:
+        try:
+            if not talk.handle(_read_message()):
+                return
+        except EOFError:
+            return print()
+        except KeyboardInterrupt:
+            print()
+        except ValueError as error:
+            note(str(error))
+
+
+def _read_message() -> str:
+    lines = [input("you> " if sys.stdin.isatty() else "")]
+    while lines[-1].endswith("\\"):
+        lines[-1:] = [lines[-1][:-1], input("...> " if sys.stdin.isatty() else "")]
+    return "\n".join(lines)
+
+
+class Conversation:
+    def __init__(
+        self, model: "Model", guidance: "Guidance | None", options: dict[str, Any], system: str | None
+    ) -> None:
+        self.model, self.guidance, self.options = model, guidance, options
+        self.opening = [{"role": "system", "content": system}] if system else []
+        self.turns: list[dict[str, str]] = []
+
+    def handle(self, line: str) -> bool:
+        """Whether the chat goes on."""
+        command, _, rest = line.strip().partition(" ")
+        if command.startswith("//") or (command and not command.startswith("/")):
+            asked = [*self.turns, {"role": "user", "content": line.replace("//", "/", command.startswith("//"))}]
+            text, _ = self._answer(asked, self.guidance)
+            self.turns = [*asked, {"role": "assistant", "content": text}]
+        elif command == "/guidance":
+            self._change_guidance(*rest.split())
+        elif command == "/compare":
+            self._compare(rest.strip())
+        elif command == "/clear":
+            self.turns = []
+            note("The conversation is forgotten.")
+        elif command in ("/quit", "/exit"):
+            return False
+        elif command:
+            note(HELP if command == "/help" else f"There is no command {command}.\n{HELP}")
+        return True
+
+    def _answer(self, turns: list[dict[str, str]], guidance: "Guidance | None") -> tuple[str, bool]:
+        """The text, and whether it is whole. Of one that Ctrl-C stopped, the part that was final."""
+        try:
+            steps = acfg.stream(self.model, [self.opening + turns], guidance, **self.options)
+        except ValueError as error:
+            advice = " (/clear forgets the conversation)" if self.turns and "too long" in str(error) else ""
+            raise ValueError(f"{getattr(error, 'cause', error)}{advice}") from None
+        view = live.View(self.model)
+        try:
+            view.watch(steps)
+        except KeyboardInterrupt:
+            note("(stopped)")
+            return view.text, False
+        return view.text, True
+
+    def _change_guidance(self, name: str | None = None, *values: str) -> None:
+        from acfg.guidance import changed
+
+        try:
+            given = dict(zip(("scale", "rho")[: len(values)], map(float, values), strict=True))
+        except ValueError:
+            raise ValueError("write it as: /guidance adaptive 0.5 0.7") from None
+        self.guidance = changed(self.guidance, name, **given)
+        note(f"Now: {self.guidance or 'no guidance'}")
+
+    def _compare(self, message: str) -> None:
+        from acfg.guidance import changed
+
+        turns = [*self.turns, {"role": "user", "content": message}] if message else self.turns[:-1]
+        if not turns:
+            raise ValueError("there is nothing to answer yet: write /compare and a message")
+        for name in GUIDANCES:
+            print(visible(f"--- {name}"), flush=True)
+            if not self._answer(turns, changed(self.guidance, name))[1]:
+                return

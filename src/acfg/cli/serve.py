@@ -1,0 +1,66 @@
+"""`acfg serve`."""
+
+import ipaddress
+import signal
+import socket
+from importlib.util import find_spec
+from typing import Annotated, Any
+
+from typer import Option
+
+from acfg.checks import check_integer, missing_extra
+from acfg.cli import options as o
+from acfg.cli.terminal import note
+from acfg.server.config import Config
+
+SEED: o.Flags = {"seed": o.flag(int, "For requests without one.  [default: a new one for each that samples]")}
+
+
+@o.sharing(o.MODEL | o.GUIDANCE | o.SAMPLER | SEED | o.BATCH)
+def serve(
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="0 takes any free one.")] = 8000,
+    name: Annotated[str | None, Option(help="The model's name in the API.  [default: as --model]")] = None,
+    api_key: Annotated[str | None, Option(envvar="ACFG_API_KEY", help="Require this bearer token.")] = None,
+    max_tokens: Annotated[int, Option(help="The longest answer that a request may ask for.")] = Config.max_tokens,
+    max_prompt_tokens: Annotated[int, Option(help="The longest prompt.")] = Config.max_prompt_tokens,
+    max_body_bytes: Annotated[int, Option(help="The largest request.")] = Config.max_body_bytes,
+    max_queue: Annotated[int, Option(help="The most answers in progress or waiting.")] = Config.max_queue,
+    **flags: Any,
+) -> None:
+    """Serve the model through an OpenAI-compatible API. Guidance and sampler flags are each request's defaults."""
+    check_integer("port", port, low=0, high=65535)
+    if not all(map(find_spec, ("fastapi", "uvicorn"))):
+        raise missing_extra("acfg serve", "FastAPI and uvicorn", "serve")
+    limits = max_tokens, max_prompt_tokens, max_body_bytes, max_queue
+    config = Config(name, o.chosen_guidance(flags), o.sampler_options(flags), api_key, *limits)
+    batch = o.batch_options(flags)
+
+    import uvicorn
+
+    from acfg.server.app import create_app
+    from acfg.server.engine import Engine
+
+    with _bind(host, port) as listener, Engine(o.load_model(flags), config.max_queue, **batch) as engine:
+        app, (address, port) = create_app(engine, config), listener.getsockname()[:2]
+        if api_key is None and not ipaddress.ip_address(address).is_loopback:
+            note("Anyone who can reach this address can use the model: set --api-key or ACFG_API_KEY.")
+        # After draining, uvicorn raises the signal again for the handler that it found. This one makes that exit 0.
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none"))
+        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+        listener.listen()
+        shown = f"[{address}]" if ":" in address else address
+        note(f"Serving {name or engine.model.name} at http://{shown}:{port}/v1")
+        server.run([listener])
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a port in use is reported at once."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise ValueError(f"cannot listen on {host}:{port}: {error.strerror}") from None
+    return listener

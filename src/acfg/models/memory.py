@@ -1,0 +1,69 @@
+"""How much memory a device has left, and what to do when a batch exhausts it."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+log = logging.getLogger("acfg")
+# For each version of Linux's control groups: its folder, the limit, and the use that cannot be dropped.
+CGROUPS = {"": ("", "memory.max", "anon"), "memory": ("memory", "memory.limit_in_bytes", "total_rss")}
+
+
+def free_bytes(device: torch.device) -> int | None:
+    """None if the system does not say."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    with suppress(OSError, KeyError):
+        return min([_numbers(Path("/proc/meminfo"))["MemAvailable"] * 1024, *_cgroup_room()])
+    with suppress(AttributeError, ValueError, OSError):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return None
+
+
+def _cgroup_room(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> Iterator[int]:
+    """A container or a Slurm job may be allowed far less than the machine has, at any level of its hierarchy."""
+    for line in membership.read_text().splitlines():
+        _, controller, group = line.split(":", 2)
+        if controller in CGROUPS:
+            mount, limit, used = CGROUPS[controller]
+            for level in (own := Path(group.lstrip("/")), *own.parents):
+                folder = root / mount / level
+                with suppress(OSError, ValueError, KeyError):  # no such level, or a limit of "max"
+                    yield int((folder / limit).read_text()) - _numbers(folder / "memory.stat")[used]
+
+
+def _numbers(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value in re.findall(r"^(\w+):? +(\d+)", path.read_text(), re.MULTILINE)}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    said = isinstance(error, RuntimeError) and re.search("out of memory|can't allocate memory", str(error))
+    return bool(said) or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+@dataclass
+class Attempt:
+    failed: bool = False
+
+
+@contextmanager
+def recovering(device: torch.device, batch: int) -> Iterator[Attempt]:
+    """Marks the attempt as failed if a batch of more than one ran out of memory. The caller then halves it."""
+    attempt = Attempt()
+    try:
+        yield attempt
+    except (RuntimeError, MemoryError) as error:
+        if batch < 2 or not is_out_of_memory(error):
+            raise
+        attempt.failed = True
+        error.__traceback__ = None  # its frames hold the batch's tensors
+        log.warning("%s ran out of memory on a batch of %d: going on with half of that", device, batch)

@@ -1,0 +1,160 @@
+"use strict";
+const $ = (id) => document.getElementById(id);
+const { traces } = JSON.parse($("data").textContent);
+const AREA = { left: 90, top: 14, width: 950, height: 430 };
+let trace, step, timer;
+
+const isChanged = (choice) => choice.revealed && (choice.token !== choice.unguided_token || !choice.unguided_revealed);
+const element = (tag, textContent, className = "") => Object.assign(document.createElement(tag), { textContent, className });
+
+function showTokens() {
+  const ids = [...trace.ids];
+  for (const { choices } of trace.steps.slice(0, step + 1)) {
+    for (const choice of choices) if (choice.revealed) ids[choice.position] = choice.token;
+  }
+  const { confidence, remasked, choices } = trace.steps[step];
+  const spans = ids.map((id, position) => {
+    const span = id === trace.mask_id ? element("span", " ░", "mask") : element("span", trace.pieces[id]);
+    span.classList.toggle("given", trace.ids[position] !== trace.mask_id);
+    span.title = `position ${position}, confidence ${confidence[position]}`;
+    return span;
+  });
+  for (const position of remasked) spans[position].classList.add("remasked");
+  for (const choice of choices) {
+    spans[choice.position].classList.add(isChanged(choice) ? "changed" : choice.revealed ? "revealed" : "instead");
+  }
+  $("tokens").replaceChildren(...spans);
+  $("tokens").scrollTop = spans[choices[0].position].offsetTop - $("tokens").clientHeight / 2;
+}
+
+function showChoices() {
+  const rows = trace.steps[step].choices.map((choice) => {
+    const row = element("tr", "");
+    const side = (token, confidence, revealed) => [
+      element("td", JSON.stringify(trace.pieces[token]), "text"),
+      element("td", confidence.toFixed(3)),
+      element("td", revealed ? "yes" : "no"),
+    ];
+    row.append(
+      element("td", choice.position),
+      ...side(choice.token, choice.confidence, choice.revealed),
+      ...side(choice.unguided_token, choice.unguided_confidence, choice.unguided_revealed),
+    );
+    return row;
+  });
+  $("choices").replaceChildren(...rows);
+}
+
+// Clears a canvas and draws its axes: steps across, and ticks given as [share of the height, label].
+function axes(canvas, name, ticks) {
+  const pen = canvas.getContext("2d"), count = trace.steps.length;
+  pen.clearRect(0, 0, canvas.width, canvas.height);
+  Object.assign(pen, { font: "24px system-ui", fillStyle: "#566070", textAlign: "right", textBaseline: "middle" });
+  for (const [share, label] of ticks) pen.fillText(label, AREA.left - 10, AREA.top + share * AREA.height);
+  pen.textAlign = "center";
+  for (let i = 0; i < count; i += Math.ceil(count / 8)) pen.fillText(i + 1, across(i + 0.5), AREA.top + AREA.height + 22);
+  pen.fillText("step", across(count / 2), canvas.height - 18);
+  pen.save();
+  pen.rotate(-Math.PI / 2);
+  pen.fillText(name, -AREA.top - AREA.height / 2, 14);
+  pen.restore();
+  return pen;
+}
+
+const across = (steps) => AREA.left + (steps / trace.steps.length) * AREA.width;
+
+function markStep(pen) {
+  Object.assign(pen, { strokeStyle: "#1c2430", lineWidth: 2 });
+  pen.strokeRect(across(step), AREA.top, across(step + 1) - across(step), AREA.height);
+}
+
+function showHeat() {
+  const [start, stop] = $("whole").checked ? [0, trace.ids.length] : trace.answer, rows = stop - start;
+  const ticks = [0, Math.floor(rows / 2), rows - 1].map((row) => [(row + 0.5) / rows, start + row]);
+  const pen = axes($("heat"), "position", ticks), image = new ImageData(trace.steps.length, rows);
+  trace.steps.forEach(({ confidence }, column) => {
+    for (let row = 0; row < rows; row++) {
+      const sure = confidence[start + row];
+      image.data.set([244 - 228 * sure, 248 - 178 * sure, 255 - 105 * sure, 255], 4 * (row * image.width + column));
+    }
+  });
+  const cells = new OffscreenCanvas(image.width, rows);
+  cells.getContext("2d").putImageData(image, 0, 0);
+  pen.imageSmoothingEnabled = false;
+  pen.drawImage(cells, AREA.left, AREA.top, AREA.width, AREA.height);
+  pen.fillStyle = "#f59e0b";
+  const radius = Math.max(1.5, Math.min(5, AREA.height / rows / 2));
+  trace.steps.forEach(({ choices }, column) => {
+    for (const { position } of choices.filter((choice) => choice.revealed)) {
+      pen.beginPath();
+      pen.arc(across(column + 0.5), AREA.top + ((position - start + 0.5) / rows) * AREA.height, radius, 0, 7);
+      pen.fill();
+    }
+  });
+  markStep(pen);
+}
+
+function showLines() {
+  const levels = [0, 0.25, 0.5, 0.75, 1];
+  const pen = axes($("lines"), "confidence", levels.map((level) => [1 - level, level]));
+  pen.fillStyle = "#e2e6ec";
+  for (const level of levels) pen.fillRect(AREA.left, AREA.top + level * AREA.height, AREA.width, 2);
+  [["mean_confidence", "mean", "#104696"], ["min_confidence", "minimum", "#d9480f"]].forEach(([key, name, colour], i) => {
+    Object.assign(pen, { strokeStyle: colour, fillStyle: colour, lineWidth: 4, lineCap: "round", textAlign: "right" });
+    pen.beginPath();
+    trace.steps.forEach((each, column) => {
+      const point = [across(column + 0.5), AREA.top + (1 - each[key]) * AREA.height];
+      if (column === 0) pen.moveTo(...point);
+      pen.lineTo(...point);
+    });
+    pen.stroke();
+    pen.fillText(`${name} ${trace.steps[step][key].toFixed(2)}`, AREA.left + AREA.width - 200 * (1 - i), $("lines").height - 18);
+  });
+  markStep(pen);
+}
+
+function go(to) {
+  step = Math.max(0, Math.min(to, trace.steps.length - 1));
+  const changed = trace.steps.filter(({ choices }) => choices.some(isChanged)).length;
+  const { scale, remasked } = trace.steps[step];
+  $("slider").value = step;
+  $("counter").textContent = `Step ${step + 1} of ${trace.steps.length}`;
+  $("about").textContent = `${trace.guidance}. Guidance changed ${changed} of ${trace.steps.length} steps. ` +
+    `This step: scale ${+scale.toFixed(3)}, ${remasked.length} tokens re-masked.`;
+  for (const show of [showTokens, showChoices, showHeat, showLines]) show();
+}
+
+function play(on) {
+  clearInterval(timer);
+  timer = on && setInterval(() => (step + 1 < trace.steps.length ? go(step + 1) : play(false)), 250);
+  $("play").textContent = on ? "Pause" : "Play";
+  if (on && step + 1 === trace.steps.length) go(0);
+}
+
+function select(index) {
+  trace = traces[index];
+  $("slider").max = trace.steps.length - 1;
+  go(0);
+}
+
+traces.forEach((each, index) => {
+  const given = each.ids.filter((id) => id !== each.mask_id).map((id) => each.pieces[id]);
+  $("which").append(new Option(`${index + 1}: ${given.join("").slice(-80)}`, index));
+});
+$("which").hidden = traces.length === 1;
+$("which").onchange = () => select(+$("which").value);
+$("slider").oninput = () => go(+$("slider").value);
+$("back").onclick = () => go(step - 1);
+$("forward").onclick = () => go(step + 1);
+$("play").onclick = () => play(!timer);
+$("whole").onchange = showHeat;
+for (const canvas of [$("heat"), $("lines")]) {
+  canvas.onclick = ({ offsetX }) => {
+    go(Math.floor(((offsetX * canvas.width / canvas.clientWidth - AREA.left) / AREA.width) * trace.steps.length));
+  };
+}
+document.onkeydown = ({ key, target }) => {
+  const move = { ArrowLeft: -1, ArrowRight: 1 }[key];
+  if (move && target !== $("slider") && target !== $("which")) go(step + move);
+};
+select(0);

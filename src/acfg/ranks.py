@@ -1,0 +1,121 @@
+"""The processes that torchrun starts, and all that they say to each other. Alone, a process is rank 0 of 1."""
+
+import heapq
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from queue import SimpleQueue
+from threading import Event, Thread
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+TICK_SECONDS = 0.1
+TIMEOUT_SECONDS = 600  # after this much silence a rank counts as dead; ACFG_RANK_TIMEOUT overrides it
+
+
+def is_launched() -> bool:
+    # Slurm and others set some of these for jobs that torchrun did not start.
+    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"))
+
+
+def is_lead() -> bool:
+    return not is_launched() or os.environ["RANK"] == "0"
+
+
+def local_rank() -> int | None:
+    return int(os.environ["LOCAL_RANK"]) if is_launched() else None
+
+
+class Ranks:
+    rank, size = 0, 1
+
+    def gather(self, items: Iterable[Item]) -> Iterator[Item]:
+        """Work through this rank's `items`, and yield every rank's as they come, until all have finished."""
+        return iter(items)
+
+    def exchange(self, value: Item) -> list[Item]:
+        """Every rank's value, by rank. No rank returns before all have called."""
+        values = dict(self.gather([(self.rank, value)]))
+        return [values[rank] for rank in range(self.size)]
+
+    def share(self, costs: Sequence[int]) -> list[int]:
+        """The indices of this rank's part, ascending. The dearest piece left goes to the rank with the least."""
+        loads, mine = [(0, rank) for rank in range(self.size)], []
+        for index in sorted(range(len(costs)), key=lambda i: -costs[i]):
+            load, rank = loads[0]
+            heapq.heapreplace(loads, (load + costs[index], rank))
+            if rank == self.rank:
+                mine.append(index)
+        return sorted(mine)
+
+
+class _Connected(Ranks):
+    """One thread trades messages at every tick. So a dead rank is noticed at once, however long the others' work is."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.outbox: SimpleQueue[list[Any]] = SimpleQueue()  # an item in a list, or [] for the end of a gather
+        self.inbox: SimpleQueue[list[Any]] = SimpleQueue()
+        self.leaving = Event()
+
+    def gather(self, items: Iterable[Item]) -> Iterator[Item]:
+        working = self.size
+
+        def receive(wait: bool) -> Iterator[Item]:
+            nonlocal working
+            while working and (wait or not self.inbox.empty()):
+                message = self.inbox.get()
+                working -= not message
+                yield from message
+
+        for item in items:
+            self.outbox.put([item])
+            yield from receive(wait=False)
+        self.outbox.put([])
+        yield from receive(wait=True)
+
+    def trade(self) -> None:
+        import torch.distributed as dist
+
+        while True:
+            said: list[Any] = [None] * self.size
+            leaving = self.leaving.is_set()
+            try:
+                dist.all_gather_object(said, (leaving, [self.outbox.get() for _ in range(self.outbox.qsize())]))
+            except RuntimeError:
+                message = f"acfg: rank {self.rank} lost another rank, so the job ends. `acfg eval` resumes if run again"
+                print(message, file=sys.stderr, flush=True)
+                os._exit(1)  # the main thread may be deep in a pass. What it finished is already written
+            for message in (message for _, messages in said for message in messages):
+                self.inbox.put(message)
+            if all(left for left, _ in said):
+                return
+            time.sleep(TICK_SECONDS)
+
+
+@contextmanager
+def joined() -> Iterator[Ranks]:
+    if not is_launched():
+        yield Ranks()
+        return
+    import torch
+    import torch.distributed as dist
+
+    backend = "gloo"
+    if dist.is_nccl_available() and (local := local_rank() or 0) < torch.cuda.device_count():
+        torch.cuda.set_device(local)
+        backend = "cpu:gloo,cuda:nccl"
+    timeout = timedelta(seconds=float(os.environ.get("ACFG_RANK_TIMEOUT", TIMEOUT_SECONDS)))
+    try:
+        dist.init_process_group(backend, timeout=timeout)
+    except RuntimeError as error:
+        raise ValueError(f"the ranks could not reach each other: {' '.join(str(error).split()):.300}") from None
+    ranks = _Connected()
+    (trader := Thread(target=ranks.trade, daemon=True)).start()
+    yield ranks  # after an error the process just ends, and that is how the others learn of it
+    ranks.leaving.set()
+    trader.join()
+    dist.destroy_process_group()

@@ -1,0 +1,67 @@
+"""Tables as Markdown, LaTeX and CSV. Text stays text in each."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from acfg.report.tables import Table
+
+# What GitHub's Markdown would act on. An underscore inside a word, or a bracket that starts no link, is harmless.
+MARKDOWN = re.compile(r"[\\`*<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[:]")
+LATEX = {character: f"\\{character}" for character in "#$%&_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+}
+
+
+def _one_line(text: str) -> str:
+    return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text)
+
+
+def markdown(tables: Sequence[Table]) -> str:
+    def text(cell: str) -> str:
+        return MARKDOWN.sub(r"\\\g<0>", _one_line(cell))
+
+    def line(cells: Iterable[str]) -> str:
+        return f"| {' | '.join(cells)} |"
+
+    blocks = []
+    for table in tables:
+        lines = [map(text, table.header), ["---"] * len(table.header), *(map(text, row) for row in table.rows)]
+        blocks += [f"## {text(table.title)}", "\n".join(map(line, lines)), *map(text, table.notes)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def latex(tables: Sequence[Table]) -> str:
+    def text(cell: str) -> str:
+        return _one_line(cell).translate(str.maketrans(LATEX))
+
+    def line(cells: list[str]) -> str:
+        # The line break before it would take a leading [ or * as its own argument.
+        return "{}" * cells[0].lstrip().startswith(("[", "*")) + " & ".join(map(text, cells)) + r" \\"
+
+    lines = [r"% Needs \usepackage{booktabs}"]
+    for table in tables:
+        caption = " ".join(map(text, [table.title.rstrip("?") + ("?" if "?" in table.title else "."), *table.notes]))
+        lines += ["", r"\begin{table*}", r"\centering\scriptsize", rf"\caption{{{caption}}}"]
+        lines += [rf"\begin{{tabular}}{{{'l' * len(table.header)}}}", r"\toprule", line(table.header), r"\midrule"]
+        lines += [*map(line, table.rows), r"\bottomrule", r"\end{tabular}", r"\end{table*}"]
+    return "\n".join(lines) + "\n"
+
+
+def spreadsheet(records: Iterable[dict[str, Any]]) -> str:
+    """Numbers stay numbers. Text that a spreadsheet would take for a formula gets an apostrophe before it."""
+
+    def cell(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and re.match(r"[\t\r]|\s*[=+\-@]", value) else value
+
+    records, output = list(records), io.StringIO()
+    names = list(dict.fromkeys(name for record in records for name in record))
+    csv.writer(output).writerows([names, *([cell(record.get(name)) for name in names] for record in records)])
+    return output.getvalue()

@@ -1,0 +1,93 @@
+"""Puts a report together, and writes its files."""
+
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from acfg.checks import check_number, missing_extra
+from acfg.report import formats, tables
+from acfg.report.labels import GUIDANCE_KEYS, metric_label
+from acfg.report.paper import paper_figure
+from acfg.report.runs import read_cells, read_runs
+from acfg.settings import TUNE
+from acfg.writing import write_text, writing_to
+
+
+def can_compare() -> bool:
+    return all(map(find_spec, ("scipy", "matplotlib")))
+
+
+class Report:
+    def __init__(self, paths: Sequence[Path], tune: float = TUNE) -> None:
+        check_number("tune", tune, low=0.01, high=0.99)
+        self.runs = read_runs(paths)
+        if not can_compare():
+            raise missing_extra("comparing guidances", "SciPy and Matplotlib", "eval")
+        from acfg.report.study import Study
+
+        self.cells = read_cells(self.runs)
+        rows = {(row["task"], metric_label(row)): row for run in self.runs for row in run.results["rows"]}
+        self.study = Study(self.cells, tune, [key for key, row in rows.items() if not row["higher_is_better"]])
+        self.study.skipped += [
+            f"{task}, {metric}: it is no mean over items"
+            for (task, metric), row in rows.items()
+            if not row["is_mean"] and sum(cell.task == task for cell in self.cells) > 1
+        ]
+        self.scores = [table for run in self.runs for table in tables.run_tables(run, named=len(self.runs) > 1)]
+        self.verdicts = tables.difference_tables(self.runs) + tables.study_tables(self.study)
+
+    def text(self, format: str) -> str:
+        if format == "csv":
+            return formats.spreadsheet(self._score_records())
+        return {"markdown": formats.markdown, "latex": formats.latex}[format](self.scores + self.verdicts)
+
+    def write(self, folder: Path) -> list[str]:
+        from acfg.report.page import flipped_items, report_page
+
+        comparisons = list(zip(self.study.comparisons, self._comparison_records(), strict=True))
+        contents = {
+            "report.html": report_page(self.runs, self.cells, self.study, self.verdicts, self.scores),
+            "report.md": self.text("markdown"),
+            "report.tex": self.text("latex"),
+            "report.csv": self.text("csv"),
+            "report-comparisons.csv": formats.spreadsheet(record for _, record in comparisons),
+            "report-flipped.csv": formats.spreadsheet(
+                {name: record[name] for name in ("task", "metric", "setting", "against")} | item
+                for comparison, record in comparisons
+                for item in flipped_items(comparison)
+            ),
+        }
+        with writing_to(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        for name, content in contents.items():
+            write_text(folder / name, content)
+        return list(contents)
+
+    def _score_records(self) -> Iterator[dict[str, Any]]:
+        names = ("task", "level", "metric", "filter", *GUIDANCE_KEYS, "value", "low", "high", "n", "total", "subset")
+        for run in self.runs:
+            for row in run.results["rows"]:
+                figure = paper_figure(run.results, row)
+                record = {name: row.get(name) for name in (*names, "empty", "unparsed")}
+                yield {"run": run.name} | record | {"paper": figure and round(figure / 100, 3)}
+
+    def _comparison_records(self) -> Iterator[dict[str, Any]]:
+        for c in self.study.comparisons:
+            yield {
+                "task": c.ours.task,
+                "metric": c.metric,
+                "setting": c.ours.label,
+                "against": c.theirs.label,
+                "held_out": c.held_out,
+                **{name: getattr(c.result, name) for name in ("n", "difference", "low", "high", "test", "p")},
+                "p_corrected": c.p,
+                "won": len(c.flipped(won=True)),
+                "lost": len(c.flipped(won=False)),
+                "passes": c.ours.passes,
+                "passes_against": c.theirs.passes,
+                "seconds": c.ours.seconds,
+                "seconds_against": c.theirs.seconds,
+                "verdict": c.verdict,
+                "items_needed": c.items_needed,
+            }

@@ -1,0 +1,126 @@
+"""A report's tables, as text that any format can lay out."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from acfg.evals.intervals import summarize
+from acfg.report import paper
+from acfg.report.labels import guidance_label, metric_label, task_label, with_interval
+from acfg.report.runs import Run, differences
+
+if TYPE_CHECKING:
+    from acfg.report.study import Comparison, Study
+
+Row = dict[str, Any]
+MOST_COLUMNS = 4  # beyond this many settings, each gets a line instead
+
+
+@dataclass
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    notes: list[str] = field(default_factory=list)
+
+
+def run_tables(run: Run, named: bool = False) -> list[Table]:
+    """Tasks down, guidance across."""
+    results, name = run.results, f"{run.name}, " * named + run.results["model"]["name"]
+
+    def describe(row: Row) -> list[str]:
+        return [
+            task_label(row),
+            metric_label(row),
+            f"{row['n']} of {row['total']}*" if row["subset"] else str(row["n"]),
+        ]
+
+    def score(row: Row) -> str:
+        lines = [with_interval(row["metric"], row["value"], row["low"], row["high"])]
+        lines.append(", ".join(f"{row[kind]} {kind}" for kind in ("empty", "unparsed") if row[kind]))
+        lines.append(f"paper: {figure}" if (figure := paper.paper_figure(results, row)) else "")
+        return "\n".join(filter(None, lines))
+
+    def cost(row: Row) -> str:
+        return f"{row['passes']:,} passes, {row['tokens'] / max(row['seconds'], 1e-9):,.1f}/s"
+
+    rows, costs = results["rows"], results["costs"]
+    scores = _pivot(f"{name}: scores with 95% intervals", rows, ["task", "metric", "items"], describe, score)
+    if any(row["subset"] for row in rows):
+        scores.notes.append("* A subset of the benchmark: not comparable with figures for the whole of it.")
+    if any(paper.paper_figure(results, row) for row in rows):
+        scores.notes.append(paper.NOTE)
+    if ungraded := dict.fromkeys(row["task"] for row in results["ungraded"]):
+        scores.notes.append(f"Not graded under every guidance: {', '.join(ungraded)}.")
+    title = "Cost: passes of the network for each setting alone, and answer tokens a second"
+    return [scores, _pivot(title, costs, ["task"], lambda row: [row["task"]], cost)]
+
+
+def _pivot(
+    title: str, rows: list[Row], header: list[str], describe: Callable[[Row], list[str]], cell: Callable[[Row], str]
+) -> Table:
+    columns = list(dict.fromkeys(map(guidance_label, rows)))
+    lines: dict[tuple[str, ...], dict[str, str]] = {}
+    for row in rows:
+        lines.setdefault(tuple(describe(row)), {})[guidance_label(row)] = cell(row)
+    if len(columns) > MOST_COLUMNS:
+        long = [[*line, name, text] for line, cells in lines.items() for name, text in cells.items()]
+        return Table(title, [*header, "guidance", "result"], long)
+    wide = [[*line, *(cells.get(name, "") for name in columns)] for line, cells in lines.items()]
+    return Table(title, header + [name.replace(" ", "\n", 1) for name in columns], wide)
+
+
+def difference_tables(runs: Sequence[Run]) -> list[Table]:
+    def spelled(value: Any) -> str:
+        return "-" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+    rows = [[name, *map(spelled, values)] for name, values in differences(runs).items()]
+    return [Table("The runs differ in more than guidance", ["", *(run.name for run in runs)], rows)] if rows else []
+
+
+def study_tables(study: "Study") -> list[Table]:
+    header = ["task", "metric", "setting", "against", "items", "difference", "won/lost", "p", "passes", "time"]
+    verdicts = Table("Does guidance help?", [*header, "verdict"], [_comparison(each) for each in study.comparisons])
+    verdicts.notes = [
+        "Differences are on the same items, each with its own 95% interval. p is corrected for these "
+        f"{len(study.comparisons)} comparisons (Holm), and a verdict needs p of at most 0.05.",
+        "Items needed: to show a true difference of the size seen (at least 1 point) four times in five.",
+        *(f"Not compared: {reason}." for reason in study.skipped),
+    ]
+    if study.tuned:
+        verdicts.notes.append("Held out: without the items that chose the settings.")
+    return [verdicts] * bool(study.comparisons or study.skipped) + [_tuning(study)] * bool(study.tuned)
+
+
+def _comparison(c: "Comparison") -> list[str]:
+    def times(ours: float, theirs: float) -> str:
+        return f"{ours / theirs:.2f}x" if theirs else ""
+
+    result = c.result
+    return [
+        c.ours.task,
+        c.metric,
+        c.ours.label,
+        c.theirs.label,
+        f"{result.n} held out" if c.held_out else str(result.n),
+        with_interval(c.metric, result.difference, result.low, result.high, sign="+"),
+        f"{len(c.flipped(won=True))}/{len(c.flipped(won=False))}",
+        f"{c.p:.2g}",
+        times(c.ours.passes, c.theirs.passes),
+        times(c.ours.seconds, c.theirs.seconds),
+        c.verdict + (f": about {c.items_needed:,} items needed" if c.items_needed else ""),
+    ]
+
+
+def _tuning(study: "Study") -> Table:
+    rows = []
+    for tuned in study.tuned:
+        fair = [tuned.chosen.scores[tuned.metric][item] for item in tuned.held_out]
+        best = with_interval(tuned.metric, summarize(list(tuned.best.scores[tuned.metric].values()))[0], None, None)
+        counts = f"{len(tuned.tuning)}/{len(tuned.held_out)}"
+        held_out = with_interval(tuned.metric, *summarize(fair))
+        rows.append([tuned.chosen.task, tuned.metric, tuned.chosen.label, counts, held_out, tuned.best.label, best])
+    header = ["task", "metric", "chosen", "tuning/held out", "held-out score", "best of grid", "its score (optimistic)"]
+    notes = ["The best of the grid is chosen on the very items that it is scored on. Report the held-out score."]
+    return Table("Tuning", header, rows, notes)

@@ -1,0 +1,135 @@
+"""The routes."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import StreamingResponse
+from starlette.exceptions import HTTPException
+
+from acfg.scoring import Scorer
+from acfg.sequence import Denoising
+from acfg.server.bodies import ChatBody, CompletionBody, Sampled, ScoreBody
+from acfg.server.config import Config
+from acfg.server.engine import Engine, Job, Update
+from acfg.server.errors import ApiError, json_response
+from acfg.server.guard import Guard
+from acfg.server.intake import Intake, prompts_of
+from acfg.server.replies import Reply
+
+_watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
+
+
+def create_app(engine: Engine, config: Config) -> FastAPI:
+    app, intake = FastAPI(openapi_url=None), Intake(engine.model, config)
+    app.add_middleware(Guard, config=config)
+    for kind in (ApiError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _error_response)
+    card = {"id": intake.name, "object": "model", "created": int(time.time()), "owned_by": "acfg"}
+
+    async def answer(request: Request, body: Sampled, sequences: list[Denoising], leads: list[str]) -> Response:
+        prompt_tokens = sum(int(sequence.given.sum()) for sequence in sequences[:: body.n])
+        reply = Reply(intake.name, isinstance(body, ChatBody), prompt_tokens, leads)
+        updates = _submit(engine, request, len(sequences), sequences=sequences, stream=body.stream)
+        if not body.stream:
+            return json_response(await reply.whole(updates))
+        events = reply.events(updates, bool(body.stream_options and body.stream_options.include_usage))
+        return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request, body: ChatBody) -> Response:
+        return await answer(request, body, await run_in_threadpool(intake.chat, body), [""] * body.n)
+
+    @app.post("/v1/completions")
+    async def complete(request: Request, body: CompletionBody) -> Response:
+        sequences = await run_in_threadpool(intake.completion, body)
+        texts = [p if isinstance(p, str) else engine.model.tokenizer.decode(p) for p in prompts_of(body)]
+        return await answer(request, body, sequences, [text * body.echo for text in texts for _ in range(body.n)])
+
+    @app.post("/v1/score")
+    async def score(request: Request, body: ScoreBody) -> Response:
+        guidance, pairs = intake.guidance(body), await run_in_threadpool(intake.pairs, body)
+        seed = config.sampler.get("seed", 0) if body.seed is None else body.seed
+        batches = Scorer(engine.model, [guidance], body.samples, seed, **engine.batch).batches(enumerate(pairs))
+        found = {update.answer: update.result async for update in _submit(engine, request, len(pairs), batches=batches)}
+        data = [
+            {"index": i, "choice": choice}
+            | asdict(found[i])
+            | ({} if math.isfinite(found[i].value) else {"value": None})
+            for i, choice in enumerate(body.choices)
+        ]
+        return json_response({"object": "list", "model": intake.name, "data": data})
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        intake.check_name(name)
+        return json_response(card)
+
+    @app.get("/health")
+    async def health() -> Response:
+        is_alive = engine.thread.is_alive()
+        state = {"status": "ok" if is_alive else "failed", "queue": engine.load, "steps": engine.steps}
+        return json_response(state, 200 if is_alive else 503)
+
+    return app
+
+
+def _submit(engine: Engine, request: Request, answers: int, **work: Any) -> AsyncIterator[Update]:
+    """Queue the work now, and return its updates. It is dropped as soon as the client is gone."""
+    loop, arrived = asyncio.get_running_loop(), asyncio.Queue[Update | Exception]()
+
+    def deliver(update: Update | Exception) -> None:
+        with suppress(RuntimeError):  # a forced exit has closed the loop
+            loop.call_soon_threadsafe(arrived.put_nowait, update)
+
+    if not engine.submit(job := Job(answers, deliver, **work)):
+        raise ApiError(429, f"the queue is full ({engine.max_queue} answers): try again shortly", code="queue_full")
+
+    async def watch() -> None:
+        # The server also says this once the reply is complete, so every watcher ends.
+        while (await request.receive())["type"] != "http.disconnect":
+            continue
+        job.is_cancelled = True
+        arrived.put_nowait(ConnectionError("the client left"))
+
+    _watchers.add(watcher := asyncio.create_task(watch()))
+    watcher.add_done_callback(_watchers.discard)
+
+    async def updates(remaining: int) -> AsyncIterator[Update]:
+        while remaining:
+            if isinstance(update := await arrived.get(), Exception):
+                raise ApiError(500, str(update))
+            remaining -= bool(update.result)
+            yield update
+
+    return updates(answers)
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        error = _explain(error)
+    elif isinstance(error, HTTPException):
+        error = ApiError(error.status_code, f"{request.method} {request.url.path}: {error.detail}")
+    return (error if isinstance(error, ApiError) else ApiError(500, "the server failed: see its log")).response()
+
+
+def _explain(error: RequestValidationError) -> ApiError:
+    # A field of several types has a fault for each. The deepest is for the type that was meant.
+    fault = max(error.errors(), key=lambda each: len(each["loc"]))
+    if fault["type"] == "json_invalid" or len(fault["loc"]) < 2:
+        return ApiError(400, "the body must be a JSON object")
+    steps = [step for step in fault["loc"][1:] if not (isinstance(step, str) and (step == "str" or "[" in step))]
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)[1:201]
+    cause = "acfg does not support this" if fault["type"] == "extra_forbidden" else fault["msg"]
+    return ApiError(400, f"{param}: {cause}", param)

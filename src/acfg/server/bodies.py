@@ -1,0 +1,112 @@
+"""The requests' fields and their types. acfg's own checks judge the values."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from acfg.server.config import MAX_ANSWERS, MAX_SAMPLES
+from acfg.settings import SAMPLES
+
+ANY = None
+Count = Annotated[int, Field(ge=1)]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+    # OpenAI's fields that acfg lacks, with the values at which they ask for nothing. At another, they are refused.
+    IDLE: ClassVar[dict[str, list[Any] | None]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def drop_what_asks_nothing(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        idle = {name for name, values in cls.IDLE.items() if values is ANY or fields.get(name) in values}
+        return {name: value for name, value in fields.items() if value is not None and name not in idle}
+
+
+class TextPart(Strict):
+    type: Literal["text"]
+    text: str
+
+
+class Message(Strict):
+    IDLE: ClassVar = {"annotations": [[]], "tool_calls": [[]]}
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[TextPart]
+    name: str | None = None
+
+    def plain(self) -> dict[str, str]:
+        content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, "content": content} | ({"name": self.name} if self.name else {})
+
+
+class StreamOptions(Strict):
+    IDLE: ClassVar = {"include_obfuscation": [False]}
+    include_usage: bool = False
+
+
+class Guided(Strict):
+    model: str | None = None
+    seed: int | None = None
+    guidance: str | None = None
+    scale: float | None = None
+    rho: float | None = None
+    scope: str | None = None
+    measure: str | None = None
+    interval: list[float] | None = None
+    final_scale: float | None = None
+
+
+class Sampled(Guided):
+    IDLE: ClassVar = {"frequency_penalty": [0], "presence_penalty": [0], "logit_bias": [{}], "user": ANY}
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_ANSWERS)] = 1
+    max_tokens: Count | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    stop: str | list[str] | None = None
+    length: Count | None = None
+    steps: int | None = None
+    block: int | None = None
+    top_k: int | None = None
+    order: str | None = None
+    schedule: str | None = None
+    stop_at_eos: bool | None = None
+    defer_eos: bool | None = None
+    cache: str | None = None
+    refresh: int | None = None
+    refresh_first: int | None = None
+    threshold: float | None = None
+
+
+class ChatBody(Sampled):
+    IDLE: ClassVar = Sampled.IDLE | {
+        "logprobs": [False],
+        "top_logprobs": [0],
+        "response_format": [{"type": "text"}],
+        "modalities": [["text"]],
+        "tools": [[]],
+        "tool_choice": ["none", "auto"],
+        "store": [False],
+        "service_tier": ["auto", "default"],
+        **dict.fromkeys(["parallel_tool_calls", "metadata", "safety_identifier", "prompt_cache_key"], ANY),
+    }
+    messages: Annotated[list[Message], Field(min_length=1)]
+    max_completion_tokens: Count | None = None
+
+
+class CompletionBody(Sampled):
+    IDLE: ClassVar = Sampled.IDLE | {"best_of": [1]}
+    prompt: str | list[Any]
+    suffix: str | None = None
+    echo: bool = False
+
+
+class ScoreBody(Guided):
+    context: str | list[Message]
+    choices: Annotated[list[str], Field(min_length=1, max_length=MAX_ANSWERS)]
+    samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = SAMPLES
+    chat: bool = False

@@ -1,0 +1,34 @@
+"""A server's defaults and limits."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from acfg.checks import check_integer
+
+if TYPE_CHECKING:
+    from acfg.guidance import Guidance
+
+MAX_ANSWERS = 128  # of one request: prompts times n, or choices to score
+MAX_SAMPLES = 1024
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256
+
+
+@dataclass(frozen=True)
+class Config:
+    name: str | None = None  # None is the model's own
+    guidance: "Guidance | None" = None
+    sampler: dict[str, Any] = field(default_factory=dict)
+    api_key: str | None = None
+    max_tokens: int = 4096
+    max_prompt_tokens: int = 32768
+    max_body_bytes: int = 2**21
+    max_queue: int = 512
+
+    def __post_init__(self) -> None:
+        for name in ("max_tokens", "max_prompt_tokens", "max_body_bytes", "max_queue"):
+            check_integer(name, getattr(self, name))
+        if self.api_key is not None and not self.api_key.strip():
+            raise ValueError("the API key is empty")
+        if self.sampler.get("length", 0) > self.max_tokens:
+            raise ValueError(f"--length is above --max-tokens, which is {self.max_tokens}")

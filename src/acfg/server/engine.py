@@ -1,0 +1,144 @@
+"""The one thread that runs the model. Requests join and leave its sampler between steps."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from threading import Condition, Thread
+from typing import Any, NamedTuple, Self
+
+from acfg.models import Model
+from acfg.models.pool import Pool
+from acfg.sampler import Sampler
+from acfg.sequence import Denoising
+
+log = logging.getLogger("acfg")
+
+
+class Update(NamedTuple):
+    answer: int  # which of the request's
+    text: str  # all that is final so far
+    result: Any  # a Generation or a Likelihood, once that answer is done
+
+
+@dataclass(eq=False)
+class Job:
+    """A request's work: sequences to denoise, or batches to score."""
+
+    remaining: int  # answers
+    deliver: Callable[[Update | Exception], object]  # called in the engine's thread
+    sequences: list[Denoising] = field(default_factory=list)
+    batches: Iterator[list[tuple[int, list[Any]]]] | None = None
+    stream: bool = False
+    is_started: bool = False
+    is_cancelled: bool = False  # any thread may set this
+
+
+class Engine:
+    def __init__(self, model: Model, max_queue: int, **batch: Any) -> None:
+        self.model, self.max_queue, self.batch = model, max_queue, batch
+        self.sampler = Sampler(model, **batch)
+        self.jobs: list[Job] = []
+        self.owners: dict[Denoising, tuple[Job, int]] = {}
+        self.steps = 0
+        self.changed, self.is_stopping = Condition(), False
+        self.thread = Thread(target=self._run, name="engine", daemon=True)
+
+    def __enter__(self) -> Self:
+        self.thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self.changed:
+            self.is_stopping = True
+            self.changed.notify()
+        self.thread.join()
+
+    @property
+    def load(self) -> int:
+        """Answers in progress or waiting."""
+        with self.changed:
+            return sum(job.remaining for job in self.jobs)
+
+    def submit(self, job: Job) -> bool:
+        """False if the queue has no room for it."""
+        with self.changed:
+            if self.load + job.remaining > self.max_queue:
+                return False
+            self.jobs.append(job)
+            self.changed.notify()
+        return True
+
+    def _run(self) -> None:
+        while True:
+            with self.changed:
+                self.changed.wait_for(lambda: self.jobs or self.is_stopping)
+                if self.is_stopping:
+                    return
+            self._turn()
+
+    def _turn(self) -> None:
+        """One step of all sequences, and one batch of one scoring request."""
+        for job in list(self.jobs):
+            if job.is_cancelled:
+                self._retire(job)
+            elif not job.is_started:
+                job.is_started = True
+                self.owners |= {sequence: (job, i) for i, sequence in enumerate(job.sequences)}
+                self.sampler.waiting.extend(job.sequences)
+        if self.owners:
+            self._denoise()
+        if scoring := [job for job in list(self.jobs) if job.batches]:
+            self._score(scoring[self.steps % len(scoring)])
+        self.steps += 1
+        if not self.jobs:
+            self._rest()
+
+    def _rest(self) -> None:
+        """Give the caches' memory back, and forget a batch size that one long request had forced down."""
+        # CUDA graphs are recorded for the pool's addresses.
+        pool = self.sampler.pool if getattr(self.model._backbone, "compiled", None) else Pool()
+        self.sampler = Sampler(self.model, **self.batch)
+        self.sampler.pool = pool
+
+    def _denoise(self) -> None:
+        texts = {sequence: sequence.text for sequence in self.sampler.running}
+        try:
+            stepped = self.sampler.step()
+        except Exception as error:  # one sequence that memory cannot hold, or a fault. The server goes on
+            for job in {self.owners[sequence][0] for sequence in self.sampler.running or self.owners}:
+                self._fail(job, error)
+            return
+        for sequence in (sequence for sequence in stepped if sequence in self.owners):
+            job, index = self.owners[sequence]
+            if sequence.error:
+                self._fail(job, sequence.error)
+            elif sequence.result or (job.stream and sequence.text != texts.get(sequence, "")):
+                self._deliver(job, Update(index, sequence.text, sequence.result))
+
+    def _score(self, job: Job) -> None:
+        try:
+            for index, (likelihood,) in next(job.batches or iter(())):
+                self._deliver(job, Update(index, "", likelihood))
+        except Exception as error:
+            self._fail(job, error)
+
+    def _deliver(self, job: Job, update: Update) -> None:
+        if update.result:
+            job.remaining -= 1
+            if job.sequences:
+                del self.owners[job.sequences[update.answer]]
+        if not job.remaining:
+            self._retire(job)
+        job.deliver(update)
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        log.error("a request failed: %s", error, exc_info=None if isinstance(error, ValueError) else error)
+        self._retire(job)
+        job.deliver(RuntimeError(str(error)))  # without the traceback, whose frames hold tensors
+
+    def _retire(self, job: Job) -> None:
+        for sequence in job.sequences:
+            if self.owners.pop(sequence, None):
+                self.sampler.leave(sequence)
+        with self.changed:
+            self.jobs.remove(job)

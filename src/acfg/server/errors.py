@@ -1,0 +1,25 @@
+"""Errors in the shape of OpenAI's."""
+
+import json
+from typing import Any
+
+from starlette.responses import Response
+
+TYPES = {429: "rate_limit_error", 500: "server_error"}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = TYPES.get(status, "invalid_request_error")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    def response(self) -> Response:
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
+        return json_response(self.body, self.status, headers)
+
+
+def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    # In ASCII: a message may quote half of a surrogate pair, which UTF-8 cannot hold.
+    return Response(json.dumps(content), status, headers, media_type="application/json")

@@ -1,0 +1,120 @@
+"""From a request to the work that answers it. Whatever can be wrong with it is found here, before it is queued."""
+
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from acfg.checks import is_ids
+from acfg.guidance import Guidance, changed, options_of
+from acfg.models import Model
+from acfg.pairs import Pair, encode_pair
+from acfg.prompts import Canvas, make_canvas
+from acfg.sequence import Denoising
+from acfg.server.bodies import ChatBody, CompletionBody, Guided, Sampled, ScoreBody
+from acfg.server.config import MAX_ANSWERS, MAX_STOP_LENGTH, MAX_STOPS, Config
+from acfg.server.errors import ApiError
+from acfg.settings import Settings
+
+
+@contextmanager
+def _refusing(body: Guided, param: str | None = None) -> Iterator[None]:
+    """A ValueError becomes a 400. Unless told the parameter, it takes the first that the message names."""
+    try:
+        yield
+    except ValueError as error:
+        named = (word for word in re.findall(r"\w+", str(error)) if word in body.model_fields_set)
+        code = "context_length_exceeded" if "too long" in str(error) else None
+        raise ApiError(400, str(error), param or next(named, None), code) from None
+
+
+class Intake:
+    def __init__(self, model: Model, config: Config) -> None:
+        self.model, self.config, self.name = model, config, config.name or model.name
+        self.most_answers = min(MAX_ANSWERS, config.max_queue)
+
+    def check_name(self, name: str | None) -> None:
+        if name not in (None, self.name):
+            raise ApiError(404, f"this server has {self.name!r}, not {name!r:.200}", "model", "model_not_found")
+
+    def guidance(self, body: Guided) -> Guidance | None:
+        self.check_name(body.model)
+        with _refusing(body):
+            options = {name: getattr(body, name) for name in options_of("adaptive")}
+            return changed(self.config.guidance, body.guidance, **options)
+
+    def chat(self, body: ChatBody) -> list[Denoising]:
+        guidance, settings = self.guidance(body), self._settings(body, chat=True, prompts=1)
+        with _refusing(body, "messages"):
+            self.model._check_chat("use /v1/completions")
+            canvas = make_canvas(self.model, [message.plain() for message in body.messages], settings)
+            return self._sequences([canvas], guidance, settings)
+
+    def completion(self, body: CompletionBody) -> list[Denoising]:
+        prompts = prompts_of(body)
+        guidance, settings = self.guidance(body), self._settings(body, chat=False, prompts=len(prompts))
+        with _refusing(body, "suffix"):
+            suffix = self.model.tokenizer.encode(body.suffix or "")
+        with _refusing(body, "prompt"):
+            canvases = [make_canvas(self.model, prompt, settings).followed_by(self.model, suffix) for prompt in prompts]
+            return self._sequences(canvases, guidance, settings)
+
+    def pairs(self, body: ScoreBody) -> list[Pair]:
+        if len(body.choices) > self.most_answers:
+            raise ApiError(400, f"a request may score at most {self.most_answers} choices", "choices")
+        context = body.context if isinstance(body.context, str) else [message.plain() for message in body.context]
+        pairs = []
+        for choice in body.choices:
+            with _refusing(body, "choices"):
+                pairs.append(pair := encode_pair(self.model, context, choice, body.chat))
+                _check_size("a choice", len(pair.answer), self.config.max_tokens)
+            with _refusing(body, "context"):
+                _check_size("the context", len(pair.context), self.config.max_prompt_tokens)
+        return pairs
+
+    def _sequences(self, canvases: list[Canvas], guidance: Guidance | None, settings: Settings) -> list[Denoising]:
+        for canvas in canvases:
+            _check_size("the prompt", len(canvas.ids) - (settings.length or 0), self.config.max_prompt_tokens)
+        return [Denoising(self.model, c, guidance, settings, sample) for c in canvases for sample in range(settings.n)]
+
+    def _settings(self, body: Sampled, chat: bool, prompts: int) -> Settings:
+        if prompts * body.n > self.most_answers:
+            raise ApiError(400, f"a request may ask for at most {self.most_answers} answers: prompts times n", "n")
+        if body.stream_options and not body.stream:
+            raise ApiError(400, "stream_options needs stream to be true", "stream_options")
+        asked = body.model_dump(include=body.model_fields_set & Settings.__dataclass_fields__.keys())
+        defaults = dict(self.config.sampler)
+        if "cache" in asked:  # the server's intervals were meant for its own cache
+            defaults |= {"refresh": None, "refresh_first": None}
+        options = defaults | asked | {"chat": chat, "length": self._length(body)}
+        if options.get("temperature"):
+            options.setdefault("seed", secrets.randbits(63))
+        with _refusing(body):
+            settings = Settings.of(options)
+        if len(settings.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in settings.stop):
+            raise ApiError(400, f"stop may hold {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters", "stop")
+        return settings
+
+    def _length(self, body: Sampled) -> int:
+        """A diffusion model needs its answer's length in advance. The cap is that length unless `length` is less."""
+        caps = {name: cap for name in ("max_tokens", "max_completion_tokens") if (cap := getattr(body, name, None))}
+        default = min(self.config.sampler.get("length", self.model.default_length), self.config.max_tokens)
+        param = "length" if body.length or not caps else min(caps, key=caps.__getitem__)
+        length = body.length or min(caps.values(), default=default)
+        if length > (limit := min([self.config.max_tokens, *caps.values()])):
+            whose = "the request's max_tokens" if limit < self.config.max_tokens else "this server's limit"
+            raise ApiError(400, f"{param} is {length}, above {whose} of {limit}", param)
+        return length
+
+
+def prompts_of(body: CompletionBody) -> list[Any]:
+    prompts = [body.prompt] if isinstance(body.prompt, str) or is_ids(body.prompt) else body.prompt
+    if body.prompt == [] or not all(isinstance(prompt, str) or is_ids(prompt) for prompt in prompts):
+        raise ApiError(400, "prompt must be text, a list of ids, or a list of either", "prompt")
+    return prompts
+
+
+def _check_size(what: str, tokens: int, limit: int) -> None:
+    if tokens > limit:
+        raise ValueError(f"{what} is too long: {tokens} tokens exceed this server's limit of {limit}")

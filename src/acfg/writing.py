@@ -1,0 +1,51 @@
+"""Writes files so that a failure leaves what was there."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from secrets import token_hex
+from typing import TextIO
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Names the path in an error, which a full disk's does not."""
+    try:
+        yield
+    except OSError as error:
+        raise ValueError(f"{path} cannot be written: {error.strerror or error}") from None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
+    """Write a file that appears whole or not at all."""
+    draft = _draft(path)
+    try:
+        with writing_to(path):
+            with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text)
+
+
+def check_writable(path: Path) -> None:
+    """For use before the work whose result goes there."""
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder: name a file")
+    with writing_to(path):
+        (draft := _draft(path)).touch()
+        draft.unlink()
+
+
+def _draft(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{token_hex(4)}")
