@@ -75,12 +75,17 @@ def peak_memory(run: Callable[[], Any], device: torch.device) -> int:
 
     with suppress(OSError):
         ctypes.CDLL("libc.so.6").malloc_trim(0)  # or memory freed earlier would be reused unseen
-    process, done = psutil.Process(), Event()
-    samples = [process.memory_info().rss]
+    process = psutil.Process()
+    before = process.memory_info().rss
+    return sampled_peak(run, lambda: process.memory_info().rss, every=0.001) - before
+
+
+def sampled_peak(run: Callable[[], Any], read: Callable[[], int], every: float) -> int:
+    samples, done = [read()], Event()
 
     def sample() -> None:
-        while not done.wait(0.001):
-            samples.append(process.memory_info().rss)
+        while not done.wait(every):
+            samples.append(read())
 
     (sampler := Thread(target=sample)).start()
     try:
@@ -88,7 +93,7 @@ def peak_memory(run: Callable[[], Any], device: torch.device) -> int:
     finally:
         done.set()
         sampler.join()
-    return max(samples) - samples[0]
+    return max(samples)
 
 
 def ratio(slow: list[float], fast: list[float]) -> str:

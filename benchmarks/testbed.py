@@ -33,7 +33,7 @@ class Recipe(NamedTuple):
     steps: int
 
 
-RECIPES = {"sudoku": Recipe("sudoku", 4000, 20, 64, 1500), "countdown": Recipe("countdown:3", 150_000, 24, 96, 5000)}
+RECIPES = {"sudoku": Recipe("sudoku", 4000, 20, 64, 1500), "countdown": Recipe("countdown:3", 150_000, 24, 96, 3500)}
 
 
 def identity(puzzle: str) -> tuple[str, ...]:

@@ -1,5 +1,9 @@
 import json
 import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -94,3 +98,39 @@ def items_of(folder):
 def write_rows(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def counting(model, monkeypatch):
+    """A list that gains the length of every pass that the model runs."""
+    trunk, lengths = model._backbone.trunk, []
+
+    def counted(passes):
+        lengths.extend(len(work.ids) for work in passes)
+        return trunk(passes)
+
+    monkeypatch.setattr(model._backbone, "trunk", counted)
+    return lengths
+
+
+@contextmanager
+def running(*arguments, **options):
+    """`python -m ...` in a process of its own, with one thread. It is ended on leaving."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+    environment = os.environ | {"OMP_NUM_THREADS": "1"} | options.pop("env", {})
+    with subprocess.Popen([sys.executable, "-m", *map(str, arguments)], env=environment, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+            try:
+                process.wait(20)
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+    return value

@@ -1,0 +1,88 @@
+"""Loads random weights of a real checkpoint's config and shard layout on the CPU, and takes A-CFG steps. Linux only.
+
+Memory is the process's anonymous memory: all of it, torch included, but for file pages that the system can drop.
+"""
+
+import argparse
+import multiprocessing
+import shutil
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import psutil
+import torch
+from safetensors.torch import save_file
+
+import acfg
+from acfg.models import files
+from acfg.models.families import find_family
+from acfg.models.network import Network
+from acfg.models.weights import INDEX, stored_names
+from acfg.tables import read_json
+from benchmarks.meters import sampled_peak
+from reference.checkpoint import byte_tokenizer
+
+PROMPT, LENGTH, STEPS = 48, 16, 2
+
+
+def write_random(source: Path, folder: Path) -> int:
+    """Returns the weights' bytes."""
+    for name in ("config.json", INDEX):
+        shutil.copyfile(source / name, folder / name)
+    config, homes = read_json(folder / "config.json"), read_json(folder / INDEX)["weight_map"]
+    byte_tokenizer(config["mask_token_id"] + 3).save(str(folder / "tokenizer.json"))  # its mask is third from last
+    family = find_family(config)
+    with torch.device("meta"):
+        network = Network(arch := family.describe(config))
+    shapes = {}
+    for ours, parts in stored_names(network, family.names).items():
+        rows, *rest = network.get_parameter(ours).shape
+        shares = [arch.heads, arch.kv_heads, arch.kv_heads] if ".qkv." in ours else [1] * len(parts)
+        shapes |= {part: (rows * share // sum(shares), *rest) for part, share in zip(parts, shares, strict=True)}
+
+    noise = (0.02 * torch.randn(1_000_003)).bfloat16()  # repeated, since drawing billions would take minutes
+
+    def tensor(shape: tuple[int, ...]) -> torch.Tensor:
+        size = torch.Size(shape).numel()
+        return noise.repeat(size // len(noise) + 1)[:size].view(shape).add_(len(shape) == 1)
+
+    for shard in sorted(set(homes.values())):
+        save_file({name: tensor(shapes[name]) for name in homes if homes[name] == shard}, folder / shard)
+    return 2 * sum(torch.Size(shape).numel() for shape in shapes.values())
+
+
+def anonymous_bytes() -> int:
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
+
+
+def measure(folder: Path, quantize: str | None, size: int) -> None:
+    def run() -> None:
+        started = time.perf_counter()
+        model = acfg.load(folder, device="cpu", quantize=quantize)
+        loaded, held = time.perf_counter(), anonymous_bytes()
+        (result,) = acfg.generate(model, [list(range(PROMPT))], length=LENGTH, steps=STEPS, stop_at_eos=False)
+        assert result.passes == 2 * STEPS
+        step = (time.perf_counter() - loaded) / STEPS
+        print(f"{quantize or 'unquantized'}, {model.dtype}: loaded in {loaded - started:.0f} s, {step:.0f} s a step;")
+        print(f"  {held / 1e9:.2f} GB once loaded ({held / size:.3f}x the bfloat16 weights)", end="")
+
+    peak = sampled_peak(run, anonymous_bytes, every=0.005)
+    print(f", {peak / 1e9:.2f} GB at the peak ({peak / size:.3f}x)", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    default = ["GSAI-ML/LLaDA-8B-Base", "Dream-org/Dream-v0-Instruct-7B"]
+    parser.add_argument("models", nargs="*", default=default, help="only their config and index are read")
+    for name in parser.parse_args().models:
+        with TemporaryDirectory() as temporary:
+            size = write_random(files.fetch(name, None, ["config.json", INDEX]), Path(temporary))
+            print(f"{name}: {size / 1e9:.2f} GB in bfloat16", flush=True)
+            for quantize in (None, "int8"):  # each in a new process, whose memory is its own
+                arguments = Path(temporary), quantize, size
+                (process := multiprocessing.get_context("spawn").Process(target=measure, args=arguments)).start()
+                process.join()
+                if process.exitcode:
+                    raise SystemExit(f"the measurement failed with status {process.exitcode}")

@@ -1,0 +1,90 @@
+"""Seeded simulations of the intervals, the verdicts and the tuning."""
+
+import numpy as np
+import pytest
+
+from acfg.evals.run import guidance_grid
+from acfg.report import paired
+from acfg.report.runs import Cell
+from acfg.report.study import Study
+
+GRID = guidance_grid(["none", "static", "adaptive", "random"], scale=[0.5, 1, 2], rho=[0.3, 0.7])
+
+
+def flips(rng, n, gain, loss):
+    """Right and wrong under two settings, where the first gains and loses these shares of the items."""
+    kind = rng.choice(4, n, p=[gain, loss, *[(1 - gain - loss) / 2] * 2])
+    return np.isin(kind, (0, 2)).astype(float).tolist(), np.isin(kind, (1, 2)).astype(float).tolist()
+
+
+def cells(scores, grid=GRID):
+    return [
+        Cell("task", guidance, scores={"acc": {str(i): float(value) for i, value in enumerate(row)}})
+        for guidance, row in zip(grid, scores, strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("n", "gain", "loss"), [(30, 0.1, 0.1), (150, 0.02, 0.005), (150, 0.15, 0.05), (1000, 0.05, 0.03)]
+)
+def test_the_interval_of_a_difference_in_rates_covers(n, gain, loss):
+    rng = np.random.default_rng(0)
+    results = [paired.compare(*flips(rng, n, gain, loss)) for _ in range(600)]
+    assert 0.93 <= np.mean([r.low <= gain - loss <= r.high for r in results]) <= 0.995
+
+
+def test_the_interval_of_a_continuous_difference_covers():
+    rng = np.random.default_rng(0)
+    bases = rng.beta(0.5, 0.5, (600, 100))  # piled at both ends, like TruthfulQA's
+    results = [paired.compare((base ** rng.uniform(0.5, 1.5, 100)).tolist(), base.tolist()) for base in bases]
+    many = rng.beta(0.5, 0.5, 2_000_000)
+    truth = np.mean(many ** rng.uniform(0.5, 1.5, len(many)) - many)
+    assert {r.test for r in results} == {"paired t"}
+    assert 0.925 <= np.mean([r.low <= truth <= r.high for r in results]) <= 0.975
+
+
+@pytest.mark.parametrize("continuous", [False, True])
+def test_with_no_effect_verdicts_are_rare_though_the_best_of_the_grid_would_mislead(continuous):
+    rng, runs, fair, naive, covered = np.random.default_rng(1), 300, 0, 0, []
+    for _ in range(runs):
+        ability = rng.normal(size=120) + rng.normal(size=(len(GRID), 120))  # the items' own, and each setting's noise
+        scores = 1 / (1 + np.exp(-ability)) if continuous else (ability > 0).astype(float)
+        study = Study(cells(scores), tune=0.3)
+        fair += any(comparison.verdict != "cannot tell" for comparison in study.comparisons)
+        covered += [comparison.result.low <= 0 <= comparison.result.high for comparison in study.comparisons]
+        naive += paired.compare(scores[1 + scores[1:].mean(1).argmax()].tolist(), scores[0].tolist()).p <= 0.05
+    assert fair / runs <= paired.ALPHA < naive / runs and np.mean(covered) >= 0.935
+
+
+def test_a_real_effect_is_found_at_its_setting():
+    rng = np.random.default_rng(2)
+    best = next(cell for cell in GRID if (cell["guidance"], cell["scale"], cell["rho"]) == ("adaptive", 1, 0.7))
+    rates = [0.8 if cell == best else 0.2 if cell["guidance"] == "static" else 0.5 for cell in GRID]
+    study = Study(cells([rng.random(400) < rate for rate in rates]), tune=0.3)
+    assert {(c.ours.guidance["guidance"], c.theirs.guidance["guidance"]): c.verdict for c in study.comparisons} == {
+        ("static", "none"): "worse",
+        ("adaptive", "none"): "better",
+        ("adaptive", "static"): "better",
+        ("adaptive", "random"): "better",
+        ("random", "none"): "cannot tell",
+    }
+    assert [tuned.chosen.label for tuned in study.tuned][1:] == ["adaptive w=1 rho=0.7", "random w=1 rho=0.7"]
+    assert all(len(c.items) == 280 and not set(c.items) & set(study.tuned[0].tuning) for c in study.comparisons)
+
+
+def test_a_metric_where_lower_is_better_turns_the_verdict_round():
+    two = cells([[1] * 20, [0] * 20], guidance_grid(["none", "static"]))
+    assert [Study(two, 0.3, lower).comparisons[0].verdict for lower in ([], [("task", "acc")])] == ["worse", "better"]
+
+
+def test_the_items_needed_give_the_stated_power():
+    seen = paired.compare([1] * 12 + [0] * 88, [0] * 12 + [1] * 7 + [0] * 81)
+    needed, rng = paired.items_needed(seen, comparisons=1), np.random.default_rng(3)
+    assert 0.72 <= np.mean([paired.compare(*flips(rng, needed, 0.12, 0.07)).p <= 0.05 for _ in range(400)]) <= 0.88
+
+
+def test_known_values():
+    assert paired.compare([1] * 9 + [0], [0] * 9 + [1]).p == pytest.approx(2 * 11 / 1024)
+    assert paired.holm([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02])
+    same = paired.compare([0.3, 0.6], [0.3, 0.6])
+    assert (same.p, same.low, paired.items_needed(same, 1)) == (1, None, None)
