@@ -45,7 +45,7 @@ def identity(puzzle: str) -> tuple[str, ...]:
 def training_pairs(name: str, count: int, data_dir: str | None) -> Iterator[tuple[str, str]]:
     """Zero-shot prompts with no instruction, and their answers."""
     test, puzzle = Planning(RECIPES[name].task, Options(data_dir=data_dir)), PUZZLES[name]
-    held_out = set(map(identity, test.puzzles.values()))
+    held_out = {identity(item.question) for item in test.items}
     ending, lead = puzzle.gap.rstrip(" "), puzzle.gap.rstrip("\n")
     for level in test.sizes:
         fresh = (pair for pair in puzzle.rules.generate(level, random.Random(0)) if identity(pair[0]) not in held_out)

@@ -134,3 +134,14 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.01)
     return value
+
+
+def cramped(model, monkeypatch, tokens):
+    trunk = model._backbone.trunk
+
+    def limited(passes):
+        if sum(len(work.ids) for work in passes) > tokens:
+            torch.empty(2**60, dtype=torch.uint8)  # the allocator's own error
+        return trunk(passes)
+
+    monkeypatch.setattr(model._backbone, "trunk", limited)

@@ -1,6 +1,5 @@
 """What large checkpoints need: fitting in memory, int8 and LoRA adapters."""
 
-import copy
 import shutil
 
 import pytest
@@ -11,7 +10,8 @@ from torch import nn
 import acfg
 from acfg.evals.identity import identify
 from acfg.models import memory
-from tests.support import GUIDANCES, asset, edit_json, random_ids, results_of
+from acfg.models.quantized import BLOCK, Int8Linear
+from tests.support import GUIDANCES, asset, cramped, edit_json, random_ids, results_of
 
 
 @pytest.mark.parametrize(("name", "size"), [("LLaDA-8B-Base", "16 GB"), ("Dream-v0-Base-7B", "15.2 GB")])
@@ -49,17 +49,6 @@ def test_a_control_groups_limit_counts(tmp_path):
     assert memory.free_bytes(torch.device("cpu")) > 10**6
 
 
-def cramped(model, monkeypatch, tokens):
-    trunk = model._backbone.trunk
-
-    def limited(passes):
-        if sum(len(work.ids) for work in passes) > tokens:
-            torch.empty(2**60, dtype=torch.uint8)  # the allocator's own error
-        return trunk(passes)
-
-    monkeypatch.setattr(model._backbone, "trunk", limited)
-
-
 @pytest.mark.parametrize("settings", [{}, {"temperature": 1.0}, {"cache": "dual", "block": 3}])
 def test_a_batch_that_runs_out_of_memory_shrinks(tiny, monkeypatch, caplog, settings):
     prompts, pairs = [random_ids(4 + 2 * i, i) for i in range(9)], [(random_ids(9, i), random_ids(4)) for i in range(3)]
@@ -75,7 +64,7 @@ def test_a_batch_that_runs_out_of_memory_shrinks(tiny, monkeypatch, caplog, sett
 @pytest.mark.parametrize("family", ["llada", "dream", "a2d-qwen3"])
 def test_int8_is_the_network_with_rounded_weights(family, tmp_path, monkeypatch):
     folder = shutil.copytree(asset(f"checkpoints/{family}"), tmp_path / family)
-    monkeypatch.setitem(acfg.models.quantized.BLOCK, "cpu", 1000)
+    monkeypatch.setitem(BLOCK, "cpu", 1000)
     quantized, exact = (acfg.load(folder, device="cpu", quantize=kind) for kind in ("int8", None))
     for path in folder.glob("model*.safetensors"):
         weights = {name: weight.float() for name, weight in load_file(path).items()}
@@ -88,6 +77,16 @@ def test_int8_is_the_network_with_rounded_weights(family, tmp_path, monkeypatch)
     error = (quantized.logits(ids) - exact.logits(ids)).abs().max()
     assert (quantized.logits(ids) - acfg.load(folder, device="cpu").logits(ids)).abs().max() < error / 20
     assert all(acfg.generate(quantized, [ids], g, length=4, cache="weak")[0].passes for g in GUIDANCES)
+
+
+def test_int8_does_not_overflow_float16():
+    x = torch.full((1, 1), 600.0).half()
+    assert float(Int8Linear(torch.full((1, 1), 0.05).half())(x)) == pytest.approx(30, rel=0.01)
+
+
+def test_code_that_is_never_run_does_not_change_a_models_identity(tiny, copy):
+    (copy / "modeling_llada.py").write_text("")
+    assert identify(acfg.load(copy, device="cpu"))["fingerprint"] == identify(tiny)["fingerprint"]
 
 
 def test_int8_results_are_not_reused_as_exact_ones(cli, tiny_folder, tmp_path):
@@ -126,7 +125,7 @@ def peft_adapter(base, tmp_path, **config):
         weight.data += 0.1 * torch.randn_like(weight)
     adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
     merged = shutil.copytree(base, tmp_path / "merged", ignore=shutil.ignore_patterns("model*.safetensors*"))
-    save_file(copy.deepcopy(adapted).merge_and_unload().state_dict(), merged / "model.safetensors")
+    save_file(adapted.merge_and_unload().state_dict(), merged / "model.safetensors")
     return tmp_path / "adapter", merged
 
 

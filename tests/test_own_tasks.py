@@ -46,7 +46,7 @@ def test_every_way_of_writing_a_quiz_gives_the_same_items(tmp_path):
     write_sheet(tmp_path / "indices.csv", [row | {"answer": i} for row, i in zip(QUIZ, (0, 2), strict=True)])
     lettered = [
         {"id": row["id"], "question": row["question"], "answer": letter}
-        | dict(zip("ABC", [*row["choices"], ""], strict=False))
+        | dict(zip(["Option A", "option_b", "OptionC"], [*row["choices"], ""], strict=False))
         for row, letter in zip(QUIZ, "aC", strict=True)
     ]
     write_sheet(tmp_path / "letters.tsv", lettered, "\t", "utf-8-sig")
@@ -59,10 +59,11 @@ def test_every_way_of_writing_a_quiz_gives_the_same_items(tmp_path):
     [
         (
             [{"question": "q", "choices": ["1", "2"], "answer": 1}],
-            "line 1: the answer '1' could be a choice's index or its",
+            "line 1: the answer '1' could be a choice's index from 0 or its",
         ),
         ([QUIZ[0], QUIZ[1] | {"answer": 3}], "line 2: the answer '3' must be"),
         ([QUIZ[0], {"question": "q", "answer": "a"}], "line 2: either every row has choices"),
+        ([QUIZ[1] | {"answer": 1}] * 10, "line 1 and on: no answer is 0"),
         ([QUIZ[0] | {"choices": "a, b"}], "line 1: choices must be JSON"),
         ([QUIZ[0] | {"choices": ["a", ""]}], "line 1: the choice must be text"),
         ([{"text": "q", "answer": "a"}], "line 1: a row needs either a prompt or a question"),
@@ -83,7 +84,15 @@ def sums(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("text", "scores"),
-    [(" 2", [1, 1]), ("\n TWO.\nMore", [1, 1]), ("It is 2.", [0, 1]), ("12, -2, 2.5 or 0.2", [0, 0]), ("", [0, 0])],
+    [
+        (" 2", [1, 1]),
+        ("\n TWO.\nMore", [1, 1]),
+        ("It is 2.", [0, 1]),
+        ("2.0", [1, 1]),
+        ("答案是\uff12。", [0, 1]),
+        ("12, -2, 2.5 or 0.2", [0, 0]),
+        ("", [0, 0]),
+    ],
 )
 def test_prompts_with_answers(sums, text, scores):
     assert sums.items[0].requests[0].prompt == "1+0 = 1\n\n1+1 ="
@@ -93,7 +102,7 @@ def test_prompts_with_answers(sums, text, scores):
 @given(st.text())
 def test_any_output_can_be_graded(sums, text):
     exact, contains = (score.value for score in sums.grade([[{"text": text}]])[0])
-    assert contains <= ("2" in text or "two" in text.casefold()) and exact in (0, 1)
+    assert {exact, contains} <= {0, 1} and (not contains or not text.isascii() or "2" in text or "two" in text.lower())
 
 
 def test_a_folder_of_harness_task_files(cli, tiny_folder, tmp_path):

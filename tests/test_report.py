@@ -139,7 +139,31 @@ def test_the_papers_figures_appear_only_for_its_model_and_protocol(cli, evaluate
         ("settings", {"chat": True}),
     ]:
         assert paper_figure(results | {part: results[part] | change}, row) is None
-    assert paper_figure(results | {"tasks": [results["tasks"][0] | {"shots": 2}]}, row) is None
+    for change in ({"shots": 2}, {"kind": "own"}):
+        assert paper_figure(results | {"tasks": [results["tasks"][0] | change]}, row) is None
+
+
+def test_only_the_same_questions_are_paired(cli, evaluate, tmp_path):
+    first, _ = evaluate("first", "--guidance", "none,static", "--limit", 12)
+    second, _ = evaluate("second", "--guidance", "none,adaptive")
+    output = cli("report", first, second)[1]
+    assert re.search(r"rho=0.7 +static w=0.5 +12 ", output) and re.search(r"rho=0.7 +none +30 ", output)
+    assert "18 items that only one of" in output and "(second)" not in output
+
+    path = tmp_path / f"{TASK}.jsonl"
+    path.write_text(path.read_text().replace(' 1"', ' one"'))
+    third, _ = evaluate("third", "--scale", 2)
+    assert cli("report", second, third)[0] == 0
+    assert int(read_csv(second / "report-comparisons.csv")[0]["n"]) in (20, 21)  # those not tuned on, less the edited
+    path.write_text(path.read_text().replace("window", "door"))
+    assert "have no items in common" in cli("report", second, evaluate("fourth")[0])[1]
+
+
+def test_a_setting_picked_from_an_earlier_grid_is_marked_and_the_old_report_moves(cli, evaluate):
+    run, _ = evaluate("run", "--limit", 4, "--scale", "1,2,3")
+    cli("report", run)
+    assert "2 other settings ran in this folder" in evaluate("run", "--limit", 4, "--scale", 2)[1]
+    assert not list(run.glob("report*")) and list(run.glob("earlier/*/report.tex"))
 
 
 def test_what_is_no_run_is_refused(cli, evaluate, tmp_path):
@@ -178,7 +202,7 @@ def test_a_traces_first_step_is_algorithm_1(tiny):
 
 
 def test_the_trace_page(cli, tiny, tiny_folder, tmp_path, browser):
-    write_rows(tmp_path / "prompts.jsonl", [{"prompt": HOSTILE}, {"prompt": "Second"}])
+    write_rows(tmp_path / "prompts.jsonl", [{"prompt": HOSTILE}, {"prompt": "Café 北京 😀"}])
     flags = ["--model", tiny_folder, "--device", "cpu", "--length", 6, "--scale", 4, "--json"]
     status, output, _ = cli("generate", "--input", tmp_path / "prompts.jsonl", "--trace", tmp_path / "t.html", *flags)
     assert status == 0 and "trace" not in json.loads(output.split("\n")[0])
@@ -196,6 +220,6 @@ def test_the_trace_page(cli, tiny, tiny_folder, tmp_path, browser):
         colours = "id => new Set(new Uint32Array(document.getElementById(id).getContext('2d').getImageData(90, 14, 950, 430).data.buffer)).size"  # noqa: E501
         assert min(page.evaluate(colours, "heat"), page.evaluate(colours, "lines")) > 10
         page.select_option("#which", "1")
-        assert page.text_content("#tokens").startswith("Second")
+        assert page.text_content("#tokens").startswith("Café 北京 😀")
     status, _, errors = cli("generate", "Hi", "--trace", tmp_path / "missing/t.html", "--model", "./not-loaded")
     assert status == 2 and "cannot be written" in errors

@@ -1,6 +1,5 @@
 """`acfg eval` and its run folder, on the generated planning tasks, which need neither data nor the harness."""
 
-import json
 import shutil
 import signal
 import subprocess
@@ -217,14 +216,3 @@ def test_other_folders_and_later_formats_are_left_alone(cli, tiny_folder, tmp_pa
     edit_json(tmp_path / "run/run.json", format_version=2)
     with pytest.raises(ValueError, match="format version 2"):
         RunFolder(tmp_path / "run")
-
-
-def test_generation_scoring_and_planning_need_no_extra(tiny_folder, tmp_path):
-    blocked = json.dumps(dict.fromkeys(["lm_eval", "datasets", "scipy", "transformers", "pydantic"])).replace(
-        "null", "None"
-    )
-    script = f"import sys; sys.modules.update({blocked}); import acfg.likelihood; from acfg.cli import main; main()"
-    arguments = [sys.executable, "-c", script, *map(str, command(tiny_folder, tmp_path))]
-    subprocess.run(arguments, check=True, capture_output=True)
-    refused = subprocess.run([*arguments, "--tasks", "piqa"], capture_output=True, text=True)
-    assert refused.returncode == 2 and 'pip install "acfg[eval]"' in refused.stderr

@@ -1,5 +1,6 @@
 """`acfg serve`, as a real process on loopback, through the stock client."""
 
+import asyncio
 import json
 import re
 import signal
@@ -16,10 +17,13 @@ import torch
 
 import acfg
 from acfg.prompts import make_canvas
+from acfg.sampler import Sampler
 from acfg.sequence import Denoising
+from acfg.server.config import Config
 from acfg.server.engine import Engine, Job
+from acfg.server.guard import Guard
 from acfg.settings import Settings
-from tests.support import random_ids, reciting, running, scripted, wait_for
+from tests.support import cramped, random_ids, reciting, running, scripted, wait_for
 
 KEY, QUESTION = "a secret", [{"role": "user", "content": "Héllo"}]
 LONG = {"messages": QUESTION, "max_tokens": 1000, "block": 50, "cache": "dual", "stop_at_eos": False}
@@ -169,6 +173,8 @@ def test_dropped_clients_free_their_work_and_a_full_queue_says_so(server):
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": 4, "length": 5}, "length"),
         ({"n": 25}, "n"),
+        ({"scale": 1e39}, "scale"),
+        ({"steps": 2, "threshold": 0.5}, "steps"),
         ({"stop": ["x" * 257]}, "stop"),
         ({"stream_options": {"include_usage": True}}, "stream_options"),
         ({"messages": []}, "messages"),
@@ -244,3 +250,26 @@ def test_one_failing_request_harms_no_other_and_an_idle_engine_holds_no_cache(ti
         engine, (queue,) = submit(stack, tiny, ["Go"], length=1, cache="dual")
         assert queue.get(timeout=30).result
         wait_for(lambda: not engine.sampler.pool.layers and not engine.owners, seconds=30)
+
+
+def test_a_request_too_large_for_memory_leaves_the_batch_as_it_was(tiny, monkeypatch):
+    prompts = [random_ids(90), random_ids(3), random_ids(4)]
+    expected = acfg.generate(tiny, prompts[1:], length=1, cache="dual")
+    cramped(tiny, monkeypatch, tokens=60)
+    sizes, admit = [], Sampler._admit
+    monkeypatch.setattr(Sampler, "_admit", lambda self: (admit(self), sizes.append(len(self.running))))
+    with ExitStack() as stack:
+        _, (large, *small) = submit(stack, tiny, prompts, length=1, cache="dual")
+        assert isinstance(large.get(timeout=30), MemoryError)
+        assert [queue.get(timeout=30).result for queue in small] == expected and sizes == [3, 1, 2]
+
+
+def test_a_stalled_upload_is_given_up(monkeypatch):
+    async def send(message):
+        sent.append(message)
+
+    monkeypatch.setattr("acfg.server.guard.BODY_SECONDS", 0.01)
+    scope, sent = {"type": "http", "method": "POST", "headers": [(b"content-type", b"application/json")]}, []
+    with ThreadPoolExecutor(1) as thread:  # the browser's driver may hold this thread's event loop
+        thread.submit(asyncio.run, Guard(None, Config())(scope, lambda: asyncio.sleep(60), send)).result()
+    assert sent[0]["status"] == 408

@@ -19,7 +19,7 @@ def flips(rng, n, gain, loss):
 
 def cells(scores, grid=GRID):
     return [
-        Cell("task", guidance, scores={"acc": {str(i): float(value) for i, value in enumerate(row)}})
+        Cell("task", guidance, None, {}, scores={"acc": {str(i): float(value) for i, value in enumerate(row)}})
         for guidance, row in zip(grid, scores, strict=True)
     ]
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from acfg import seeds
 from acfg.checks import check_choice, check_number
 from acfg.models.backbone import upload
-from acfg.settings import GUIDANCES, MEASURES, RHO, SCALE, SCOPES
+from acfg.settings import GUIDANCES, MAX_SCALE, MEASURES, RHO, SCALE, SCOPES
 
 
 @dataclass(frozen=True)
@@ -150,14 +150,14 @@ def check_guidance(guidance: object) -> None:
         return
     if not isinstance(guidance, Guidance):
         raise ValueError(f"guidance must be None or a Guidance such as acfg.Adaptive(), not {guidance!r}")
-    check_number("scale", guidance.scale)
+    check_number("scale", guidance.scale, high=MAX_SCALE)
     check_choice("scope", guidance.scope, SCOPES)
     if guidance.measure is not None or isinstance(guidance, Adaptive):
         check_choice("measure", guidance.measure, MEASURES)
     if isinstance(guidance, Adaptive | RandomRemask):
         check_number("rho", guidance.rho, high=1)
     if guidance.final_scale is not None:
-        check_number("final_scale", guidance.final_scale)
+        check_number("final_scale", guidance.final_scale, high=MAX_SCALE)
     if (interval := guidance.interval) is not None:
         if not isinstance(interval, tuple | list) or len(interval) != 2:
             raise ValueError(f"interval must be two numbers, a start and an end, not {interval!r:.80}")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from acfg import seeds
 from acfg.checks import as_list, check_integer, is_ids
 from acfg.models import Model
-from acfg.prompts import given_ids, is_messages
+from acfg.prompts import check_size, given_ids, is_messages
 from acfg.settings import ROLLING_WINDOW
 
 
@@ -31,6 +31,8 @@ def encode_pair(model: Model, context: Any, answer: Any, chat: bool = False) -> 
         raise ValueError(f"an answer is text or a list of ids, not {answer!r:.80}")
     if not answer:
         raise ValueError("the answer is empty, so there is nothing to score")
+    check_size(context)
+    check_size(answer)
     if chat and isinstance(context, str):
         context = [{"role": "user", "content": context}]
 

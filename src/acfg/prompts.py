@@ -7,7 +7,7 @@ from typing import Any
 
 from acfg.checks import as_list, check_integer, is_ids
 from acfg.models import Model
-from acfg.settings import Settings
+from acfg.settings import MAX_PROMPT, Settings
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
@@ -51,8 +51,16 @@ def is_messages(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(message, Mapping) for message in value)
 
 
+def check_size(prompt: Any) -> None:
+    """Before tokenizing, which would take minutes and gigabytes on a text that no model could read."""
+    texts = [message.get("content") for message in prompt] if is_messages(prompt) else [prompt]
+    if (size := sum(len(text) for text in texts if isinstance(text, str))) > MAX_PROMPT:
+        raise ValueError(f"the input is too long: {size:,} characters exceed acfg's limit of {MAX_PROMPT:,}")
+
+
 def make_canvas(model: Model, prompt: Prompt, settings: Settings) -> Canvas:
     prompt, tokenizer = as_list(prompt), model.tokenizer
+    check_size(prompt)
     if settings.infill:
         return _infill_canvas(model, prompt)
     length = settings.length or model.default_length

@@ -112,7 +112,10 @@ def joined() -> Iterator[Ranks]:
     try:
         dist.init_process_group(backend, timeout=timeout)
     except RuntimeError as error:
-        raise ValueError(f"the ranks could not reach each other: {' '.join(str(error).split()):.300}") from None
+        cause = " ".join(str(error).split())[:300]
+        raise ValueError(
+            f"the ranks could not reach each other (GLOO_SOCKET_IFNAME picks the network): {cause}"
+        ) from None
     ranks = _Connected()
     (trader := Thread(target=ranks.trade, daemon=True)).start()
     yield ranks  # after an error the process just ends, and that is how the others learn of it

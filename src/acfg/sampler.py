@@ -17,13 +17,15 @@ from acfg.sequence import Denoising
 from acfg.settings import BATCH_TOKENS, CPU_BATCH_SIZE, GPU_BATCH_SIZE, check_batch
 
 Tag = TypeVar("Tag")
+CALM_STEPS = 256  # a batch that memory forced down grows by one after this many steps
 
 
 class Sampler:
     def __init__(self, model: Model, batch_size: int | None = None, batch_tokens: int = BATCH_TOKENS) -> None:
         check_batch(batch_size, batch_tokens)
         self.model, self.batch_tokens = model, batch_tokens
-        self.batch_size = batch_size or (CPU_BATCH_SIZE if model.device.type == "cpu" else GPU_BATCH_SIZE)
+        self.full_size = batch_size or (CPU_BATCH_SIZE if model.device.type == "cpu" else GPU_BATCH_SIZE)
+        self.batch_size, self.calm_steps = self.full_size, 0
         self.waiting: deque[Denoising] = deque()  # append a sequence here, and it joins when there is room
         self.running: list[Denoising] = []
         self.pool = Pool()
@@ -46,16 +48,22 @@ class Sampler:
 
     def step(self) -> list[Denoising]:
         """Let sequences join, advance all by one step, and return them. Those with a result or an error leave."""
+        self.calm_steps += 1
+        if self.calm_steps % CALM_STEPS == 0:
+            self.batch_size = min(self.batch_size + 1, self.full_size)
         while True:
             self._admit()
             with recovering(self.model.device, len(self.running)) as attempt:
                 return self._advance(list(self.running))
             if attempt.failed:
-                self.batch_size = len(self.running) // 2
-                for sequence in reversed(list(self.running)):  # they keep their tokens, and rebuild their caches
-                    self.leave(sequence)
-                    self.waiting.appendleft(sequence)
-                self.pool = Pool()
+                self.restart(len(self.running) // 2)
+
+    def restart(self, batch_size: int) -> None:
+        """Free the caches' memory. Running sequences keep their tokens, and rebuild their caches as they rejoin."""
+        for sequence in reversed(list(self.running)):
+            self.leave(sequence)
+            self.waiting.appendleft(sequence)
+        self.batch_size, self.calm_steps, self.pool = batch_size, 0, Pool()
 
     def leave(self, sequence: Denoising) -> None:
         if sequence in self.running:
@@ -91,7 +99,9 @@ class Sampler:
             tracing.observe(model, *each) if each[0].trace else None
             for each in zip(batch, queries, predictions, strict=True)
         ]
-        per_pass = (time.perf_counter() - started) / sum(prediction.passes for prediction in predictions)
+        # Predictions that share a pass hold the same rows.
+        ran = {rows.data_ptr() for p in predictions for rows in (p.cond, p.uncond) if rows is not None}
+        per_pass = (time.perf_counter() - started) / len(ran)
 
         # Nothing from here on runs on the device, so a step that ran out of memory has changed no sequence.
         for sequence, prediction, candidates, seen in zip(batch, predictions, proposed, unguided, strict=True):

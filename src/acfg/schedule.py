@@ -15,11 +15,12 @@ class Block:
 def plan_blocks(holes: list[int], settings: Settings) -> list[Block]:
     size = settings.block or len(holes)
     groups = [holes[start : start + size] for start in range(0, len(holes), size)]
-    shares = _share([len(group) for group in groups], settings.steps or len(holes))
+    steps = settings.steps or len(holes)
+    shares = _share([len(group) for group in groups], steps if settings.schedule == "dream" else min(steps, len(holes)))
     counts = _dream_counts if settings.schedule == "dream" else _even_counts
     return [
-        Block(group, [count for count in counts(len(group), steps) if count])
-        for group, steps in zip(groups, shares, strict=True)
+        Block(group, [count for count in counts(len(group), share) if count])
+        for group, share in zip(groups, shares, strict=True)
     ]
 
 

@@ -126,7 +126,9 @@ class Scorer:
         given = torch.ones(len(ids), dtype=torch.bool)
         given[len(context) : len(context) + len(answer)] = False
         targets = len(context) + torch.tensor(noisy.hidden)
-        return Query(torch.tensor(ids), given, targets, self.guidances, seeds.derive(self.seed, ids), noisy.progress)
+        # Not from the answer's tokens: rivals then meet the same random re-masking, as they meet the same draws.
+        seed = seeds.derive(self.seed, context, noisy.hidden)
+        return Query(torch.tensor(ids), given, targets, self.guidances, seed, noisy.progress)
 
     @torch.inference_mode()
     def _score(self, batch: list[_Input]) -> None:

@@ -43,7 +43,7 @@ class Denoising:
         self.steps = self.steps_in_block = self.passes = 0
         self.revealed: list[int] = []  # by the last step
         self.text = ""  # the part that is final
-        self.seconds = 0.0  # its share of its steps' time
+        self.seconds = 0.0  # its passes, each at the mean time of a pass in its step
         self.trace = Trace._begin(self.tokenizer, canvas.ids, canvas.answer, guidance) if settings.trace else None
         self.result: Generation | None = None
         self.error: Exception | None = None  # what ended it instead

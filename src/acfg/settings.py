@@ -18,8 +18,10 @@ ENCODER_LENGTH = 24  # encoders never saw long runs of masks in training, and ra
 BATCH_TOKENS = 16384
 CPU_BATCH_SIZE = 8
 GPU_BATCH_SIZE = 32
+MAX_PROMPT = 1_000_000  # characters
 MAX_STEPS = 100_000
 MAX_TEMPERATURE = 1000
+MAX_SCALE = 1000
 TUNE = 0.3  # the share of the items that choose a setting from a grid
 
 GUIDANCES = ("none", "static", "adaptive", "random")

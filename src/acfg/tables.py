@@ -4,13 +4,15 @@ import codecs
 import csv
 import io
 import json
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-MAX_BYTES = 2**30
+MAX_BYTES = 2**28
+MAX_LINES = 2_000_000
+MAX_LINE = 2**24  # characters
+MAX_DEPTH = 64
 TABLE_ENDINGS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 # UTF-32's marks begin with UTF-16's, so they come first.
 BYTE_ORDER_MARKS = {
@@ -32,6 +34,9 @@ def read_rows(path: Path, required: Sequence[str]) -> list[Row]:
     A line of plain text, or a JSON value that is not an object, is the value of the first required field.
     """
     text, kind = read_text(path), path.suffix.lower()
+    for number, line in _lines(text) if kind != ".json" else ():
+        if len(line) > MAX_LINE:
+            raise ValueError(f"{path}, line {number} is longer than {MAX_LINE:,} characters")
     if kind in (".csv", ".tsv"):
         found = _csv_rows(path, text, required)
     elif kind == ".json":
@@ -54,7 +59,7 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise ValueError(f"{path} cannot be read: {error.strerror}") from None
     if len(data) > MAX_BYTES:
-        raise ValueError(f"{path} is larger than {MAX_BYTES // 2**30} GiB: split it")
+        raise ValueError(f"{path} is larger than {MAX_BYTES // 2**20} MiB: split it")
     encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8-sig")
     try:
         text = data.decode(encoding)
@@ -63,7 +68,10 @@ def read_text(path: Path) -> str:
         raise ValueError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8") from None
     if "\0" in text:
         raise ValueError(f"{path} holds zero bytes, so it is not UTF-8 text; save the file as UTF-8")
-    return re.sub("\r\n?", "\n", text)
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if text.count("\n") > MAX_LINES:
+        raise ValueError(f"{path} has more than {MAX_LINES:,} lines: split it")
+    return text
 
 
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
@@ -115,12 +123,20 @@ def _is_json_lines(text: str) -> bool:
 
 def _parse(path: Path, text: str, first_line: int = 1) -> Any:
     try:
-        return json.loads(text)
+        content = json.loads(text)
+        level = [content]
+        for _ in range(MAX_DEPTH):
+            holders = (
+                each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
+            )
+            if not (level := [value for holder in holders for value in holder if isinstance(value, dict | list)]):
+                return content
+        raise RecursionError
     except json.JSONDecodeError as error:
         raise ValueError(f"{path}, line {first_line + error.lineno - 1}: this is not JSON ({error.msg})") from None
     except (RecursionError, ValueError):
         raise ValueError(
-            f"{path}, line {first_line}: this JSON is nested too deeply, or has too long a number"
+            f"{path}, line {first_line}: this JSON is nested too deeply (over {MAX_DEPTH}), or has too long a number"
         ) from None
 
 

@@ -44,7 +44,7 @@ class Trace:
     mask_id: int
     guidance: str
     steps: list[TraceStep] = field(default_factory=list)
-    pieces: dict[int, str] = field(default_factory=dict)  # the text of each id that occurs
+    pieces: dict[int, str] = field(default_factory=dict)  # the text of each id; part of a character is like \xe5
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a self-contained HTML page that steps through it."""
@@ -57,11 +57,7 @@ class Trace:
         return trace
 
     def _spell(self, tokenizer: Tokenizer, ids: Iterable[int]) -> None:
-        # Some decoders drop a text's leading space, so each token is decoded after another.
-        lead = tokenizer.encode("a")
-        skip = len(tokenizer.decode(lead))
-        for token in set(ids) - self.pieces.keys():
-            self.pieces[token] = tokenizer.decode([*lead, token], skip_special=False)[skip:]
+        self.pieces.update({token: tokenizer._piece(token) for token in set(ids) - self.pieces.keys()})
 
 
 def save_page(traces: Sequence[Trace], path: Path) -> None:

@@ -50,7 +50,7 @@ def main() -> None:
 
         if not is_out_of_memory(error):
             raise
-        _fail("out of memory, even for one sequence: shorten it, or shrink the weights with --quantize int8")
+        _fail("out of memory for the weights and one sequence: try a shorter one, --quantize int8 or a larger device")
 
 
 def _fail(cause: str) -> NoReturn:

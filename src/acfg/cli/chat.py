@@ -67,8 +67,9 @@ class Conversation:
         command, _, rest = line.strip().partition(" ")
         if command.startswith("//") or (command and not command.startswith("/")):
             asked = [*self.turns, {"role": "user", "content": line.replace("//", "/", command.startswith("//"))}]
-            text, _ = self._answer(asked, self.guidance)
-            self.turns = [*asked, {"role": "assistant", "content": text}]
+            text, is_whole = self._answer(asked, self.guidance)
+            if text or is_whole:
+                self.turns = [*asked, {"role": "assistant", "content": text}]
         elif command == "/guidance":
             self._change_guidance(*rest.split())
         elif command == "/compare":
@@ -84,6 +85,8 @@ class Conversation:
 
     def _answer(self, turns: list[dict[str, str]], guidance: "Guidance | None") -> tuple[str, bool]:
         """The text, and whether it is whole. Of one that Ctrl-C stopped, the part that was final."""
+        from acfg.models.memory import is_out_of_memory
+
         try:
             steps = acfg.stream(self.model, [self.opening + turns], guidance, **self.options)
         except ValueError as error:
@@ -95,6 +98,10 @@ class Conversation:
         except KeyboardInterrupt:
             note("(stopped)")
             return view.text, False
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise ValueError("out of memory (/clear forgets the conversation)") from None
         return view.text, True
 
     def _change_guidance(self, name: str | None = None, *values: str) -> None:

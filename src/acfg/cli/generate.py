@@ -36,7 +36,7 @@ def generate(
     chat: Annotated[
         bool | None, Option("--chat/--no-chat", help="Apply the chat template.  [default: if it is a chat model]")
     ] = None,
-    n: Annotated[int, Option("--n", "-n", help="Samples for each prompt.")] = 1,
+    n: Annotated[int, Option("--n", "-n", help="Samples for each prompt. Under torchrun, write -n.")] = 1,
     stop_at_eos: Annotated[bool, Option(help="End the answer at its first end token.")] = True,
     **flags: Any,
 ) -> None:

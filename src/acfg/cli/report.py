@@ -29,6 +29,8 @@ def report(
             print_table(table)
     else:
         print(visible(made.text(format).replace("\r\n", "\n")), end="")
+    if not made.study.comparisons:
+        note("There is nothing to compare: run with --guidance none,adaptive, or report several runs together.")
     note(f"Written in {folder}: {', '.join(made.write(folder))}")
 
 

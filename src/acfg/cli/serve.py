@@ -48,7 +48,6 @@ def serve(
         # After draining, uvicorn raises the signal again for the handler that it found. This one makes that exit 0.
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none"))
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-        listener.listen()
         shown = f"[{address}]" if ":" in address else address
         note(f"Serving {name or engine.model.name} at http://{shown}:{port}/v1")
         server.run([listener])
@@ -61,6 +60,7 @@ def _bind(host: str, port: int) -> socket.socket:
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
+        listener.listen()
     except OSError as error:
         raise ValueError(f"cannot listen on {host}:{port}: {error.strerror}") from None
     return listener

@@ -77,6 +77,7 @@ class Item:
     id: str
     requests: list[Request]
     target: Any
+    question: str  # without shots or instruction: what makes it the same item in another run
     level: int | None = None
     fields: dict[str, Any] = field(default_factory=dict)  # what else its row in a user's file holds
 
@@ -94,6 +95,7 @@ class Task(ABC):
     items: list[Item]
     shots: int
     source: str  # where the data came from
+    remark: str = ""  # how it was read, where the user should check that
     sizes: dict[int | None, int]  # for each level, how many items the whole benchmark has
 
     @abstractmethod
@@ -111,6 +113,7 @@ class Task(ABC):
         requests = [request for item in self.items for request in item.requests]
         settings = {digest(request.settings): request.settings for request in requests}
         return {
+            "kind": type(self).__name__.lower(),
             "items": len(self.items),
             "shots": self.shots,
             "source": self.source,

@@ -1,5 +1,7 @@
 """Whether a network's weights fit on a device, found out before any of them is fetched or read."""
 
+import os
+
 import torch
 
 from acfg.models import memory
@@ -25,8 +27,11 @@ def fitting_dtype(
     free = memory.free_bytes(device)
     if free is None:
         return dtype
+    if device.type == "cpu":
+        free //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun's ranks on this machine all load at once
     if is_auto and dtype == torch.float32 and weight_bytes(network, dtype, quantize) > CPU_SHARE * free:
         dtype = torch.bfloat16
+        memory.log.warning("float32 would not fit in the %s that is free: using bfloat16", _gigabytes(free))
     if (needed := weight_bytes(network, dtype, quantize)) <= free:
         return dtype
 

@@ -20,7 +20,7 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.weight.is_mkldnn:
             return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
-        if x.dtype == torch.bfloat16 and x.is_cpu and not HAS_FAST_BFLOAT16:
+        if is_emulated(x):
             return self._in_float32(x.float()).bfloat16()
         return F.linear(x, self.weight, self.bias)
 
@@ -29,6 +29,10 @@ class Linear(nn.Module):
         blocks = self.weight.split(max(1, WIDENED_AT_ONCE // self.weight.shape[1]))
         y = torch.cat([F.linear(x, block.float()) for block in blocks], dim=-1)
         return y if self.bias is None else y.add_(self.bias)
+
+
+def is_emulated(x: Tensor) -> bool:
+    return x.dtype == torch.bfloat16 and x.is_cpu and not HAS_FAST_BFLOAT16
 
 
 def packed(weight: Tensor) -> Tensor:

@@ -54,6 +54,8 @@ def load(
     if quantize is not None:
         check_quantize(quantize, network.arch)
     lora = None if adapter is None else Lora(os.fspath(adapter))
+    if lora:
+        lora.warn_of_mismatches(name)
     chosen = fitting_dtype(name, network, device, chosen, dtype == "auto", quantize)
     if compile and network.arch.experts and chosen != torch.bfloat16:
         raise ValueError("compile needs bfloat16 for a mixture of experts, as torch's grouped product does")

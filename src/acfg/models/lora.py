@@ -4,11 +4,13 @@ import math
 import re
 from collections.abc import Collection
 from contextlib import ExitStack
+from pathlib import Path
 
 from torch import Tensor
 
 from acfg.checks import check_number
 from acfg.models import files
+from acfg.models.memory import log
 from acfg.tables import read_json
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -53,6 +55,16 @@ class Lora:
             raise ValueError(f"{self.folder / CONFIG} sets {refused[0]}, which acfg does not implement")
         if not (self.folder / WEIGHTS).exists():
             raise ValueError(f"{self.folder} has no {WEIGHTS} (pickled weights are never loaded)")
+
+    def warn_of_mismatches(self, model: str) -> None:
+        # Base and Instruct have the same shapes, so nothing else would show it.
+        base = str(self.config.get("base_model_name_or_path") or model)
+        if Path(base).name.lower() != Path(model).name.lower():
+            log.warning("the adapter was trained on %r, and is merged into %r", base, model)
+        if any(self.folder.glob("tokenizer*")) or any(self.folder.glob("chat_template*")):
+            log.warning(
+                "the adapter's folder holds tokenizer files, but the model's own tokenizer and template are used"
+            )
 
     def open(self, stack: ExitStack, stored: Collection[str]) -> None:
         """Assign each of its tensors to one of the checkpoint's. None may be left over."""

@@ -46,7 +46,7 @@ def _numbers(path: Path) -> dict[str, int]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    said = isinstance(error, RuntimeError) and re.search("out of memory|can't allocate memory", str(error))
+    said = isinstance(error, RuntimeError) and re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error))
     return bool(said) or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 

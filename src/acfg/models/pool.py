@@ -39,8 +39,8 @@ class Pool:
         """Each layer's tensor, grown to hold every slot taken so far."""
         if not self.layers:
             self.layers = [like.new_empty(2, 0, heads, head_size) for _ in range(layers)]
-        if self.layers[0].shape[1] < self.slots[-1].stop:
-            for i in range(layers):  # one at a time, so that the pool is never held twice
+        for i in range(layers):  # one at a time, so that the pool is never held twice
+            if self.layers[i].shape[1] < self.slots[-1].stop:
                 grown = like.new_zeros(2, bucket(self.slots[-1].stop), heads, head_size)
                 grown[:, : self.layers[i].shape[1]] = self.layers[i]
                 self.layers[i] = grown

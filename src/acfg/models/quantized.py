@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from acfg.checks import check_choice, missing_extra
 from acfg.models.architecture import Architecture
+from acfg.models.linear import is_emulated
 from acfg.settings import QUANTIZATIONS
 
 # torchao widens a whole weight for each product, so weights are kept in blocks of at most this many elements. On a
@@ -36,6 +37,8 @@ class Int8Linear(nn.Module):
             self.blocks.append(block)
 
     def forward(self, x: Tensor) -> Tensor:
-        parts = [block(x) for block in self.blocks]
+        # torchao scales after the product, whose sums of whole numbers would overflow float16.
+        wide = x.float() if x.dtype == torch.float16 or is_emulated(x) else x
+        parts = [block(wide).to(x.dtype) for block in self.blocks]
         y = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
         return y if self.bias is None else y.add_(self.bias)

@@ -13,6 +13,11 @@ from acfg.models.chat import Messages
 ESCAPE = "\ufdd0"
 PROBE = "acfg-probe"
 MARKER = re.compile(r"<\|[^<>|\s]+\|>|<\[[^<>\s]+\]>")
+# How byte-level vocabularies write bytes: a printable one as itself, and the others from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+BYTE_LETTERS = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
 
 
 class Tokenizer:
@@ -55,7 +60,8 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """The ids of `text` alone, with nothing added and no special token among them."""
         try:
-            encoding = self._backend.encode(text, add_special_tokens=False)
+            # Unlike `encode`, this lets a server's other threads run meanwhile.
+            (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
         except TypeError:
             raise ValueError(f"this is not valid Unicode text: {text!r:.80}") from None
         if self._control_ids.isdisjoint(encoding.ids):
@@ -69,6 +75,20 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], skip_special: bool = True) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=skip_special)
+
+    def _piece(self, token: int) -> str:
+        """One token's text, with escapes for bytes that are no whole character."""
+        lead = self.encode("a")  # some decoders drop a text's leading space
+        text, name = (
+            self.decode([*lead, token], skip_special=False)[len(self.decode(lead)) :],
+            self._backend.id_to_token(token),
+        )
+        if "\ufffd" not in text or not name or not BYTE_LETTERS.keys() >= set(name):
+            return text
+        spelled = (
+            bytes.fromhex(name[3:5]) if re.fullmatch("<0x..>", name) else bytes(map(BYTE_LETTERS.__getitem__, name))
+        )
+        return spelled.decode(errors="backslashreplace")
 
     def encode_chat(self, messages: Messages, **variables: Any) -> list[int]:
         """The ids that ask for the assistant's turn, or for the rest of it if the last message is the assistant's."""

@@ -7,14 +7,24 @@ let trace, step, timer;
 const isChanged = (choice) => choice.revealed && (choice.token !== choice.unguided_token || !choice.unguided_revealed);
 const element = (tag, textContent, className = "") => Object.assign(document.createElement(tag), { textContent, className });
 
+// Each id's text. A character that spans several tokens goes to the last of them.
+function spell(ids, { pieces, mask_id }) {
+  const decoder = new TextDecoder(), encoder = new TextEncoder();
+  return ids.map((id) => {
+    const parts = (id === mask_id ? " ░" : pieces[id]).split(/\\x([89a-f][0-9a-f])/);
+    const bytes = parts.flatMap((part, i) => (i % 2 ? [parseInt(part, 16)] : [...encoder.encode(part)]));
+    return decoder.decode(Uint8Array.from(bytes), { stream: true });
+  });
+}
+
 function showTokens() {
   const ids = [...trace.ids];
   for (const { choices } of trace.steps.slice(0, step + 1)) {
     for (const choice of choices) if (choice.revealed) ids[choice.position] = choice.token;
   }
   const { confidence, remasked, choices } = trace.steps[step];
-  const spans = ids.map((id, position) => {
-    const span = id === trace.mask_id ? element("span", " ░", "mask") : element("span", trace.pieces[id]);
+  const spans = spell(ids, trace).map((text, position) => {
+    const span = element("span", text, ids[position] === trace.mask_id ? "mask" : "");
     span.classList.toggle("given", trace.ids[position] !== trace.mask_id);
     span.title = `position ${position}, confidence ${confidence[position]}`;
     return span;
@@ -138,7 +148,7 @@ function select(index) {
 }
 
 traces.forEach((each, index) => {
-  const given = each.ids.filter((id) => id !== each.mask_id).map((id) => each.pieces[id]);
+  const given = spell(each.ids.filter((id) => id !== each.mask_id), each);
   $("which").append(new Option(`${index + 1}: ${given.join("").slice(-80)}`, index));
 });
 $("which").hidden = traces.length === 1;

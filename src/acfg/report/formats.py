@@ -46,12 +46,13 @@ def latex(tables: Sequence[Table]) -> str:
         # The line break before it would take a leading [ or * as its own argument.
         return "{}" * cells[0].lstrip().startswith(("[", "*")) + " & ".join(map(text, cells)) + r" \\"
 
-    lines = [r"% Needs \usepackage{booktabs}"]
+    lines = [r"% Needs \usepackage{adjustbox,booktabs}"]
     for table in tables:
         caption = " ".join(map(text, [table.title.rstrip("?") + ("?" if "?" in table.title else "."), *table.notes]))
-        lines += ["", r"\begin{table*}", r"\centering\scriptsize", rf"\caption{{{caption}}}"]
+        lines += ["", r"\begin{table*}", r"\centering", rf"\caption{{{caption}}}"]
+        lines += [r"\begin{adjustbox}{max width=\textwidth, max totalheight=0.85\textheight}"]
         lines += [rf"\begin{{tabular}}{{{'l' * len(table.header)}}}", r"\toprule", line(table.header), r"\midrule"]
-        lines += [*map(line, table.rows), r"\bottomrule", r"\end{tabular}", r"\end{table*}"]
+        lines += [*map(line, table.rows), r"\bottomrule", r"\end{tabular}", r"\end{adjustbox}", r"\end{table*}"]
     return "\n".join(lines) + "\n"
 
 

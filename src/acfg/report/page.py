@@ -9,7 +9,7 @@ from typing import Any
 from acfg.pages import render
 from acfg.report import plots
 from acfg.report.labels import guidance_label, metric_label, with_interval
-from acfg.report.runs import Cell, Run, variant
+from acfg.report.runs import Cell, Run
 from acfg.report.study import Comparison, Study, Tuned
 from acfg.report.tables import Table
 
@@ -27,7 +27,7 @@ def report_page(
         rest=rest,
         differences=[plots.differences(list(group)) for _, group in by_metric],
         heat_maps=[_heat_map(tuned, cells) for tuned in study.tuned],
-        levels=list(_level_plots(runs, study)),
+        levels=list(_level_plots(cells, study)),
         flips=[(c, list(flipped_items(c, SHOWN))) for c in study.comparisons],
         shown=SHOWN,
     )
@@ -61,17 +61,18 @@ def _heat_map(tuned: Tuned, cells: Sequence[Cell]) -> dict[str, Any]:
     }
 
 
-def _level_plots(runs: Sequence[Run], study: Study) -> Iterator[str]:
-    passed_over = {(c.task, c.label) for tuned in study.tuned for c in tuned.grid if c is not tuned.chosen}
-    charts: dict[str, dict[str, dict[int, dict[str, Any]]]] = {}
-    for run in runs:
-        for row in (row for row in run.results["rows"] if row["level"] is not None):
-            label = guidance_label(row, variant(runs, run, row["task"]))
-            if (row["task"], label) not in passed_over:
-                charts.setdefault(f"{row['task']}, {metric_label(row)}", {}).setdefault(label, {})[row["level"]] = row
-    for title, lines in charts.items():
-        if any(len(rows) > 1 for rows in lines.values()):
-            yield plots.levels(title, {label: [rows[k] for k in sorted(rows)] for label, rows in lines.items()})
+def _level_plots(cells: Sequence[Cell], study: Study) -> Iterator[str]:
+    passed_over = {cell for tuned in study.tuned for cell in tuned.grid if cell is not tuned.chosen}
+    charts: dict[str, dict[str, list[dict[str, Any]]]] = {}
+    for cell in (cell for cell in cells if len(cell.levels) > 1 and cell not in passed_over):
+        rows = (
+            r
+            for r in cell.run.results["rows"]
+            if (r["task"], guidance_label(r, cell.variant)) == (cell.task, cell.label)
+        )
+        for row in sorted(rows, key=lambda row: row["level"]):
+            charts.setdefault(f"{cell.task}, {metric_label(row)}", {}).setdefault(cell.label, []).append(row)
+    return (plots.levels(title, lines) for title, lines in charts.items())
 
 
 def flipped_items(comparison: Comparison, most: int | None = None) -> Iterator[dict[str, Any]]:
@@ -80,6 +81,7 @@ def flipped_items(comparison: Comparison, most: int | None = None) -> Iterator[d
             ours, theirs = comparison.ours.record(item), comparison.theirs.record(item)
             yield {
                 "item": ours["item"],
+                "fields": _spelled(ours["fields"] or ""),
                 "outcome": "won" if won else "lost",
                 "prompt": _spelled(ours["prompt"]),
                 "target": _spelled(ours["target"]),

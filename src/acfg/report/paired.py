@@ -52,11 +52,11 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return corrected
 
 
-def items_needed(paired: Paired, comparisons: int) -> int | None:
+def items_needed(paired: Paired, comparisons: int, scored_share: float = 1) -> int | None:
     """About how many items would show a true difference of the size seen, with a chance of POWER."""
     if not paired.spread:
         return None
     z = stats.norm.ppf(1 - ALPHA / (2 * comparisons)) + stats.norm.ppf(POWER)
-    needed = max((z * paired.spread / max(abs(paired.difference), SMALLEST_EFFECT)) ** 2, paired.n + 1)
+    needed = max((z * paired.spread / max(abs(paired.difference), SMALLEST_EFFECT)) ** 2, paired.n + 1) / scored_share
     unit = 10 ** max(int(math.log10(needed)) - 1, 0)
     return math.ceil(needed / unit) * unit

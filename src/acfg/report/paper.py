@@ -47,7 +47,7 @@ def paper_figure(results: dict[str, Any], row: dict[str, Any]) -> float | None:
         and model["commit"]
         and not (model.get("adapter") or model.get("quantize") or row["subset"])
         and not (settings["chat"] or settings["instructions"] or settings["preset"] != "paper")
-        and all(part["shots"] == shots for part in parts)
+        and all(part["shots"] == shots and part["kind"] != "own" for part in parts)
         and (is_generated or settings["samples"] in (None, SAMPLES))
         and all(name in ("length", "steps") and value == DIFFUSION_LENGTH for name, value in sampler.items())
         and all(row.get(name) in allowed for name, allowed in SETTING.items())

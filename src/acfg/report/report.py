@@ -61,7 +61,8 @@ class Report:
         with writing_to(folder):
             folder.mkdir(parents=True, exist_ok=True)
         for name, content in contents.items():
-            write_text(folder / name, content)
+            # Without a byte-order mark, Excel garbles whatever is not ASCII.
+            write_text(folder / name, "\ufeff" * (name.endswith(".csv") and not content.isascii()) + content)
         return list(contents)
 
     def _score_records(self) -> Iterator[dict[str, Any]]:
@@ -80,14 +81,15 @@ class Report:
                 "setting": c.ours.label,
                 "against": c.theirs.label,
                 "held_out": c.held_out,
+                **dict(zip(("score", "score_against"), c.means, strict=True)),
                 **{name: getattr(c.result, name) for name in ("n", "difference", "low", "high", "test", "p")},
                 "p_corrected": c.p,
                 "won": len(c.flipped(won=True)),
                 "lost": len(c.flipped(won=False)),
-                "passes": c.ours.passes,
-                "passes_against": c.theirs.passes,
-                "seconds": c.ours.seconds,
-                "seconds_against": c.theirs.seconds,
+                "passes": c.ours.per_item("passes"),
+                "passes_against": c.theirs.per_item("passes"),
+                "seconds": c.ours.per_item("seconds"),
+                "seconds_against": c.theirs.per_item("seconds"),
                 "verdict": c.verdict,
                 "items_needed": c.items_needed,
             }

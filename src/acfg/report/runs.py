@@ -1,12 +1,13 @@
 """Reads run folders, and tells in what they differ."""
 
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from acfg.evals.store import ITEMS, RESULTS, RunFolder
+from acfg.evals.store import ITEMS, MANIFEST, RESULTS, RunFolder
 from acfg.evals.task import digest
 from acfg.report.labels import GUIDANCE_KEYS, guidance_label, metric_label
 from acfg.tables import read_json
@@ -24,19 +25,23 @@ class Cell:
 
     task: str
     guidance: dict[str, Any]
-    variant: str = ""  # names its run, where the task was run in ways that differ in more than guidance
+    run: Run
+    cost: dict[str, Any]  # its row of the run's costs
+    variant: str = ""  # names a run, where the task was run in ways that differ in more than guidance
     scores: dict[str, dict[str, float]] = field(default_factory=dict)  # by metric, by item
-    passes: float = 0  # an item, on average
-    seconds: float = 0
-    items_file: Path = Path()
-    offsets: dict[str, int] = field(default_factory=dict)  # where each item's line starts in that file
+    offsets: dict[str, int] = field(default_factory=dict)  # where each item's line starts in items.jsonl
+    prompts: dict[str, int] = field(default_factory=dict)  # each item's, hashed
+    levels: set[int | None] = field(default_factory=set)
+
+    def per_item(self, cost: str) -> float:
+        return self.cost[cost] / len(self.offsets)
 
     @property
     def label(self) -> str:
         return guidance_label(self.guidance, self.variant)
 
     def record(self, item: str) -> dict[str, Any]:
-        with self.items_file.open("rb") as file:
+        with (self.run.path / ITEMS).open("rb") as file:
             file.seek(self.offsets[item])
             return json.loads(file.readline())
 
@@ -59,45 +64,68 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     return runs
 
 
-def variant(runs: Sequence[Run], run: Run, task: str) -> str:
-    """The first run that gave `task` the same model and requests as `run` did, or "" if all did."""
-
-    def protocol(other: Run) -> str | None:
-        model, parts = other.results["model"], [part for part in other.results["tasks"] if part["task"] == task]
-        same = [model["fingerprint"], model["dtype"], model.get("quantize"), other.results["revision"]]
-        return digest([same, [(part["prompts"], part["settings"]) for part in parts]]) if parts else None
-
-    if len(set(map(protocol, runs)) - {None}) == 1:
-        return ""
-    return next(other.name for other in runs if protocol(other) == protocol(run))
-
-
 def read_cells(runs: Sequence[Run]) -> list[Cell]:
-    """A setting that several runs hold in the same variant counts once."""
+    """A setting that several runs hold in the same variant counts once, from the run with the most items."""
+    found = [cell for run in runs for cell in _cells_of(run)]
+    variants: dict[str, list[Cell]] = {}  # by task, the first cell of each
+    for cell in found:
+        firsts = variants.setdefault(cell.task, [])
+        if not any(_are_alike(cell, first) for first in firsts):
+            firsts.append(cell)
     cells: dict[tuple[str, str], Cell] = {}
-    for run in runs:
-        means = {(row["task"], metric_label(row)) for row in run.results["rows"] if row["is_mean"]}
-        own = {}
-        for cost in run.results["costs"]:
-            guidance = {key: cost.get(key) for key in GUIDANCE_KEYS}
-            cell = Cell(cost["task"], guidance, variant(runs, run, cost["task"]), items_file=run.path / ITEMS)
-            own[cell.task, guidance_label(guidance)] = cell, cost
-        try:
-            for offset, record in _records(run.path / ITEMS):
-                cell, _ = own[record["task"], guidance_label(record)]
-                # An id alone could be another question in a run with other data.
-                candidates = [output.get("candidate", "").strip() for output in record["outputs"]]
-                item = f"{record['item']} {digest([record['target'], candidates])[:8]}"
-                cell.offsets[item] = offset
-                for score in record["scores"]:
-                    if (cell.task, metric := metric_label(score)) in means:
-                        cell.scores.setdefault(metric, {})[item] = float(score["value"])
-            for cell, cost in own.values():
-                cell.passes, cell.seconds = (cost[name] / len(cell.offsets) for name in ("passes", "seconds"))
-                cells.setdefault((cell.task, cell.label), cell)
-        except (KeyError, TypeError, ValueError, ZeroDivisionError, OSError):
-            raise ValueError(f"{run.path / ITEMS} is missing or damaged: `acfg grade` writes it anew") from None
+    for cell in found:
+        if len(firsts := variants[cell.task]) > 1:
+            cell.variant = next(first.run.name for first in firsts if _are_alike(cell, first))
+        if len(cell.offsets) > len(cells.setdefault((cell.task, cell.label), cell).offsets):
+            cells[cell.task, cell.label] = cell
     return list(cells.values())
+
+
+def _are_alike(ours: Cell, theirs: Cell) -> bool:
+    """Whether the same model got the same requests, for the items that both have."""
+
+    def protocol(cell: Cell) -> list[Any]:
+        model, parts = cell.run.results["model"], cell.run.results["tasks"]
+        settings = {digest(each) for part in parts if part["task"] == cell.task for each in part["settings"]}
+        return [model["fingerprint"], model["dtype"], model.get("quantize"), cell.run.results["revision"], settings]
+
+    shared = ours.prompts.keys() & theirs.prompts.keys()
+    return (
+        protocol(ours) == protocol(theirs)
+        and bool(shared)
+        and all(ours.prompts[i] == theirs.prompts[i] for i in shared)
+    )
+
+
+def _cells_of(run: Run) -> list[Cell]:
+    cells = {}
+    try:
+        means = {(row["task"], metric_label(row)) for row in run.results["rows"] if row["is_mean"]}
+        for cost in run.results["costs"]:
+            cell = Cell(cost["task"], {key: cost.get(key) for key in GUIDANCE_KEYS}, run, cost)
+            cells[cell.task, cell.label] = cell
+        for offset, record in _records(run.path / ITEMS):
+            cell = cells[record["task"], guidance_label(record)]
+            # An id alone could be another question in a run with other data.
+            candidates = [output.get("candidate", "").strip() for output in record["outputs"]]
+            item = sys.intern(f"{record['item']} {digest([record['question'], record['target'], candidates])[:8]}")
+            cell.offsets[item], cell.prompts[item] = offset, hash(str(record["prompt"]))
+            cell.levels.add(record["level"])
+            for score in record["scores"]:
+                if (cell.task, metric := metric_label(score)) in means:
+                    cell.scores.setdefault(metric, {})[item] = float(score["value"])
+    except (KeyError, TypeError, ValueError, OSError):
+        cells.clear()
+    if run.results["costs"] and not (cells and all(cell.offsets for cell in cells.values())):
+        raise ValueError(f"{run.path / ITEMS} is missing or damaged: `acfg grade` writes it anew")
+    return list(cells.values())
+
+
+def earlier_settings(run: Run) -> int:
+    """How many other guidance settings were run in this folder before."""
+    before = [read_json(path).get("settings", {}) for path in run.path.glob(f"earlier/*/{MANIFEST}")]
+    labels = {guidance_label(guidance) for settings in before for guidance in settings.get("guidances", [])}
+    return len(labels - {"none", *map(guidance_label, run.results["settings"]["guidances"])})
 
 
 def _records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -19,6 +19,7 @@ class Tuned:
     metric: str
     grid: list[Cell]
     chosen: Cell  # on the tuning items
+    is_control: bool  # it was given the setting chosen for `adaptive` instead
     tuning: list[str]
     held_out: list[str]
     best: Cell  # on all items, so its score there is too high
@@ -41,6 +42,11 @@ class Comparison:
         if self.p > paired.ALPHA:
             return "cannot tell"
         return "better" if self.result.difference * self.direction > 0 else "worse"
+
+    @property
+    def means(self) -> list[float]:
+        """Our score and theirs, on the items compared."""
+        return [fmean(cell.scores[self.metric][item] for item in self.items) for cell in (self.ours, self.theirs)]
 
     def flipped(self, won: bool) -> list[str]:
         """The items that ours won, or lost, by the widest margin first."""
@@ -65,7 +71,8 @@ class Study:
         for comparison, p in zip(self.comparisons, paired.holm([c.result.p for c in self.comparisons]), strict=True):
             comparison.p = p
             if comparison.verdict == "cannot tell":
-                comparison.items_needed = paired.items_needed(comparison.result, len(self.comparisons))
+                scored_share = 1 - tune * comparison.held_out
+                comparison.items_needed = paired.items_needed(comparison.result, len(self.comparisons), scored_share)
 
     def _add(self, metric: str, cells: list[Cell], direction: int) -> None:
         task, arms = cells[0].task, _arms(cells)
@@ -79,19 +86,24 @@ class Study:
 
         chosen = {arm: grid[0] for arm, grid in arms.items()}
         for arm, grid in sorted(grids.items(), key=lambda entry: entry[0][1] == "random"):
-            items = grid[0].scores[metric]
+            items = [item for item in grid[0].scores[metric] if all(item in cell.scores[metric] for cell in grid)]
             own, rest = ([item for item in items if (item in tuning) == side] for side in (True, False))
             if not own or not rest:
                 self.skipped.append(f"{task}, {metric}: too few items to tune on some and score the rest")
                 return
-            chosen[arm] = _control(grid, chosen.get((arm[0], "adaptive"))) or best(grid, own)
-            self.tuned.append(Tuned(metric, grid, chosen[arm], own, rest, best(grid, items)))
+            control = _control(grid, chosen.get((arm[0], "adaptive")))
+            chosen[arm] = control or best(grid, own)
+            self.tuned.append(Tuned(metric, grid, chosen[arm], bool(control), own, rest, best(grid, items)))
 
         for ours, theirs in ((chosen[a], chosen[b]) for a, b in _pairings(list(arms))):
             shared = [item for item in ours.scores[metric] if item in theirs.scores[metric] and item not in tuning]
             if not shared:
                 self.skipped.append(f"{task}, {metric}: {ours.label} and {theirs.label} have no items in common")
                 continue
+            if unpaired := (ours.scores[metric].keys() ^ theirs.scores[metric].keys()) - tuning:
+                self.skipped.append(
+                    f"{task}: {len(unpaired)} items that only one of {ours.label} and {theirs.label} has"
+                )
             result = paired.compare(*([cell.scores[metric][item] for item in shared] for cell in (ours, theirs)))
             self.comparisons.append(Comparison(metric, ours, theirs, bool(tuning), shared, result, direction))
 

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 from acfg.evals.intervals import summarize
 from acfg.report import paper
 from acfg.report.labels import guidance_label, metric_label, task_label, with_interval
-from acfg.report.runs import Run, differences
+from acfg.report.runs import Run, differences, earlier_settings
 
 if TYPE_CHECKING:
     from acfg.report.study import Comparison, Study
 
 Row = dict[str, Any]
+TOGETHER = "~ Settings that ran together are timed as their passes at the mean time of one. Run one alone to time it."
 MOST_COLUMNS = 4  # beyond this many settings, each gets a line instead
 
 
@@ -43,7 +44,7 @@ def run_tables(run: Run, named: bool = False) -> list[Table]:
         return "\n".join(filter(None, lines))
 
     def cost(row: Row) -> str:
-        return f"{row['passes']:,} passes, {row['tokens'] / max(row['seconds'], 1e-9):,.1f}/s"
+        return f"{row['passes']:,} passes, {'~' * row['together']}{row['tokens'] / max(row['seconds'], 1e-9):,.1f}/s"
 
     rows, costs = results["rows"], results["costs"]
     scores = _pivot(f"{name}: scores with 95% intervals", rows, ["task", "metric", "items"], describe, score)
@@ -51,14 +52,27 @@ def run_tables(run: Run, named: bool = False) -> list[Table]:
         scores.notes.append("* A subset of the benchmark: not comparable with figures for the whole of it.")
     if any(paper.paper_figure(results, row) for row in rows):
         scores.notes.append(paper.NOTE)
+    settings = results["settings"]["guidances"]
+    if len({each["guidance"] for each in settings}) < len(settings):
+        scores.notes.append("These are on all items, so the best of a grid is optimistic: report the held-out score.")
+    if earlier := earlier_settings(run):
+        scores.notes.append(
+            f"{earlier} other settings ran in this folder before. A setting picked from them is optimistic."
+        )
     if ungraded := dict.fromkeys(row["task"] for row in results["ungraded"]):
         scores.notes.append(f"Not graded under every guidance: {', '.join(ungraded)}.")
+    together = any(row["together"] for row in costs)
     title = "Cost: passes of the network for each setting alone, and answer tokens a second"
-    return [scores, _pivot(title, costs, ["task"], lambda row: [row["task"]], cost)]
+    return [scores, _pivot(title, costs, ["task"], lambda row: [row["task"]], cost, *[TOGETHER] * together)]
 
 
 def _pivot(
-    title: str, rows: list[Row], header: list[str], describe: Callable[[Row], list[str]], cell: Callable[[Row], str]
+    title: str,
+    rows: list[Row],
+    header: list[str],
+    describe: Callable[[Row], list[str]],
+    cell: Callable[[Row], str],
+    *notes: str,
 ) -> Table:
     columns = list(dict.fromkeys(map(guidance_label, rows)))
     lines: dict[tuple[str, ...], dict[str, str]] = {}
@@ -66,9 +80,9 @@ def _pivot(
         lines.setdefault(tuple(describe(row)), {})[guidance_label(row)] = cell(row)
     if len(columns) > MOST_COLUMNS:
         long = [[*line, name, text] for line, cells in lines.items() for name, text in cells.items()]
-        return Table(title, [*header, "guidance", "result"], long)
+        return Table(title, [*header, "guidance", "result"], long, list(notes))
     wide = [[*line, *(cells.get(name, "") for name in columns)] for line, cells in lines.items()]
-    return Table(title, header + [name.replace(" ", "\n", 1) for name in columns], wide)
+    return Table(title, header + [name.replace(" ", "\n", 1) for name in columns], wide, list(notes))
 
 
 def difference_tables(runs: Sequence[Run]) -> list[Table]:
@@ -80,36 +94,54 @@ def difference_tables(runs: Sequence[Run]) -> list[Table]:
 
 
 def study_tables(study: "Study") -> list[Table]:
-    header = ["task", "metric", "setting", "against", "items", "difference", "won/lost", "p", "passes", "time"]
-    verdicts = Table("Does guidance help?", [*header, "verdict"], [_comparison(each) for each in study.comparisons])
-    verdicts.notes = [
-        "Differences are on the same items, each with its own 95% interval. p is corrected for these "
-        f"{len(study.comparisons)} comparisons (Holm), and a verdict needs p of at most 0.05.",
-        "Items needed: to show a true difference of the size seen (at least 1 point) four times in five.",
-        *(f"Not compared: {reason}." for reason in study.skipped),
+    header = [
+        "task",
+        "metric",
+        "setting",
+        "against",
+        "items",
+        "scores",
+        "difference",
+        "won/lost",
+        "p",
+        "passes",
+        "time",
     ]
-    if study.tuned:
-        verdicts.notes.append("Held out: without the items that chose the settings.")
-    return [verdicts] * bool(study.comparisons or study.skipped) + [_tuning(study)] * bool(study.tuned)
+    comparisons = study.comparisons
+    notes = {
+        "Each difference is on the same items, with its own 95% interval. p is corrected (Holm) for the number of "
+        f"comparisons, {len(comparisons)}, and a verdict needs p of at most 0.05.": True,
+        "Items needed: to show a true difference of the size seen (at least 0.01, or 1 point) four times in five.": any(
+            c.items_needed for c in comparisons
+        ),
+        "Held out: without the items that chose the settings.": study.tuned,
+        TOGETHER: any(cell.cost["together"] for c in comparisons for cell in (c.ours, c.theirs)),
+    }
+    shown = [note for note, applies in notes.items() if applies]
+    shown += [f"Not compared: {reason}." for reason in dict.fromkeys(study.skipped)]
+    verdicts = Table("Does guidance help?", [*header, "verdict"], [_comparison(each) for each in comparisons], shown)
+    return [verdicts] * bool(comparisons or study.skipped) + [_tuning(study)] * bool(study.tuned)
 
 
 def _comparison(c: "Comparison") -> list[str]:
-    def times(ours: float, theirs: float) -> str:
-        return f"{ours / theirs:.2f}x" if theirs else ""
+    def times(cost: str) -> str:
+        return f"{c.ours.per_item(cost) / c.theirs.per_item(cost):.2f}x" if c.theirs.per_item(cost) else ""
 
-    result = c.result
+    result, levels = c.result, sorted(filter(None, c.ours.levels & c.theirs.levels))
+    doubt = f": about {c.items_needed:,} items needed" if c.items_needed else ""
     return [
-        c.ours.task,
+        c.ours.task + (f", {len(levels)} levels pooled" if len(levels) > 1 else "".join(f":{k}" for k in levels)),
         c.metric,
         c.ours.label,
         c.theirs.label,
         f"{result.n} held out" if c.held_out else str(result.n),
+        " vs ".join(with_interval(c.metric, mean, None, None) for mean in c.means),
         with_interval(c.metric, result.difference, result.low, result.high, sign="+"),
         f"{len(c.flipped(won=True))}/{len(c.flipped(won=False))}",
         f"{c.p:.2g}",
-        times(c.ours.passes, c.theirs.passes),
-        times(c.ours.seconds, c.theirs.seconds),
-        c.verdict + (f": about {c.items_needed:,} items needed" if c.items_needed else ""),
+        times("passes"),
+        "~" * (c.ours.cost["together"] or c.theirs.cost["together"]) + times("seconds"),
+        c.verdict + (doubt if result.spread or result.difference else ": no item changed"),
     ]
 
 
@@ -120,7 +152,8 @@ def _tuning(study: "Study") -> Table:
         best = with_interval(tuned.metric, summarize(list(tuned.best.scores[tuned.metric].values()))[0], None, None)
         counts = f"{len(tuned.tuning)}/{len(tuned.held_out)}"
         held_out = with_interval(tuned.metric, *summarize(fair))
-        rows.append([tuned.chosen.task, tuned.metric, tuned.chosen.label, counts, held_out, tuned.best.label, best])
+        chosen = tuned.chosen.label + " (as adaptive)" * tuned.is_control
+        rows.append([tuned.chosen.task, tuned.metric, chosen, counts, held_out, tuned.best.label, best])
     header = ["task", "metric", "chosen", "tuning/held out", "held-out score", "best of grid", "its score (optimistic)"]
     notes = ["The best of the grid is chosen on the very items that it is scored on. Report the held-out score."]
     return Table("Tuning", header, rows, notes)

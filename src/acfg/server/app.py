@@ -24,6 +24,7 @@ from acfg.server.guard import Guard
 from acfg.server.intake import Intake, prompts_of
 from acfg.server.replies import Reply
 
+SCORING_TOKENS = 2048  # a batch: every stream waits for one between its steps
 _watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
 
 
@@ -57,7 +58,8 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
     async def score(request: Request, body: ScoreBody) -> Response:
         guidance, pairs = intake.guidance(body), await run_in_threadpool(intake.pairs, body)
         seed = config.sampler.get("seed", 0) if body.seed is None else body.seed
-        batches = Scorer(engine.model, [guidance], body.samples, seed, **engine.batch).batches(enumerate(pairs))
+        tokens = min(engine.sampler.batch_tokens, SCORING_TOKENS)
+        batches = Scorer(engine.model, [guidance], body.samples, seed, batch_tokens=tokens).batches(enumerate(pairs))
         found = {update.answer: update.result async for update in _submit(engine, request, len(pairs), batches=batches)}
         data = [
             {"index": i, "choice": choice}
@@ -78,7 +80,7 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        is_alive = engine.thread.is_alive()
+        is_alive = engine.thread.is_alive() and not engine.is_broken
         state = {"status": "ok" if is_alive else "failed", "queue": engine.load, "steps": engine.steps}
         return json_response(state, 200 if is_alive else 503)
 
@@ -109,7 +111,7 @@ def _submit(engine: Engine, request: Request, answers: int, **work: Any) -> Asyn
     async def updates(remaining: int) -> AsyncIterator[Update]:
         while remaining:
             if isinstance(update := await arrived.get(), Exception):
-                raise ApiError(500, str(update))
+                raise ApiError(400 if isinstance(update, MemoryError) else 500, str(update))
             remaining -= bool(update.result)
             yield update
 

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from threading import Condition, Thread
 from typing import Any, NamedTuple, Self
 
+import torch
+
 from acfg.models import Model
-from acfg.models.pool import Pool
+from acfg.models.memory import is_out_of_memory
 from acfg.sampler import Sampler
 from acfg.sequence import Denoising
 
@@ -35,11 +37,11 @@ class Job:
 
 class Engine:
     def __init__(self, model: Model, max_queue: int, **batch: Any) -> None:
-        self.model, self.max_queue, self.batch = model, max_queue, batch
+        self.model, self.max_queue = model, max_queue
         self.sampler = Sampler(model, **batch)
         self.jobs: list[Job] = []
         self.owners: dict[Denoising, tuple[Job, int]] = {}
-        self.steps = 0
+        self.steps, self.is_broken = 0, False
         self.changed, self.is_stopping = Condition(), False
         self.thread = Thread(target=self._run, name="engine", daemon=True)
 
@@ -90,15 +92,9 @@ class Engine:
         if scoring := [job for job in list(self.jobs) if job.batches]:
             self._score(scoring[self.steps % len(scoring)])
         self.steps += 1
-        if not self.jobs:
-            self._rest()
-
-    def _rest(self) -> None:
-        """Give the caches' memory back, and forget a batch size that one long request had forced down."""
-        # CUDA graphs are recorded for the pool's addresses.
-        pool = self.sampler.pool if getattr(self.model._backbone, "compiled", None) else Pool()
-        self.sampler = Sampler(self.model, **self.batch)
-        self.sampler.pool = pool
+        # An idle server gives its caches' memory back, unless CUDA graphs were recorded for those addresses.
+        if not self.jobs and not getattr(self.model._backbone, "compiled", None):
+            self.sampler.restart(self.sampler.full_size)
 
     def _denoise(self) -> None:
         texts = {sequence: sequence.text for sequence in self.sampler.running}
@@ -107,6 +103,7 @@ class Engine:
         except Exception as error:  # one sequence that memory cannot hold, or a fault. The server goes on
             for job in {self.owners[sequence][0] for sequence in self.sampler.running or self.owners}:
                 self._fail(job, error)
+            self.sampler.restart(self.sampler.full_size)
             return
         for sequence in (sequence for sequence in stepped if sequence in self.owners):
             job, index = self.owners[sequence]
@@ -134,7 +131,15 @@ class Engine:
     def _fail(self, job: Job, error: Exception) -> None:
         log.error("a request failed: %s", error, exc_info=None if isinstance(error, ValueError) else error)
         self._retire(job)
-        job.deliver(RuntimeError(str(error)))  # without the traceback, whose frames hold tensors
+        # New errors, without the traceback, whose frames hold tensors.
+        job.deliver(
+            MemoryError("the request does not fit in memory") if is_out_of_memory(error) else RuntimeError(str(error))
+        )
+        if self.model.device.type == "cuda":
+            try:
+                torch.cuda.synchronize(self.model.device)
+            except RuntimeError:  # some CUDA errors last until the process ends
+                self.is_broken = True
 
     def _retire(self, job: Job) -> None:
         for sequence in job.sequences:

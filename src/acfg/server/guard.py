@@ -1,11 +1,12 @@
 """Refuses a request with no key, or too large a body, before anything parses it."""
 
+import asyncio
 from hmac import compare_digest
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from acfg.server.config import Config
+from acfg.server.config import BODY_SECONDS, Config
 from acfg.server.errors import ApiError
 
 
@@ -46,8 +47,12 @@ class Guard:
         too_large = ApiError(413, f"the request is larger than this server's limit of {limit:,} bytes")
         if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise too_large
+        try:
+            async with asyncio.timeout(BODY_SECONDS):  # or a stalled upload would hold up the server's exit for ever
+                async for chunk in request.stream():
+                    body += chunk
+                    if len(body) > limit:
+                        raise too_large
+        except TimeoutError:
+            raise ApiError(408, f"the request's body took more than {BODY_SECONDS} seconds to arrive") from None
         return bytes(body)

@@ -13,7 +13,7 @@ from acfg.pairs import Pair, encode_pair
 from acfg.prompts import Canvas, make_canvas
 from acfg.sequence import Denoising
 from acfg.server.bodies import ChatBody, CompletionBody, Guided, Sampled, ScoreBody
-from acfg.server.config import MAX_ANSWERS, MAX_STOP_LENGTH, MAX_STOPS, Config
+from acfg.server.config import MAX_ANSWERS, MAX_SCORED, MAX_STOP_LENGTH, MAX_STOPS, Config
 from acfg.server.errors import ApiError
 from acfg.settings import Settings
 
@@ -71,6 +71,8 @@ class Intake:
                 _check_size("a choice", len(pair.answer), self.config.max_tokens)
             with _refusing(body, "context"):
                 _check_size("the context", len(pair.context), self.config.max_prompt_tokens)
+        if sum(len(pair.answer) for pair in pairs) * body.samples > MAX_SCORED:
+            raise ApiError(400, f"the choices' tokens times samples may be at most {MAX_SCORED:,}", "samples")
         return pairs
 
     def _sequences(self, canvases: list[Canvas], guidance: Guidance | None, settings: Settings) -> list[Denoising]:
@@ -87,6 +89,12 @@ class Intake:
         defaults = dict(self.config.sampler)
         if "cache" in asked:  # the server's intervals were meant for its own cache
             defaults |= {"refresh": None, "refresh_first": None}
+        if scheduled := asked.keys() & {"steps", "schedule"}:
+            if "threshold" in asked:
+                raise ApiError(
+                    400, f"{min(scheduled)} does not apply with threshold, which replaces it", min(scheduled)
+                )
+            defaults["threshold"] = None
         options = defaults | asked | {"chat": chat, "length": self._length(body)}
         if options.get("temperature"):
             options.setdefault("seed", secrets.randbits(63))
