@@ -19,7 +19,7 @@ from torch import Tensor
 from acfg.evals.planning import PUZZLES, Planning
 from acfg.evals.task import Options
 from acfg.models.loading import load_outline
-from reference.checkpoint import write_checkpoint
+from reference.checkpoint import byte_tokenizer, write_checkpoint
 from reference.network import PlainNetwork
 
 BATCH = 64
@@ -31,9 +31,14 @@ class Recipe(NamedTuple):
     length: int  # of an answer with its end tokens
     width: int
     steps: int
+    words: list[str]  # tokens beyond the single bytes
 
 
-RECIPES = {"sudoku": Recipe("sudoku", 4000, 20, 64, 1500), "countdown": Recipe("countdown:3", 150_000, 24, 96, 3500)}
+RECIPES = {
+    "sudoku": Recipe("sudoku", 4000, 20, 64, 1500, []),
+    # With a token for each digit, a model of this size does not even learn to copy the numbers in that time.
+    "countdown": Recipe("countdown:3", 200_000, 14, 96, 10_000, ["Input: ", "\nOutput:", *map(str, range(10, 200))]),
+}
 
 
 def identity(puzzle: str) -> tuple[str, ...]:
@@ -63,11 +68,17 @@ def diffusion_loss(network: PlainNetwork, ids: Tensor, length: int, mask_id: int
 
 def train(name: str, folder: Path, recipe: Recipe, data_dir: str | None) -> list[float]:
     torch.manual_seed(0)
-    write_checkpoint(folder, layers=4, width=recipe.width, inner=3 * recipe.width, vocabulary=260, spare_ids=0)
+    (backend := byte_tokenizer(260)).add_tokens(recipe.words)
+    sizes = {"vocabulary": backend.get_vocab_size(), "spare_ids": len(recipe.words)}
+    write_checkpoint(folder, layers=4, width=recipe.width, inner=3 * recipe.width, **sizes)
+    backend.save(str(folder / "tokenizer.json"))
     network, tokenizer = PlainNetwork(folder), load_outline(str(folder)).tokenizer
     by_size: dict[int, list[list[int]]] = {}  # a batch needs no padding if its prompts are equally long
     for prompt, answer in training_pairs(name, recipe.puzzles, data_dir):
-        ids = tokenizer.encode(prompt) + (tokenizer.encode(answer) + [*tokenizer.end_ids] * 24)[: recipe.length]
+        ids = (
+            tokenizer.encode(prompt)
+            + (tokenizer.encode(answer) + [*tokenizer.end_ids] * recipe.length)[: recipe.length]
+        )
         by_size.setdefault(len(ids), []).append(ids)
     groups, rng = [torch.tensor(rows) for rows in by_size.values()], random.Random(0)
 

@@ -1,11 +1,13 @@
 """From a context and an answer, as users give them, to the ids that are scored."""
 
+from functools import lru_cache
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 from acfg import seeds
 from acfg.checks import as_list, check_integer, is_ids
 from acfg.models import Model
+from acfg.models.tokenizer import Tokenizer
 from acfg.prompts import check_size, given_ids, is_messages
 from acfg.settings import ROLLING_WINDOW
 
@@ -59,9 +61,14 @@ def _encode_jointly(model: Model, context: str, answer: str) -> tuple[list[int],
 
     The context's closing white space, and a token that straddles the two, go to the answer.
     """
-    whole, alone = model.tokenizer.encode(context + answer), model.tokenizer.encode(context.rstrip())
+    whole, alone = model.tokenizer.encode(context + answer), _encode_context(model.tokenizer, context.rstrip())
     shared = sum(1 for _ in takewhile(lambda ids: ids[0] == ids[1], zip(whole, alone, strict=False)))
     return whole[:shared], whole[shared:]
+
+
+@lru_cache(maxsize=1)  # a question's candidates come in a row, and its context is by far their longest part
+def _encode_context(tokenizer: Tokenizer, context: str) -> list[int]:
+    return tokenizer.encode(context)
 
 
 def rolling_pairs(model: Model, text: Any, window: int | None = None) -> list[Pair]:

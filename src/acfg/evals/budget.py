@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from acfg.evals.answering import Answerer
 from acfg.evals.grading import guidances_for
-from acfg.evals.task import Request, Task
+from acfg.evals.task import Request, Task, blaming
 from acfg.guidance import Guidance, from_description, scale_at, weakening
 from acfg.schedule import plan_blocks
 from acfg.scoring import Scorer
@@ -24,17 +24,12 @@ class Budget(NamedTuple):
 
 def estimate(answerer: Answerer, task: Task, described: list[dict[str, Any]]) -> Budget:
     guidances = [from_description(guidance) for guidance in guidances_for(task, described)]
-    for item in task.items:
-        try:
-            for request in item.requests:
-                answerer.cost(request)
-        except ValueError as error:
-            raise ValueError(f"{task.name}, item {item.id}: {error}") from None
-    requests = [request for item in task.items for request in item.requests]
     passes = tokens = 0
-    for count, size in _passes(answerer, requests, guidances):
-        passes, tokens = passes + count, tokens + count * size
-    is_bound = any(request.kind == "generation" or request.greedy for request in requests)
+    for item in task.items:
+        with blaming(task, item):
+            for count, size in _passes(answerer, item.requests, guidances):
+                passes, tokens = passes + count, tokens + count * size
+    is_bound = any(request.kind == "generation" or request.greedy for item in task.items for request in item.requests)
     return Budget(task.name, len(task.items), passes, tokens, is_bound)
 
 
@@ -47,7 +42,6 @@ def _passes(
     def shared(progress: float) -> int:
         return 1 + len({weakening(g) for g in guidances if g and scale_at(g, progress)})
 
-    @cache
     def decoding(length: int, settings: Settings) -> int:
         counts = [count for block in plan_blocks(list(range(length)), settings) for count in block.counts]
         revealed = [0, *accumulate(counts[:-1])] if settings.threshold is None else range(length)

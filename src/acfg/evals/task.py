@@ -3,7 +3,8 @@
 import json
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
@@ -120,3 +121,12 @@ class Task(ABC):
             "settings": list(settings.values()),
             "prompts": digest([digest([request.prompt, request.answer]) for request in requests]),
         }
+
+
+@contextmanager
+def blaming(task: Task, item: Item) -> Iterator[None]:
+    """Says which item an error is about."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{task.name}, item {item.id}: {error}") from None
