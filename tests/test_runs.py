@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tracemalloc
+from pathlib import Path
 
 import pytest
 import torch
@@ -216,3 +217,12 @@ def test_other_folders_and_later_formats_are_left_alone(cli, tiny_folder, tmp_pa
     edit_json(tmp_path / "run/run.json", format_version=2)
     with pytest.raises(ValueError, match="format version 2"):
         RunFolder(tmp_path / "run")
+
+
+def test_a_run_folder_of_version_1_still_opens(cli, tmp_path):
+    """Never write this folder anew: it stands for what users have stored."""
+    run = shutil.copytree(Path(__file__).parent / "stored/run-v1", tmp_path / "run")
+    before = outcome(run)
+    assert cli("report", run)[0] == cli("grade", run)[0] == 0
+    rows, texts = outcome(run)
+    assert texts == before[1] and all(old.items() <= new.items() for old, new in zip(before[0], rows, strict=True))

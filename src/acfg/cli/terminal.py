@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import textwrap
 from typing import Any
 
 from rich import box
@@ -37,19 +38,29 @@ def print_json(record: dict[str, Any]) -> None:
 
 
 def print_table(table: Table) -> None:
-    """At its natural width, whatever the terminal's: a figure must never be cut short."""
+    """At its natural width, as a figure must never be cut short. Too wide for the terminal, a row is a paragraph."""
     screen, drawn = (
         console(),
         RichTable(*map(visible, table.header), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False),
     )
     for row in table.rows:
         drawn.add_row(*map(visible, row))
-    screen.width = screen.measure(drawn, options=screen.options.update_width(10_000)).maximum
+    width = screen.measure(drawn, options=screen.options.update_width(10_000)).maximum
     if table.title:
         print(visible(table.title), flush=True)
-    screen.print(drawn)
+    if screen.is_terminal and width > screen.width:
+        print(*(_paragraph(table.header, row, screen.width) for row in table.rows), sep="\n", flush=True)
+    else:
+        screen.width = width
+        screen.print(drawn)
     if table.title:
         print(*map(visible, table.notes), "", sep="\n", flush=True)
+
+
+def _paragraph(header: list[str], row: list[str], width: int) -> str:
+    # A zero stands for each space within a cell, so that lines break only between cells.
+    cells = ["\0".join(visible(f"{name}: {cell}").split()) for name, cell in zip(header, row, strict=True) if cell]
+    return textwrap.fill("   ".join(cells), width, subsequent_indent="    ", break_on_hyphens=False).replace("\0", " ")
 
 
 def progress_bar() -> Progress:

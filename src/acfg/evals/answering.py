@@ -28,13 +28,17 @@ class Answerer:
         check_batch(batch_size, batch_tokens)
         self.model, self.batch = model, (batch_size, batch_tokens)
 
-    def cost(self, request: Request) -> int:
-        """About how many tokens go through the network to answer it, unguided. Raises if it cannot be answered."""
+    def cost(self, request: Request, counted: set[object]) -> int:
+        """About how many tokens go through the network to answer it, unguided. Raises if it cannot be answered.
+
+        `counted` collects an item's one-token frames: such rivals, like MMLU's letters, share their only input.
+        """
         if request.kind == "generation":
             settings = request.settings
             return len(self.canvas(request).ids) * min(settings.get("steps", settings["length"]), settings["length"])
-        samples = request.settings["samples"]
-        return sum(pair.size * count_draws(len(pair.answer), samples) for pair in self.pairs(request))
+        pairs = [pair for pair in self.pairs(request) if len(pair.answer) > 1 or pair.frame() not in counted]
+        counted.update(pair.frame() for pair in pairs if len(pair.answer) == 1)
+        return sum(pair.size * count_draws(len(pair.answer), request.settings["samples"]) for pair in pairs)
 
     def answer(self, requests: Sequence[Request], guidances: Sequence[Guidance | None]) -> Iterator[Answered]:
         groups: dict[str, dict[int, Request]] = {}

@@ -22,6 +22,10 @@ class Paired:
     spread: float  # the standard deviation of the items' differences
     test: str
 
+    @property
+    def is_negligible(self) -> bool:
+        return self.low is not None and self.high is not None and max(-self.low, self.high) < SMALLEST_EFFECT
+
 
 def compare(ours: Sequence[float], theirs: Sequence[float]) -> Paired:
     differences = [a - b for a, b in zip(ours, theirs, strict=True)]
@@ -54,7 +58,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 def items_needed(paired: Paired, comparisons: int, scored_share: float = 1) -> int | None:
     """About how many items would show a true difference of the size seen, with a chance of POWER."""
-    if not paired.spread:
+    if not paired.spread or paired.is_negligible:
         return None
     z = stats.norm.ppf(1 - ALPHA / (2 * comparisons)) + stats.norm.ppf(POWER)
     needed = max((z * paired.spread / max(abs(paired.difference), SMALLEST_EFFECT)) ** 2, paired.n + 1) / scored_share

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from acfg.evals.intervals import summarize
 from acfg.report import paper
-from acfg.report.labels import guidance_label, metric_label, task_label, with_interval
+from acfg.report.labels import RATES, guidance_label, metric_label, task_label, with_interval
 from acfg.report.runs import Run, differences, earlier_settings
 
 if TYPE_CHECKING:
@@ -128,7 +128,11 @@ def _comparison(c: "Comparison") -> list[str]:
         return f"{c.ours.per_item(cost) / c.theirs.per_item(cost):.2f}x" if c.theirs.per_item(cost) else ""
 
     result, levels = c.result, sorted(filter(None, c.ours.levels & c.theirs.levels))
-    doubt = f": about {c.items_needed:,} items needed" if c.items_needed else ""
+    remark = f": about {c.items_needed:,} items needed" if c.items_needed else ""
+    if not (result.spread or result.difference):
+        remark = ": no item changed"
+    elif result.is_negligible:
+        remark = ": within 1 point" if c.metric.startswith(RATES) else ": within 0.01"
     return [
         c.ours.task + (f", {len(levels)} levels pooled" if len(levels) > 1 else "".join(f":{k}" for k in levels)),
         c.metric,
@@ -141,7 +145,7 @@ def _comparison(c: "Comparison") -> list[str]:
         f"{c.p:.2g}",
         times("passes"),
         "~" * (c.ours.cost["together"] or c.theirs.cost["together"]) + times("seconds"),
-        c.verdict + (doubt if result.spread or result.difference else ": no item changed"),
+        c.verdict + remark,
     ]
 
 
