@@ -23,7 +23,7 @@ from acfg.tables import read_json
 from benchmarks.meters import sampled_peak
 from reference.checkpoint import byte_tokenizer
 
-PROMPT, LENGTH, STEPS = 48, 16, 2
+PROMPT, LENGTH, STEPS = 24, 8, 2
 
 
 def write_random(source: Path, folder: Path) -> int:

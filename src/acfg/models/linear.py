@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 PACKED_FOR_ROWS = 64  # a hint for the layout; any number of rows works with it
-WIDENED_AT_ONCE = 2**22  # elements, so that a block is still in the processor's cache when it is multiplied
+WIDENED_AT_ONCE = 2**21  # elements, so that a block is still in the processor's cache when it is multiplied
 HAS_FAST_BFLOAT16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
@@ -27,7 +27,8 @@ class Linear(nn.Module):
     def _in_float32(self, x: Tensor) -> Tensor:
         """Emulated bfloat16 products are many times slower than widening the weight, a block at a time."""
         blocks = self.weight.split(max(1, WIDENED_AT_ONCE // self.weight.shape[1]))
-        y = torch.cat([F.linear(x, block.float()) for block in blocks], dim=-1)
+        wide = x.new_empty(blocks[0].shape)  # one for all: new ones would fragment the heap by the weight's size
+        y = torch.cat([F.linear(x, wide[: len(block)].copy_(block)) for block in blocks], dim=-1)
         return y if self.bias is None else y.add_(self.bias)
 
 

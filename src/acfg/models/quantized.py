@@ -29,16 +29,22 @@ class Int8Linear(nn.Module):
 
         super().__init__()
         self.blocks, self.bias = nn.ModuleList(), None
+        self.sizes: list[int] = []
         for rows in weight.split(max(1, BLOCK.get(weight.device.type, BLOCK["other"]) // weight.shape[1])):
             block = nn.Linear(rows.shape[1], len(rows), bias=False, device="meta")
             block.weight = nn.Parameter(rows, requires_grad=False)
             # Left to itself it would turn on TF32 for the whole process.
             quantize_(block, Int8WeightOnlyConfig(set_inductor_config=False))
             self.blocks.append(block)
+            self.sizes.append(len(rows))
 
     def forward(self, x: Tensor) -> Tensor:
         # torchao scales after the product, whose sums of whole numbers would overflow float16.
         wide = x.float() if x.dtype == torch.float16 or is_emulated(x) else x
-        parts = [block(wide).to(x.dtype) for block in self.blocks]
-        y = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+        if len(self.blocks) == 1:
+            y = self.blocks[0](wide).to(x.dtype)
+        else:  # parts that waited to be joined would pin the heap between the widened blocks
+            y = x.new_empty(len(x), sum(self.sizes))
+            for block, part in zip(self.blocks, y.split(self.sizes, dim=1), strict=True):
+                part.copy_(block(wide))
         return y if self.bias is None else y.add_(self.bias)

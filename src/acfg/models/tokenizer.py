@@ -61,13 +61,13 @@ class Tokenizer:
         """The ids of `text` alone, with nothing added and no special token among them."""
         try:
             # Unlike `encode`, this lets a server's other threads run meanwhile.
-            (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
+            (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
         except TypeError:
             raise ValueError(f"this is not valid Unicode text: {text!r:.80}") from None
         if self._control_ids.isdisjoint(encoding.ids):
             return encoding.ids
         # Some vocabularies also hold their special tokens as ordinary pieces. Spell those out.
-        ids = []
+        ids, encoding = [], self._backend.encode(text, add_special_tokens=False)  # with offsets
         for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
             spell = token in self._control_ids and stop - start > 1
             ids += [i for letter in text[start:stop] for i in self.encode(letter)] if spell else [token]
