@@ -1,9 +1,7 @@
 """Time, arithmetic and memory of a piece of work."""
 
-import ctypes
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from statistics import median
 from threading import Event, Thread
 from typing import Any
@@ -13,6 +11,7 @@ import psutil
 import torch
 
 import acfg
+from acfg.models.memory import trim_heap
 
 
 def interleaved(runs: dict[str, Callable[[], Any]], rounds: int) -> dict[str, list[float]]:
@@ -73,8 +72,7 @@ def peak_memory(run: Callable[[], Any], device: torch.device) -> int:
         run()
         return torch.cuda.max_memory_allocated(device) - before
 
-    with suppress(OSError):
-        ctypes.CDLL("libc.so.6").malloc_trim(0)  # or memory freed earlier would be reused unseen
+    trim_heap()  # or memory freed earlier would be reused unseen
     process = psutil.Process()
     before = process.memory_info().rss
     return sampled_peak(run, lambda: process.memory_info().rss, every=0.001) - before

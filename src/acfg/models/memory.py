@@ -1,5 +1,6 @@
 """How much memory a device has left, and what to do when a batch exhausts it."""
 
+import ctypes
 import logging
 import os
 import re
@@ -43,6 +44,12 @@ def _cgroup_room(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
 
 def _numbers(path: Path) -> dict[str, int]:
     return {name: int(value) for name, value in re.findall(r"^(\w+):? +(\d+)", path.read_text(), re.MULTILINE)}
+
+
+def trim_heap() -> None:
+    """Give freed pages back to the system. glibc keeps those that lie between blocks in use."""
+    with suppress(OSError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from acfg.checks import check_choice, missing_extra
 from acfg.models.architecture import Architecture
 from acfg.models.linear import is_emulated
+from acfg.models.memory import trim_heap
 from acfg.settings import QUANTIZATIONS
 
 # torchao widens a whole weight for each product, so weights are kept in blocks of at most this many elements. On a
@@ -37,6 +38,7 @@ class Int8Linear(nn.Module):
             quantize_(block, Int8WeightOnlyConfig(set_inductor_config=False))
             self.blocks.append(block)
             self.sizes.append(len(rows))
+        trim_heap()  # the float32 copies made on the way would otherwise add up to more than the model
 
     def forward(self, x: Tensor) -> Tensor:
         # torchao scales after the product, whose sums of whole numbers would overflow float16.
