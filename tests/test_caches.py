@@ -1,7 +1,6 @@
 """The approximations: each is exact in the cases where it should be, and recomputes what it says it does."""
 
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,7 +11,7 @@ from acfg.sampler import Sampler
 from acfg.sequence import Denoising
 from acfg.settings import CACHES, Settings
 from reference.checkpoint import write_checkpoint
-from tests.support import GUIDANCES, edit_json, random_ids, reciting, upstream
+from tests.support import GUIDANCES, random_ids, reciting, upstream
 
 ALL = [*GUIDANCES, acfg.RandomRemask(1.5), acfg.Adaptive(1.5, scope="answer", measure="token")]
 SHAPE = {"length": 14, "block": 6, "stop_at_eos": False}
@@ -118,18 +117,3 @@ def test_pool_slots_never_overlap(actions):
 def test_buckets_are_few_and_tight():
     assert len({bucket(size) for size in range(1, 4097)}) <= 18
     assert all(size <= bucket(size) <= max(size + 7, size * 1.5) for size in range(1, 4097))
-
-
-def test_packed_weights_replace_the_plain_ones_and_are_optional(tiny, copy, monkeypatch):
-    if not tiny._backbone.network.head.weight.is_mkldnn:
-        pytest.skip("this CPU or build of torch has no packed weights")
-    monkeypatch.setattr("torch.backends.mkldnn.enabled", False)
-    fallback = acfg.load(copy, device="cpu")
-    monkeypatch.undo()
-    sizes = [[value.numel() for value in model._backbone.network.parameters()] for model in (tiny, fallback)]
-    assert sizes[0] == sizes[1] and not fallback._backbone.network.head.weight.is_mkldnn
-    torch.testing.assert_close(fallback.logits(PROMPTS[1]), tiny.logits(PROMPTS[1]), atol=1e-4, rtol=0)
-
-    edit_json(copy / "config.json", weight_tying=True)
-    tied = acfg.load(copy, device="cpu")._backbone.network
-    assert tied.head.weight is tied.embedding

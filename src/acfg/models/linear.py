@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-PACKED_FOR_ROWS = 64  # a hint for the layout; any number of rows works with it
+# MKL's packed product is the fastest on Intel's processors, and far slower than oneDNN's on AMD's.
+PACKER = "mkl" if "Intel" in torch.cpu.get_capabilities().get("cpu_name", "") else "onednn"
+PACKED_FOR_ROWS = {"mkl": 256, "onednn": 64}  # a hint for the layout; any number of rows works with it
 WIDENED_AT_ONCE = 2**21  # elements, so that a block is still in the processor's cache when it is multiplied
 HAS_FAST_BFLOAT16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
@@ -16,13 +18,26 @@ class Linear(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(outputs, inputs))
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+        # MKL's operator wants the unpacked weight too, but reads only its shape.
+        self.outline = torch.tensor(torch.nan, dtype=torch.float32, device="cpu").expand(outputs, inputs)
 
     def forward(self, x: Tensor) -> Tensor:
+        """[rows, inputs] to [rows, outputs]."""
         if self.weight.is_mkldnn:
-            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+            return self._by_mkl(x) if PACKER == "mkl" else self._by_onednn(x)
         if is_emulated(x):
             return self._in_float32(x.float()).bfloat16()
         return F.linear(x, self.weight, self.bias)
+
+    def _by_mkl(self, x: Tensor) -> Tensor:
+        return torch.ops.mkl._mkl_linear(x, self.weight, self.outline, self.bias, len(x))
+
+    def _by_onednn(self, x: Tensor) -> Tensor:
+        """oneDNN builds and keeps a kernel for each number of rows, so a few are added to reach a round one."""
+        rows = len(x)
+        if spare := -rows % max(4, 2 ** rows.bit_length() // 32):
+            x = F.pad(x, (0, 0, 0, spare))
+        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")[:rows]
 
     def _in_float32(self, x: Tensor) -> Tensor:
         """Emulated bfloat16 products are many times slower than widening the weight, a block at a time."""
@@ -37,7 +52,7 @@ def is_emulated(x: Tensor) -> bool:
 
 
 def packed(weight: Tensor) -> Tensor:
-    """The weight in oneDNN's blocked layout, to keep instead of it; or the weight itself, where that is no gain.
+    """The weight in the packer's blocked layout, to keep instead of it; or the weight itself, where that is no gain.
 
     A plain product repacks the weight at every call, which on the few rows of a cached step is much of its time.
     """
@@ -45,6 +60,7 @@ def packed(weight: Tensor) -> Tensor:
     if not on_x86 or weight.dtype != torch.float32 or not torch.backends.mkldnn.enabled:
         return weight
     try:
-        return torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_FOR_ROWS)
+        pack = torch.ops.mkl._mkl_reorder_linear_weight if PACKER == "mkl" else torch.ops.mkldnn._reorder_linear_weight
+        return pack(weight, PACKED_FOR_ROWS[PACKER])
     except (AttributeError, RuntimeError):  # these operators are private, and some builds lack them
         return weight
