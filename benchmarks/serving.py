@@ -87,9 +87,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--layers", type=int, default=8)
+    parser.add_argument("--width", type=int, default=512)
     arguments = parser.parse_args()
+    sizes = {"layers": arguments.layers, "width": arguments.width, "inner": 3 * arguments.width}
     with TemporaryDirectory() as name:
-        folder = write_checkpoint(Path(name), layers=4, width=256, inner=768, chat=True, sharpness=2)
+        folder = write_checkpoint(Path(name), chat=True, sharpness=2, **sizes)
         command = [sys.executable, "-m", "acfg", "serve", f"--model={folder}", "--port=0", "--device=cpu"]
         with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             try:

@@ -1,7 +1,9 @@
 """The one thread that runs the model. Requests join and leave its sampler between steps."""
 
+import ctypes
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from threading import Condition, Thread
 from typing import Any, NamedTuple, Self
@@ -35,6 +37,14 @@ class Job:
     is_cancelled: bool = False  # any thread may set this
 
 
+def _dismiss_openmp_workers() -> None:
+    """Those that loaded the model. Beside the engine's own they outnumber the cores, and OpenMP then lets all sleep
+    between operations, which slows a CPU down.
+    """
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL("libgomp.so.1").omp_pause_resource_all(1)  # a soft pause
+
+
 class Engine:
     def __init__(self, model: Model, max_queue: int, **batch: Any) -> None:
         self.model, self.max_queue = model, max_queue
@@ -46,6 +56,7 @@ class Engine:
         self.thread = Thread(target=self._run, name="engine", daemon=True)
 
     def __enter__(self) -> Self:
+        _dismiss_openmp_workers()
         self.thread.start()
         return self
 
