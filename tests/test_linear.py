@@ -20,7 +20,7 @@ def packed_layer(monkeypatch, packer, weight):
 
 
 @pytest.mark.parametrize("packer", ["mkl", "onednn"])
-@pytest.mark.parametrize("rows", [1, 7, 32, 256, 301, 2100])
+@pytest.mark.parametrize("rows", [1, 7, 32, 301, 384, 2100])
 def test_a_packed_weight_serves_any_number_of_rows(monkeypatch, packer, rows):
     torch.manual_seed(0)
     weight, x = torch.randn(203, 70), torch.randn(rows, 140)[:, :70]

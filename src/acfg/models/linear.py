@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 # MKL's packed product is the fastest on Intel's processors, and far slower than oneDNN's on AMD's.
 PACKER = "mkl" if "Intel" in torch.cpu.get_capabilities().get("cpu_name", "") else "onednn"
-PACKED_FOR_ROWS = {"mkl": 256, "onednn": 64}  # a hint for the layout; any number of rows works with it
+PACKED_FOR_ROWS = {"mkl": 384, "onednn": 64}  # a hint for the layout; any number of rows works with it
 WIDENED_AT_ONCE = 2**21  # elements, so that a block is still in the processor's cache when it is multiplied
 HAS_FAST_BFLOAT16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
