@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from acfg.models.pool import bucket
+
 # MKL's packed product is the fastest on Intel's processors, and far slower than oneDNN's on AMD's.
 PACKER = "mkl" if "Intel" in torch.cpu.get_capabilities().get("cpu_name", "") else "onednn"
 PACKED_FOR_ROWS = {"mkl": 384, "onednn": 64}  # a hint for the layout; any number of rows works with it
@@ -35,7 +37,7 @@ class Linear(nn.Module):
     def _by_onednn(self, x: Tensor) -> Tensor:
         """oneDNN builds and keeps a kernel for each number of rows, so a few are added to reach a round one."""
         rows = len(x)
-        if spare := -rows % max(4, 2 ** rows.bit_length() // 32):
+        if spare := bucket(rows, smallest=4, per_doubling=16) - rows:
             x = F.pad(x, (0, 0, 0, spare))
         return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")[:rows]
 
