@@ -42,11 +42,15 @@ def test_packed_weights_replace_the_plain_ones_and_are_optional(tiny, copy, monk
     if not layers[0].weight.is_mkldnn:
         pytest.skip("this CPU or build of torch has no packed weights")
     assert all(layer.weight.is_mkldnn and layer.outline.untyped_storage().nbytes() == 4 for layer in layers)
+    monkeypatch.setattr(linear, "PACKER", "onednn")  # MKL's size would include address space that it never touches
+    by_onednn = acfg.load(copy, device="cpu")
     monkeypatch.setattr("torch.backends.mkldnn.enabled", False)
     fallback = acfg.load(copy, device="cpu")
     monkeypatch.undo()
-    assert not fallback._backbone.network.head.weight.is_mkldnn
-    torch.testing.assert_close(fallback.logits(random_ids(30)), tiny.logits(random_ids(30)), atol=1e-4, rtol=0)
+    sizes = [[value.numel() for value in model._backbone.network.parameters()] for model in (by_onednn, fallback)]
+    assert sizes[0] == sizes[1] and not fallback._backbone.network.head.weight.is_mkldnn
+    ids = random_ids(30, seed=30)
+    torch.testing.assert_close(fallback.logits(ids), tiny.logits(ids), atol=1e-4, rtol=0)
 
     edit_json(copy / "config.json", weight_tying=True)
     tied = acfg.load(copy, device="cpu")._backbone.network
