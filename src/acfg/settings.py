@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Annotated, Any, TypedDict
 
 from acfg.errors import SettingError
-from acfg.util.checks import check_choice, check_flag, check_integer, check_number
+from acfg.util.checks import check_choice, check_flag, check_integer, check_number, check_text
 
 VERSION = "0.1.0"
 MODEL = "answerdotai/ModernBERT-base"
@@ -50,6 +50,7 @@ class SamplerKeywords(TypedDict, total=False):
     order: Annotated[str, f"What is revealed first: {' | '.join(ORDERS)}"]
     schedule: Annotated[str, f"Tokens a step: {' | '.join(SCHEDULES)}"]
     stop: Annotated[str | Sequence[str], "End the answer before this text. May be repeated."]
+    suffix: Annotated[str, "Given text that follows the answer, such as a full stop. It is never scored."]
     stop_at_eos: Annotated[bool, "End the answer at its first end token."]
     defer_eos: Annotated[bool, "Reveal end tokens after the rest of their block."]
     cache: Annotated[str, f"An approximation: {' | '.join(CACHES)}"]
@@ -90,6 +91,7 @@ class Settings:
     refresh_first: int | None = None
     threshold: float | None = None
     trace: bool = False
+    suffix: str = ""
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Settings":
@@ -116,6 +118,7 @@ class Settings:
             check_flag("chat", self.chat)
         check_number("temperature", self.temperature, high=MAX_TEMPERATURE)
         check_seed(self.seed)
+        check_text("suffix", self.suffix)
         check_integer("n", self.n, high=MAX_SAMPLES)
         check_choice("order", self.order, ORDERS)
         check_choice("schedule", self.schedule, SCHEDULES)
@@ -131,7 +134,7 @@ class Settings:
         if self.refresh_first is not None and self.cache not in ("prefix", "dual"):
             raise SettingError("refresh_first needs a cached conditional pass: choose prefix or dual", "refresh_first")
         if self.infill:
-            for name in ("length", "stop", "chat"):
+            for name in ("length", "stop", "chat", "suffix"):
                 if getattr(self, name):
                     raise SettingError(f"{name} does not apply to infill, which fills exactly its text's masks", name)
 

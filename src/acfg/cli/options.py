@@ -40,7 +40,7 @@ def described(name: str, annotation: Any, default: Any, listed: bool = False) ->
         return flag(bool, help, name=f"--{name.replace('_', '-')}")
     if listed:
         kind, help = str, f"{help} Comma-separated."
-    if default not in (None, (), Parameter.empty):
+    if default not in (None, (), "", Parameter.empty):
         help += f"  [default: {default}]"
     return flag(FLAG_TYPES.get(kind, str), help)
 

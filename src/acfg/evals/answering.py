@@ -1,21 +1,23 @@
 """Has a model answer requests. Each answer is plain data, and is yielded as soon as it is done."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
-from acfg.evals.records import generation_record, likelihood_record
+from acfg.evals.records import cost_record, generation_record, likelihood_record
 from acfg.evals.tasks.task import Request, digest
+from acfg.method.cost import Cost
 from acfg.method.guidance import Guidance
 from acfg.models import Model
 from acfg.sampling.answer import ends_at_special_tokens
 from acfg.sampling.prompts import Canvas, make_canvas
-from acfg.sampling.sampler import Sampler
+from acfg.sampling.sampler import Sampler, default_batch_size
 from acfg.sampling.sequence import Denoising
+from acfg.scoring.greedy import Match, greedy_matches
 from acfg.scoring.pairs import Pair, encode_pair, rolling_pairs
-from acfg.scoring.scorer import Likelihood, Scorer, total
+from acfg.scoring.scorer import Scorer, Tally, total
 from acfg.settings import BATCH_TOKENS, Settings, check_batch
 from acfg.util import seeds
-from acfg.util.batching import pack
 
 GREEDY_BATCH = 32  # scored requests that wait to be decoded together
 # The request's index, and its answer under each of some guidances, by their indices.
@@ -37,9 +39,8 @@ class Answerer:
             if first.kind == "generation":
                 yield from self._generate(group, guidances)
                 continue
-            scorer = Scorer(self.model, guidances, first.settings["samples"], first.settings["seed"], *self.batch)
-            answers = self._score(group, scorer)
-            yield from self._add_greedy(group, answers, scorer) if first.greedy else answers
+            samples, seed = first.settings["samples"], first.settings["seed"]
+            yield from self._score(group, Scorer(self.model, guidances, samples, seed, *self.batch, first.greedy))
 
     def canvas(self, request: Request) -> Canvas:
         prompt, tokenizer = request.prompt, self.model.tokenizer
@@ -53,7 +54,7 @@ class Answerer:
     def pairs(self, request: Request) -> list[Pair]:
         if request.kind == "rolling":
             return rolling_pairs(self.model, request.prompt)
-        pair = encode_pair(self.model, request.prompt, request.answer)
+        pair = encode_pair(self.model, request.prompt, request.answer, suffix=request.settings.get("suffix", ""))
         return [pair if request.draws is None else pair._replace(salt=seeds.derive(request.draws))]
 
     def _generate(self, requests: dict[int, Request], guidances: Sequence[Guidance | None]) -> Iterator[Answered]:
@@ -66,62 +67,55 @@ class Answerer:
                 for canvas in [self.canvas(request)]
                 for g in together
             )
-            for (index, g), sequence in Sampler(self.model, *self.batch).run(work):
+            for (index, g), sequence in self._sampler(len(together)).run(work):
                 if sequence.result:
                     yield index, {g: generation_record(sequence)}
 
+    def _sampler(self, guidances: int) -> Sampler:
+        """A prompt's guidances share passes only within a batch, so by default they count as one sequence."""
+        size, tokens = self.batch
+        return Sampler(self.model, size or default_batch_size(self.model) * guidances, tokens)
+
     def _score(self, requests: dict[int, Request], scorer: Scorer) -> Iterator[Answered]:
-        parts: dict[int, list[list[Likelihood]]] = {}  # for each request in progress: by window, by guidance
+        parts: dict[int, list[Tally]] = {}  # for each request in progress, its finished windows
 
         def work() -> Iterator[tuple[tuple[int, int], Pair]]:
             for index, request in requests.items():
                 parts[index], pairs = [], self.pairs(request)
                 yield from (((index, len(pairs)), pair) for pair in pairs)
 
-        def finish(index: int) -> Answered:
-            windows = parts.pop(index) or [[total([])] * len(scorer.guidances)]
-            return index, {g: likelihood_record(total(each)) for g, each in enumerate(zip(*windows, strict=True))}
+        def finish(index: int, matches: Sequence[Match] = ()) -> Answered:
+            windows, answers = parts.pop(index), {}
+            for g in range(len(scorer.guidances)):
+                answers[g] = likelihood_record(total([tally.likelihood(g) for tally in windows]))
+                cost = sum((tally.cost(g) for tally in windows), Cost())
+                if matches:
+                    answers[g]["greedy"] = matches[g].matched
+                    cost += matches[g].cost
+                answers[g] |= cost_record(cost)
+            return index, answers
 
-        for (index, windows), likelihoods in scorer.run(work()):
-            parts[index].append(likelihoods)
-            if len(parts[index]) == windows:
+        def decode(indices: list[int]) -> Iterator[Answered]:
+            pairs = [self.pairs(requests[index])[0] for index in indices]
+            sampler = self._sampler(len(scorer.guidances))
+            return map(finish, indices, greedy_matches(sampler, pairs, scorer.guidances, scorer.seed))
+
+        undecoded: list[int] = []
+        for tally in chain.from_iterable(scorer.tallies(work())):
+            index, windows = tally.tag
+            parts[index].append(tally)
+            if tally.is_greedy:
+                yield finish(index, [Match(matched) for matched in tally.is_greedy])
+            elif scorer.greedy:
+                undecoded.append(index)
+            elif len(parts[index]) == windows:
                 yield finish(index)
+            if len(undecoded) == GREEDY_BATCH:
+                yield from decode(undecoded)
+                undecoded = []
+        yield from decode(undecoded)
         yield from map(finish, list(parts))  # empty texts, which have no window
-
-    def _add_greedy(
-        self, requests: dict[int, Request], answers: Iterator[Answered], scorer: Scorer
-    ) -> Iterator[Answered]:
-        for batch in pack(answers, lambda _: 1, GREEDY_BATCH):
-            pairs = [self.pairs(requests[index])[0] for index, _ in batch]
-            for g, guidance in enumerate(scorer.guidances):
-                matches = greedy_matches(Sampler(self.model, *self.batch), pairs, guidance, scorer.seed)
-                for (_, each), (matched, passes) in zip(batch, matches, strict=True):
-                    each[g] |= {"greedy": matched, "passes": each[g]["passes"] + passes}
-            yield from batch
 
 
 def _settings(request: Request) -> Settings:
     return Settings(chat=not isinstance(request.prompt, str), **request.settings)
-
-
-def greedy_matches(sampler: Sampler, pairs: list[Pair], guidance: Guidance | None, seed: int) -> list[tuple[bool, int]]:
-    """For each pair, whether greedy decoding of that many tokens gives its answer, and the passes it took to tell.
-
-    Answers of one length to one context share a decoding, which stops as soon as it contradicts them all.
-    """
-    candidates: dict[object, list[int]] = {}
-    for index, pair in enumerate(pairs):
-        candidates.setdefault(pair.frame(), []).append(index)
-
-    def start(pair: Pair) -> Denoising:
-        return Denoising(sampler.model, pair.canvas(sampler.model), guidance, Settings(seed=seed, stop_at_eos=False))
-
-    matched, passes = [True] * len(pairs), [0] * len(pairs)
-    for indices, sequence in sampler.run((indices, start(pairs[indices[0]])) for indices in candidates.values()):
-        (position,) = sequence.revealed
-        for i in indices:
-            matched[i] &= pairs[i].answer[position - sequence.answer.start] == int(sequence.ids[position])
-        passes[indices[0]] = sequence.passes
-        if not any(matched[i] for i in indices):
-            sampler.leave(sequence)
-    return list(zip(matched, passes, strict=True))

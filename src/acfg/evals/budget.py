@@ -87,7 +87,8 @@ def _inputs(answerer: Answerer, requests: list[Request]) -> Iterator[tuple[Canva
             first, *rest = run
             yield first.pair.canvas(model), kind, progress, 1 + len(rest)
         for pair in (answerer.pairs(request)[0] for request in alike if request.greedy):
-            yield from _steps(pair.canvas(model), Settings())
+            if len(pair.answer) > 1:  # one token's match is read from its likelihood's pass
+                yield from _steps(pair.canvas(model), Settings())
 
 
 def _steps(canvas: Canvas, settings: Settings) -> Iterator[tuple[Canvas, str, float, int]]:

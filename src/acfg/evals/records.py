@@ -19,6 +19,7 @@ from acfg.method.options import name_of, options_of, parameters
 from acfg.scoring.draws import is_enumerated
 
 if TYPE_CHECKING:
+    from acfg.method.cost import Cost
     from acfg.sampling.sequence import Denoising
     from acfg.scoring.scorer import Likelihood
 
@@ -195,13 +196,15 @@ def generation_record(sequence: "Denoising") -> Record:
         "finish_reason": result.finish_reason,
         "stop_string": result.finish_reason == "stop" and sequence.tokenizer.end_ids.isdisjoint(following),
         "tokens": len(result.ids),
-        "passes": result.passes,
-        "seconds": sequence.seconds,
-    }
+    } | cost_record(sequence.cost)
 
 
 def likelihood_record(result: "Likelihood") -> Record:
-    return {"value": result.value, "stderr": result.stderr, "tokens": result.tokens, "passes": result.passes}
+    return {"value": result.value, "stderr": result.stderr, "tokens": result.tokens}
+
+
+def cost_record(cost: "Cost") -> Record:
+    return {"passes": cost.passes, "network_tokens": cost.tokens, "seconds": cost.seconds}
 
 
 def item_record(item: Item, answers: list[Record], scores: list[Score]) -> Record:

@@ -25,11 +25,13 @@ class QueuedPass:
     ranked: Tensor | None = None  # [n] bool: the positions whose doubt is wanted
     doubts: dict[str, Tensor] = field(default_factory=dict)  # measure -> [n]
     rows: Tensor = field(init=False)  # [t, d] the trunk's output, once the queue has run
+    tokens: int = 0  # how many went through the network: under a cache, fewer than n
 
     def plan(self) -> Pass:
         work = Pass(self.ids, self.targets)
         if self.cache:
             work = self.cache.plan(self.runner, self.ids, self.targets, self.offset)
+        self.tokens = len(self.ids) if work.stale is None else int(work.stale.sum())
         if self.ranked is not None:
             if work.stale is not None:  # a token that is not recomputed keeps its cached doubt
                 self.ranked &= work.stale

@@ -33,11 +33,6 @@ class Canvas:
         check_vocabulary(model, [*prompt, *suffix])
         return cls([*prompt, *[model.mask_id] * length, *suffix], slice(len(prompt), len(prompt) + length), chat)
 
-    def followed_by(self, model: Model, suffix: Sequence[int]) -> "Canvas":
-        """With given text straight after the answer, inside any framing."""
-        start, stop = self.answer.start, self.answer.stop
-        return self.after(model, self.ids[:start], stop - start, [*suffix, *self.ids[stop:]], self.chat)
-
     def query(self, model: Model) -> Query:
         """Its first step's, for checks."""
         ids = torch.tensor(self.ids)
@@ -101,18 +96,26 @@ def make_canvas(model: Model, prompt: Prompt, settings: Settings) -> Canvas:
     check_size(prompt)
     if settings.infill:
         return _infill_canvas(model, prompt)
-    length = settings.length or model.default_length
+    length, suffix = settings.length or model.default_length, encode_suffix(tokenizer, settings.suffix)
     if isinstance(prompt, str):
         if not uses_chat(model, settings):
-            return Canvas.after(model, [*tokenizer.prefix, *tokenizer.encode(prompt)], length, tokenizer.suffix)
+            return Canvas.after(
+                model, [*tokenizer.prefix, *tokenizer.encode(prompt)], length, suffix + tokenizer.suffix
+            )
         prompt = [{"role": "user", "content": prompt}]
     elif is_ids(prompt):
-        return Canvas.after(model, given_ids(model, prompt), length)
+        return Canvas.after(model, given_ids(model, prompt), length, suffix)
     elif not is_messages(prompt):
         raise ValueError(f"a prompt is text, a list of ids or a list of chat messages, not {prompt!r:.80}")
     elif settings.chat is False:
         raise ValueError("chat messages need the chat template, which chat=False (--no-chat) turns off")
-    return Canvas.after(model, tokenizer.encode_chat(prompt), length, chat=True)
+    return Canvas.after(model, tokenizer.encode_chat(prompt), length, suffix, chat=True)
+
+
+def encode_suffix(tokenizer: Tokenizer, suffix: str) -> list[int]:
+    """By itself, so that its tokens are the same after every answer."""
+    check_size(suffix)
+    return tokenizer.encode(suffix) if suffix else []
 
 
 def uses_chat(model: Model, settings: Settings) -> bool:

@@ -39,8 +39,7 @@ def candidates_for(
 
 def propose(logits: Tensor, settings: Settings, mask_id: int, known_ids: int, rng: torch.Generator | None) -> Tensor:
     """Logits [rows, V] to the fields of `Candidate` [rows, 3], packed so that one transfer fetches them."""
-    allowed = logits[:, :known_ids].clone()
-    allowed[:, mask_id] = -torch.inf
+    allowed = writable(logits, mask_id, known_ids)
     if settings.temperature:
         # The Gumbel race, unlike an inverse CDF, gives the same token when rounding moves the logits a little.
         noise = torch.empty_like(allowed).exponential_(generator=rng).clamp_(min=1e-30).log_()
@@ -57,6 +56,13 @@ def propose(logits: Tensor, settings: Settings, mask_id: int, known_ids: int, rn
     else:
         rank = confidence.doubt(settings.order, logits, tokens)
     return torch.stack([tokens.float(), doubt, rank], dim=1)  # float32 holds ids up to 2^24 exactly
+
+
+def writable(logits: Tensor, mask_id: int, known_ids: int) -> Tensor:
+    """A copy, without the mask and the ids that the tokenizer lacks."""
+    allowed = logits[:, :known_ids].clone()
+    allowed[:, mask_id] = -torch.inf
+    return allowed
 
 
 def _sharpen(logits: Tensor, settings: Settings) -> Tensor:

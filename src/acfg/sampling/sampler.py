@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch
 
+from acfg.method.cost import Cost, tokens_run
 from acfg.method.planner import predict_each
 from acfg.models import Model, runner_of
 from acfg.models.memory import can_halve
@@ -20,12 +21,16 @@ Tag = TypeVar("Tag")
 CALM_STEPS = 256  # a batch that memory forced down grows by one after this many steps
 
 
+def default_batch_size(model: Model) -> int:
+    return CPU_BATCH_SIZE if model.device.type == "cpu" else GPU_BATCH_SIZE
+
+
 class Sampler:
     def __init__(self, model: Model, batch_size: int | None = None, batch_tokens: int = BATCH_TOKENS) -> None:
         check_batch(batch_size, batch_tokens)
         self.runner = runner_of(model)
         self.model, self.batch_tokens = model, batch_tokens
-        self.full_size = batch_size or (CPU_BATCH_SIZE if model.device.type == "cpu" else GPU_BATCH_SIZE)
+        self.full_size = batch_size or default_batch_size(model)
         self.batch_size, self.calm_steps = self.full_size, 0
         self.waiting: deque[Denoising] = deque()  # append a sequence here, and it joins when there is room
         self.running: list[Denoising] = []
@@ -101,8 +106,7 @@ class Sampler:
             tracing.observe(self.runner, *each) if each[0].trace else None
             for each in zip(batch, queries, predictions, strict=True)
         ]
-        ran = {shared for prediction in predictions for shared in prediction.passes}
-        per_pass = (time.perf_counter() - started) / len(ran)
+        seconds_a_token = (time.perf_counter() - started) / tokens_run(predictions)
 
         # Nothing from here on runs on the device, so a step that ran out of memory has changed no sequence.
         for sequence, prediction, candidates, seen in zip(batch, predictions, proposed, unguided, strict=True):
@@ -110,10 +114,10 @@ class Sampler:
                 chosen = reveal.choose(candidates, sequence.quota, sequence.settings, sequence.tokenizer.end_ids)
                 if seen:
                     tracing.record(sequence, seen, candidates, chosen)
-                sequence.reveal({sequence.holes[i]: candidates[i].token for i in chosen}, len(prediction.passes))
+                tokens = {sequence.holes[i]: candidates[i].token for i in chosen}
+                sequence.reveal(tokens, Cost.of(prediction, seconds_a_token))
             except ValueError as error:
                 sequence.error = error
-            sequence.seconds += per_pass * len(prediction.passes)
             if sequence.result or sequence.error:
                 self.leave(sequence)
         return batch

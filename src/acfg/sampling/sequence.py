@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from acfg.method.cache import Cache
+from acfg.method.cost import Cost
 from acfg.method.guidance import Guidance, is_built_in, overrides
 from acfg.method.options import name_of
 from acfg.method.planner import count_passes, weak_passes
@@ -43,10 +44,10 @@ class Denoising:
         self.seed = seeds.derive(int(settings.seed), canvas.ids, sample)
         self.blocks = plan_blocks((~self.given).nonzero()[:, 0].tolist(), settings)  # those not yet filled
         self.holes = list(self.blocks[0].positions)  # the masks of the current block
-        self.steps = self.steps_in_block = self.passes = 0
+        self.steps = self.steps_in_block = 0
         self.revealed: list[int] = []  # by the last step
         self.text = ""  # the part that is final
-        self.seconds = 0.0  # its passes, each at the mean time of a pass in its step
+        self.cost = Cost()
         self.trace = begin_trace(self.tokenizer, canvas.ids, canvas.answer, guidance) if settings.trace else None
         self.result: Generation | None = None
         self.error: Exception | None = None  # what ended it instead
@@ -97,20 +98,20 @@ class Denoising:
         """How many masks this step reveals, at least."""
         return self.blocks[0].counts[self.steps_in_block] if self.settings.threshold is None else 1
 
-    def reveal(self, tokens: dict[int, int], passes: int) -> None:
+    def reveal(self, tokens: dict[int, int], cost: Cost) -> None:
         """End a step by writing `tokens` (position -> id)."""
         self.revealed = list(tokens)
         self.ids[self.revealed] = torch.tensor(list(tokens.values()))
         self.holes = [position for position in self.holes if position not in tokens]
         self.steps += 1
         self.steps_in_block += 1
-        self.passes += passes
+        self.cost += cost
         if not self.holes:
             self.blocks, self.steps_in_block = self.blocks[1:], 0
             self.holes = list(self.blocks[0].positions) if self.blocks else []
         self.text, ids, reason = settle(self.ids[self.answer].tolist(), self.tokenizer, self.settings)
         if reason:
-            self.result = Generation(self.text, ids, reason, self.passes, self.trace)
+            self.result = Generation(self.text, ids, reason, self.cost.passes, self.trace)
 
 
 def check_canvas(model: Model, canvas: Canvas, guidances: Sequence[Guidance | None], cache: str = "none") -> None:

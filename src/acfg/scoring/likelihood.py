@@ -11,7 +11,7 @@ from acfg.sampling.sequence import check_canvas
 from acfg.scoring.pairs import Pair, encode_pair, rolling_pairs
 from acfg.scoring.scorer import Likelihood, Scorer, total
 from acfg.settings import BATCH_TOKENS, SAMPLES
-from acfg.util.checks import check_flag
+from acfg.util.checks import check_flag, check_text
 from acfg.util.frames import pairs_in, texts_in
 
 
@@ -23,18 +23,21 @@ def loglikelihood(
     seed: int = 0,
     *,
     chat: bool = False,
+    suffix: str = "",
     batch_size: int | None = None,
     batch_tokens: int = BATCH_TOKENS,
 ) -> list[Likelihood]:
     """For each (context, answer), the diffusion bound on log p(answer | context), under guidance.
 
     Each side is text or a list of ids (used as they are); a context may also be chat messages. The value is
-    exact where an answer of L tokens has 2^L - 1 <= `samples`, and an unbiased estimate otherwise.
+    exact where an answer of L tokens has 2^L - 1 <= `samples`, and an unbiased estimate otherwise. `suffix` is text
+    that follows every answer: the model sees it, and it is not scored.
     """
     check_guidance(guidance)
     check_flag("chat", chat)
+    check_text("suffix", suffix)
     scorer = Scorer(model, [guidance], samples, seed, batch_size, batch_tokens)
-    encoded = [_encode(model, index, pair, guidance, chat) for index, pair in enumerate(pairs_in(pairs))]
+    encoded = [_encode(model, index, pair, guidance, chat, suffix) for index, pair in enumerate(pairs_in(pairs))]
     results = dict(scorer.run(sorted(enumerate(encoded), key=lambda tagged: tagged[1].context)))
     return [results[index][0] for index in range(len(encoded))]
 
@@ -58,11 +61,11 @@ def rolling_loglikelihood(
     return [total(each) for each in parts]
 
 
-def _encode(model: Model, index: int, pair: Any, guidance: Guidance | None, chat: bool) -> Pair:
+def _encode(model: Model, index: int, pair: Any, guidance: Guidance | None, chat: bool, suffix: str) -> Pair:
     try:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise ValueError(f"each pair is (context, answer), unlike {pair!r:.80}")
-        encoded = encode_pair(model, pair[0], pair[1], chat)
+        encoded = encode_pair(model, pair[0], pair[1], chat, suffix)
         check_canvas(model, encoded.canvas(model), [guidance])
         return encoded
     except SettingError:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from acfg.models import Model, check_fits
 from acfg.models.model import check_vocabulary
 from acfg.models.tokenizer import Tokenizer
-from acfg.sampling.prompts import Canvas, check_size, given_ids, is_messages
+from acfg.sampling.prompts import Canvas, check_size, encode_suffix, given_ids, is_messages
 from acfg.settings import ROLLING_WINDOW
 from acfg.util import seeds
 from acfg.util.checks import as_list, check_integer, is_ids
@@ -32,7 +32,7 @@ class Pair(NamedTuple):
         return tuple(self.context), len(self.answer), tuple(self.suffix)
 
 
-def encode_pair(model: Model, context: Any, answer: Any, chat: bool = False) -> Pair:
+def encode_pair(model: Model, context: Any, answer: Any, chat: bool = False, suffix: str = "") -> Pair:
     tokenizer, context, answer = model.tokenizer, as_list(context), as_list(answer)
     if not isinstance(answer, str) and not is_ids(answer):
         raise ValueError(f"an answer is text or a list of ids, not {answer!r:.80}")
@@ -55,6 +55,7 @@ def encode_pair(model: Model, context: Any, answer: Any, chat: bool = False) -> 
         pair = Pair(tokenizer.encode_chat(context), ids, [], chat=True)
     else:
         raise ValueError(f"a context is text, a list of ids or a list of chat messages, not {context!r:.80}")
+    pair = pair._replace(suffix=encode_suffix(tokenizer, suffix) + pair.suffix)
     if not pair.answer:
         raise ValueError(f"the answer {answer!r:.80} has no tokens, so there is nothing to score")
     check_fits(model, len(pair.context) + len(pair.suffix), len(pair.answer))

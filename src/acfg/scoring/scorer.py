@@ -1,22 +1,25 @@
 """Scores a stream of pairs under several guidances, which share their draws and their conditional passes."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from typing import Any, TypeVar
 
 import torch
 
 from acfg.errors import NanError
+from acfg.method.cost import Cost, tokens_run
 from acfg.method.guidance import Guidance
 from acfg.method.planner import predict
-from acfg.method.prediction import logit_chunks
+from acfg.method.prediction import Prediction, logit_chunks
 from acfg.method.query import Query
 from acfg.models import Model, runner_of
 from acfg.models.memory import can_halve
 from acfg.sampling.prompts import framing_of
+from acfg.sampling.reveal import writable
 from acfg.scoring.draws import Draw, estimate, plan_draws
 from acfg.scoring.pairs import Pair
 from acfg.settings import BATCH_TOKENS, SAMPLES, check_batch, check_samples, check_seed
@@ -36,19 +39,23 @@ class Likelihood:
 
 
 @dataclass(eq=False)
-class _Tally:
+class Tally:
     """One pair's draws as they come in."""
 
     tag: Any
     answer: list[int]
     draws: list[Draw]
     log_probs: dict[tuple[int, ...], list[float]] = field(default_factory=dict)  # masking -> one a guidance
-    passes: list[list[int]] = field(default_factory=list)  # for each input it paid for, one a guidance
+    costs: list[list[Cost]] = field(default_factory=list)  # for each input it paid for, one a guidance
+    is_greedy: list[bool] | None = None  # one a guidance, where the scorer was asked and the answer is one token
     waiting: int = 0
 
     def likelihood(self, g: int) -> Likelihood:
         value, stderr = estimate(self.draws, [self.log_probs[draw.hidden][g] for draw in self.draws])
-        return Likelihood(value, stderr, len(self.answer), sum(passes[g] for passes in self.passes))
+        return Likelihood(value, stderr, len(self.answer), self.cost(g).passes)
+
+    def cost(self, g: int) -> Cost:
+        return sum((costs[g] for costs in self.costs), Cost())
 
 
 @dataclass
@@ -57,7 +64,7 @@ class _Input:
 
     pair: Pair  # its answer is the noisy one
     hidden: tuple[int, ...]
-    readers: list[_Tally]
+    readers: list[Tally]
 
     def __len__(self) -> int:
         return self.pair.size
@@ -76,12 +83,14 @@ class Scorer:
         seed: int = 0,
         batch_size: int | None = None,
         batch_tokens: int = BATCH_TOKENS,
+        greedy: bool = False,
     ) -> None:
+        """`greedy` asks whether each one-token answer is what greedy decoding would write, which takes no pass."""
         check_samples(samples)
         check_seed(seed)
         check_batch(batch_size, batch_tokens)
         self.model, self.runner, self.guidances = model, runner_of(model), guidances
-        self.samples, self.seed = int(samples), int(seed)
+        self.samples, self.seed, self.greedy = int(samples), int(seed), greedy
         # More than one call's worth would only delay the results.
         self.batch_size, self.batch_tokens = batch_size, min(batch_tokens, self.runner.call_tokens)
 
@@ -91,6 +100,10 @@ class Scorer:
 
     def batches(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[list[tuple[Tag, list[Likelihood]]]]:
         """As `run`, but hands control back after every batch, with the pairs that it finished."""
+        for finished in self.tallies(work):
+            yield [(tally.tag, [tally.likelihood(g) for g in range(len(self.guidances))]) for tally in finished]
+
+    def tallies(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[list[Tally]]:
         for planned in pack(self.inputs(work), len, self.batch_tokens, self.batch_size):
             rest = deque(planned)
             while rest:
@@ -106,7 +119,7 @@ class Scorer:
                 for tally in (tally for _ in batch for tally in rest.popleft().readers):
                     tally.waiting -= 1
                     if not tally.waiting:
-                        finished.append((tally.tag, [tally.likelihood(g) for g in range(len(self.guidances))]))
+                        finished.append(tally)
                 yield finished
 
     def inputs(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[_Input]:
@@ -118,7 +131,7 @@ class Scorer:
                 # so the rest averages out over them, as a paired test assumes.
                 draws = plan_draws(len(pair.answer), self.samples, seeds.derive(self.seed, pair.salt))
                 maskings = dict.fromkeys(draw.hidden for draw in draws)
-                tally = _Tally(tag, pair.answer, draws, waiting=len(maskings))
+                tally = Tally(tag, pair.answer, draws, waiting=len(maskings))
                 for hidden in maskings:
                     answer = list(pair.answer)
                     for i in hidden:
@@ -140,6 +153,7 @@ class Scorer:
 
     @torch.inference_mode()
     def _score(self, batch: list[_Input]) -> None:
+        started = time.perf_counter()
         predictions = predict(self.runner, [self._query(noisy) for noisy in batch])
         truths = [  # [masks, readers]
             upload(
@@ -154,13 +168,26 @@ class Scorer:
         values = torch.cat([value for each in sums for value in each]).tolist()
         if any(map(math.isnan, values)):
             raise NanError
+        if self.greedy:
+            self._match(batch, predictions)
 
+        seconds_a_token = (time.perf_counter() - started) / tokens_run(chain(*predictions))
         fetched = iter(values)
         for noisy, each in zip(batch, predictions, strict=True):
             by_guidance = [list(islice(fetched, len(noisy.readers))) for _ in each]
             for tally, log_probs in zip(noisy.readers, zip(*by_guidance, strict=True), strict=True):
                 tally.log_probs[noisy.hidden] = list(log_probs)
-            noisy.readers[0].passes.append([len(prediction.passes) for prediction in each])
+            noisy.readers[0].costs.append([Cost.of(prediction, seconds_a_token) for prediction in each])
+
+    def _match(self, batch: list[_Input], predictions: list[list[Prediction]]) -> None:
+        single = [i for i, noisy in enumerate(batch) if len(noisy.pair.answer) == 1]
+        known_ids = len(self.model.tokenizer)
+        best = torch.empty(len(single) * len(self.guidances), dtype=torch.int64, device=self.runner.device)
+        for j, _, logits in logit_chunks(self.runner, [each for i in single for each in predictions[i]], known_ids):
+            best[j] = writable(logits, self.runner.mask_id, known_ids).argmax()
+        for i, tokens in zip(single, best.view(-1, len(self.guidances)).tolist(), strict=True):
+            for tally in batch[i].readers:
+                tally.is_greedy = [token == tally.answer[0] for token in tokens]
 
 
 def total(parts: Sequence[Likelihood]) -> Likelihood:

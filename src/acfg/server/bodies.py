@@ -98,7 +98,6 @@ class ChatBody(Sampled):
 class CompletionBody(Sampled):
     IDLE: ClassVar = Sampled.IDLE | {"best_of": [1]}
     prompt: str | list[Any]
-    suffix: str | None = None
     echo: bool = False
 
 
@@ -107,3 +106,4 @@ class ScoreBody(Guided):
     choices: Annotated[list[str], Field(min_length=1, max_length=MAX_ANSWERS)]
     samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = SAMPLES
     chat: bool = False
+    suffix: str = ""

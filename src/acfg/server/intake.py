@@ -18,7 +18,7 @@ from acfg.server.bodies import ChatBody, CompletionBody, Guided, Message, Sample
 from acfg.server.config import MAX_ANSWERS, MAX_SCORED, MAX_STOP_LENGTH, MAX_STOPS, Config
 from acfg.server.errors import ApiError
 from acfg.settings import Settings
-from acfg.util.checks import is_ids
+from acfg.util.checks import check_text, is_ids
 
 
 @contextmanager
@@ -82,23 +82,27 @@ class Intake:
     def completion(self, body: CompletionBody) -> list[Denoising]:
         prompts = prompts_of(body)
         guidance, settings = self.guidance(body), self._settings(body, chat=False, prompts=len(prompts))
-        with _refusing(body, "suffix"):
-            suffix = self.model.tokenizer.encode(body.suffix or "")
         with _refusing(body, "prompt"):
-            canvases = [make_canvas(self.model, prompt, settings).followed_by(self.model, suffix) for prompt in prompts]
+            canvases = [make_canvas(self.model, prompt, settings) for prompt in prompts]
             return self._sequences(body, canvases, guidance, settings)
 
     def pairs(self, body: ScoreBody, guidance: Guidance | None) -> list[Pair]:
         if len(body.choices) > self.most_answers:
             raise ApiError(400, f"a request may score at most {self.most_answers} choices", "choices")
         context = body.context if isinstance(body.context, str) else [message.plain() for message in body.context]
+        with _refusing(body):
+            check_text("suffix", body.suffix)
         pairs = []
         for choice in body.choices:
             with _refusing(body, "choices"):
-                pairs.append(pair := encode_pair(self.model, context, choice, body.chat))
+                pairs.append(pair := encode_pair(self.model, context, choice, body.chat, body.suffix))
                 _check_size("a choice", len(pair.answer), self.config.max_tokens)
             with _refusing(body, "context"):
-                _check_size("the context", len(pair.context), self.config.max_prompt_tokens)
+                _check_size(
+                    "the context",
+                    len(pair.context) + len(self.model.tokenizer.encode(body.suffix)),
+                    self.config.max_prompt_tokens,
+                )
             self._check_weak_pass(body, pair.canvas(self.model), guidance)
         if sum(len(pair.answer) for pair in pairs) * body.samples > MAX_SCORED:
             raise ApiError(400, f"the choices' tokens times samples may be at most {MAX_SCORED:,}", "samples")

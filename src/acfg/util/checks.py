@@ -1,6 +1,7 @@
 """Checks of users' values. Each raises an error that names the setting."""
 
 import math
+import re
 import shlex
 import sys
 from collections.abc import Collection
@@ -34,6 +35,11 @@ def check_number(name: str, value: Any, low: float = 0, high: float = math.inf) 
 def check_flag(name: str, value: Any) -> None:
     if not isinstance(value, bool):
         raise SettingError(f"{name} must be True or False, not {value!r}", name)
+
+
+def check_text(name: str, value: Any) -> None:
+    if not isinstance(value, str) or re.search("[\ud800-\udfff]", value):
+        raise SettingError(f"{name} must be valid Unicode text, not {value!r:.80}", name)
 
 
 def check_choice(name: str, value: Any, choices: Collection[str], hint: str | None = None) -> None:

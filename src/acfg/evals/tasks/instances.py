@@ -14,7 +14,7 @@ def to_request(instance: Any, options: Options, chats: dict[str, Any], greedy: b
     """`chats` maps the contexts that came from a chat template back to their messages."""
     context, *rest = instance.args
     if instance.request_type == "loglikelihood_rolling":
-        return Request("rolling", context, options.scoring())
+        return Request("rolling", context, options.scoring(rolling=True))
     prompt = chats.get(context, context)
     if instance.request_type == "loglikelihood":
         return Request("likelihood", prompt, options.scoring(), answer=rest[0], greedy=greedy)

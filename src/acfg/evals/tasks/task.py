@@ -70,8 +70,11 @@ class Options:
         """The indices that the limit keeps: the start of one shuffle, so a larger limit holds a smaller one's."""
         return set(random.Random(self.seed).sample(range(count), count)[: self.limit])
 
-    def scoring(self) -> dict[str, Any]:
-        return {"samples": self.samples or SAMPLES, "seed": self.seed}
+    def scoring(self, rolling: bool = False) -> dict[str, Any]:
+        settings: dict[str, Any] = {"samples": self.samples or SAMPLES, "seed": self.seed}
+        if self.sampler.get("suffix") and not rolling:
+            settings["suffix"] = self.sampler["suffix"]
+        return settings
 
     def sampling(self, preset: dict[str, Any]) -> dict[str, Any]:
         """Only what differs from the defaults, so that a setting added later leaves stored keys as they are."""

@@ -1,0 +1,26 @@
+"""What guided predictions cost. Guidances that share passes are each charged what they would take alone."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from acfg.method.prediction import Prediction
+
+
+@dataclass(frozen=True)
+class Cost:
+    passes: int = 0
+    tokens: int = 0  # that go through the network
+    seconds: float = 0.0
+
+    @classmethod
+    def of(cls, prediction: Prediction, seconds_a_token: float) -> "Cost":
+        tokens = sum(each.tokens for each in prediction.passes)
+        return cls(len(prediction.passes), tokens, tokens * seconds_a_token)
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.passes + other.passes, self.tokens + other.tokens, self.seconds + other.seconds)
+
+
+def tokens_run(predictions: Iterable[Prediction]) -> int:
+    """A shared pass counts once."""
+    return sum(each.tokens for each in {shared for prediction in predictions for shared in prediction.passes})
