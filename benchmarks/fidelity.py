@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 import acfg
-from acfg.evals.run import build_tasks
-from acfg.evals.tasks.task import Options
+from acfg.evals.tasks.building import build_tasks
+from acfg.evals.tasks.options import Options
 from acfg.method.planner import predict
 from acfg.models.pool import Pool
 from acfg.sampling import reveal

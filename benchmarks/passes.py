@@ -5,8 +5,8 @@ from pathlib import Path
 
 import acfg
 from acfg.evals.answering import Answerer
-from acfg.evals.run import build_tasks
-from acfg.evals.tasks.task import Options
+from acfg.evals.tasks.building import build_tasks
+from acfg.evals.tasks.options import Options
 from acfg.scoring.scorer import Scorer
 from acfg.settings import MODEL, SAMPLES
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import acfg
-from acfg.evals.run import build_tasks
-from acfg.evals.tasks.task import Options
+from acfg.evals.tasks.building import build_tasks
+from acfg.evals.tasks.options import Options
 from acfg.method.planner import predict
 from acfg.method.query import Query
 from acfg.sampling.prompts import make_canvas

@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
+from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.planning import PUZZLES, Planning
-from acfg.evals.tasks.task import Options
 from acfg.models.loading import load_outline
 from reference.checkpoint import byte_tokenizer, write_checkpoint
 from reference.network import PlainNetwork

@@ -7,8 +7,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import acfg
+from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.planning import Planning
-from acfg.evals.tasks.task import Options
 from benchmarks import fidelity, precision, speed, testbed, workloads
 from benchmarks.meters import Arithmetic, peak_memory
 from benchmarks.modes import ADAPTIVE, MAIN

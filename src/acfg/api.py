@@ -2,23 +2,27 @@
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Unpack
 
+from acfg.evals.lineup import Entrants, Lineup, Unscaled
 from acfg.evals.records import guidance_record, with_options
 from acfg.evals.store import RunFolder
+from acfg.evals.tasks.building import build_tasks
 from acfg.evals.tasks.naming import named_tasks
-from acfg.evals.tasks.task import Options
+from acfg.evals.tasks.options import Options
+from acfg.method.builtin import Static
 from acfg.method.guidance import Guidance, check_guidance
 from acfg.method.options import build, find, name_of
 from acfg.report import formats
 from acfg.report.labels import guidance_label
 from acfg.report.report import Report, summary_tables
 from acfg.report.runs import read_items, read_runs
-from acfg.settings import BATCH_TOKENS, SAMPLES, TUNE, SamplerKeywords
+from acfg.settings import BATCH_TOKENS, SAMPLES, EvaluateKeywords
+from acfg.util.checks import as_list
 
 if TYPE_CHECKING:
     from acfg.models import Model
@@ -66,19 +70,29 @@ def evaluate(
     seed: int = 0,
     data_dir: Folder | None = None,
     *,
-    chat: bool = False,
+    chat: bool | None = None,
+    system: str | None = None,
+    seeds: Sequence[int] = (),
+    per_task: Mapping[str, Mapping[str, Any]] | None = None,
+    metric: str | None = None,
+    tune: float | None = None,
+    tune_first: bool = False,
+    tune_only: bool = False,
+    tune_random: bool = False,
     preset: str = "paper",
     instructions: dict[str, str] | None = None,
     include_path: Folder | None = None,
     allow_unsafe_code: bool = False,
     batch_size: int | None = None,
     batch_tokens: int = BATCH_TOKENS,
-    **sampler: Unpack[SamplerKeywords],
+    **sampler: Unpack[EvaluateKeywords],
 ) -> Run:
     """Run benchmarks under each of several guidances, on the same items and draws. None is no guidance.
 
     `tasks` is a task's name, a file, rows in memory (dicts or a DataFrame), a dict from names to such rows, or a list
     of these. Work that `out` already holds is reused. Without `out`, the run is kept as long as the result is.
+    `per_task` maps a task's name to its own `guidances`, `limit`, `shots`, `samples`, `chat`, `system`, `metric` and
+    settings of the sampler. `steps` and `cache` may be lists.
     """
     from acfg.evals import run
     from acfg.evals.answering import Answerer
@@ -86,6 +100,8 @@ def evaluate(
 
     runner_of(model)
     names, rows = named_tasks(tasks)
+    own = _per_task(per_task or {})
+    own_guidances = {name: _guidances(each.pop("guidances")) for name, each in own.items() if "guidances" in each}
     options = Options(
         tasks=names,
         rows=rows,
@@ -96,19 +112,27 @@ def evaluate(
         samples=None if samples == SAMPLES else samples,
         seed=seed,
         chat=chat,
+        system=system,
+        seeds=as_list(seeds),
+        per_task=own,
+        metric=metric,
+        tune=tune,
+        tune_first=tune_first,
+        tune_only=tune_only,
+        tune_random=tune_random,
         preset=preset,
         instructions=instructions or {},
         sampler=dict(sampler),
         allow_unsafe_code=allow_unsafe_code,
     )
-    chosen = _guidances(guidances)
+    lineup = Lineup(_guidances(guidances), own_guidances)
     temporary = TemporaryDirectory(prefix="acfg-run-") if out is None else None
     folder = RunFolder(Path(temporary.name if temporary else out or "").expanduser())
     folder.check_writable()
-    built = run.build_tasks(options)
+    built = build_tasks(options)
     for task in (task for task in built if task.unused):
         warnings.warn(f"{task.name}: not shown to the model: {', '.join(task.unused)}", stacklevel=2)
-    run.evaluate(Answerer(model, batch_size, batch_tokens), built, options, chosen, folder)
+    run.evaluate(Answerer(model, batch_size, batch_tokens), built, options, lineup, folder)
     result = Run(folder.path, temporary)
     for row in result.ungraded:
         warnings.warn(f"{row['task']} ({row['guidance']}) was not graded: {row['reason']}", stacklevel=2)
@@ -120,7 +144,9 @@ def open_run(folder: Folder) -> Run:
     return Run(folder)
 
 
-def compare(*runs: Run | Folder, baseline: Guidance | type[Guidance] | str | None = None, tune: float = TUNE) -> Report:
+def compare(
+    *runs: Run | Folder, baseline: Guidance | type[Guidance] | str | None = None, tune: float | None = None
+) -> Report:
     """Paired verdicts between the runs' guidances. One that ran at several settings is tuned on `tune` of the items.
 
     By default each is compared with no guidance and with A-CFG. `baseline` is the one to compare all with instead: a
@@ -137,11 +163,19 @@ def compare(*runs: Run | Folder, baseline: Guidance | type[Guidance] | str | Non
     return Report(paths, tune, name_of(baseline) if isinstance(baseline, type) else baseline, keep_alive=runs)
 
 
-def _guidances(given: Any) -> list[Guidance | None]:
+def _per_task(given: Any) -> dict[str, dict[str, Any]]:
+    if not isinstance(given, Mapping) or not all(isinstance(each, Mapping) for each in given.values()):
+        raise ValueError(f"per_task must be a dict from each task's name to a dict of settings, not {given!r:.80}")
+    return {os.fspath(name): dict(each) for name, each in given.items()}
+
+
+def _guidances(given: Any) -> Entrants:
     listed = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
     if not listed:
         raise ValueError("guidances is empty: for no guidance, give [None]")
-    guidances = [build(find(each), {}) if isinstance(each, str) else each for each in listed]
-    for guidance in guidances:
+    entrants: list[Guidance | Unscaled | None] = []
+    for each in listed:
+        guidance = build(find(each), {}) if isinstance(each, str) else each
         check_guidance(guidance)
-    return guidances
+        entrants.append(Unscaled(guidance) if isinstance(each, str) and type(guidance) is Static else guidance)
+    return entrants

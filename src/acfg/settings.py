@@ -32,17 +32,15 @@ MEASURES = ("max", "token", "entropy", "margin")
 ORDERS = ("confidence", "margin", "entropy", "random")
 SCHEDULES = ("even", "dream")
 CACHES = ("none", "weak", "prefix", "dual")
+REFRESHED = {"refresh": ("weak", "prefix", "dual"), "refresh_first": ("prefix", "dual")}  # the caches that take each
 # Of `load`'s arguments. The adapter is not among them, so a model without its adapter can be its own weak model.
 SHARED_WITH_WEAK_MODEL = ("device", "dtype", "quantize", "compile", "trust_remote_code")
 QUANTIZATIONS = ("int8",)
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
-class SamplerKeywords(TypedDict, total=False):
-    """Fields of `Settings`, as an editor and mypy see them. Flags and request fields are derived from these."""
-
+class _CommonKeywords(TypedDict, total=False):
     length: Annotated[int | None, f"Answer tokens.  [default: {DIFFUSION_LENGTH}; encoders {ENCODER_LENGTH}]"]
-    steps: Annotated[int | None, "Denoising steps.  [default: one a token]"]
     block: Annotated[int | None, "Fill the answer in blocks of this size.  [default: one block]"]
     temperature: Annotated[float, "0 takes the likeliest token."]
     top_k: Annotated[int | None, "Sample among this many tokens."]
@@ -53,10 +51,21 @@ class SamplerKeywords(TypedDict, total=False):
     suffix: Annotated[str, "Given text that follows the answer, such as a full stop. It is never scored."]
     stop_at_eos: Annotated[bool, "End the answer at its first end token."]
     defer_eos: Annotated[bool, "Reveal end tokens after the rest of their block."]
-    cache: Annotated[str, f"An approximation: {' | '.join(CACHES)}"]
     refresh: Annotated[int | None, "With a cache, run a whole pass every this many steps."]
     refresh_first: Annotated[int | None, "As --refresh, for the conditional pass alone: most of its gain."]
     threshold: Annotated[float | None, "An approximation: reveal every token at least this confident."]
+
+
+class SamplerKeywords(_CommonKeywords, total=False):
+    """Fields of `Settings`, as an editor and mypy see them. Flags and request fields are derived from these."""
+
+    steps: Annotated[int | None, "Denoising steps.  [default: one a token]"]
+    cache: Annotated[str, f"An approximation: {' | '.join(CACHES)}"]
+
+
+class EvaluateKeywords(_CommonKeywords, total=False):
+    steps: int | Sequence[int] | None
+    cache: str | Sequence[str]
 
 
 class GenerateKeywords(SamplerKeywords, total=False):
@@ -129,9 +138,9 @@ class Settings:
         object.__setattr__(self, "stop", tuple(stop))
 
     def _check_combinations(self) -> None:
-        if self.refresh is not None and self.cache == "none":
+        if self.refresh is not None and self.cache not in REFRESHED["refresh"]:
             raise SettingError("refresh needs a cache: choose weak, prefix or dual", "refresh")
-        if self.refresh_first is not None and self.cache not in ("prefix", "dual"):
+        if self.refresh_first is not None and self.cache not in REFRESHED["refresh_first"]:
             raise SettingError("refresh_first needs a cached conditional pass: choose prefix or dual", "refresh_first")
         if self.infill:
             for name in ("length", "stop", "chat", "suffix"):
@@ -145,6 +154,10 @@ def check_seed(seed: Any) -> None:
 
 def check_samples(samples: Any) -> None:
     check_integer("samples", samples, high=MAX_SAMPLES)
+
+
+def check_tune(share: Any) -> None:
+    check_number("tune", share, low=0.01, high=0.99)
 
 
 def check_batch(batch_size: Any, batch_tokens: Any) -> None:

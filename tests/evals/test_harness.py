@@ -9,10 +9,10 @@ import torch
 from lm_eval.api.instance import Instance
 
 import acfg
-from acfg.evals.run import build_tasks
 from acfg.evals.tasks import stock_loading
+from acfg.evals.tasks.building import build_tasks
+from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.presets import STOCK, SUITES
-from acfg.evals.tasks.task import Options
 from acfg.harness import DiffusionLM, load_tasks
 from tests.made_up import ROWS
 from tests.support import asset, items_of, reciting, results_of, running, scripted, write_rows

@@ -4,9 +4,10 @@ import pytest
 
 import acfg
 from acfg.evals.tasks.matching import grade_text
+from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.own import Own
 from acfg.evals.tasks.planning import Planning
-from acfg.evals.tasks.task import Item, Options
+from acfg.evals.tasks.task import Item
 from tests.support import reciting, write_rows
 
 EOS = 256

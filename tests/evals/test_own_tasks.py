@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import acfg
-from acfg.evals.run import build_tasks
+from acfg.evals.tasks.building import build_tasks
 from acfg.evals.tasks.naming import named_tasks
+from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.own import Own
 from acfg.evals.tasks.splits import read_splits
-from acfg.evals.tasks.task import Options
 from tests.support import items_of, results_of, write_rows
 
 QUIZ = [

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from acfg.evals.tasks import countdown, download, sudoku
+from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.planning import PUZZLES, Planning
-from acfg.evals.tasks.task import Options
 from tests.support import asset
 
 GRID = "1423\n2341\n3214\n4132"

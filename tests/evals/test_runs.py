@@ -16,8 +16,9 @@ import acfg
 from acfg.evals.answering import Answerer
 from acfg.evals.intervals import summarize
 from acfg.evals.store import RunFolder
+from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.planning import Planning
-from acfg.evals.tasks.task import Options, Request
+from acfg.evals.tasks.task import Request
 from tests.support import edit_json, items_of, results_of, scripted
 
 # Runs the command, and hangs where the fourth answer would be saved.

@@ -18,6 +18,7 @@ app.command()(chat.chat)
 app.command()(score.score)
 app.command("eval")(evaluate.evaluate)
 app.command()(evaluate.grade)
+app.command()(evaluate.config)
 app.command()(report.report)
 app.command()(serve.serve)
 

@@ -39,7 +39,7 @@ def origin_of(model: "acfg.Model", guidance: "acfg.Guidance | None", settings: S
 
     unique = team.exchange(token_hex(16))[0]
     weights = model_digest(model, unique)
-    ((_, guided),) = identify_guidances([guidance], unique)
+    (guided,) = identify_guidances([guidance], unique)
     # Defaults are left out, so that an option added later leaves stored digests as they are.
     defaults = asdict(Settings())
     guided |= {"options": {name: value for name, value in guided["options"].items() if value is not None}}

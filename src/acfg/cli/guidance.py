@@ -1,7 +1,7 @@
 """The flags that choose guidances, and the guidances that they choose."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 import acfg
@@ -17,6 +17,7 @@ NUMBERS: dict[str, type] = {
     for name, option in OPTIONS.items()
     if (kind := o.FLAG_TYPES.get(get_args(option.annotation)[0])) in (int, float) and isinstance(kind, type)
 }
+WORDS = ("scope", "measure")
 CONSTANTS = {"True": True, "False": False, "None": None}
 
 ONE: o.Flags = {
@@ -24,67 +25,73 @@ ONE: o.Flags = {
     **{name: o.described(name, option.annotation, option.default) for name, option in OPTIONS.items()},
     "option": o.flag(list[str], "NAME=VALUE: an argument of your own class. May be repeated."),
 }
-_REPEATED = {name: o.flag(list[str], f"{get_args(OPTIONS[name].annotation)[1]} May be repeated.") for name in TEXTS}
+_REPEATED = {
+    name: o.flag(list[str], f"{get_args(OPTIONS[name].annotation)[1]} May be repeated.")
+    for name in (*TEXTS, "interval")
+}
 MENU: o.Flags = ONE | {
-    "guidance": o.flag(str, f"Comma-separated; the first is the default: {CHOICES}", "adaptive"),
+    "guidance": o.flag(list[str], f"{CHOICES}. {o.LISTED} The first is the default.  [default: adaptive]"),
     "weak_model": _REPEATED["weak_model"],
 }
 GRID: o.Flags = ONE | {
-    "guidance": o.flag(str, f"Comma-separated: {CHOICES}", "adaptive"),
-    **{name: o.described(name, OPTIONS[name].annotation, OPTIONS[name].default, listed=True) for name in NUMBERS},
+    "guidance": o.flag(list[str], f"{CHOICES}. {o.LISTED}  [default: adaptive]"),
+    **{
+        name: o.described(name, OPTIONS[name].annotation, OPTIONS[name].default, listed=True)
+        for name in (*NUMBERS, *WORDS)
+    },
     **_REPEATED,
     "option": o.flag(list[str], "NAME=A,B: the values of an argument of your own class. May be repeated."),
 }
 
 
 class Selection:
-    """What the flags ask for. All but a weak model is checked at once, before any model loads."""
+    """What the flags of a command other than `eval` ask for. All but a weak model is checked before any model loads."""
 
     def __init__(self, flags: Mapping[str, Any], offers_all: bool = False) -> None:
-        self.flags, self.names, self.values = flags, o.split("guidance", flags["guidance"]), _values(flags)
+        self.flags, self.values = flags, option_values(flags)
+        self.names = o.split("guidance", flags["guidance"] or ["adaptive"])
         self.kinds = [find(name) for name in self.names]
         # A server's requests may choose any built-in guidance, so its flags may prepare one that it does not name.
         prepared = [name for name in self.values if offers_all and name in (*TEXTS, "keep")]
         check_applicable(self.kinds, [name for name in self.values if name not in prepared])
-        self.cells = {name: self._cells(name, self.values) for name in self.names if not self._needs_model(name)}
-
-    def grid(self, load: Callable[[str], "acfg.Model"] | None = None) -> list[Guidance | None]:
-        values = self._loaded(load)
-        return [cell for name in self.names for cell in self.cells.get(name) or self._cells(name, values)]
+        for name, kind in zip(self.names, self.kinds, strict=True):
+            own = {option: each for option, each in self.values.items() if option in accepted(kind)}
+            if "weak_model" not in own:
+                grid([name], own)
 
     def one(self) -> Guidance | None:
         if len(self.names) > 1 or any(len(values) > 1 for values in self.values.values()):
             raise ValueError("this command takes one guidance, and one value for each option: `acfg eval` takes lists")
-        return self.grid()[0]
+        return grid(self.names, self._loaded())[0]
 
     def menu(self) -> Menu:
-        return Menu(self.kinds, self._loaded(None))
+        return Menu(self.kinds, self._loaded())
 
-    def _needs_model(self, name: str) -> bool:
-        return "weak_model" in self.values and "weak_model" in accepted(find(name))
-
-    def _cells(self, name: str, values: dict[str, list[Any]]) -> list[Guidance | None]:
-        return grid([name], {option: each for option, each in values.items() if option in accepted(find(name))})
-
-    def _loaded(self, load: Callable[[str], "acfg.Model"] | None) -> dict[str, list[Any]]:
+    def _loaded(self) -> dict[str, list[Any]]:
         if "weak_model" not in self.values:
             return self.values
-        shared = {name: self.flags[name] for name in SHARED_WITH_WEAK_MODEL}
-        models = [load(name) if load else acfg.load(name, **shared) for name in self.values["weak_model"]]
-        return self.values | {"weak_model": models}
+        return self.values | {"weak_model": [load_weak_model(self.flags, name) for name in self.values["weak_model"]]}
 
 
-def _values(flags: Mapping[str, Any]) -> dict[str, list[Any]]:
+def load_weak_model(flags: Mapping[str, Any], name: str) -> "acfg.Model":
+    return acfg.load(name, **{flag: flags[flag] for flag in SHARED_WITH_WEAK_MODEL})
+
+
+def option_values(flags: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """For each option of a guidance that the flags set, its values."""
     values: dict[str, list[Any]] = {}
-    for name in (name for name in OPTIONS if flags[name] not in (None, [])):
-        given = flags[name]
+    for name in (name for name in OPTIONS if flags.get(name) not in (None, [])):
+        given = flags[name] if isinstance(flags[name], list) else [flags[name]]
         if name == "interval":
-            values[name] = [_numbers(name, given, float)]
-        elif name in NUMBERS and isinstance(given, str):
-            values[name] = _numbers(name, given, NUMBERS[name])
+            ends = numbers(name, given, float)
+            values[name] = [ends] if len(ends) % 2 else [ends[i : i + 2] for i in range(0, len(ends), 2)]
+        elif name in NUMBERS and isinstance(given[0], str):
+            values[name] = numbers(name, given, NUMBERS[name])
+        elif name in WORDS:
+            values[name] = o.split(name, given)
         else:
-            values[name] = given if isinstance(given, list) else [given]
-    for text in flags["option"] or ():
+            values[name] = list(given)
+    for text in flags.get("option") or ():
         name, equals, listed = text.partition("=")
         if not equals:
             raise ValueError(f"--option must be NAME=VALUE, not {text!r}")
@@ -92,13 +99,13 @@ def _values(flags: Mapping[str, Any]) -> dict[str, list[Any]]:
     return values
 
 
-def _numbers(name: str, text: str, kind: type) -> list[Any]:
+def numbers(name: str, texts: Sequence[str], kind: type) -> list[Any]:
     try:
-        return [kind(part) for part in text.split(",")]
+        return [kind(part) for text in texts for part in text.split(",")]
     except ValueError:
-        numbers = "whole numbers" if kind is int else "numbers"
+        wanted = "whole numbers" if kind is int else "numbers"
         raise ValueError(
-            f"--{name.replace('_', '-')} must be {numbers} with commas between them, not {text!r}"
+            f"--{name.replace('_', '-')} must be {wanted} with commas between them, not {','.join(texts)!r}"
         ) from None
 
 
@@ -107,10 +114,10 @@ def _parsed(listed: str) -> list[Any]:
     try:
         return json.loads(f"[{listed}]") or [""]
     except ValueError:
-        return [_word(part) for part in o.split("option", listed)]
+        return [parsed_word(part) for part in o.split("option", listed)]
 
 
-def _word(text: str) -> Any:
+def parsed_word(text: str) -> Any:
     for read in (json.loads, float):
         try:
             return read(text)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter, signature
 from typing import Annotated, Any, get_args
 
-from typer import Option
+from typer import Context, Option
 
 import acfg
 from acfg import settings as defaults
@@ -12,12 +12,25 @@ from acfg.cli.terminal import note
 from acfg.settings import SamplerKeywords, Settings
 
 Flags = dict[str, tuple[Any, Any]]  # by name, the annotation and the default
+LISTED = "Comma-separated, or repeated."
 FLAG_TYPES = {int: int, int | None: int, float: float, float | None: float, str | Sequence[str]: list[str]}
 
 
 def flag(kind: Any, help: str, default: Any = None, name: str | None = None) -> tuple[Any, Any]:
     option = Option(name, help=help) if name else Option(help=help)
     return Annotated[kind | None if default is None else kind, option], default
+
+
+def kind_of(declared: tuple[Any, Any]) -> Any:
+    """The type that `flag` was given."""
+    kind = get_args(declared[0])[0]
+    return get_args(kind)[0] if type(None) in get_args(kind) else kind
+
+
+def given(context: Context, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are on the command line."""
+    sources = {name: context.get_parameter_source(name) for name in flags}
+    return {name: flags[name] for name, source in sources.items() if source and source.name == "COMMANDLINE"}
 
 
 def sharing(flags: Flags) -> Callable[[Any], Any]:
@@ -37,9 +50,9 @@ def described(name: str, annotation: Any, default: Any, listed: bool = False) ->
     """The flag for a setting that is declared as Annotated[type, help]."""
     kind, help, *_ = get_args(annotation)
     if kind is bool:
-        return flag(bool, help, name=f"--{name.replace('_', '-')}")
+        return flag(bool, help, name="--{0}/--no-{0}".format(name.replace("_", "-")))
     if listed:
-        kind, help = str, f"{help} Comma-separated."
+        kind, help = str | Sequence[str], f"{help.rstrip('.')}. {LISTED}"
     if default not in (None, (), "", Parameter.empty):
         help += f"  [default: {default}]"
     return flag(FLAG_TYPES.get(kind, str), help)
@@ -86,10 +99,13 @@ def batch_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def split(name: str, text: str) -> list[str]:
-    parts = [part.strip() for part in text.split(",")]
-    if not all(parts):
-        raise ValueError(f"--{name} {text!r} has an empty entry")
+def split(name: str, texts: str | Sequence[str]) -> list[str]:
+    """A flag that is repeated adds to its list."""
+    parts = []
+    for text in [texts] if isinstance(texts, str) else texts:
+        parts += [part.strip() for part in text.split(",")]
+        if not all(parts):
+            raise ValueError(f"--{name.replace('_', '-')} {text!r} has an empty entry")
     return parts
 
 

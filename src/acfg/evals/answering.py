@@ -18,6 +18,7 @@ from acfg.scoring.pairs import Pair, encode_pair, rolling_pairs
 from acfg.scoring.scorer import Scorer, Tally, total
 from acfg.settings import BATCH_TOKENS, Settings, check_batch
 from acfg.util import seeds
+from acfg.util.batching import pack
 
 GREEDY_BATCH = 32  # scored requests that wait to be decoded together
 # The request's index, and its answer under each of some guidances, by their indices.
@@ -40,7 +41,10 @@ class Answerer:
                 yield from self._generate(group, guidances)
                 continue
             samples, seed = first.settings["samples"], first.settings["seed"]
-            yield from self._score(group, Scorer(self.model, guidances, samples, seed, *self.batch, first.greedy))
+            if samples:
+                yield from self._score(group, Scorer(self.model, guidances, samples, seed, *self.batch, first.greedy))
+            else:
+                yield from self._match(group, guidances, seed)
 
     def canvas(self, request: Request) -> Canvas:
         prompt, tokenizer = request.prompt, self.model.tokenizer
@@ -75,6 +79,17 @@ class Answerer:
         """A prompt's guidances share passes only within a batch, so by default they count as one sequence."""
         size, tokens = self.batch
         return Sampler(self.model, size or default_batch_size(self.model) * guidances, tokens)
+
+    def _match(
+        self, requests: dict[int, Request], guidances: Sequence[Guidance | None], seed: int
+    ) -> Iterator[Answered]:
+        """For requests whose likelihood no score reads."""
+        for batch in pack(requests, lambda _: 1, GREEDY_BATCH):
+            pairs = [self.pairs(requests[index])[0] for index in batch]
+            found = greedy_matches(self._sampler(len(guidances)), pairs, guidances, seed)
+            for index, pair, matches in zip(batch, pairs, found, strict=True):
+                records = [{"greedy": m.matched, "tokens": len(pair.answer)} | cost_record(m.cost) for m in matches]
+                yield index, dict(enumerate(records))
 
     def _score(self, requests: dict[int, Request], scorer: Scorer) -> Iterator[Answered]:
         parts: dict[int, list[Tally]] = {}  # for each request in progress, its finished windows

@@ -6,8 +6,12 @@ from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from acfg.evals.answering import Answerer
+from acfg.evals.records import guidance_record, settings_record
+from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.task import Request, Task, blaming
+from acfg.evals.tuning import tuning_part
 from acfg.method.guidance import Guidance, is_built_in
+from acfg.method.options import name_of
 from acfg.method.planner import count_passes, weak_passes
 from acfg.sampling.prompts import Canvas
 from acfg.sampling.schedule import plan_blocks
@@ -49,11 +53,28 @@ def input_tokens(answerer: Answerer, request: Request, guidances: Guidances, cou
     counted.update(pair.frame() for pair in pairs if len(pair.answer) == 1)
     for pair in pairs:
         check_canvas(model, pair.canvas(model), guidances)
-    return sum(pair.size * count_draws(len(pair.answer), settings["samples"]) for pair in pairs)
+    return sum(pair.size * count_draws(len(pair.answer), settings["samples"] or 1) for pair in pairs)
+
+
+def estimate_run(
+    answerer: Answerer, task: Task, tasks: Sequence[Task], guidances: Guidances, options: Options
+) -> Budget:
+    """With the grid on the tuning items alone, if the options say so."""
+    records = list(map(guidance_record, guidances if task.is_guided else [None]))
+    tuning = tuning_part(task, tasks, records, settings_record(options, records, {}))
+    if tuning is None:
+        return estimate(answerer, task, guidances)
+    grid = estimate(answerer, tuning, guidances)
+    if options.tune_only:
+        return grid
+    ids = {item.id for item in tuning.items}
+    firsts = {name_of(guidance): guidance for guidance in reversed(guidances)}
+    rest = estimate(answerer, task.with_items(item for item in task.items if item.id not in ids), [*firsts.values()])
+    return Budget(task.name, task.size, grid.passes + rest.passes, grid.tokens + rest.tokens, grid.is_bound)
 
 
 def estimate(answerer: Answerer, task: Task, guidances: Guidances) -> Budget:
-    guidances = guidances if task.is_guided else [None]
+    guidances = guidances if task.items and task.is_guided else [None]
     weak_groups = cache(lambda kind, at: [weak_passes(together, at) for together in _sharing(kind, guidances)])
     passes = tokens = 0
     for item in task.items:
@@ -69,7 +90,7 @@ def estimate(answerer: Answerer, task: Task, guidances: Guidances) -> Budget:
                     tokens += count * (len(canvas.ids) + sum(lengths[shape] for shape in shapes))
     is_bound = any(request.kind == "generation" or request.greedy for item in task.items for request in item.requests)
     is_bound |= any(guidance and not is_built_in(guidance) for guidance in guidances)
-    return Budget(task.name, len(task.items), passes, tokens, is_bound)
+    return Budget(task.name, task.size, passes, tokens, is_bound)
 
 
 def _inputs(answerer: Answerer, requests: list[Request]) -> Iterator[tuple[Canvas, str, float, int]]:
@@ -80,6 +101,10 @@ def _inputs(answerer: Answerer, requests: list[Request]) -> Iterator[tuple[Canva
         if kind == "generation":
             for request in alike:
                 yield from _steps(answerer.canvas(request), Settings(**settings))
+            continue
+        if not settings["samples"]:
+            for request in alike:
+                yield from _steps(answerer.pairs(request)[0].canvas(model), Settings())
             continue
         scorer = Scorer(model, [None], settings["samples"], settings["seed"])
         inputs = scorer.inputs((None, pair) for request in alike for pair in answerer.pairs(request))

@@ -65,7 +65,7 @@ class Draft(Summary):
 
 
 def _cell(record: Record) -> tuple[str, str]:
-    return record["task"], digest([record.get(key) for key in (*GUIDANCE_KEYS, "source", "fingerprint")])
+    return record["task"], digest([record.get(key) for key in (*GUIDANCE_KEYS, "source", "fingerprint", "sampler")])
 
 
 def _lines(path: Path) -> Iterator[Record]:

@@ -12,7 +12,8 @@ from os.path import commonprefix
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
-from acfg.evals.tasks.task import Item, Options, Request, Score, Task, digest
+from acfg.evals.tasks.options import Options
+from acfg.evals.tasks.task import Item, Request, Score, Task, digest
 from acfg.method.builtin import BUILT_IN
 from acfg.method.guidance import Guidance
 from acfg.method.options import name_of, options_of, parameters
@@ -36,6 +37,8 @@ SETTING_KEYS = (
     *("tasks", "data_dir", "include_path", "limit", "shots", "samples", "seed", "chat"),
     *("preset", "instructions", "sampler", "allow_unsafe_code"),
 )
+# These are too, and are stored only where they are set: a run that uses none has the settings that the release stored.
+LATER_KEYS = ("rows", "system", "metric", "seeds", "per_task", "tune", "tune_first", "tune_only", "tune_random")
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -92,6 +95,22 @@ def item_unit(item: Item) -> str:
         [(request.prompt, request.answer) for request in item.requests],
         item.requests[0].kind == "rolling",
     )
+
+
+def item_name(item: Item) -> str:
+    target = json.loads(to_json(item.target))
+    return _name(item.id, digest(item.question), target, [request.answer for request in item.requests])
+
+
+def stored_name(record: Record) -> str:
+    """Of a line of items.jsonl."""
+    candidates = [output.get("candidate") for output in record["outputs"]]
+    return _name(record["item"], record["question"], record["target"], candidates)
+
+
+def _name(item: str, question: str, target: Any, candidates: list[str | None]) -> str:
+    """An id alone could be another question in a run with other data."""
+    return f"{item} {digest([question, target, [(each or '').strip() for each in candidates]])[:8]}"
 
 
 def stored_unit(record: Record) -> str:
@@ -156,13 +175,27 @@ def with_options(record: Record) -> Record:
     return record | {"options": {name: record.get(name) for name in defaults}, "source": None, "fingerprint": None}
 
 
-def settings_record(options: Options, guidances: list[Record]) -> Record:
-    rows = {"rows": options.rows} if options.rows else {}
-    return {key: getattr(options, key) for key in SETTING_KEYS} | rows | {"guidances": guidances}
+def settings_record(options: Options, guidances: list[Record], by_entry: dict[str, list[int]]) -> Record:
+    """`by_entry` says which of the guidances each task runs under."""
+    later = {key: getattr(options, key) for key in LATER_KEYS}
+    if any(len(indices) < len(guidances) or indices != sorted(indices) for indices in by_entry.values()):
+        later["guidances_of"] = by_entry
+    always = {key: getattr(options, key) for key in SETTING_KEYS}
+    return always | {key: value for key, value in later.items() if value} | {"guidances": guidances}
 
 
-def read_settings(record: Record) -> Options:
-    return Options(**{key: record[key] for key in (*SETTING_KEYS, "rows") if key in record})
+def read_settings(manifest: Record) -> Options:
+    given = {key: value for key, value in manifest["settings"].items() if key in (*SETTING_KEYS, *LATER_KEYS)}
+    return Options(**given, has_recipes="loading" in manifest)  # the two came together
+
+
+def guidances_of(manifest: Record, task: Task) -> list[Record]:
+    settings = manifest["settings"]
+    if not task.is_guided:
+        return [guidance_record(None)]
+    if "guidances_of" not in settings:
+        return settings["guidances"]
+    return [settings["guidances"][i] for i in settings["guidances_of"][task.entry]]
 
 
 def upgraded(manifest: Record) -> Record:
@@ -174,17 +207,23 @@ def upgraded(manifest: Record) -> Record:
     )
 
 
-def task_record(task: Task) -> Record:
+def task_record(task: Task, cuts: dict[str, int]) -> Record:
     requests = [request for item in task.items for request in item.requests]
+    later = {"sampler": task.variant, "metrics": task.metrics, "cuts": cuts}
     return {
         "task": task.name,
         "kind": task.kind,
-        "items": len(task.items),
+        "items": task.size,
         "shots": task.shots,
         "source": task.source,
         "settings": list({digest(request.settings): request.settings for request in requests}.values()),
         "prompts": digest([digest([request.prompt, request.answer]) for request in requests]),
-    }
+    } | {key: value for key, value in later.items() if value}
+
+
+def cuts_of(manifest: Record, task: Task) -> dict[str, int]:
+    parts = [part for part in manifest["tasks"] if (part["task"], part.get("sampler", {})) == (task.name, task.variant)]
+    return {item: count for part in parts for item, count in part.get("cuts", {}).items()}
 
 
 def generation_record(sequence: "Denoising") -> Record:
@@ -225,4 +264,6 @@ def item_record(item: Item, answers: list[Record], scores: list[Score]) -> Recor
         "outputs": outputs,
         "scores": [{"metric": s.metric, "value": s.value, "filter": s.filter, "unparsed": s.unparsed} for s in scores],
         "passes": sum(answer["passes"] for answer in answers),
+        "seed": item.seed,
+        "shortened": item.shortened,
     }

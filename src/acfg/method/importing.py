@@ -32,6 +32,15 @@ def import_class(reference: str) -> type[Guidance]:
     return kinds[name]
 
 
+def reference_to(kind: type[Guidance]) -> str | None:
+    """What `import_class` finds it by. A script's or a notebook's class has none: importing would run the study."""
+    module = sys.modules.get(kind.__module__)
+    file = getattr(module, "__file__", None)
+    if not file or kind.__module__ == "__main__" or getattr(module, kind.__name__, None) is not kind:
+        return None
+    return f"{kind.__module__ if getattr(module, '__package__', None) else Path(file).absolute()}:{kind.__name__}"
+
+
 def _run_file(path: Path) -> ModuleType:
     """From its text: Python's bytecode cache misses an edit that keeps the size within the same second."""
     source = path.read_bytes()

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from acfg.evals.tasks import task
 from acfg.evals.tasks.task import digest
 from acfg.method.guidance import CONTROLS
 from acfg.method.options import OPTIONS
@@ -43,8 +44,17 @@ def _spelled(value: Any) -> str:
     return text if len(text) <= MAX_SHOWN else f"{text[: MAX_SHOWN - 10]}...{digest(text)[:7]}"
 
 
+def sampler_label(sampler: Mapping[str, Any] | None) -> str:
+    return " ".join(f"{name}={value}" for name, value in (sampler or {}).items())
+
+
+def setting_label(row: Mapping[str, Any]) -> str:
+    """What tells a run's rows of one task and metric apart."""
+    return guidance_label(row, sampler_label(row.get("sampler")))
+
+
 def metric_label(row: Mapping[str, Any]) -> str:
-    return row["metric"] if row["filter"] is None else f"{row['metric']} ({row['filter']})"
+    return task.metric_label(row["metric"], row["filter"])
 
 
 def task_label(row: Mapping[str, Any]) -> str:

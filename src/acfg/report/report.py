@@ -30,8 +30,9 @@ class Report:
     """What `acfg.compare` returns. `comparisons`, `text` and `write` are public."""
 
     def __init__(
-        self, paths: Sequence[Path], tune: float = TUNE, baseline: str | None = None, keep_alive: object = None
+        self, paths: Sequence[Path], tune: float | None = None, baseline: str | None = None, keep_alive: object = None
     ) -> None:
+        tune = tune or TUNE
         check_number("tune", tune, low=0.01, high=0.99)
         self.runs, self.keep_alive = read_runs(paths), keep_alive
         if not can_compare():

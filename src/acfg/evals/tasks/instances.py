@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from acfg.evals.tasks.task import Options, Request
+from acfg.evals.tasks.options import Options
+from acfg.evals.tasks.task import Request
 from acfg.settings import DIFFUSION_LENGTH
 
 LENGTH_KEYS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens", "max_length")
@@ -23,7 +24,7 @@ def to_request(instance: Any, options: Options, chats: dict[str, Any], greedy: b
 
 def to_response(request_type: str, answer: dict[str, Any]) -> Any:
     if request_type == "loglikelihood":
-        return answer["value"], answer.get("greedy", False)
+        return answer.get("value", 0.0), answer.get("greedy", False)
     return answer["text" if request_type == "generate_until" else "value"]
 
 

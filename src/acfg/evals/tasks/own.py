@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from acfg.evals.tasks.answer_keys import Key, right_choices
 from acfg.evals.tasks.choices import Choices, answer_picks_a_choice, choices_of, looks_like_choices, text_of
 from acfg.evals.tasks.matching import grade_text
-from acfg.evals.tasks.task import Item, Options, Request, Score, Task
+from acfg.evals.tasks.options import Options
+from acfg.evals.tasks.task import Item, Request, Score, Task
 from acfg.util.cells import is_blank, is_conversation, parsed, prompt_of, says_nothing, structured
 from acfg.util.logs import log
 from acfg.util.reading import SHEET_ENDINGS, read_rows
@@ -147,7 +148,7 @@ def _requests(entry: _Entry, examples: str, options: Options) -> list[Request]:
     if isinstance(entry.prompt, str):
         text = examples + entry.prompt
         prompt = [{"role": "user", "content": text}] if options.chat else text
-        opens_turn = options.chat
+        opens_turn = bool(options.chat)
     else:
         prompt, text = entry.prompt, str(entry.prompt[-1].get("content") or "")
         opens_turn = prompt[-1]["role"] != "assistant" or not text

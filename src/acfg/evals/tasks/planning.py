@@ -8,8 +8,9 @@ from types import ModuleType
 from typing import Any
 
 from acfg.evals.tasks import countdown, download, sudoku
+from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.presets import PLANNING_SHOTS
-from acfg.evals.tasks.task import Item, Options, Request, Score, Task
+from acfg.evals.tasks.task import Item, Request, Score, Task
 from acfg.settings import DIFFUSION_LENGTH
 from acfg.util.checks import check_choice, check_integer
 from acfg.util.reading import read_rows, tables_in
@@ -85,10 +86,13 @@ class Planning(Task):
         return [[self._score(item.question, answer)] for item, (answer,) in zip(self.items, answers, strict=True)]
 
     def _score(self, puzzle: str, answer: dict[str, Any]) -> Score:
-        solved, at_length = self.puzzle.rules.grade(puzzle, answer["text"]), answer.get("finish_reason") == "length"
+        text = answer["text"]
+        if self.options.preset == "dream" and self.puzzle.rules is sudoku:
+            text = text.replace(" ", "")  # as Dream's script does
+        solved, at_length = self.puzzle.rules.grade(puzzle, text), answer.get("finish_reason") == "length"
         # The canvas may have ended in mid-solution, or our stop string after the first of several lines.
         we_stopped = solved is False and self.puzzle.rules is countdown and (at_length or answer.get("stop_string"))
-        is_cut = bool(we_stopped) and countdown.could_go_on(puzzle, answer["text"], mid_number=at_length)
+        is_cut = bool(we_stopped) and countdown.could_go_on(puzzle, text, mid_number=at_length)
         return Score("solved", int(bool(solved)), unparsed=solved is None or is_cut)
 
     def _items(self, level: int) -> list[Item]:
@@ -112,8 +116,8 @@ class Planning(Task):
         """The shots, then the puzzles to score, each with its solution."""
         rules, file = self.puzzle.rules, self.puzzle.file.format(level)
         if self.generated:
-            self.source = f"generated with seed {self.options.seed}"
-            rng = random.Random(f"{self.options.seed}/{level}")
+            self.source = f"generated with seed {self.options.items_seed}"
+            rng = random.Random(f"{self.options.items_seed}/{level}")
             return list(islice(rules.generate(level, rng), PLANNING_SHOTS + self.puzzle.size))
         folder = Path(self.options.data_dir, "planning") if self.options.data_dir else None
         if folder and folder.is_dir():
@@ -134,7 +138,7 @@ class Planning(Task):
 
 def _spread(levels: list[list[Item]], options: Options) -> list[Item]:
     """The items that the limit keeps, drawn by seed from each level in turn."""
-    shuffled = [random.Random(options.seed).sample(items, len(items)) for items in levels]
+    shuffled = [random.Random(options.items_seed).sample(items, len(items)) for items in levels]
     in_turn = [item.id for turn in zip_longest(*shuffled) for item in turn if item]
     kept = set(in_turn[: options.limit])
     return [item for items in levels for item in items if item.id in kept]

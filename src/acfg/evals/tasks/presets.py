@@ -1,30 +1,30 @@
-"""The paper's ten benchmarks and their protocol."""
+"""The paper's ten benchmarks, and the protocols that the models' own authors evaluate by."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 PLANNING_SHOTS = 8
-PRESETS = ("paper", "dream")
 GPQA_ACCESS = (
     "GPQA is gated: accept its terms at https://huggingface.co/datasets/Idavidrein/gpqa and run `hf auth login`, "
     "or put its rows in gpqa/train.jsonl under --data-dir"
 )
 
 
-class Preset(NamedTuple):
+class Benchmark(NamedTuple):
     shots: int
     size: int  # of the whole evaluation split
     harness_folder: str  # indexing only this is much quicker than indexing all of the harness's tasks
 
 
 STOCK = {
-    "mmlu": Preset(5, 14042, "mmlu/default"),
-    "arc_challenge": Preset(0, 1172, "arc"),
-    "hellaswag": Preset(0, 10042, "hellaswag"),
-    "truthfulqa_mc2": Preset(0, 817, "truthfulqa"),
-    "winogrande": Preset(5, 1267, "winogrande"),
-    "piqa": Preset(0, 1838, "piqa"),
-    "gsm8k": Preset(4, 1319, "gsm8k"),
-    "gpqa_main_n_shot": Preset(5, 448, "gpqa/n_shot"),
+    "mmlu": Benchmark(5, 14042, "mmlu/default"),
+    "arc_challenge": Benchmark(0, 1172, "arc"),
+    "hellaswag": Benchmark(0, 10042, "hellaswag"),
+    "truthfulqa_mc2": Benchmark(0, 817, "truthfulqa"),
+    "winogrande": Benchmark(5, 1267, "winogrande"),
+    "piqa": Benchmark(0, 1838, "piqa"),
+    "gsm8k": Benchmark(4, 1319, "gsm8k"),
+    "gpqa_main_n_shot": Benchmark(5, 448, "gpqa/n_shot"),
 }
 SUITES = {
     "general": list(STOCK)[:6],
@@ -35,5 +35,72 @@ SUITES = {
 }
 
 
-def expand(names: list[str]) -> list[str]:
-    return list(dict.fromkeys(task for name in names for task in SUITES.get(name, [name])))
+class Recipe(NamedTuple):
+    """How authors run one task. What is None or absent is the task's own default."""
+
+    shots: int | None = None
+    sampler: Mapping[str, Any] = {}
+    samples: int | None = None
+    static_scale: float | None = None
+
+
+class Preset(NamedTuple):
+    recipes: Mapping[str, Recipe] = {}
+    runs_instead: Mapping[str, str] = {}  # the harness's task that they use for a benchmark
+    chat: bool = False
+
+
+# github.com/ML-GSAI/LLaDA at b7e6c3565f194352da44b38dd12b6970597309f3: eval_llada_lm_eval.sh and eval_llada.py
+_LLADA_WRITES = {"length": 1024, "stop_at_eos": False}
+LLADA = Preset(
+    {
+        "mmlu": Recipe(5, samples=1, static_scale=0),
+        "arc_challenge": Recipe(0, static_scale=0.5),
+        "hellaswag": Recipe(0, static_scale=0.5),
+        "truthfulqa_mc2": Recipe(0, static_scale=2),
+        "winogrande": Recipe(5, static_scale=0),
+        "piqa": Recipe(0, static_scale=0.5),
+        "gpqa_main_n_shot": Recipe(5, static_scale=0.5),
+        "gsm8k": Recipe(5, _LLADA_WRITES, static_scale=0),
+        **dict.fromkeys(["minerva_math", "bbh", "humaneval", "mbpp"], Recipe(None, _LLADA_WRITES, static_scale=0)),
+    }
+)
+# The same commit: EVAL.md and opencompass/examples/llada_instruct_*.py
+LLADA_INSTRUCT = Preset(
+    {
+        "mmlu_generative": Recipe(5, {"length": 3}),
+        "gsm8k": Recipe(4, {"length": 512, "defer_eos": True}),
+        "minerva_math": Recipe(0, {"length": 512, "defer_eos": True}),
+        "humaneval_instruct": Recipe(0, {"length": 512, "defer_eos": True}),
+        "mbpp_instruct": Recipe(3, {"length": 256, "defer_eos": True}),
+        "ifeval": Recipe(0, {"length": 512, "defer_eos": True}),
+    },
+    {"mmlu": "mmlu_generative", "humaneval": "humaneval_instruct", "mbpp": "mbpp_instruct"},
+    chat=True,
+)
+_IN_BLOCKS = {
+    "gsm8k": Recipe(4, {"length": 256, "block": 8}),
+    "minerva_math": Recipe(0, {"length": 512, "block": 64}),
+}
+# github.com/DreamLM/Dream at fac0a7f2664b4adf0925fe682b7866923fa2d62b: eval/eval_dream_mc.sh and eval_dream_gen.sh.
+# Its planning protocol is in planning.py.
+_DREAM_WRITES = {"length": 512, "schedule": "dream", "order": "entropy", "top_p": 0.95}
+DREAM = Preset(
+    {
+        **dict.fromkeys(["mmlu", "gpqa_main_n_shot", "winogrande"], Recipe(5)),
+        **dict.fromkeys(["arc_easy", "arc_challenge", "hellaswag", "piqa", "race"], Recipe(0)),
+        "gsm8k_cot": Recipe(8, _DREAM_WRITES | {"length": 256}),
+        "minerva_math": Recipe(4, _DREAM_WRITES),
+        "bbh": Recipe(3, _DREAM_WRITES),
+        "humaneval": Recipe(0, _DREAM_WRITES | {"temperature": 0.2}),
+        "mbpp": Recipe(3, _DREAM_WRITES | {"temperature": 0.2}),
+    },
+    {"gsm8k": "gsm8k_cot"},
+)
+PRESETS = {
+    "paper": Preset(),
+    "llada": LLADA,
+    "llada-instruct": LLADA_INSTRUCT,
+    "llada-instruct-blocks": LLADA_INSTRUCT._replace(recipes={**LLADA_INSTRUCT.recipes, **_IN_BLOCKS}),
+    "dream": DREAM,
+}

@@ -10,9 +10,10 @@ from lm_eval.defaults import DEFAULT_OTHER_SEED
 
 from acfg.evals.tasks.instances import to_request, to_response
 from acfg.evals.tasks.matching import holds
+from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.presets import STOCK
 from acfg.evals.tasks.stock_loading import load_stock
-from acfg.evals.tasks.task import Item, Options, Score, Task
+from acfg.evals.tasks.task import Item, Score, Task
 
 UNPARSED = "[invalid]"  # what the harness's filters give when they find no answer
 
@@ -42,7 +43,7 @@ class Stock(Task):
         kept = {everything[i] for i in options.kept(len(everything))}
 
         self.items: list[Item] = []
-        self.built: list[tuple[Any, list[Any]]] = []  # for each item, its leaf and the harness's requests
+        self.built: dict[str, tuple[Any, list[Any]]] = {}  # by item, its leaf and the harness's requests
         for leaf in leaves:
             self.shots = self._set_shots(leaf)
             try:
@@ -62,18 +63,25 @@ class Stock(Task):
         return shots
 
     def _add_items(self, leaf: Any, kept: set[tuple[str, int]]) -> None:
-        greedy = None
+        greedy = valued = None
         for index, instances in self._instances(leaf, kept):
             if greedy is None:
-                greedy = _reads_greedy(leaf, instances)
+                greedy = _depends_on(leaf, instances, {"greedy": True})
+                # Among several candidates, it is the differences between their values that count.
+                is_lone_match = greedy and len(instances) == 1
+                valued = not (is_lone_match and self.options.metric) or _depends_on(
+                    leaf, instances, {"value": -2.0}, self.options.metric
+                )
             requests = [
                 to_request(instance, self.options, self.chats, greedy, sample)
                 for instance in instances
                 for sample in range(instance.repeats)
             ]
+            if not valued:  # as LAMBADA's accuracy: no masking is drawn
+                requests = [replace(request, settings=request.settings | {"samples": 0}) for request in requests]
             target, question = leaf.doc_to_target(instances[0].doc), str(leaf.doc_to_text(instances[0].doc))
             self.items.append(Item(f"{leaf.task_name}/{index}", requests, target, question))
-            self.built.append((leaf, instances))
+            self.built[self.items[-1].id] = leaf, instances
 
     def _instances(self, leaf: Any, kept: set[tuple[str, int]]) -> Iterator[tuple[int, list[Any]]]:
         chat = {"apply_chat_template": self.options.chat, "chat_template": self._hold if self.options.chat else None}
@@ -98,7 +106,8 @@ class Stock(Task):
 
     def grade(self, answers: list[list[dict[str, Any]]]) -> list[list[Score]]:
         by_leaf: dict[Any, list[Any]] = {}
-        for (leaf, instances), stored in zip(self.built, answers, strict=True):
+        for item, stored in zip(self.items, answers, strict=True):
+            leaf, instances = self.built[item.id]
             remaining = iter(_avoid_underflow(leaf, stored))
             for instance in instances:
                 instance.resps = [to_response(instance.request_type, next(remaining)) for _ in range(instance.repeats)]
@@ -106,7 +115,7 @@ class Stock(Task):
         for leaf, instances in by_leaf.items():
             leaf._instances = instances
             leaf.apply_filters()
-        return [list(_scores(*built, item.target)) for built, item in zip(self.built, self.items, strict=True)]
+        return [list(_scores(*self.built[item.id], item.target)) for item in self.items]
 
     def aggregator(self, metric: str) -> Callable[[list[Any]], float] | None:
         aggregate = next((found for leaf in self.leaves if (found := leaf.aggregation().get(metric))), mean)
@@ -133,16 +142,17 @@ def _final(target: str) -> str:
     return target.rpartition("#### ")[2]  # GSM8K's is a worked solution, which ends in its answer
 
 
-def _reads_greedy(leaf: Any, instances: list[Any]) -> bool:
-    """Whether the greedy-match flag changes a score. Finding it out costs passes, so most tasks skip it."""
+def _depends_on(leaf: Any, instances: list[Any], change: dict[str, Any], metric: str | None = None) -> bool:
+    """Whether this change to its likelihoods' answers changes a score. What no score reads is not computed."""
     if not any(instance.request_type == "loglikelihood" for instance in instances):
         return False
 
-    def scores(flag: bool) -> str:
-        answer = {"value": -1.0, "greedy": flag, "text": ""}
-        return repr(leaf.process_results(instances[0].doc, [to_response(i.request_type, answer) for i in instances]))
+    def scores(answer: dict[str, Any]) -> str:
+        found = leaf.process_results(instances[0].doc, [to_response(i.request_type, answer) for i in instances])
+        return repr(found.get(metric, found))
 
-    return scores(True) != scores(False)
+    answer = {"value": -1.0, "greedy": False, "text": ""}
+    return scores(answer) != scores(answer | change)
 
 
 def _avoid_underflow(leaf: Any, stored: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -66,12 +66,7 @@ def _manager_for(name: str, include_path: str | None) -> Any:
         return _manager(root / STOCK[name].harness_folder, defaults=False)
     # Most tasks lie in a folder that their name begins with, as lambada_openai does.
     folder = root / (STOCK[stem].harness_folder if stem in STOCK else stem)
-    if (
-        stem
-        and folder.is_dir()
-        and not include_path
-        and name in (near := _manager(folder, defaults=False)).all_subtasks
-    ):
+    if stem and folder.is_dir() and name in (near := _manager(folder, defaults=False)).all_subtasks:
         return near
     return _manager(include_path, defaults=True)
 

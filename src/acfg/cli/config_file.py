@@ -1,0 +1,158 @@
+"""Reads `--config`: YAML whose keys are the flags' Python names, and whose values are read as the flags' are."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from acfg.cli import options as o
+from acfg.cli.guidance import GRID, parsed_word
+from acfg.evals.tasks.options import PER_TASK
+from acfg.settings import SamplerKeywords
+from acfg.util.checks import check_choice
+from acfg.util.reading import read_text
+
+MAX_CHARACTERS = 2**20
+MAX_VALUES = 100_000  # with aliases, a small file can stand for any number
+TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+NULLS = ("", "~", "null", "Null", "NULL")
+OF_A_TASK = (*PER_TASK, *SamplerKeywords.__annotations__, *GRID)
+OF_A_GUIDANCE = tuple(name for name in GRID if name != "guidance")
+
+
+Pairs = dict[str, tuple[yaml.Node, yaml.Node]]  # by its text, a key and its value
+
+
+class Named(NamedTuple):
+    """An entry of `tasks` or `guidance`."""
+
+    name: str
+    settings: dict[str, Any]
+
+
+def read_config(path: Path, flags: o.Flags) -> dict[str, Any]:
+    """Each value is what its flag would give, but those of `tasks` and `guidance` are lists of `Named`."""
+    text = read_text(path)
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"{path} is longer than {MAX_CHARACTERS:,} characters, so it is no config")
+    try:
+        root = yaml.compose(text, yaml.BaseLoader)
+        if root is None:
+            raise ValueError(f"{path} is empty")
+        return _Reader(path, flags).settings(root, [name for name in flags if name != "config"], "setting")
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply") from None
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        raise ValueError(f"{where}: this is not YAML: {getattr(error, 'problem', None) or error}") from None
+
+
+class _Reader:
+    """Works on YAML's nodes, which know their lines, and keep `no`, `1e3` and `0123` as they were written."""
+
+    def __init__(self, path: Path, flags: o.Flags) -> None:
+        self.path, self.flags, self.values_read = path, flags, 0
+
+    def fault(self, node: yaml.Node, cause: object) -> ValueError:
+        return ValueError(f"{self.path}, line {node.start_mark.line + 1}: {cause}")
+
+    def settings(self, node: yaml.Node, allowed: Sequence[str], noun: str, is_open: bool = False) -> dict[str, Any]:
+        """With `is_open`, any other key is an option of a user's class."""
+        found: dict[str, Any] = {}
+        options = []
+        for written, (key, value) in self.pairs(node).items():
+            name = written.strip().lower().lstrip("-").replace("-", "_")
+            if name not in allowed and is_open:
+                options.append(self.option(written, value))
+                continue
+            try:
+                check_choice(noun, name, allowed)
+            except ValueError as error:
+                raise self.fault(key, error) from None
+            if name in found:
+                raise self.fault(key, f"{name} is given twice")
+            found[name] = None if _is_null(value) else self.value(name, value)
+        if options:
+            found["option"] = [*(found.get("option") or ()), *options]
+        return {name: value for name, value in found.items() if value is not None}
+
+    def pairs(self, node: yaml.Node) -> Pairs:
+        if not isinstance(node, yaml.MappingNode):
+            raise self.fault(node, "settings must be lines of the form `name: value`, with a space after the colon")
+        merged: Pairs = {}
+        own: Pairs = {}
+        for key, value in node.value:
+            if (name := self.text(key, "a key")) == "<<":  # YAML's way to take in another mapping's keys
+                for other in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
+                    merged |= self.pairs(other)
+            elif name in own:
+                raise self.fault(key, f"{name} is given twice")
+            else:
+                own[name] = key, value
+        return merged | own
+
+    def value(self, name: str, node: yaml.Node) -> Any:
+        if name == "tasks":
+            return self.named(node, OF_A_TASK, "setting of one task")
+        if name == "guidance":
+            return self.named(node, OF_A_GUIDANCE, "option of a guidance")
+        if name == "option" and isinstance(node, yaml.MappingNode):
+            return [self.option(key, value) for key, (_, value) in self.pairs(node).items()]
+        if name == "instruction" and isinstance(node, yaml.MappingNode):
+            return [f"{key}={self.text(value, key)}" for key, (_, value) in self.pairs(node).items()]
+        kind = o.kind_of(self.flags[name])
+        if kind == list[str]:
+            return self.texts(node, name)
+        text = self.text(node, name)
+        try:
+            return TRUTHS[text.lower()] if kind is bool else kind(text)
+        except (KeyError, ValueError):
+            wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
+            raise self.fault(node, f"{name} must be {wanted}, not {text!r:.80}") from None
+
+    def named(self, node: yaml.Node, allowed: Sequence[str], noun: str) -> list[Named]:
+        """Names with commas between them, a mapping from names to their settings, or a list of either."""
+        if isinstance(node, yaml.SequenceNode):
+            return [each for part in node.value for each in self.named(part, allowed, noun)]
+        if isinstance(node, yaml.ScalarNode):
+            return [Named(name.strip(), {}) for name in self.text(node, "a name").split(",") if name.strip()]
+        found = []
+        for name, (key, value) in self.pairs(node).items():
+            if name in allowed and isinstance(value, yaml.ScalarNode | yaml.SequenceNode) and not _is_null(value):
+                raise self.fault(key, f"{name} must be indented under the name that it belongs to")
+            is_class = allowed is OF_A_GUIDANCE and ":" in name
+            found.append(Named(name, {} if _is_null(value) else self.settings(value, allowed, noun, is_class)))
+        return found
+
+    def option(self, name: str, node: yaml.Node) -> str:
+        """As `--option` would spell it."""
+        values = self.data(node)
+        return f"{name}={json.dumps(values if isinstance(values, list) else [values])[1:-1]}"
+
+    def data(self, node: yaml.Node) -> Any:
+        if isinstance(node, yaml.SequenceNode):
+            return list(map(self.data, node.value))
+        if isinstance(node, yaml.MappingNode):
+            return {name: self.data(value) for name, (_, value) in self.pairs(node).items()}
+        text = self.text(node, "an option")
+        return text if getattr(node, "style", None) else parsed_word(text)  # what is quoted stays text
+
+    def texts(self, node: yaml.Node, name: str) -> list[str]:
+        if isinstance(node, yaml.SequenceNode):
+            return [text for part in node.value for text in self.texts(part, name)]
+        return [self.text(node, name)]
+
+    def text(self, node: yaml.Node, name: str) -> str:
+        self.values_read += 1
+        if self.values_read > MAX_VALUES:
+            raise ValueError(f"{self.path} holds more than {MAX_VALUES:,} values")
+        if not isinstance(node, yaml.ScalarNode):
+            raise self.fault(node, f"{name} takes one value. If this is text, put it in quotes")
+        return node.value
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return isinstance(node, yaml.ScalarNode) and not node.style and node.value in NULLS

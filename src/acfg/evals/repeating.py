@@ -1,0 +1,81 @@
+"""From a run's record, the config that repeats it."""
+
+import json
+from itertools import groupby, product
+from typing import Any
+
+from acfg.evals.records import Record, read_settings, upgraded
+from acfg.method.builtin import BUILT_IN
+from acfg.method.options import OPTIONS, accepted, parameters
+
+
+def config_of(manifest: Record) -> tuple[Record, list[str]]:
+    """Its keys are the flags' Python names. With it come the parts of the run that no config can state."""
+    manifest = upgraded(manifest)
+    settings, model, options = manifest["settings"], manifest["model"], read_settings(manifest)
+    loading = manifest.get("loading", {"model": {"model": model["name"]}, "classes": {}, "opaque": []})
+    gaps = [f"The task {name} was rows in memory: save them to a file, and name that." for name in options.rows]
+    gaps += [f"The option {name} was a Python object: only its name is here." for name in loading["opaque"]]
+    for name in dict.fromkeys(each["guidance"] for each in settings["guidances"]):
+        if name not in ("none", *BUILT_IN, *loading["classes"]):
+            gaps.append(f"The class {name} was in no file of its own: save it to one, and write FILE.py:{name}.")
+    if "model" not in loading["model"]:
+        gaps.append(f"The model {model['name']} was not loaded from a checkpoint: save it as one, and name that.")
+
+    def entries(indices: list[int]) -> list[Any]:
+        return _guidance_entries([settings["guidances"][i] for i in indices], loading["classes"])
+
+    own = {name: dict(options.per_task.get(name, {})) for name in (*options.tasks, *options.per_task)}
+    for name, indices in settings.get("guidances_of", {}).items():
+        own.setdefault(name, {})["guidance"] = entries(indices)
+    is_shared = not options.entries().keys() <= settings.get("guidances_of", {}).keys()
+    config = {
+        "model": model["name"],
+        **loading["model"],
+        "revision": model["commit"],
+        **{name: model.get(name) for name in ("dtype", "adapter", "quantize")},
+        **{name: settings[name] for name in ("data_dir", "include_path", "limit", "shots", "samples", "seed")},
+        "preset": None if options.preset == "paper" else options.preset,
+        "chat": None if options.chat == options.protocol.chat else options.chat,
+        "instruction": options.instructions or None,
+        "allow_unsafe_code": options.allow_unsafe_code or None,
+        **{name: settings.get(name) for name in ("system", "metric", "seeds")},
+        **{name: settings.get(name) for name in ("tune", "tune_first", "tune_only", "tune_random")},
+        **options.sampler,
+        "guidance": entries(list(range(len(settings["guidances"])))) if is_shared else None,
+        "tasks": [{name: _given(each)} if _given(each) else name for name, each in own.items()],
+    }
+    return _given(config), gaps
+
+
+def _given(settings: Record) -> Record:
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _guidance_entries(guidances: list[Record], classes: dict[str, str]) -> list[Any]:
+    """Neighbours that form a grid are written as one."""
+    entries = []
+    for name, group in groupby(guidances, lambda guidance: guidance["guidance"]):
+        cells = [{key: json.dumps(value) for key, value in each["options"].items()} for each in group]
+        lists = {key: list(dict.fromkeys(cell.get(key, "null") for cell in cells)) for key in cells[0]}
+        is_grid = [dict(zip(lists, values, strict=True)) for values in product(*lists.values())] == cells
+        for grid in [lists] if is_grid else [{key: [value] for key, value in cell.items()} for cell in cells]:
+            flags = _flags(name, {key: list(map(json.loads, values)) for key, values in grid.items()})
+            entries.append({classes.get(name, name): flags} if flags else classes.get(name, name))
+    return entries
+
+
+def _flags(name: str, grid: dict[str, list[Any]]) -> Record:
+    """An option goes by its flag where that reads it back as it is, and as JSON under `option` otherwise."""
+    kind, flags = BUILT_IN.get(name), {}
+    flag_of = {option: alias for alias, option in accepted(kind).items() if alias in OPTIONS}
+    for option, values in grid.items():
+        if values == [None] and (kind or option in OPTIONS):
+            continue
+        is_plain = all(isinstance(value, str | int | float) for value in values) or option == "interval"
+        if option in flag_of and is_plain and None not in values:
+            if values != [parameters(kind)[option].default] or option in ("scale", "rho", "keep"):
+                flags[flag_of[option]] = values if len(values) > 1 else values[0]
+        else:
+            flags.setdefault("option", []).append(f"{option}={json.dumps(values, ensure_ascii=False)[1:-1]}")
+    return flags

@@ -1,0 +1,94 @@
+"""From graded items to the rows of results.json."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import fmean
+from typing import NamedTuple
+
+from acfg.evals.intervals import summarize
+from acfg.evals.records import Record, item_unit
+from acfg.evals.tasks.task import Item, Score, Task
+
+NO_ANSWER_YET = re.compile(r"(?i)\A\Z|([:=]|\b(is|are))\Z|\A(sure|certainly|okay|of course|let me|let's|to solve)\b")
+
+
+class Graded(NamedTuple):
+    item: Item
+    answers: list[Record]  # one a request
+    scores: list[Score]
+    unit: str
+
+    @classmethod
+    def of(cls, item: Item, answers: list[Record], scores: list[Score]) -> "Graded":
+        if _stopped_too_soon(answers):
+            scores = [replace(score, unparsed=True) if score.is_zero else score for score in scores]
+        return cls(item, answers, scores, item_unit(item))
+
+
+Cell = list[tuple[Score, Graded]]
+
+
+def _stopped_too_soon(answers: list[Record]) -> bool:
+    """Whether a stop string of ours came before any answer, as in "\\n\\nParis" or "It is:\\n\\nParis"."""
+    return any(each.get("stop_string") and NO_ANSWER_YET.search(each["text"].strip(" \t\n*_")) for each in answers)
+
+
+def rows_of(task: Task, graded: list[Graded]) -> Iterator[Record]:
+    cells: dict[tuple[str, str | None, int | None], Cell] = defaultdict(list)
+    for each in graded:
+        for score in each.scores:
+            cells[score.metric, score.filter, each.item.level].append((score, each))
+
+    for (metric, name, level), cell in cells.items():
+        units = [each.unit for _, each in cell]
+        value, low, high = summarize([score.value for score, _ in cell], task.aggregator(metric), units)
+        yield {
+            "metric": metric,
+            "filter": name,
+            "level": level,
+            "value": value,
+            "low": low,
+            "high": high,
+            "n": len({each.item.id for _, each in cell}),
+            "units": len(set(units)),
+            "is_mean": task.aggregator(metric) is None,
+            "higher_is_better": task.higher_is_better(metric),
+            "total": task.sizes[level],
+            "subset": len({item.id for item in task.items if item.level == level}) < task.sizes[level],
+            **_troubles(cell),
+            "shortened": len({each.item.id for _, each in cell if each.item.shortened}),
+            "chance": _chance(metric, cell),
+            "by_seed": _by_seed(task, metric, cell),
+        }
+
+
+def _troubles(cell: Cell) -> Record:
+    """Counts of the written answers that may have scored nothing for another reason than being wrong."""
+    if not any("text" in answer for _, each in cell for answer in each.answers):
+        return dict.fromkeys(("empty", "unparsed", "cut_off"))
+    counts = dict.fromkeys(("empty", "unparsed", "cut_off"), 0)
+    for score, graded in cell:
+        written = [answer for answer in graded.answers if "text" in answer]
+        is_empty = not any(each["text"].strip() for each in written)
+        counts["empty"] += is_empty
+        counts["unparsed"] += score.unparsed and (not is_empty or _stopped_too_soon(written))
+        counts["cut_off"] += score.is_zero and any(each["finish_reason"] == "length" for each in written)
+    return counts
+
+
+def _chance(metric: str, cell: Cell) -> float | None:
+    """The accuracy of a guess, where each item picks one of several candidates."""
+    candidates = [sum(request.kind == "likelihood" for request in each.item.requests) for _, each in cell]
+    if not metric.startswith("acc") or min(candidates) < 2 or not all(score.value in (0, 1) for score, _ in cell):
+        return None
+    return fmean(1 / count for count in candidates)
+
+
+def _by_seed(task: Task, metric: str, cell: Cell) -> dict[str, float | None] | None:
+    values = defaultdict(list)
+    for score, each in cell:
+        if each.item.seed is not None:
+            values[str(each.item.seed)].append(score.value)
+    return {seed: summarize(own, task.aggregator(metric))[0] for seed, own in values.items()} or None

@@ -1,0 +1,92 @@
+"""A few-shot prompt that is too long for the model loses its earliest paragraphs, or turns, until it fits.
+
+The question itself and a system prompt are never cut, and all of an item's candidates lose the same.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from acfg.errors import TooLongError
+from acfg.evals.answering import Answerer
+from acfg.evals.tasks.task import Item, Request, Task, blaming
+from acfg.settings import MAX_PROMPT
+
+FRAMING = 16  # more tokens than a BOS, a closing separator and a token that straddles prompt and answer can add
+
+
+def plan_cuts(answerer: Answerer, task: Task, system: str | None) -> dict[str, int]:
+    """For each item that does not fit, how many paragraphs or turns go. One that cannot be made to fit loses none."""
+    cuts = {}
+    for item in task.items if task.shots else ():
+        shorter: Item | None = item
+        with blaming(task, item):
+            while shorter and not _fits(answerer, shorter):
+                shorter = _cut_once(shorter, system)
+        if shorter and shorter.shortened:
+            cuts[_name(item)] = shorter.shortened
+    return cuts
+
+
+def with_cuts(task: Task, cuts: dict[str, int], system: str | None) -> Task:
+    items = []
+    for item in task.items:
+        for _ in range(cuts.get(_name(item), 0)):
+            item = _cut_once(item, system) or item
+        items.append(item)
+    return task.with_items(items)
+
+
+def _name(item: Item) -> str:
+    return item.id if item.seed is None else f"{item.id}, seed {item.seed}"
+
+
+def _fits(answerer: Answerer, item: Item) -> bool:
+    if _surely_fits(answerer, item.requests):
+        return True
+    try:
+        for request in item.requests:
+            if request.kind == "generation":
+                answerer.canvas(request)
+            else:
+                answerer.pairs(request)
+    except TooLongError:
+        return False
+    return True
+
+
+def _surely_fits(answerer: Answerer, requests: list[Request]) -> bool:
+    """A token has at least one byte, so most prompts need no tokenizing, and the others need it once."""
+    model, prompt = answerer.model, requests[0].prompt
+    if not isinstance(prompt, str) or any(request.prompt != prompt for request in requests):
+        return False
+    rest = max(
+        _bytes(each.answer or "") + _bytes(each.settings.get("suffix", "")) + each.settings.get("length", 0)
+        for each in requests
+    )
+    room = model.max_length - rest - FRAMING
+    return _bytes(prompt) <= room or (len(prompt) <= MAX_PROMPT and len(model.tokenizer.encode(prompt)) <= room)
+
+
+def _bytes(text: str) -> int:
+    return len(text.encode(errors="replace"))
+
+
+def _cut_once(item: Item, system: str | None) -> Item | None:
+    prompts = [_shorter(request.prompt, item.question, system) for request in item.requests]
+    if None in prompts:
+        return None
+    requests = [replace(request, prompt=prompt) for request, prompt in zip(item.requests, prompts, strict=True)]
+    return replace(item, requests=requests, shortened=item.shortened + 1)
+
+
+def _shorter(prompt: Any, question: str, system: str | None) -> Any:
+    if isinstance(prompt, str):
+        start = len(system) + 2 if system else 0
+        end = prompt.find("\n\n", start, prompt.rfind(question) if question in prompt else len(prompt))
+        return None if end < 0 else prompt[:start] + prompt[end + 2 :]
+    asking = [i for i, message in enumerate(prompt) if message["role"] == "user"]
+    if len(asking) > 1:
+        return prompt[: asking[0]] + prompt[asking[1] :]
+    if asking and (text := _shorter(prompt[asking[0]]["content"], question, None)) is not None:
+        return [message | {"content": text} if i in asking else message for i, message in enumerate(prompt)]
+    return None

@@ -1,0 +1,196 @@
+"""What a user asked of an evaluation, and what that comes to for each task."""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+from os.path import abspath, expanduser
+from pathlib import Path
+from typing import Any
+
+from acfg.errors import SettingError
+from acfg.evals.tasks.presets import PRESETS, SUITES, Preset, Recipe
+from acfg.settings import REFRESHED, SAMPLES, SamplerKeywords, Settings, check_samples, check_seed, check_tune
+from acfg.util.checks import check_choice, check_flag, check_integer, check_text
+from acfg.util.reading import TABLE_ENDINGS
+
+SWEPT = ("steps", "cache")  # the sampler's settings that may be lists
+PER_TASK = ("limit", "shots", "samples", "chat", "system", "metric")  # and the sampler's settings
+
+
+def is_file_task(name: str) -> bool:
+    return Path(name).suffix.lower() in TABLE_ENDINGS
+
+
+@dataclass(frozen=True)
+class Options:
+    """None, and a setting missing from `sampler`, leave the choice to the preset or the task."""
+
+    tasks: Sequence[str] = ()
+    data_dir: str | None = None
+    include_path: str | None = None
+    limit: int | None = None
+    shots: int | None = None
+    samples: int | None = None
+    seed: int = 0
+    chat: bool | None = None
+    preset: str = "paper"
+    instructions: dict[str, str] = field(default_factory=dict)
+    sampler: dict[str, Any] = field(default_factory=dict)
+    allow_unsafe_code: bool = False
+    rows: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # of the tasks that were given in memory
+    system: str | None = None
+    metric: str | None = None
+    seeds: Sequence[int] = ()  # each takes the place of `seed` in all but the choice of items
+    per_task: dict[str, dict[str, Any]] = field(default_factory=dict)  # by a task's or a suite's name
+    tune: float | None = None
+    tune_first: bool = False
+    tune_only: bool = False
+    tune_random: bool = False
+    item_seed: int | None = None  # set while `seed` is one of `seeds`
+    has_recipes: bool = True  # False for a folder from when a preset concerned the planning tasks alone
+
+    def __post_init__(self) -> None:
+        check_choice("preset", self.preset, PRESETS)
+        if self.chat is None:
+            self._set("chat", PRESETS[self.preset].chat)
+        self._check()
+        # Whole paths, so that a run can be graded again from another folder.
+        self._set("tasks", list(map(self.whole_name, self.tasks)))
+        for name in ("data_dir", "include_path"):
+            if folder := getattr(self, name):
+                self._set(name, str(Path(folder).expanduser().resolve()))
+        self._set("seeds", [int(seed) for seed in dict.fromkeys(self.seeds)])
+        self._set("sampler", _stored_sampler(self.sampler))
+        list(self.variants())
+        self._set("per_task", {self.whole_name(name): self._stored_own(name) for name in self.per_task})
+
+    def _set(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+
+    def _check(self) -> None:
+        if not isinstance(self.seeds, list | tuple | range):
+            raise SettingError(f"seeds must be a list of whole numbers, not {self.seeds!r:.80}", "seeds")
+        for seed in (self.seed, *self.seeds):
+            check_seed(seed)
+        if self.limit is not None:
+            check_integer("limit", self.limit)
+        if self.shots is not None:
+            check_integer("shots", self.shots, low=0)
+        if self.samples is not None:
+            check_samples(self.samples)
+        if self.tune is not None:
+            check_tune(self.tune)
+        for name in ("system", "metric"):
+            if getattr(self, name) is not None:
+                check_text(name, getattr(self, name))
+        for name in ("chat", "tune_first", "tune_only", "tune_random"):
+            check_flag(name, getattr(self, name))
+
+    def _stored_own(self, name: str) -> dict[str, Any]:
+        own = self.per_task[name]
+        try:
+            for key in own:
+                check_choice("setting of one task", key, [*PER_TASK, *SamplerKeywords.__annotations__])
+            checked = self._with(own)
+        except SettingError as error:
+            raise SettingError(f"{name}: {error}", error.setting) from None
+        return {key: own[key] if key in PER_TASK else checked.sampler[key] for key in own}
+
+    def _with(self, own: Mapping[str, Any]) -> "Options":
+        general = {key: own[key] for key in own if key in PER_TASK}
+        sampler = self.sampler | {key: own[key] for key in own if key not in PER_TASK}
+        return replace(self, **general, sampler=sampler, per_task={})
+
+    def whole_name(self, name: str) -> str:
+        return abspath(expanduser(name)) if is_file_task(name) and name not in self.rows else name
+
+    @property
+    def protocol(self) -> Preset:
+        return PRESETS[self.preset] if self.has_recipes else Preset()
+
+    def entries(self) -> dict[str, list[str]]:
+        """Each task to run, with the names that it was asked for by: its suites', then its own."""
+        found: dict[str, list[str]] = {}
+        for name in self.tasks:
+            if name in self.rows:
+                found[name] = [name]
+                continue
+            for member in SUITES.get(name, [name]):
+                found.setdefault(self.protocol.runs_instead.get(member, member), []).extend([name, member])
+        return {
+            task: sorted({*names, task}, key=lambda n: (n not in SUITES, n == task, n)) for task, names in found.items()
+        }
+
+    def recipe(self, task: str) -> Recipe:
+        return Recipe() if task in self.rows else self.protocol.recipes.get(task, Recipe())
+
+    def for_task(self, task: str) -> "Options":
+        """The task's own settings lie over the run's, and those over the preset's."""
+        recipe = self.recipe(task)
+        own: dict[str, Any] = {}
+        for name in self.entries()[task]:
+            own |= self.per_task.get(name, {})
+        asked = self._with(own)
+        shots = recipe.shots if asked.shots is None else asked.shots
+        sampler = {**recipe.sampler, **asked.sampler}
+        return replace(asked, shots=shots, samples=asked.samples or recipe.samples, sampler=sampler)
+
+    def variants(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+        """Each combination of the sampler's lists, and the sampler's settings under it."""
+        lists = {name: self.sampler[name] for name in SWEPT if isinstance(self.sampler.get(name), list)}
+        for values in product(*lists.values()):
+            variant = dict(zip(lists, values, strict=True))
+            sampler = self.sampler | variant
+            if "cache" in lists:  # a refresh is for those of the caches that take one
+                for name, caches in REFRESHED.items():
+                    if sampler["cache"] not in caches and set(caches) & set(lists["cache"]):
+                        sampler.pop(name, None)
+            Settings.of(sampler)
+            yield variant, sampler
+
+    @property
+    def items_seed(self) -> int:
+        return self.seed if self.item_seed is None else self.item_seed
+
+    def kept(self, count: int) -> set[int]:
+        """The indices that the limit keeps: the start of one shuffle, so a larger limit holds a smaller one's."""
+        return set(random.Random(self.items_seed).sample(range(count), count)[: self.limit])
+
+    def scoring(self, rolling: bool = False) -> dict[str, Any]:
+        settings: dict[str, Any] = {"samples": self.samples or SAMPLES, "seed": self.seed}
+        if self.sampler.get("suffix") and not rolling:
+            settings["suffix"] = self.sampler["suffix"]
+        return settings
+
+    def sampling(self, preset: dict[str, Any]) -> dict[str, Any]:
+        """Only what differs from the defaults, so that a setting added later leaves stored keys as they are."""
+        settings = preset | self.sampler | {"seed": self.seed}
+        checked, defaults = Settings.of(settings), Settings()
+        if checked.steps == checked.length:
+            settings.pop("steps", None)
+        return {name: value for name, value in settings.items() if getattr(checked, name) != getattr(defaults, name)}
+
+
+def _stored_sampler(given: Mapping[str, Any]) -> dict[str, Any]:
+    stored = {}
+    for name, value in given.items():
+        if name in Settings.__dataclass_fields__ and name not in SamplerKeywords.__annotations__:
+            raise SettingError(f"{name} does not apply to an evaluation: the tasks decide what the requests are", name)
+        if name in SWEPT and isinstance(value, list | tuple) and value:
+            values = list(dict.fromkeys(_as_stored(name, each) for each in value))
+            stored[name] = values if len(values) > 1 else values[0]
+        else:
+            stored[name] = _as_stored(name, value)
+    return stored
+
+
+def _as_stored(name: str, given: Any) -> Any:
+    """As the command's flag would give it, so that `temperature=1` and `--temperature 1` have one key."""
+    companions = {"cache": "dual"} if name in REFRESHED else {}  # whether it goes with the cache is checked later
+    value = getattr(Settings.of({name: given} | companions), name)
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, tuple):
+        return list(value)
+    return float(value) if name in ("temperature", "top_p", "threshold") else int(value)

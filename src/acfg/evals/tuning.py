@@ -1,0 +1,45 @@
+"""Which items choose among a grid's settings, and which settings they choose. Runs and reports both go by this."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from acfg.evals.records import Record, item_name, item_unit
+from acfg.evals.tasks.task import Task, digest
+from acfg.settings import TUNE
+
+
+def tuning_names(names: Iterable[str], share: float) -> set[str]:
+    """By a hash of each item's name alone, so the split follows no score and is the same in every report of a run."""
+    shuffled = sorted(set(names), key=digest)
+    return set(shuffled[: math.ceil(share * len(shuffled))])
+
+
+def tuning_part(task: Task, tasks: Sequence[Task], guidances: Sequence[Record], settings: Record) -> Task | None:
+    """The task on its tuning items, if the run keeps them apart. Tasks of one name, as its levels, are split as one."""
+    has_grid = len({guidance["guidance"] for guidance in guidances}) < len(guidances)
+    if not (settings.get("tune_only") or (settings.get("tune_first") and has_grid)):
+        return None
+    names: dict[str, str] = {}  # repeats of a question go by the first one's name
+    for item in (item for other in tasks if other.name == task.name for item in other.items):
+        names.setdefault(item_unit(item), item_name(item))
+    tuning = tuning_names(names.values(), settings.get("tune", TUNE))
+    return task.with_items([item for item in task.items if names[item_unit(item)] in tuning])
+
+
+def choose(guidances: Sequence[Record], scores: Sequence[float], tune_random: bool) -> dict[str, int]:
+    """For each guidance's name, the index of its setting with the highest score. Of equals, the first."""
+    chosen: dict[str, int] = {}
+    for i, guidance in enumerate(guidances):
+        if scores[i] > scores[chosen.setdefault(guidance["guidance"], i)]:
+            chosen[guidance["guidance"]] = i
+    if "adaptive" in chosen and not tune_random:
+        for i, guidance in enumerate(guidances):
+            if is_control(guidance, guidances[chosen["adaptive"]]):
+                chosen["random"] = i
+    return chosen
+
+
+def is_control(guidance: Record, adaptive: Record) -> bool:
+    """Random re-masking at the scale and rho that `adaptive` has differs from it in confidence alone."""
+    wanted = {name: value for name, value in adaptive["options"].items() if name != "measure"}
+    return guidance["guidance"] == "random" and guidance["options"] == wanted
