@@ -1,0 +1,41 @@
+"""The script that programs.py starts for each program. It imports nothing of acfg, to start quickly."""
+
+import json
+import os
+import random
+import signal
+import sys
+from contextlib import suppress
+
+
+def main() -> None:
+    import resource  # Windows lacks it
+
+    with open(path := sys.argv.pop()) as file:
+        job = json.load(file)
+    os.remove(path)
+    for kind, limit in (
+        (resource.RLIMIT_CPU, job["cpu_seconds"]),
+        (resource.RLIMIT_AS, job["memory"]),
+        (resource.RLIMIT_FSIZE, job["file_size"]),
+        (resource.RLIMIT_CORE, 0),
+    ):
+        with suppress(ValueError):  # the user's own limit is lower, or macOS refuses one on memory
+            resource.setrlimit(kind, (limit, limit))
+    signal.alarm(int(job["seconds"]) + 1)  # in case the parent is killed first
+    random.seed(0)  # some of HumanEval's tests draw their inputs
+
+    parent, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 1)
+    os.dup2(nowhere, 2)
+    write, leave = os.write, os._exit  # the program may replace what is in `os`
+    write(parent, job["started"].encode())
+    try:
+        exec(job["program"], {})  # not as `__main__`, so that a demonstration under that guard stays out
+        write(parent, job["finished"].encode())
+    finally:
+        leave(0)  # without waiting for its threads
+
+
+if __name__ == "__main__":
+    main()
