@@ -10,7 +10,9 @@ from acfg.util.logs import log
 from acfg.util.reading import SHEET_ENDINGS, read_rows, tables_in
 from acfg.util.rows import Row
 
-STRUCTURED = ("choices", "endings", "mc1_targets", "mc2_targets")
+CHOICES = ("choices", "endings", "mc1_targets", "mc2_targets")
+LISTS_OF = {"test_list": str, "instruction_id_list": str, "kwargs": dict}
+STRUCTURED = (*CHOICES, *LISTS_OF)
 LABELS: dict[str, tuple[str, type, list[str]]] = {
     "piqa": ("label", int, list("01")),
     "mmlu": ("answer", int, list("0123")),
@@ -18,14 +20,14 @@ LABELS: dict[str, tuple[str, type, list[str]]] = {
     "winogrande": ("answer", str, list("12")),
 }
 WITH_SECRET_TEST = ("piqa", "hellaswag", "winogrande")  # the Hub's test split has no labels, and no task reads it
-MAY_BE_EMPTY = ("ctx_b",)
+MAY_BE_EMPTY = ("ctx_b", "support", "test_setup_code")
 SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})(-\w+)?")  # as the Hub names its files
 
 
 def read_splits(
     folder: Path, columns: Sequence[str], is_subject: Callable[[str], bool]
 ) -> dict[str, list[dict[str, Any]]]:
-    """`columns` are those that one of the paper's benchmarks needs. Any other task's are not known."""
+    """`columns` are those that a benchmark with a folder of its own needs. Any other task's are not known."""
     splits = {}
     for split, files in _files_by_split(folder).items():
         if columns and split == "test" and folder.name in WITH_SECRET_TEST:
@@ -59,7 +61,7 @@ def _files_by_split(folder: Path) -> dict[str, list[Path]]:
 
 
 def _typed(row: Row, benchmark: str, columns: Sequence[str], is_subject: Callable[[str], bool]) -> dict[str, Any]:
-    """A spreadsheet's cells are all text. The paper's tasks need their lists and labels back."""
+    """A spreadsheet's cells are all text. The tasks need their lists and labels back."""
     listed = [name for name in row.fields if name.lower() in STRUCTURED]
     fields = row.fields | {name.lower(): structured(row, name) for name in listed}
     if benchmark == "mmlu":
@@ -71,6 +73,14 @@ def _typed(row: Row, benchmark: str, columns: Sequence[str], is_subject: Callabl
         if (label := without_point_zero(str(fields[name]).strip())) not in allowed:
             raise ValueError(f"{row.where}: {name} must be one of {', '.join(allowed)}, not {fields[name]!r:.80}")
         fields[name] = kind(label)
+    for name in (name for name in columns if name in LISTS_OF):
+        _check_list(row.where, name, fields[name])
+    if benchmark == "mbpp" and len(fields["test_list"]) < 3:
+        raise ValueError(f"{row.where}: test_list must hold three tests, not {len(fields['test_list'])}")
+    if benchmark == "ifeval":
+        if len(fields["kwargs"]) != len(fields["instruction_id_list"]):
+            raise ValueError(f"{row.where}: kwargs must hold one object for each entry of instruction_id_list")
+        fields["kwargs"] = [{key: _whole(value) for key, value in each.items()} for each in fields["kwargs"]]
     for name in columns:
         if name in MAY_BE_EMPTY:
             fields[name] = fields[name] or ""
@@ -81,10 +91,21 @@ def _typed(row: Row, benchmark: str, columns: Sequence[str], is_subject: Callabl
     return fields
 
 
+def _check_list(where: str, name: str, value: Any) -> None:
+    if not value or not isinstance(value, list) or not all(isinstance(each, LISTS_OF[name]) for each in value):
+        kind = "texts" if LISTS_OF[name] is str else "objects"
+        raise ValueError(f"{where}: {name} must be a list of one or more {kind}, not {value!r:.80}")
+
+
+def _whole(value: Any) -> Any:
+    """Beside the Hub's nulls, pandas makes 2.0 of a count, which then cannot index a paragraph."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _with_likely_types(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """As text, choices would be taken letter by letter, and an index would match none of them."""
-    lists = [name for name in (*STRUCTURED, "options") if all(name in row for row in rows)]
-    rows = [row | {name: parsed(row[name]) for name in lists} for row in rows]
+    lists = [name for name in (*CHOICES, "options") if all(name in row for row in rows)]
+    rows = [row | {name: parsed(row[name]) for name in (*lists, *LISTS_OF) if name in row} for row in rows]
     for name in ("label", "gold", "answer") if lists else ("label", "gold"):
         cells = [without_point_zero(row.get(name, "").strip()) for row in rows]
         is_text = bool(lists) and all(row.get(name, "") in row[lists[0]] for row in rows)

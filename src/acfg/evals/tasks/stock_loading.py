@@ -12,12 +12,15 @@ import lm_eval.tasks
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._index import Entry, Kind
+from lm_eval.tasks._yaml_loader import load_yaml
 
+from acfg.evals.tasks import code, ifeval
 from acfg.evals.tasks.presets import GPQA_ACCESS, STOCK, SUITES
 from acfg.evals.tasks.splits import read_splits
 from acfg.util.checks import check_choice
 
 GPQA_COLUMNS = ["Question", "Correct Answer", "Incorrect Answer 1", "Incorrect Answer 2", "Incorrect Answer 3"]
+SCIQ_COLUMNS = ["question", "distractor1", "distractor2", "distractor3", "correct_answer", "support"]
 # A data set's path and name on the Hub (None for any name): its folder under --data-dir, and the columns it needs.
 LOCAL: dict[tuple[str, str | None], tuple[str, list[str]]] = {
     ("allenai/ai2_arc", "ARC-Challenge"): ("arc_challenge", ["question", "choices", "answerKey"]),
@@ -28,7 +31,16 @@ LOCAL: dict[tuple[str, str | None], tuple[str, list[str]]] = {
     ("openai/gsm8k", "main"): ("gsm8k", ["question", "answer"]),
     ("cais/mmlu", None): ("mmlu", ["question", "subject", "choices", "answer"]),
     ("Idavidrein/gpqa", "gpqa_main"): ("gpqa", GPQA_COLUMNS),
+    ("allenai/sciq", None): ("sciq", SCIQ_COLUMNS),
+    ("EleutherAI/lambada_openai", "default"): ("lambada_openai", ["text"]),
+    ("openai/openai_humaneval", None): ("humaneval", ["prompt", "test", "entry_point"]),
+    ("evalplus/humanevalplus", None): ("humaneval_plus", ["prompt", "test", "entry_point"]),
+    ("google-research-datasets/mbpp", "full"): ("mbpp", ["text", "test_list", "test_setup_code"]),
+    ("evalplus/mbppplus", None): ("mbpp_plus", ["prompt", "test_list"]),
+    ("google/IFEval", None): ("ifeval", ["key", "prompt", "instruction_id_list", "kwargs"]),
 }
+# The harness's folders whose code reaches for the network when it is imported, and what loads their tasks without it.
+OFFLINE = dict.fromkeys(code.FOLDERS, code.code_config) | dict.fromkeys(ifeval.FOLDERS, ifeval.ifeval_config)
 HARNESS_SEED = 42  # the one that its GPQA task shuffles with
 
 
@@ -98,9 +110,15 @@ class _Source:
             raise ValueError(f"{self.task} reads several data sets: give each a folder, such as {self.task}/{name}/")
         return self.task
 
-    def load(self, path: str, name: str | None, has_files: bool, download: Callable[[], Any]) -> Any:
-        folder, columns = LOCAL.get((path, name)) or LOCAL.get((path, None)) or (self._own_folder(path, name), [])
-        if self.data_dir and Path(self.data_dir, folder).is_dir():
+    def _has(self, folder: str) -> bool:
+        return bool(self.data_dir) and Path(self.data_dir or "", folder).is_dir()
+
+    def load(self, task: str, path: str, name: str | None, has_files: bool, download: Callable[[], Any]) -> Any:
+        shared = LOCAL.get((path, name)) or LOCAL.get((path, None))
+        if shared and task == self.task and self._has(task) and not self._has(shared[0]):
+            shared = None  # a variant's rows may also lie under its own name
+        folder, columns = shared or (self._own_folder(path, name), [])
+        if self.data_dir and self._has(folder):
             self.where = str(Path(self.data_dir, folder))
             splits = self.read(Path(self.where), tuple(columns))
             if folder == "mmlu" and name != "all":
@@ -124,6 +142,8 @@ class _Factory(TaskFactory):
 
     def __init__(self, source: _Source) -> None:
         class Redirected(ConfigurableTask):
+            no_shots: ValueError | None = None
+
             def __init__(self, *args: Any, config: Any = None, **options: Any) -> None:
                 config = config and {key: value for key, value in config.items() if key != "class"}
                 super().__init__(*args, config=config, **options)
@@ -134,10 +154,37 @@ class _Factory(TaskFactory):
                     return self.dataset
 
                 has_files = "data_files" in (dataset_kwargs or {})
-                self.dataset: Any = source.load(self.DATASET_PATH, self.DATASET_NAME, has_files, by_itself)
+                self.dataset: Any = source.load(
+                    self.config.task, self.DATASET_PATH, self.DATASET_NAME, has_files, by_itself
+                )
+
+            def fewshot_docs(self) -> Any:
+                """The harness reads the shots' split even for a task that takes none."""
+                try:
+                    return super().fewshot_docs()
+                except _MissingSplit as error:
+                    if self.config.num_fewshot:
+                        raise
+                    self.no_shots = error
+                    return []
+
+            def set_config(self, key: str, value: Any, update: bool = False) -> None:
+                if key == "num_fewshot" and value and self.no_shots:
+                    raise ValueError(f"{self.no_shots}, and {self.config.task} takes its shots from it")
+                super().set_config(key, value, update)
 
         super().__init__()
         self.redirected = Redirected
+
+    def _load_full_config(self, entry: Any, overrides: Any = None) -> Any:
+        load = partial(super()._load_full_config, entry, overrides)
+        # Unresolved, a `!function` is its path. So a user's task that includes one of the harness's is found too.
+        named = str(load_yaml(entry.yaml_path, resolve_func=False)) if entry.yaml_path else ""
+        root = Path(lm_eval.tasks.__file__).resolve().parent
+        for folder, offline in OFFLINE.items():
+            if repr(str(root / folder / "utils."))[1:-1] in named:
+                return offline(load)
+        return load()
 
     def _build_task(self, entry: Any, overrides: Any) -> Any:
         own = self._load_full_config(entry, overrides).get("class")
@@ -152,13 +199,17 @@ class _Factory(TaskFactory):
         return super()._build_group_members(members, group, overrides, registry)
 
 
+class _MissingSplit(ValueError):
+    pass
+
+
 class _Splits(dict[str, Any]):
     def __init__(self, folder: str, splits: dict[str, Any]) -> None:
         super().__init__(splits)
         self.folder = folder
 
     def __missing__(self, split: str) -> Any:
-        raise ValueError(f"{Path(self.folder, split)}.jsonl is missing")
+        raise _MissingSplit(f"{Path(self.folder, split)}.jsonl is missing")
 
 
 def _read_splits(folder: Path, columns: tuple[str, ...]) -> dict[str, list[dict[str, Any]]]:

@@ -1,0 +1,76 @@
+"""The harness's IFEval, without its download and with the same verdicts every time."""
+
+import io
+import random
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stdout
+from importlib.util import find_spec
+from typing import Any
+from unittest.mock import patch
+
+from lm_eval.api.task import ConfigurableTask
+
+from acfg.util.checks import missing_extra
+from acfg.util.logs import log
+
+FOLDERS = ("ifeval", "leaderboard/ifeval")  # of the harness's tasks; the second uses the first's checks
+PACKAGES = ("langdetect", "immutabledict", "nltk")
+FALLBACK = "untrained_punkt"
+
+
+def ifeval_config(load: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """`load` imports the checks, which try to download NLTK's data and then print that they have."""
+    if missing := [name for name in PACKAGES if find_spec(name) is None]:
+        raise missing_extra("IFEval", " and ".join(missing), "eval")
+    with patch("nltk.download"), redirect_stdout(io.StringIO()):
+        config = load()
+    if not _has_punkt():  # as the filter's name, this stands beside every score that is stored or shown
+        config.setdefault("filter_list", [{"name": FALLBACK, "filter": [{"function": "take_first"}]}])
+    # The harness's target is a placeholder, 0, which would be looked for in the answers.
+    return {"class": IFEvalTask} | config | {"doc_to_target": "instruction_id_list"}
+
+
+def _has_punkt() -> bool:
+    import nltk
+
+    try:
+        nltk.sent_tokenize("")
+    except LookupError:
+        return False
+    return True
+
+
+class IFEvalTask(ConfigurableTask):
+    def __init__(self, config: Any = None) -> None:
+        super().__init__(config=config)
+        self.has_punkt = _has_punkt()
+        for index, doc in enumerate(self.eval_docs):
+            try:
+                self.process_results(doc, [""])  # so that a bad row is found before the model has answered
+            except (LookupError, TypeError, ValueError) as error:
+                raise ValueError(
+                    f"task {self.config.task}, row {index + 1} (key {doc.get('key')}): its instruction_id_list and "
+                    f"kwargs do not make IFEval's instructions ({error!r:.200})"
+                ) from error
+        if not self.has_punkt:
+            log.warning(
+                f"{self.config.task}: NLTK's punkt_tab is not installed, so sentences are split by an untrained model "
+                f"and the scores are marked {FALLBACK}. For the harness's own, run `python -m nltk.downloader "
+                "punkt_tab` and grade again"
+            )
+
+    def process_results(self, doc: Any, results: list[str]) -> Any:
+        from nltk.tokenize import PunktSentenceTokenizer
+
+        checks = "lm_eval.tasks.ifeval.instructions"
+        rng = random.Random(doc["prompt"])  # a check draws any argument that is absent, or that it refuses
+        replaced: dict[str, Any] = {f"{checks}.random": rng, f"{checks}_util.random": rng}
+        replaced["langdetect.DetectorFactory.seed"] = 0
+        if not self.has_punkt:
+            split = PunktSentenceTokenizer().tokenize
+            replaced[f"{checks}_util.count_sentences"] = lambda text: len(split(text))
+            replaced["nltk.tokenize.sent_tokenize"] = lambda text, language: split(text)  # `word_tokenize` calls it
+        with ExitStack() as stack:
+            for name, value in replaced.items():
+                stack.enter_context(patch(name, value))
+            return super().process_results(doc, results)
