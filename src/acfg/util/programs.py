@@ -21,7 +21,7 @@ from acfg.util.progress import Progress
 
 
 class Limits(NamedTuple):
-    cpu_seconds: int = 20  # processor time, so that a busy machine fails no slow solution
+    cpu_seconds: int = 30  # not by the clock, so that a busy machine changes no score. One of MBPP's own takes 12
     seconds: float = 120  # by the clock, for a program that waits
     memory: int = 2**31
     file_size: int = 2**24
