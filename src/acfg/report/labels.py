@@ -13,7 +13,8 @@ from acfg.method.options import OPTIONS
 MAX_SHOWN = 40  # characters of an option's value
 # Choices that go without saying, such as scope=all.
 USUAL = [(name, option.default) for name, option in OPTIONS.items() if isinstance(option.default, str)]
-RATES = ("acc", "exact_match", "solved", "contains")  # metrics whose names begin so are shown in percent
+# Metrics whose names begin so are shown in percent.
+RATES = ("acc", "exact_match", "solved", "contains", "pass", "prompt_level", "inst_level")
 
 
 def guidance_label(row: Mapping[str, Any], variant: str = "") -> str:

@@ -26,6 +26,9 @@ STOCK = {
     "gsm8k": Benchmark(4, 1319, "gsm8k"),
     "gpqa_main_n_shot": Benchmark(5, 448, "gpqa/n_shot"),
 }
+# Fewer rows than these are marked as a subset.
+SIZES = {"humaneval": 164, "ifeval": 541, "lambada_openai": 5153, "sciq": 1000, "mbpp": 500, "gsm8k_cot": 1319}
+SIZES |= {"humaneval_instruct": 164, "mbpp_instruct": 500} | {name: each.size for name, each in STOCK.items()}
 SUITES = {
     "general": list(STOCK)[:6],
     "reasoning": list(STOCK)[6:],

@@ -11,7 +11,7 @@ from lm_eval.defaults import DEFAULT_OTHER_SEED
 from acfg.evals.tasks.instances import to_request, to_response
 from acfg.evals.tasks.matching import holds
 from acfg.evals.tasks.options import Options
-from acfg.evals.tasks.presets import STOCK
+from acfg.evals.tasks.presets import SIZES, STOCK
 from acfg.evals.tasks.stock_loading import load_stock
 from acfg.evals.tasks.task import Item, Score, Task
 
@@ -39,7 +39,7 @@ class Stock(Task):
         self.name, self.leaves, self.source, self.options = name, leaves, source, options
         self.chats: dict[str, Any] = {}
         everything = [(leaf.task_name, index) for leaf in leaves for index in range(len(leaf.eval_docs))]
-        self.sizes = {None: STOCK[name].size if name in STOCK else len(everything)}
+        self.sizes = {None: SIZES.get(name, len(everything))}
         kept = {everything[i] for i in options.kept(len(everything))}
 
         self.items: list[Item] = []
