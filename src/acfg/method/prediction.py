@@ -1,8 +1,9 @@
 """From a step's two passes to its guided logits. They are made when read, since all at once would not fit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from math import inf, log
 
 import torch
@@ -14,6 +15,12 @@ from acfg.method.passes import QueuedPass
 from acfg.models import Runner
 from acfg.models.memory import is_out_of_memory
 from acfg.util.batching import join, upload
+
+KEPT_LOGITS = 4  # passes whose logits are kept for the next guidance: a sweep's settings read the same few in turn
+
+
+def _project(queued: QueuedPass) -> Tensor:
+    return queued.runner.head(queued.rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,11 +48,11 @@ class Prediction:
         cond = self.cond.rows.float()
         return self._mixed(cond, self.uncond.rows.float()) if self.uncond else cond
 
-    def logits(self, choosing_among: int | None) -> Tensor:
+    def logits(self, choosing_among: int | None, project: Callable[[QueuedPass], Tensor] = _project) -> Tensor:
         """[t, V] float32, by a projection of each pass."""
-        guided = cond = self.cond.runner.head(self.cond.rows)
+        guided = cond = project(self.cond)
         if self.uncond:
-            weak = self.uncond.runner.head(self.uncond.rows).to(cond.device)[:, : cond.shape[1]]
+            weak = project(self.uncond).to(cond.device)[:, : cond.shape[1]]
             # Another model may pad its vocabulary to another size. The padding is not steered.
             guided = self._mixed(cond, torch.cat([weak, cond[:, weak.shape[1] :]], dim=1))
         if choosing_among and self.guidance and self.guidance.plausibility:
@@ -75,9 +82,10 @@ def logit_chunks(
     together = [i for i in range(len(predictions)) if not apart[i]]
     for j, part, logits in runner.head_chunks([predictions[i].rows for i in together]):
         yield together[j], part, logits
+    project = lru_cache(KEPT_LOGITS)(_project)
     for i in (i for i in range(len(predictions)) if apart[i]):
         # Whole, since a user's `mix` may compare positions. Then cut as the head cuts, so seeded noise is the same.
-        logits = predictions[i].logits(choosing_among)
+        logits = predictions[i].logits(choosing_among, project)
         for start in range(0, len(logits), runner.head_rows):
             part = slice(start, start + runner.head_rows)
             yield i, part, logits[part]

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, product
 from typing import Any, TypeVar
 
 import torch
@@ -162,8 +162,11 @@ class Scorer:
             for noisy in batch
         ]
         sums: list[list[Any]] = [[0] * len(self.guidances) for _ in batch]  # each becomes [readers]
-        for g in range(len(self.guidances)):
-            for i, part, logits in logit_chunks(self.runner, [each[g] for each in predictions]):
+        # An input's guidances in a row, since they share passes, and only so many at once that their rows stay few.
+        places = product(range(len(batch)), range(len(self.guidances)))
+        for group in pack(places, lambda _: 1, max(len(batch), len(self.guidances))):
+            for j, part, logits in logit_chunks(self.runner, [predictions[i][g] for i, g in group]):
+                i, g = group[j]
                 sums[i][g] += (logits.gather(-1, truths[i][part]) - logits.logsumexp(-1, keepdim=True)).sum(0)
         values = torch.cat([value for each in sums for value in each]).tolist()
         if any(map(math.isnan, values)):
