@@ -66,6 +66,8 @@ def test_commands_run(page, cli):
             typer.main.get_command(app).commands[name].make_context(name, arguments)
         else:
             is_self_contained = "examples/boxes.csv" in arguments
+            if "--tasks" in arguments and not is_self_contained:
+                del arguments[arguments.index("--tasks") : arguments.index("--tasks") + 2]
             status, _, errors = cli(name, *arguments, *(() if is_self_contained else SMALL.get(name, ())))
             assert status == 0, (line, errors)
     for module in re.findall(r"-m (benchmarks\.\w+)", script):

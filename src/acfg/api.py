@@ -19,7 +19,7 @@ from acfg.method.guidance import Guidance, check_guidance
 from acfg.method.options import build, find, name_of
 from acfg.report import formats
 from acfg.report.labels import guidance_label
-from acfg.report.report import Report, summary_tables
+from acfg.report.report import Report, summary
 from acfg.report.runs import read_items, read_runs
 from acfg.settings import BATCH_TOKENS, SAMPLES, EvaluateKeywords
 from acfg.util.checks import as_list
@@ -49,14 +49,14 @@ class Run:
         return self.path
 
     @cached_property
-    def _tables(self) -> list[Any]:
-        return summary_tables(self._stored._replace(path=self._current_path()))
+    def _summary(self) -> tuple[list[Any], list[str]]:
+        return summary(self._stored._replace(path=self._current_path()))
 
     def __repr__(self) -> str:
-        return formats.plain(self._tables)
+        return formats.plain(*self._summary)
 
     def _repr_html_(self) -> str:
-        return formats.html(self._tables)
+        return formats.html(*self._summary)
 
 
 def evaluate(

@@ -5,17 +5,13 @@ import importlib
 import json
 import re
 import sys
-import textwrap
 from pathlib import Path
 from traceback import TracebackException
 from typing import Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Table as RichTable
 
 from acfg.errors import GuidanceError
-from acfg.report.tables import Table
 from acfg.util.frames import plain
 from acfg.util.ranks import is_lead
 from acfg.util.writing import UNSAFE, visible
@@ -49,29 +45,3 @@ def json_line(record: dict[str, Any]) -> str:
     """JSON has no NaN or infinity, so those are null."""
     line = json.dumps(plain(record), ensure_ascii=False, allow_nan=False)
     return re.sub(f"{UNSAFE.pattern}|[\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", line)
-
-
-def print_table(table: Table) -> None:
-    """At its natural width, as a figure must never be cut short. Too wide for the terminal, a row is a paragraph."""
-    screen, drawn = (
-        console(),
-        RichTable(*map(visible, table.header), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False),
-    )
-    for row in table.rows:
-        drawn.add_row(*map(visible, row))
-    width = screen.measure(drawn, options=screen.options.update_width(10_000)).maximum
-    if table.title:
-        print(visible(table.title), flush=True)
-    if screen.is_terminal and width > screen.width:
-        print(*(_paragraph(table.header, row, screen.width) for row in table.rows), sep="\n", flush=True)
-    else:
-        screen.width = width
-        screen.print(drawn)
-    if table.title:
-        print(*map(visible, table.notes), "", sep="\n", flush=True)
-
-
-def _paragraph(header: list[str], row: list[str], width: int) -> str:
-    # A zero stands for each space within a cell, so that lines break only between cells.
-    cells = ["\0".join(visible(f"{name}: {cell}").split()) for name, cell in zip(header, row, strict=True) if cell]
-    return textwrap.fill("   ".join(cells), width, subsequent_indent="    ", break_on_hyphens=False).replace("\0", " ")

@@ -4,6 +4,7 @@ const { traces } = JSON.parse($("data").textContent);
 const AREA = { left: 90, top: 14, width: 950, height: 430 };
 let trace, step, timer;
 
+const shade = (confidence) => [244 - 228 * confidence, 248 - 178 * confidence, 255 - 105 * confidence];
 const isChanged = (choice) => choice.revealed && (choice.token !== choice.unguided_token || !choice.unguided_revealed);
 const element = (tag, textContent, className = "") => Object.assign(document.createElement(tag), { textContent, className });
 
@@ -84,8 +85,7 @@ function showHeat() {
   const pen = axes($("heat"), "position", ticks), image = new ImageData(trace.steps.length, rows);
   trace.steps.forEach(({ confidence }, column) => {
     for (let row = 0; row < rows; row++) {
-      const sure = confidence[start + row];
-      image.data.set([244 - 228 * sure, 248 - 178 * sure, 255 - 105 * sure, 255], 4 * (row * image.width + column));
+      image.data.set([...shade(confidence[start + row]), 255], 4 * (row * image.width + column));
     }
   });
   const cells = new OffscreenCanvas(image.width, rows);
@@ -143,6 +143,7 @@ function play(on) {
 
 function select(index) {
   trace = traces[index];
+  $("model").textContent = trace.model;
   $("slider").max = trace.steps.length - 1;
   go(0);
 }
@@ -151,6 +152,7 @@ traces.forEach((each, index) => {
   const given = spell(each.ids.filter((id) => id !== each.mask_id), each);
   $("which").append(new Option(`${index + 1}: ${given.join("").slice(-80)}`, index));
 });
+$("colour-bar").firstElementChild.style.background = `linear-gradient(to right, rgb(${shade(0)}), rgb(${shade(1)}))`;
 $("which").hidden = traces.length === 1;
 $("which").onchange = () => select(+$("which").value);
 $("slider").oninput = () => go(+$("slider").value);

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from acfg.pages import render
-from acfg.report.tables import Table
+from acfg.report.tables import Strong, Table
 from acfg.util.writing import visible
 
 # What GitHub's Markdown would act on. An underscore inside a word, or a bracket that starts no link, is harmless.
@@ -19,6 +19,9 @@ LATEX = {character: f"\\{character}" for character in "#$%&_{}"} | {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
+    "↑": r"$^{\uparrow}$",
+    "↓": r"$^{\downarrow}$",
+    "×": r"$\times$",  # noqa: RUF001
 }
 
 
@@ -26,8 +29,12 @@ def _one_line(text: str) -> str:
     return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text)
 
 
-def plain(tables: Sequence[Table]) -> str:
-    lines = []
+def _numeric(table: Table) -> list[bool]:
+    return [table.numeric_from is not None and i >= table.numeric_from for i in range(len(table.header))]
+
+
+def plain(tables: Sequence[Table], lead: Sequence[str] = ()) -> str:
+    lines = [f"{visible(paragraph)}\n" for paragraph in lead]
     for table in tables:
         rows = [[visible(_one_line(cell)) for cell in row] for row in (table.header, *table.rows)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -36,39 +43,45 @@ def plain(tables: Sequence[Table]) -> str:
     return "\n".join(lines).rstrip()
 
 
-def html(tables: Sequence[Table]) -> str:
-    return render("tables.html", tables=tables)
+def html(tables: Sequence[Table], lead: Sequence[str] = ()) -> str:
+    return render("tables.html", tables=tables, lead=lead)
 
 
-def markdown(tables: Sequence[Table]) -> str:
+def markdown(tables: Sequence[Table], lead: Sequence[str] = ()) -> str:
     def text(cell: str) -> str:
-        return MARKDOWN.sub(r"\\\g<0>", _one_line(cell))
+        escaped = MARKDOWN.sub(r"\\\g<0>", _one_line(cell))
+        return f"**{escaped}**" if isinstance(cell, Strong) else escaped
 
     def line(cells: Iterable[str]) -> str:
         return f"| {' | '.join(cells)} |"
 
-    blocks = []
+    blocks = list(map(text, lead))
     for table in tables:
-        lines = [map(text, table.header), ["---"] * len(table.header), *(map(text, row) for row in table.rows)]
+        rule = ["---:" if is_numeric else "---" for is_numeric in _numeric(table)]
+        lines = [map(text, table.header), rule, *(map(text, row) for row in table.rows)]
         blocks += [f"## {text(table.title)}", "\n".join(map(line, lines)), *map(text, table.notes)]
     return "\n\n".join(blocks) + "\n"
 
 
 def latex(tables: Sequence[Table]) -> str:
     def text(cell: str) -> str:
-        return _one_line(cell).translate(str.maketrans(LATEX))
+        escaped = _one_line(cell).translate(str.maketrans(LATEX))
+        escaped = re.sub(r"(?<![\w-])-(?=\d)", "$-$", escaped)  # a minus, not a hyphen
+        return rf"\textbf{{{escaped}}}" if isinstance(cell, Strong) else escaped
 
     def line(cells: list[str]) -> str:
         # The line break before it would take a leading [ or * as its own argument.
         guard = "{}" if cells[0].lstrip().startswith(("[", "*")) else ""
-        return guard + " & ".join(map(text, cells)) + r" \\"
+        # A mark hangs to the right, so that the figures stay aligned.
+        return guard + " & ".join(re.sub(r"\$\^\S+?\$", r"\\rlap{\g<0>}", text(cell)) for cell in cells) + r" \\"
 
     lines = [r"% Needs \usepackage{adjustbox,booktabs}"]
     for table in tables:
         caption = " ".join(map(text, [table.title.rstrip("?") + ("?" if "?" in table.title else "."), *table.notes]))
         lines += ["", r"\begin{table*}", r"\centering", rf"\caption{{{caption}}}"]
         lines += [r"\begin{adjustbox}{max width=\textwidth, max totalheight=0.85\textheight}"]
-        lines += [rf"\begin{{tabular}}{{{'l' * len(table.header)}}}", r"\toprule", line(table.header), r"\midrule"]
+        columns = "".join("r" if is_numeric else "l" for is_numeric in _numeric(table))
+        lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(table.header), r"\midrule"]
         lines += [*map(line, table.rows), r"\bottomrule", r"\end{tabular}", r"\end{adjustbox}", r"\end{table*}"]
     return "\n".join(lines) + "\n"
 

@@ -2,63 +2,30 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from itertools import groupby
-from statistics import fmean
 from typing import Any
 
 from acfg.pages import render
 from acfg.report import plots
-from acfg.report.labels import guidance_label, metric_label, with_interval
-from acfg.report.runs import Cell, Run
-from acfg.report.study import Comparison, Study, Tuned
-from acfg.report.tables import Table
+from acfg.report.labels import metric_label, setting_label
+from acfg.report.runs import Cell
+from acfg.report.study import Comparison, Study
+from acfg.report.tables import is_figure
 
 SHOWN = 10  # of the items that a comparison won, and of those that it lost
 
 
-def report_page(
-    runs: Sequence[Run], cells: Sequence[Cell], study: Study, leading: list[Table], rest: list[Table]
-) -> str:
-    by_metric = groupby(study.comparisons, lambda comparison: (comparison.ours.task, comparison.metric))
+def report_page(cells: Sequence[Cell], study: Study, **parts: Any) -> str:
+    """`parts` are the texts and tables that other formats have too."""
     return render(
         "report.html",
-        models=list(dict.fromkeys(run.results["model"]["name"] for run in runs)),
-        leading=leading,
-        rest=rest,
-        differences=[plots.differences(list(group)) for _, group in by_metric],
-        heat_maps=[_heat_map(tuned, cells) for tuned in study.tuned],
+        **parts,
+        differences=list(map(plots.address, plots.differences(study))),
+        costs=list(map(plots.address, plots.gain_against_cost(study))),
         levels=list(_level_plots(cells, study)),
         flips=[(c, list(flipped_items(c, SHOWN))) for c in study.comparisons],
         shown=SHOWN,
+        is_figure=is_figure,
     )
-
-
-def _heat_map(tuned: Tuned, cells: Sequence[Cell]) -> dict[str, Any]:
-    """Scales down, and across the rest of each setting: its rho, as a rule."""
-    metric, first = tuned.metric, tuned.grid[0]
-    scores = {cell: fmean(cell.scores[metric].values()) for cell in tuned.grid}
-    unguided = [
-        fmean(cell.scores[metric].values())
-        for cell in cells
-        if (cell.task, cell.variant, cell.guidance["guidance"]) == (first.task, first.variant, "none")
-    ]
-    centre = unguided[0] if unguided else fmean(scores.values())
-    reach = max(abs(score - centre) for score in scores.values()) or 1
-    rows: dict[float, dict[str, dict[str, Any]]] = {}
-    for cell in sorted(tuned.grid, key=lambda cell: (cell.guidance["scale"], str(cell.guidance["rho"]))):
-        ramp = "" if cell.guidance["final_scale"] is None else f" ramp to {cell.guidance['final_scale']:g}"
-        column = guidance_label(cell.guidance | {"guidance": "", "scale": None}) + ramp
-        rows.setdefault(cell.guidance["scale"], {})[column.strip()] = {
-            "text": with_interval(metric, scores[cell], None, None),
-            "shade": (scores[cell] - centre) / reach,
-            "chosen": cell is tuned.chosen,
-        }
-    return {
-        "title": " ".join([f"{first.task}, {metric}: {first.guidance['guidance']}", first.variant]),
-        "centre": f"{'no guidance' if unguided else 'their mean'}: {with_interval(metric, centre, None, None)}",
-        "columns": list(dict.fromkeys(column for row in rows.values() for column in row)),
-        "rows": rows,
-    }
 
 
 def _level_plots(cells: Sequence[Cell], study: Study) -> Iterator[str]:
@@ -68,11 +35,11 @@ def _level_plots(cells: Sequence[Cell], study: Study) -> Iterator[str]:
         rows = (
             r
             for r in cell.run.results["rows"]
-            if (r["task"], guidance_label(r, cell.variant)) == (cell.task, cell.label)
+            if (r["task"], setting_label(r)) == (cell.task, setting_label(cell.cost))
         )
         for row in sorted(rows, key=lambda row: row["level"]):
             charts.setdefault(f"{cell.task}, {metric_label(row)}", {}).setdefault(cell.label, []).append(row)
-    return (plots.levels(title, lines) for title, lines in charts.items())
+    return (plots.address(plots.levels(title, lines)) for title, lines in charts.items())
 
 
 def flipped_items(comparison: Comparison, most: int | None = None) -> Iterator[dict[str, Any]]:
@@ -96,7 +63,12 @@ def _spelled(value: Any) -> str:
 
 def _outputs(record: dict[str, Any]) -> str:
     """What was written, or each candidate's log-likelihood."""
-    return "\n".join(
-        output["text"] if "text" in output else f"{i}: {output['value']:.2f} {output.get('candidate', '').strip()}"
-        for i, output in enumerate(record["outputs"])
-    )
+    lines = []
+    for i, output in enumerate(record["outputs"]):
+        if "text" in output:
+            lines.append(output["text"])
+        elif "value" in output:
+            lines.append(f"{i}: {output['value']:.2f} {output.get('candidate', '').strip()}")
+        if "greedy" in output:
+            lines.append("writes the target" if output["greedy"] else "writes something else")
+    return "\n".join(lines)

@@ -1,66 +1,129 @@
-"""The report's plots, each as the address of an SVG image that is held in the page."""
+"""The report's plots. Each is a row of panels, one for each task and metric; the page shows the panels singly."""
 
 import io
+import math
 from base64 import b64encode
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from itertools import cycle, groupby
+from typing import Any, NamedTuple
 from warnings import catch_warnings
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from acfg.report.labels import RATES
-from acfg.report.study import Comparison
+from acfg.report.study import Comparison, Study
 
 COLOURS = {"better": "#15803d", "worse": "#c2410c", "cannot tell": "#566070"}
+RULE = "#aab2bf"
 STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "acfg",
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "text.parse_math": False,  # labels hold users' names
     "font.size": 9,
+    "axes.titlesize": 9.5,
+    "axes.titleweight": "bold",
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
+UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+PANEL_WIDTH = 4.0  # inches: legible on a phone, and as one column of a paper
+MOST_ACROSS = 3
+MOST_LETTERS = 40  # of a label
 
 
-def _image(height: float, draw: Callable[[Any], None]) -> str:
+class Panel(NamedTuple):
+    height: float
+    draw: Callable[[Any], None]
+
+
+def figure(panels: Sequence[Panel], format: str) -> bytes:
+    across = min(len(panels), MOST_ACROSS)
+    down = math.ceil(len(panels) / across)
+    size = PANEL_WIDTH * across, max(panel.height for panel in panels) * down
     with rc_context(STYLE), catch_warnings(action="ignore"):  # of glyphs that the browser's fonts will supply
-        figure, output = Figure(figsize=(9, height), layout="constrained"), io.BytesIO()
-        draw(figure.add_subplot())
-        figure.savefig(output, format="svg", metadata={"Date": None})
-    return f"data:image/svg+xml;base64,{b64encode(output.getvalue()).decode()}"
+        drawing, output = Figure(figsize=size, layout="constrained"), io.BytesIO()
+        for i, panel in enumerate(panels):
+            panel.draw(drawing.add_subplot(down, across, i + 1))
+        drawing.savefig(output, format=format, metadata=UNDATED[format])
+    return output.getvalue()
 
 
-def differences(comparisons: Sequence[Comparison]) -> str:
-    """Of one task and metric."""
-    task, metric = comparisons[0].ours.task, comparisons[0].metric
-    unit, quantity = (100, "difference in points") if metric.startswith(RATES) else (1, "difference")
-
-    def draw(axes: Any) -> None:
-        axes.axvline(0, color="#aab2bf", linewidth=1)
-        for y, each in enumerate(comparisons):
-            result, colour = each.result, COLOURS[each.verdict]
-            if result.low is not None and result.high is not None:
-                axes.plot([unit * result.low, unit * result.high], [y, y], color=colour, linewidth=2)
-            axes.plot(unit * result.difference, y, "o", color=colour)
-        axes.set_yticks(range(len(comparisons)), [f"{c.ours.label}  vs  {c.theirs.label}" for c in comparisons])
-        axes.set(ylim=(len(comparisons) - 0.5, -0.5), xlabel=f"{task}, {metric}: {quantity}")
-
-    return _image(0.7 + 0.27 * len(comparisons), draw)
+def address(panel: Panel) -> str:
+    """Of an image that is held in the page."""
+    return f"data:image/svg+xml;base64,{b64encode(figure([panel], 'svg')).decode()}"
 
 
-def levels(title: str, lines: dict[str, list[dict[str, Any]]]) -> str:
+def _by_metric(comparisons: Sequence[Comparison]) -> list[list[Comparison]]:
+    return [list(group) for _, group in groupby(comparisons, lambda c: (c.ours.task, c.metric))]
+
+
+def _short(label: str) -> str:
+    return label if len(label) <= MOST_LETTERS else f"{label[: MOST_LETTERS // 2]}…{label[-MOST_LETTERS // 2 + 1 :]}"
+
+
+def _unit(comparison: Comparison) -> tuple[int, str]:
+    metric = comparison.metric
+    return (100, f"{metric}, points") if metric.startswith(RATES) else (1, metric)
+
+
+def differences(study: Study) -> list[Panel]:
+    groups = [sorted(group, key=lambda c: not study.is_main(c)) for group in _by_metric(study.comparisons)]
+    return [Panel(0.85 + 0.23 * len(group), partial(_draw_differences, group)) for group in groups]
+
+
+def _draw_differences(comparisons: list[Comparison], axes: Any) -> None:
+    unit, quantity = _unit(comparisons[0])
+    axes.axvline(0, color=RULE, linewidth=1)
+    for y, each in enumerate(comparisons):
+        result, colour = each.result, COLOURS[each.verdict]
+        if result.low is not None and result.high is not None:
+            axes.plot([unit * result.low, unit * result.high], [y, y], color=colour, linewidth=2)
+        fill = "white" if each.verdict == "cannot tell" else colour  # so that it reads in grey print too
+        axes.plot(unit * result.difference, y, "o", color=colour, markerfacecolor=fill, markersize=5)
+    axes.set_yticks(range(len(comparisons)), [_short(f"{c.ours.name} vs {c.theirs.name}") for c in comparisons])
+    axes.set(ylim=(len(comparisons) - 0.5, -0.5), xlabel=quantity, title=_short(comparisons[0].ours.task))
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.tick_params(axis="y", length=0)
+
+
+def gain_against_cost(study: Study) -> list[Panel]:
+    main = [c for c in study.comparisons if study.is_main(c) and c.cost is not None]
+    names = dict.fromkeys(c.ours.name for c in main)
+    styles = {name: (f"C{i % 10}", marker) for i, (name, marker) in enumerate(zip(names, cycle("osD^vPX")))}
+    return [Panel(2.7 + 0.1 * len(group), partial(_draw_costs, group, styles)) for group in _by_metric(main)]
+
+
+def _draw_costs(comparisons: list[Comparison], styles: dict[str, tuple[str, str]], axes: Any) -> None:
+    unit, quantity = _unit(comparisons[0])
+    axes.axhline(0, color=RULE, linewidth=1)
+    axes.plot(1, 0, "o", color=RULE, markersize=5)
+    for each in comparisons:
+        result, (colour, marker) = each.result, styles[each.ours.name]
+        if result.low is not None and result.high is not None:
+            axes.plot([each.cost] * 2, [unit * result.low, unit * result.high], color=colour, linewidth=1.2, alpha=0.6)
+        axes.plot(each.cost, unit * result.difference, marker, color=colour, markersize=5, label=_short(each.ours.name))
+    against = _short(comparisons[0].theirs.guidance["guidance"])
+    axes.set(xlabel=f"cost, as a multiple of {against}'s", ylabel=f"gain in {quantity}")
+    axes.set_title(_short(comparisons[0].ours.task))
+    axes.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.22), ncols=2, fontsize=8)
+
+
+def levels(title: str, lines: dict[str, list[dict[str, Any]]]) -> Panel:
     """For each setting, its rows of results by level."""
 
     def draw(axes: Any) -> None:
         for i, (label, rows) in enumerate(lines.items()):
             x = [row["level"] + 0.3 * (i / len(lines) - 0.5) for row in rows]  # apart, so that intervals can be seen
             errors = [[abs(row[end] - row["value"]) for row in rows] for end in ("low", "high")]
-            axes.errorbar(x, [row["value"] for row in rows], errors, marker="o", ms=4, elinewidth=0.8, label=label)
+            values = [row["value"] for row in rows]
+            axes.errorbar(x, values, errors, marker="o", ms=4, elinewidth=0.8, label=_short(label))
         ticks = sorted({row["level"] for rows in lines.values() for row in rows})
-        axes.set(xticks=ticks, xlabel="level", ylabel=title)
+        axes.set(xticks=ticks, xlabel="level", title=_short(title))
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+        axes.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.22), fontsize=8)
 
-    return _image(3.2, draw)
+    return Panel(2.7 + 0.2 * len(lines), draw)

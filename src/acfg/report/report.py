@@ -5,38 +5,49 @@ import os
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from acfg.evals.records import GUIDANCE_KEYS
-from acfg.evals.report_files import write_report_files
+from acfg.evals.report_files import ours_in, write_report_files
 from acfg.report import formats, tables
+from acfg.report.cautions import cautions
 from acfg.report.labels import guidance_label, metric_label
 from acfg.report.paper import paper_figure
 from acfg.report.runs import Run, read_cells, read_runs
-from acfg.settings import TUNE
-from acfg.util.checks import check_choice, check_number, missing_extra
+from acfg.settings import TUNE, check_tune
+from acfg.util.checks import check_choice, missing_extra
+
+if TYPE_CHECKING:
+    from acfg.report.grids import Grid
+
+FORMATS = ("markdown", "latex", "csv", "paper-markdown", "paper-latex")
+PLOT_FORMATS = ("pdf", "svg")
 
 
 def can_compare() -> bool:
     return all(map(find_spec, ("scipy", "matplotlib")))
 
 
-def summary_tables(run: Run) -> list[tables.Table]:
-    """What an evaluation ends with: its scores, and its verdicts if the `eval` extra is there."""
-    return tables.run_tables(run) + (Report([run.path]).verdicts if can_compare() else [])
+def summary(run: Run) -> tuple[list[tables.Table], list[str]]:
+    """A run's scores with what must be said first, and its verdicts if the `eval` extra is there."""
+    if not can_compare():
+        return tables.run_tables(run), cautions([run])
+    report = Report([run.path])
+    return report.verdicts + report.scores, [report.answer, *report.cautions]
 
 
 class Report:
-    """What `acfg.compare` returns. `comparisons`, `text` and `write` are public."""
+    """What `acfg.compare` returns. `answer`, `comparisons`, `text` and `write` are public."""
 
     def __init__(
         self, paths: Sequence[Path], tune: float | None = None, baseline: str | None = None, keep_alive: object = None
     ) -> None:
-        tune = tune or TUNE
-        check_number("tune", tune, low=0.01, high=0.99)
+        if tune is not None:
+            check_tune(tune)
         self.runs, self.keep_alive = read_runs(paths), keep_alive
         if not can_compare():
             raise missing_extra("comparing guidances", "SciPy and Matplotlib", "eval")
+        from acfg.report import verdicts
         from acfg.report.study import Study
 
         self.cells = read_cells(self.runs)
@@ -48,9 +59,9 @@ class Report:
             baseline = baseline.rpartition(":")[2]  # as `--guidance` named it
             check_choice("baseline", baseline, [*names, *dict.fromkeys(cell.label for cell in self.cells)])
         rows = {(row["task"], metric_label(row)): row for run in self.runs for row in run.results["rows"]}
-        self.study = Study(
-            self.cells, tune, [key for key, row in rows.items() if not row["higher_is_better"]], baseline
-        )
+        lower_is_better = [key for key, row in rows.items() if not row["higher_is_better"]]
+        tune_random = any(run.results["settings"].get("tune_random") for run in self.runs)
+        self.study = Study(self.cells, _share(self.runs, tune), lower_is_better, baseline, tune_random)
         self.study.skipped += [
             f"{task}, {metric}: it is no mean over items"
             for (task, metric), row in rows.items()
@@ -59,32 +70,45 @@ class Report:
         self.scores = [table for run in self.runs for table in tables.run_tables(run, named=len(self.runs) > 1)]
         if old := dict.fromkeys(cell.run.name for cell in self.cells if cell.has_old_repeats):
             self.scores[0].notes.append(tables.OLD_REPEATS.format(", ".join(old)))
-        self.verdicts = tables.difference_tables(self.runs) + tables.study_tables(self.study)
+        self.verdicts = tables.difference_tables(self.runs) + verdicts.study_tables(self.study)
+        self.answer, self.cautions = verdicts.answer(self.study), cautions(self.runs)
+        self.models = list(dict.fromkeys(run.results["model"]["name"] for run in self.runs))
         self.comparisons = list(self._comparison_records())
 
     def __repr__(self) -> str:
-        return formats.plain(self.verdicts) or "Nothing to compare: the runs hold one guidance."
+        return formats.plain(self.verdicts, [self.answer, *self.cautions])
 
-    def _repr_html_(self) -> str | None:
-        return formats.html(self.verdicts) if self.verdicts else None
+    def _repr_html_(self) -> str:
+        return formats.html(self.verdicts, [self.answer, *self.cautions])
 
     def text(self, format: str = "markdown") -> str:
-        """The tables as `markdown` or `latex`, or the scores as `csv`."""
-        check_choice("format", format, ("markdown", "latex", "csv"))
+        """All tables as `markdown` or `latex`, those for a paper as `paper-markdown` or `paper-latex`, or the scores
+        as `csv`."""
+        check_choice("format", format, FORMATS)
         if format == "csv":
             return formats.spreadsheet(self._score_records())
-        return {"markdown": formats.markdown, "latex": formats.latex}[format](self.scores + self.verdicts)
+        if format == "markdown":
+            return formats.markdown(self.verdicts + self.scores, [self.answer, *self.cautions])
+        if format == "latex":
+            return formats.latex(self.verdicts + self.scores)
+        for_paper = self._main_table() + [grid.table() for grid in self._grids()]
+        return formats.markdown(for_paper) if format == "paper-markdown" else formats.latex(for_paper)
 
-    def write(self, folder: str | os.PathLike[str]) -> list[str]:
-        """Write the files that `acfg report` does, and return their names."""
+    def write(self, folder: str | os.PathLike[str], plots: str | Sequence[str] = ()) -> list[str]:
+        """Write the files that `acfg report` does, and return their names. `plots` is `pdf`, `svg` or both."""
         from acfg.report.page import flipped_items, report_page
 
         folder = Path(folder)
         comparisons = list(zip(self.study.comparisons, self.comparisons, strict=True))
-        contents = {
-            "report.html": report_page(self.runs, self.cells, self.study, self.verdicts, self.scores),
+        parts = {"models": self.models, "answer": self.answer, "cautions": self.cautions, "grids": self._grids()}
+        texts = {
+            "report.html": report_page(
+                self.cells, self.study, leading=self._main_table() + self.verdicts, rest=self.scores, **parts
+            ),
             "report.md": self.text("markdown"),
             "report.tex": self.text("latex"),
+            "report-paper.md": self.text("paper-markdown"),
+            "report-paper.tex": self.text("paper-latex"),
             "report.csv": self.text("csv"),
             "report-comparisons.csv": formats.spreadsheet(record for _, record in comparisons),
             "report-flipped.csv": formats.spreadsheet(
@@ -93,12 +117,38 @@ class Report:
                 for item in flipped_items(comparison)
             ),
         }
-        # Without a byte-order mark, Excel garbles whatever is not ASCII.
-        marked = {
-            name: "\ufeff" + text for name, text in contents.items() if name.endswith(".csv") and not text.isascii()
+        contents = self._plot_files(folder, [plots] if isinstance(plots, str) else plots)
+        for name, text in texts.items():
+            # Without a byte-order mark, Excel garbles whatever is not ASCII.
+            encoding = "utf-8-sig" if name.endswith(".csv") and not text.isascii() else "utf-8"
+            contents[name] = text.encode(encoding, errors="backslashreplace")
+        write_report_files(folder, contents)
+        return sorted(contents)
+
+    def _main_table(self) -> list[tables.Table]:
+        from acfg.report.main_table import main_table
+
+        table = main_table(self.study, self.models)
+        return [table] if table else []
+
+    def _grids(self) -> list["Grid"]:
+        from acfg.report.grids import grid_of
+
+        return [grid_of(tuned, self.cells) for tuned in self.study.tuned]
+
+    def _plot_files(self, folder: Path, asked: Sequence[str]) -> dict[str, bytes]:
+        from acfg.report import plots
+
+        for format in asked:
+            check_choice("format of the plots", format, PLOT_FORMATS)
+        written = {path.suffix[1:] for path in ours_in(folder)}  # an old plot must not contradict the new tables
+        panels = {"differences": plots.differences(self.study), "cost": plots.gain_against_cost(self.study)}
+        return {
+            f"report-{name}.{format}": plots.figure(own, format)
+            for name, own in panels.items()
+            for format in PLOT_FORMATS
+            if own and format in (*asked, *written)
         }
-        write_report_files(folder, contents | marked)
-        return list(contents)
 
     def _score_records(self) -> Iterator[dict[str, Any]]:
         names = ("task", "level", "metric", "filter", *GUIDANCE_KEYS, "value", "low", "high", "n", "total", "subset")
@@ -114,6 +164,8 @@ class Report:
                         "options": json.dumps(row["options"], ensure_ascii=False),
                         "units": row.get("units"),
                         "cut_off": row.get("cut_off"),
+                        **{name: row.get(name) for name in ("chance", "shortened", "tuning_only")},
+                        **{name: row.get(name) and json.dumps(row[name]) for name in ("sampler", "by_seed")},
                     }
                 )
 
@@ -138,4 +190,16 @@ class Report:
                 "items_needed": c.items_needed,
                 "guidance": c.ours.guidance["guidance"],
                 "guidance_against": c.theirs.guidance["guidance"],
+                "network_tokens": c.ours.per_item("network_tokens"),
+                "network_tokens_against": c.theirs.per_item("network_tokens"),
+                "benchmark_items": c.ours.total,
+                "difference_by_seed": json.dumps(c.by_seed) if c.by_seed else None,
             }
+
+
+def _share(runs: Sequence[Run], asked: float | None) -> float:
+    settings = [run.results["settings"] for run in runs]
+    for run, own in zip(runs, settings, strict=True):
+        if (own.get("tune_first") or own.get("tune_only")) and asked not in (None, share := own.get("tune", TUNE)):
+            raise ValueError(f"{run.name} ran its grids on a share of {share} alone, so tune cannot be {asked}")
+    return asked or next((own["tune"] for own in settings if "tune" in own), TUNE)

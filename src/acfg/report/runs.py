@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from acfg.evals.records import GUIDANCE_KEYS, stored_unit, upgraded, with_options
+from acfg.evals.records import GUIDANCE_KEYS, stored_name, stored_unit, upgraded, with_options
 from acfg.evals.store import ITEMS, MANIFEST, RESULTS, RunFolder
 from acfg.evals.tasks.task import digest
-from acfg.report.labels import guidance_label, metric_label
+from acfg.report.labels import guidance_label, metric_label, sampler_label, setting_label
 from acfg.util.reading import read_json
 
 
@@ -28,7 +28,10 @@ class Cell:
     guidance: dict[str, Any]
     run: Run
     cost: dict[str, Any]  # its row of the run's costs
-    variant: str = ""  # names a run, where the task was run in ways that differ in more than guidance
+    variant: str = ""  # names a run or a sampler's settings, where the task ran in ways that differ beyond guidance
+    total: int = 0  # items in the whole benchmark
+    tuning: set[str] | None = None  # its tuning items, if the run itself kept them apart
+    by_seed: dict[str, dict[int, dict[str, list[float]]]] = field(default_factory=dict)  # by metric, seed and item
     scores: dict[str, dict[str, float]] = field(default_factory=dict)  # by metric, by item
     offsets: dict[str, int] = field(default_factory=dict)  # where each item's line starts in items.jsonl
     prompts: dict[str, int] = field(default_factory=dict)  # each item's, hashed
@@ -36,8 +39,15 @@ class Cell:
     has_sampled: bool = False  # whether any of its likelihoods is an estimate
     has_old_repeats: bool = False  # whether its stored intervals took repeated questions for independent ones
 
-    def per_item(self, cost: str) -> float:
-        return self.cost[cost] / len(self.offsets)
+    def per_item(self, cost: str) -> float | None:
+        """Under one seed. None where the run did not count it."""
+        seeds = max(map(len, self.by_seed.values()), default=1)
+        return None if self.cost.get(cost) is None else self.cost[cost] / len(self.offsets) / seeds
+
+    @property
+    def name(self) -> str:
+        """Of its guidance, whatever the setting."""
+        return f"{self.guidance['guidance']} ({self.variant})" if self.variant else self.guidance["guidance"]
 
     @property
     def label(self) -> str:
@@ -78,9 +88,11 @@ def read_cells(runs: Sequence[Run]) -> list[Cell]:
     cells: dict[tuple[str, str], Cell] = {}
     for cell in found:
         if len(firsts := variants[cell.task]) > 1:
-            cell.variant = next(first.run.name for first in firsts if _are_alike(cell, first))
+            first = next(first for first in firsts if _are_alike(cell, first))
+            run = first.run.name if any(other.run is not first.run for other in firsts) else ""
+            cell.variant = " ".join(filter(None, [run, sampler_label(first.cost.get("sampler"))]))
         if any(_is_other_version(cell, earlier) for earlier in cells.values()):
-            cell.variant = cell.run.name
+            cell.variant = f"{cell.run.name} {sampler_label(cell.cost.get('sampler'))}".strip()
         if len(cell.offsets) > len(cells.setdefault((cell.task, cell.label), cell).offsets):
             cells[cell.task, cell.label] = cell
     return list(cells.values())
@@ -100,10 +112,13 @@ def _are_alike(ours: Cell, theirs: Cell) -> bool:
 
     def protocol(cell: Cell) -> list[Any]:
         model, parts = cell.run.results["model"], cell.run.results["tasks"]
-        settings = {digest(each) for part in parts if part["task"] == cell.task for each in part["settings"]}
+        own = [part for part in parts if (part["task"], part.get("sampler")) == (cell.task, cell.cost.get("sampler"))]
+        settings = {digest(each) for part in own for each in part["settings"]}
         revision = max(cell.run.results["revision"], 1 if cell.has_sampled else 2)  # 2 corrected only the draws
         return [model["fingerprint"], model["dtype"], model.get("quantize"), revision, settings]
 
+    if ours.run is theirs.run:  # a cell may have run on the tuning items alone
+        return ours.cost.get("sampler") == theirs.cost.get("sampler")
     shared = ours.prompts.keys() & theirs.prompts.keys()
     return (
         protocol(ours) == protocol(theirs)
@@ -126,24 +141,31 @@ def _cells_of(run: Run) -> list[Cell]:
                 run,
                 cost,
             )
-            cells[cell.task, cell.label] = cell
+            cells[cell.task, setting_label(cost)] = cell
+        totals = {(row["task"], row["level"]): row["total"] for row in run.results["rows"]}
+        for cell in cells.values():
+            cell.total = sum(total for (task, _), total in totals.items() if task == cell.task)
         for offset, record in read_items(run.path):
-            cell = cells[record["task"], guidance_label(with_options(record))]
-            # An id alone could be another question in a run with other data.
-            candidates = [output.get("candidate", "").strip() for output in record["outputs"]]
-            item = sys.intern(f"{record['item']} {digest([record['question'], record['target'], candidates])[:8]}")
+            cell = cells[record["task"], setting_label(with_options(record))]
+            item = sys.intern(stored_name(record))
             unit = stored_unit(record)
             cell.has_old_repeats |= "unit" not in record and (cell, unit) in firsts
             item = firsts.setdefault((cell, unit), item)
             cell.offsets.setdefault(item, offset)
             cell.prompts.setdefault(item, hash(str(record["prompt"])))
+            if record.get("tuning") is not None:
+                cell.tuning = cell.tuning or set()
+                if record["tuning"]:
+                    cell.tuning.add(item)
             cell.levels.add(record["level"])
             cell.has_sampled |= any(
                 output.get("stderr", 0) != 0 and "candidate" in output for output in record["outputs"]
             )
             for score in record["scores"]:
                 if (cell.task, metric := metric_label(score)) in means:
-                    repeats.setdefault((cell, metric, item), []).append(float(score["value"]))
+                    repeats.setdefault((cell, metric, item), []).append(value := float(score["value"]))
+                    if (seed := record.get("seed")) is not None:
+                        cell.by_seed.setdefault(metric, {}).setdefault(seed, {}).setdefault(item, []).append(value)
         for (cell, metric, item), values in repeats.items():
             cell.scores.setdefault(metric, {})[item] = sum(values) / len(values)
     except (KeyError, TypeError, ValueError, OSError):
@@ -156,7 +178,11 @@ def _cells_of(run: Run) -> list[Cell]:
 def earlier_settings(run: Run) -> int:
     """How many other guidance settings were run in this folder before."""
     before = [upgraded(read_json(path))["settings"] for path in run.path.glob(f"earlier/*/{MANIFEST}")]
-    labels = {guidance_label(guidance) for settings in before for guidance in settings.get("guidances", [])}
+    now = run.results["settings"]
+    # What ran on these very tuning items alone has not seen the held-out ones.
+    same_split = ("tune", "limit", "seed", "per_task")
+    seen = [each for each in before if not each.get("tune_only") or any(each.get(k) != now.get(k) for k in same_split)]
+    labels = {guidance_label(guidance) for settings in seen for guidance in settings.get("guidances", [])}
     return len(labels - {"none", *map(guidance_label, run.results["settings"]["guidances"])})
 
 
@@ -175,7 +201,9 @@ def differences(runs: Sequence[Run]) -> dict[str, list[Any]]:
     for run in runs:
         parts = {name: run.results.get(name) for name in ("model", "settings", "environment", "revision")}
         parts["settings"] = {
-            name: value for name, value in run.results["settings"].items() if name not in ("guidances", "rows")
+            name: value
+            for name, value in run.results["settings"].items()
+            if name not in ("guidances", "guidances_of", "rows")
         }
         prompts: dict[str, Any] = {}
         for part in run.results["tasks"]:

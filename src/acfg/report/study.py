@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from acfg.evals.tasks.task import digest
+from acfg.evals import tuning
 from acfg.report import paired
 from acfg.report.runs import Cell
 
@@ -22,10 +22,40 @@ class Tuned:
     is_control: bool  # it was given the setting chosen for `adaptive` instead
     tuning: list[str]
     held_out: list[str]
-    best: Cell  # on all items, so its score there is too high
+    common: list[str]  # the items that the whole grid ran on
+    direction: int
+
+    def score(self, cell: Cell) -> float:
+        return fmean(cell.scores[self.metric][item] for item in self.common)
+
+    @property
+    def best(self) -> Cell:
+        """On all the common items, so its score there is too high."""
+        return max(self.grid, key=lambda cell: self.direction * self.score(cell))
 
 
 @dataclass
+class Final:
+    """Each guidance's one setting for a task and metric, and the items that all of them ran on, but for tuning."""
+
+    task: str
+    metric: str
+    chosen: dict[Arm, Cell]
+    items: list[str]
+    direction: int
+
+    def score(self, cell: Cell) -> float:
+        return fmean(cell.scores[self.metric][item] for item in self.items)
+
+
+def cost_ratio(ours: Cell, theirs: Cell) -> float | None:
+    for unit in ("network_tokens", "passes"):
+        if (own := ours.per_item(unit)) is not None and (other := theirs.per_item(unit)):
+            return own / other
+    return None
+
+
+@dataclass(eq=False)
 class Comparison:
     metric: str
     ours: Cell
@@ -48,6 +78,24 @@ class Comparison:
         """Our score and theirs, on the items compared."""
         return [fmean(cell.scores[self.metric][item] for item in self.items) for cell in (self.ours, self.theirs)]
 
+    @property
+    def cost(self) -> float | None:
+        return cost_ratio(self.ours, self.theirs)
+
+    @property
+    def is_beyond_benchmark(self) -> bool:
+        return (self.items_needed or 0) > self.ours.total
+
+    @property
+    def by_seed(self) -> dict[int, float]:
+        """The difference under each seed that both ran."""
+        ours, theirs = (cell.by_seed.get(self.metric, {}) for cell in (self.ours, self.theirs))
+        return {
+            seed: fmean(fmean(ours[seed][item]) - fmean(theirs[seed][item]) for item in self.items)
+            for seed in ours
+            if seed in theirs
+        }
+
     def flipped(self, won: bool) -> list[str]:
         """The items that ours won, or lost, by the widest margin first."""
         ours, theirs = self.ours.scores[self.metric], self.theirs.scores[self.metric]
@@ -62,9 +110,12 @@ class Study:
         tune: float,
         lower_is_better: Collection[tuple[str, str]] = (),
         baseline: str | None = None,
+        tune_random: bool = False,
     ) -> None:
         """`tune` is the share of the items that choose among a grid's settings. They are then left out."""
-        self.tune, self.baseline = tune, baseline
+        self.tune, self.baseline, self.tune_random = tune, baseline, tune_random
+        self.reference = baseline or "none"
+        self.finals: list[Final] = []
         self.tuned: list[Tuned] = []
         self.comparisons: list[Comparison] = []
         self.skipped: list[str] = []
@@ -80,38 +131,70 @@ class Study:
                 scored_share = 1 - tune if comparison.held_out else 1
                 comparison.items_needed = paired.items_needed(comparison.result, len(self.comparisons), scored_share)
 
+    def is_main(self, comparison: Comparison) -> bool:
+        """Whether it sets another guidance against the baseline, which by default is no guidance."""
+        return comparison.theirs.guidance["guidance"] == self.reference != comparison.ours.guidance["guidance"]
+
     def _add(self, metric: str, cells: list[Cell], direction: int) -> None:
         task, arms = cells[0].task, _arms(cells)
-        grids = {arm: grid for arm, grid in arms.items() if len(grid) > 1}
-        # By a hash of each item's name alone, so the split follows no score and is the same in every report of a run.
-        shuffled = sorted({item for grid in grids.values() for item in grid[0].scores[metric]}, key=digest)
-        tuning = set(shuffled[: math.ceil(self.tune * len(shuffled))])
+        if stored := [cell.tuning for cell in cells if cell.tuning is not None]:
+            set_aside: set[str] = set().union(*stored)
+        else:
+            names = (item for grid in arms.values() if len(grid) > 1 for item in grid[0].scores[metric])
+            set_aside = tuning.tuning_names(names, self.tune)
+        chosen = self._choose(metric, arms, set_aside, direction, may_lack_rest=bool(stored))
+        if chosen is None:
+            self.skipped.append(f"{task}, {metric}: too few items to tune on some and score the rest")
+            return
+        chosen = {arm: cell for arm, cell in chosen.items() if cell.scores[metric].keys() - set_aside}
+        if 0 < len(chosen) < len(arms):
+            waiting = dict.fromkeys(grid[0].name for arm, grid in arms.items() if arm not in chosen)
+            self.skipped.append(f"{task}: the chosen setting of {', '.join(waiting)} ran on the tuning items alone")
+        if chosen:
+            held_out = [item for item in _common(list(chosen.values()), metric) if item not in set_aside]
+            self.finals.append(Final(task, metric, chosen, held_out, direction))
+            for ours, theirs in _pairings(list(chosen), self.baseline):
+                self._compare(metric, chosen[ours], chosen[theirs], set_aside, direction)
 
-        def best(grid: list[Cell], items: Collection[str]) -> Cell:
-            return max(grid, key=lambda cell: direction * fmean(cell.scores[metric][item] for item in items))
+    def _choose(
+        self, metric: str, arms: dict[Arm, list[Cell]], set_aside: set[str], direction: int, may_lack_rest: bool
+    ) -> dict[Arm, Cell] | None:
+        merits: dict[Cell, float] = {grid[0]: 0 for grid in arms.values()}
+        grids = {arm: (grid, _common(grid, metric)) for arm, grid in arms.items() if len(grid) > 1}
+        for grid, common in grids.values():
+            own = [item for item in common if item in set_aside]
+            if not own or (own == common and not may_lack_rest):
+                return None
+            merits |= {cell: direction * fmean(cell.scores[metric][item] for item in own) for cell in grid}
 
-        chosen = {arm: grid[0] for arm, grid in arms.items()}
-        for arm, grid in sorted(grids.items(), key=lambda entry: entry[0][1] == "random"):
-            items = [item for item in grid[0].scores[metric] if all(item in cell.scores[metric] for cell in grid)]
-            own, rest = ([item for item in items if (item in tuning) == side] for side in (True, False))
-            if not own or not rest:
-                self.skipped.append(f"{task}, {metric}: too few items to tune on some and score the rest")
-                return
-            control = _control(grid, chosen.get((arm[0], "adaptive")))
-            chosen[arm] = control or best(grid, own)
-            self.tuned.append(Tuned(metric, grid, chosen[arm], bool(control), own, rest, best(grid, items)))
+        chosen: dict[Arm, Cell] = {}
+        for variant in dict.fromkeys(variant for variant, _ in arms):
+            cells = [cell for arm, grid in arms.items() if arm[0] == variant for cell in grid]
+            found = tuning.choose([cell.guidance for cell in cells], [merits[cell] for cell in cells], self.tune_random)
+            chosen |= {(variant, name): cells[index] for name, index in found.items()}
+        for arm, (grid, common) in grids.items():
+            adaptive, cell = chosen.get((arm[0], "adaptive")), chosen[arm]
+            is_control = bool(adaptive and not self.tune_random and tuning.is_control(cell.guidance, adaptive.guidance))
+            own = [item for item in common if item in set_aside]
+            rest = [item for item in cell.scores[metric] if item not in set_aside]
+            self.tuned.append(Tuned(metric, grid, cell, is_control, own, rest, common, direction))
+        return {arm: chosen[arm] for arm in arms}
 
-        for ours, theirs in ((chosen[a], chosen[b]) for a, b in _pairings(list(arms), self.baseline)):
-            shared = [item for item in ours.scores[metric] if item in theirs.scores[metric] and item not in tuning]
-            if not shared:
-                self.skipped.append(f"{task}, {metric}: {ours.label} and {theirs.label} have no items in common")
-                continue
-            if unpaired := (ours.scores[metric].keys() ^ theirs.scores[metric].keys()) - tuning:
-                self.skipped.append(
-                    f"{task}: {len(unpaired)} items that only one of {ours.label} and {theirs.label} has"
-                )
-            result = paired.compare(*([cell.scores[metric][item] for item in shared] for cell in (ours, theirs)))
-            self.comparisons.append(Comparison(metric, ours, theirs, bool(tuning), shared, result, direction))
+    def _compare(self, metric: str, ours: Cell, theirs: Cell, set_aside: set[str], direction: int) -> None:
+        shared = [item for item in _common([ours, theirs], metric) if item not in set_aside]
+        if not shared:
+            self.skipped.append(f"{ours.task}, {metric}: {ours.label} and {theirs.label} have no items in common")
+            return
+        if unpaired := (ours.scores[metric].keys() ^ theirs.scores[metric].keys()) - set_aside:
+            self.skipped.append(
+                f"{ours.task}: {len(unpaired)} items that only one of {ours.label} and {theirs.label} has"
+            )
+        result = paired.compare(*([cell.scores[metric][item] for item in shared] for cell in (ours, theirs)))
+        self.comparisons.append(Comparison(metric, ours, theirs, bool(set_aside), shared, result, direction))
+
+
+def _common(cells: list[Cell], metric: str) -> list[str]:
+    return [item for item in cells[0].scores[metric] if all(item in cell.scores[metric] for cell in cells)]
 
 
 def _arms(cells: list[Cell]) -> dict[Arm, list[Cell]]:
@@ -119,14 +202,6 @@ def _arms(cells: list[Cell]) -> dict[Arm, list[Cell]]:
     for cell in cells:
         arms.setdefault((cell.variant, cell.guidance["guidance"]), []).append(cell)
     return arms
-
-
-def _control(grid: list[Cell], adaptive: Cell | None) -> Cell | None:
-    """Random re-masking tells whether confidence matters only at the scale and rho that `adaptive` was given."""
-    if adaptive is None or grid[0].guidance["guidance"] != "random":
-        return None
-    wanted = {name: value for name, value in adaptive.guidance["options"].items() if name != "measure"}
-    return next((cell for cell in grid if cell.guidance["options"] == wanted), None)
 
 
 def _pairings(arms: list[Arm], baseline: str | None) -> Iterator[tuple[Arm, Arm]]:

@@ -48,7 +48,7 @@ class Denoising:
         self.revealed: list[int] = []  # by the last step
         self.text = ""  # the part that is final
         self.cost = Cost()
-        self.trace = begin_trace(self.tokenizer, canvas.ids, canvas.answer, guidance) if settings.trace else None
+        self.trace = begin_trace(model, canvas.ids, canvas.answer, guidance) if settings.trace else None
         self.result: Generation | None = None
         self.error: Exception | None = None  # what ended it instead
         self.was_guided = False  # at the last step

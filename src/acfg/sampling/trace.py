@@ -7,6 +7,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from acfg.models import Model
 from acfg.models.tokenizer import Tokenizer
 from acfg.pages import render
 from acfg.util.writing import write_text
@@ -47,6 +48,7 @@ class Trace:
     guidance: str
     steps: list[TraceStep] = field(default_factory=list)
     pieces: dict[int, str] = field(default_factory=dict)  # the text of each id; part of a character is like \xe5
+    model: str = ""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a self-contained HTML page that steps through it."""
@@ -60,15 +62,16 @@ class Trace:
 # The page's format. It is released: keys may be added, and never renamed or removed.
 FORMAT_VERSION = 1
 STORED_KEYS = {
-    Trace: "ids answer mask_id guidance steps pieces",
+    Trace: "ids answer mask_id guidance steps pieces model",
     TraceStep: "confidence mean_confidence min_confidence scale remasked choices",
     Choice: "position token confidence revealed unguided_token unguided_confidence unguided_revealed",
 }
 
 
-def begin_trace(tokenizer: Tokenizer, ids: list[int], answer: slice, guidance: object) -> Trace:
-    trace = Trace(list(ids), (answer.start, answer.stop), tokenizer.mask_id, str(guidance or "no guidance"))
-    spell(trace, tokenizer, ids)
+def begin_trace(model: Model, ids: list[int], answer: slice, guidance: object) -> Trace:
+    label = str(guidance or "no guidance")
+    trace = Trace(list(ids), (answer.start, answer.stop), model.mask_id, label, model=model.name)
+    spell(trace, model.tokenizer, ids)
     return trace
 
 

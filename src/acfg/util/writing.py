@@ -47,6 +47,11 @@ def write_text(path: Path, text: str) -> None:
         file.write(text)
 
 
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.buffer.write(content)
+
+
 def check_writable(path: Path) -> None:
     """For use before the work whose result goes there."""
     if path.is_dir():

@@ -1,0 +1,43 @@
+"""Where the score without guidance leaves no room for a comparison to tell anything."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from acfg.report.labels import RATES, metric_label, sampler_label
+from acfg.report.runs import Run
+
+MARGIN = 0.05
+TOO_LOW = "A comparison there says little. Check the framing: --suffix, --shots, --chat, --length."
+TOO_HIGH = "A comparison there says little, as there is no room for a gain."
+
+
+def cautions(runs: Sequence[Run]) -> list[str]:
+    """A task's levels are pooled, as in its comparisons. Its metric with the highest score speaks for it."""
+    tasks: dict[str, dict[str, list[dict[str, Any]]]] = {}
+    for run in runs:
+        for row in run.results["rows"]:
+            if row["guidance"] == "none" and row["metric"].startswith(RATES) and row["value"] is not None:
+                name = " ".join(filter(None, [row["task"], sampler_label(row.get("sampler"))]))
+                name += f" in {run.name}" if len(runs) > 1 else ""
+                tasks.setdefault(name, {}).setdefault(metric_label(row), []).append(row)
+    low, high = [], []
+    for name, metrics in tasks.items():
+        rows = max(metrics.values(), key=lambda rows: _pooled(rows, "value"))
+        value, chance = _pooled(rows, "value"), _pooled(rows, "chance")
+        if 1 - MARGIN <= value <= 1:
+            high.append(f"{name} ({100 * value:.1f})")
+        elif chance and (value <= chance + MARGIN or _pooled(rows, "low") <= chance):
+            low.append(f"{name} ({100 * value:.1f}, and {100 * chance:.1f} for a guess)")
+        elif value <= 2 * MARGIN and _pooled(rows, "low") <= MARGIN:
+            low.append(f"{name} ({100 * value:.1f})")
+    found = []
+    if low:
+        found.append(f"Without guidance the model is not clearly above chance on {', '.join(low)}. {TOO_LOW}")
+    if high:
+        found.append(f"Without guidance the model is at the ceiling on {', '.join(high)}. {TOO_HIGH}")
+    return found
+
+
+def _pooled(rows: list[dict[str, Any]], key: str) -> float:
+    return fmean([row.get(key) or 0 for row in rows], [row["n"] for row in rows])
