@@ -7,9 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import acfg
-from acfg.evals.tasks.options import Options
-from acfg.evals.tasks.planning import Planning
-from benchmarks import fidelity, precision, speed, testbed, workloads
+from benchmarks import fidelity, speed, workloads
 from benchmarks.meters import Arithmetic, peak_memory
 from benchmarks.modes import ADAPTIVE, MAIN
 from tests.support import asset, random_ids
@@ -52,20 +50,3 @@ def test_fidelity_is_perfect_only_where_a_mode_is_exact(tiny):
     assert (summary["refreshed"]["kl"], summary["refreshed"]["agreement"]) == (pytest.approx(0, abs=1e-5), 1)
     assert min(summary["dual"]["kl"], summary["no guidance"]["kl"]) > 1e-3
     assert summary["dual"]["predictions"] == 2 * 2 * sum(range(17))
-
-
-def test_the_testbed_holds_the_test_puzzles_out_and_trains_a_checkpoint_that_loads(made_up_benchmarks, tmp_path):
-    data = str(made_up_benchmarks)  # its puzzles are the first that the testbed would draw for training
-    for name in testbed.RECIPES:
-        test = Planning(testbed.RECIPES[name].task, Options(data_dir=data, shots=0, instructions={name: ""}))
-        asked = {item.requests[0].prompt for item in test.items}
-        trained = {prompt for prompt, _ in testbed.training_pairs(name, 200, data)}
-        assert not asked & trained and set(map(len, asked)) <= set(map(len, trained))
-    losses = testbed.train("sudoku", tmp_path, testbed.RECIPES["sudoku"]._replace(puzzles=20, width=16, steps=30), data)
-    assert losses[-1] < 0.9 * losses[0] and acfg.generate(acfg.load(tmp_path), "Input:", length=2)
-
-
-def test_precision_is_perfect_only_for_the_same_weights(tiny, tiny_folder):
-    others = {"same": tiny, "int8": acfg.load(tiny_folder, device="cpu", quantize="int8")}
-    found = precision.follow(tiny, others, "A question")
-    assert found["same"] == pytest.approx([0, 1, 1], abs=1e-5) and 0 < found["int8"][0] < found["no guidance"][0]

@@ -39,6 +39,7 @@ def workplace(tiny_chat, monkeypatch, tmp_path):
         write_rows(tmp_path / f"data/piqa/{split}.jsonl", [{"goal": "Sit", "sol1": "a", "sol2": "b", "label": 0}])
     (tmp_path / "prompts.csv").write_text("prompt\nHello\n")
     (tmp_path / "my-tasks").mkdir()
+    (tmp_path / "study.yaml").write_text(examples(ROOT / "docs/configs.md", "yaml"))
     boxes = shutil.copytree(ROOT / "examples", tmp_path / "examples") / "boxes.csv"
     boxes.write_text("".join(boxes.read_text().splitlines(keepends=True)[:3]))  # one item to tune on, one to score
     monkeypatch.setattr("sys.path", list(sys.path))
@@ -68,7 +69,10 @@ def test_commands_run(page, cli):
             is_self_contained = "examples/boxes.csv" in arguments
             if "--tasks" in arguments and not is_self_contained:
                 del arguments[arguments.index("--tasks") : arguments.index("--tasks") + 2]
-            status, _, errors = cli(name, *arguments, *(() if is_self_contained else SMALL.get(name, ())))
+            small = [] if is_self_contained else SMALL.get(name, [])
+            if any(argument.startswith("study/") for argument in arguments):
+                continue  # tests/test_study.py runs these
+            status, _, errors = cli(name, *arguments, *(small[2:] if "--config" in arguments else small))
             assert status == 0, (line, errors)
     for module in re.findall(r"-m (benchmarks\.\w+)", script):
         assert (ROOT / f"{module.replace('.', '/')}.py").exists()

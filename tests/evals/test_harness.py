@@ -112,7 +112,7 @@ def right_answers(name, item, doc):
 def assert_always_right_scores_100(name, task):
     answers = [
         [{"value": -1000.0 if right else -1e6} for right in right_answers(name, item, instances[0].doc)]
-        for item, (_, instances) in zip(task.items, task.built, strict=True)
+        for item, (_, instances) in zip(task.items, task.built.values(), strict=True)
     ]
     values = [score.value for scores in task.grade(answers) for score in scores]
     assert values == pytest.approx([1] * len(values)) and len(values) >= len(task.items) > 0

@@ -81,7 +81,7 @@ def test_a_rerun_moves_only_our_files(cli, tiny, run, tmp_path):
         (run / name).write_text("my own")
     acfg.evaluate(tiny, tmp_path / "quiz.jsonl", None, run)
     assert {path.name for path in run.glob("report*")} == {"report-notes.txt", "report.pdf", "report.md"}
-    assert len(list(run.glob("earlier/*/report*"))) == 5
+    assert len(list(run.glob("earlier/*/report*"))) == 7
 
 
 def test_a_second_writer_is_refused_and_a_killed_one_leaves_no_lock(cli, tiny, run, tmp_path):
@@ -105,7 +105,7 @@ def test_a_run_holds_the_lock_while_it_answers(tiny, tmp_path):
 
 
 def test_any_order_of_commands_edits_and_interruptions(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("acfg.report.plots._image", lambda height, draw: "")  # they take most of a report's time
+    monkeypatch.setattr("acfg.report.plots.address", lambda panel: "")  # they take most of a report's time
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     interruptions = st.none() | st.integers(0, 12)
 

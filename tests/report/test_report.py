@@ -88,7 +88,7 @@ def test_text_stays_text_in_every_format(cli, evaluate, browser):
     with opened(browser, run / "report.html") as page:
         assert page.locator("#heat-maps table").first.locator("td").count() == 4
         assert page.locator("#heat-maps .chosen").count() == 2  # one for each metric
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True, True]
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
         page.locator("summary").first.click()
         assert HOSTILE in page.locator("details").first.inner_text()
 
@@ -112,11 +112,12 @@ def test_runs_are_merged_if_alike_and_their_differences_listed_if_not(cli, evalu
         }.items()
     )
     output = cli("report", none, guided)[1]
-    assert "differ in more" not in output and re.search(r"adaptive w=0.5 rho=0.7 +none +6 ", output)
+    assert "differ in more" not in output and re.search(r"items 6:\nadaptive +none ", output)
     output = cli("report", none, guided, cached, other)[1]
     for line in (r"settings.shots +1 +1 +1 +2", r"sampler.cache +- +- +weak +-", "sampler.stop", "prompts.countdown"):
         assert re.search(line, output)
-    assert re.search(r"rho=0.7 \(cached\) +adaptive w=0.5 rho=0.7 \(none\) +6 ", output)
+    compared = {(row["setting"], row["against"], row["n"]) for row in read_csv(none / "report-comparisons.csv")}
+    assert ("adaptive w=0.5 rho=0.7 (cached)", "adaptive w=0.5 rho=0.7 (none)", "6") in compared
     with opened(browser, none / "report.html") as page:
         assert page.locator("#levels img").count() == 1 and "settings.shots" in page.inner_text("body")
 
@@ -147,7 +148,7 @@ def test_only_the_same_questions_are_paired(cli, evaluate, tmp_path):
     first, _ = evaluate("first", "--guidance", "none,static", "--limit", 12)
     second, _ = evaluate("second", "--guidance", "none,adaptive")
     output = cli("report", first, second)[1]
-    assert re.search(r"rho=0.7 +static w=0.5 +12 ", output) and re.search(r"rho=0.7 +none +30 ", output)
+    assert re.search(r"items 12:\nadaptive +static ", output) and re.search(r"items 30:\nadaptive +none ", output)
     assert "18 items that only one of" in output and "(second)" not in output
 
     path = tmp_path / f"{TASK}.jsonl"
@@ -220,6 +221,7 @@ def test_the_trace_page(cli, tiny, tiny_folder, tmp_path, browser):
         colours = "id => new Set(new Uint32Array(document.getElementById(id).getContext('2d').getImageData(90, 14, 950, 430).data.buffer)).size"  # noqa: E501
         assert min(page.evaluate(colours, "heat"), page.evaluate(colours, "lines")) > 10
         page.select_option("#which", "1")
+        assert page.inner_text("#model") == str(tiny_folder) and page.is_visible("#colour-bar span")
         assert page.text_content("#tokens").startswith("Café 北京 😀")
     status, _, errors = cli("generate", "Hi", "--trace", tmp_path / "missing/t.html", "--model", "./not-loaded")
     assert status == 2 and "cannot be written" in errors

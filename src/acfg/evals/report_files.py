@@ -13,7 +13,9 @@ LEDGER = ".acfg-report.json"  # for each file, the digests of what acfg has writ
 # How each file begins. In a folder from before the ledger, that is all there is to go by.
 BEGINNINGS = {
     "report.html": r"<!doctype html>.{0,400}<title>acfg report",
-    "report.md": r"## [^\n]*: scores with 95% intervals\n",
+    "report.md": r"(.*\n)?## ([^\n]*: scores with 95% intervals|Does guidance help\?)\n",
+    "report-paper.md": r"## Guidance on |\n\Z",
+    "report-paper.tex": r"% Needs \\usepackage\{adjustbox,booktabs\}\n",
     "report.tex": r"% Needs \\usepackage\{adjustbox,booktabs\}\n\n\\begin\{table\*\}",
     "report.csv": r"run,task,level,metric,filter,guidance,scale,",
     "report-comparisons.csv": r"task,metric,setting,against,held_out,|\r\n\Z",
@@ -22,7 +24,7 @@ BEGINNINGS = {
 
 
 PLOTS = [f"report-{plot}.{format}" for plot in ("differences", "cost") for format in ("pdf", "svg")]
-NAMES = [*BEGINNINGS, "report-paper.md", "report-paper.tex", *PLOTS]
+NAMES = [*BEGINNINGS, *PLOTS]
 
 
 def _ledger(folder: Path) -> dict[str, list[str]]:

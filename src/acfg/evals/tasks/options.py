@@ -56,7 +56,7 @@ class Options:
             self._set("chat", PRESETS[self.preset].chat)
         self._check()
         # Whole paths, so that a run can be graded again from another folder.
-        self._set("tasks", list(map(self.whole_name, self.tasks)))
+        self._set("tasks", list(dict.fromkeys(map(self.whole_name, self.tasks))))
         for name in ("data_dir", "include_path"):
             if folder := getattr(self, name):
                 self._set(name, str(Path(folder).expanduser().resolve()))

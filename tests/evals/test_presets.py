@@ -1,0 +1,104 @@
+"""The authors' protocols, and what a task's metric leaves uncomputed."""
+
+import json
+
+import pytest
+
+import acfg
+from acfg.evals.lineup import Lineup, Unscaled
+from acfg.evals.run import regrade
+from acfg.evals.store import RunFolder
+from acfg.evals.tasks.building import build_tasks
+from acfg.evals.tasks.options import Options
+from acfg.evals.tasks.presets import PRESETS
+from acfg.evals.tasks.stock_loading import _manager_for
+from tests.support import scripted, write_rows
+
+
+def built(name, data, **options):
+    (task,) = build_tasks(Options([name], str(data), limit=1, **options))
+    return task, task.items[0].requests[0]
+
+
+def test_each_author_runs_gsm8k_in_their_own_way(made_up_benchmarks):
+    task, request = built("gsm8k", made_up_benchmarks, preset="llada")
+    assert (task.name, task.shots, request.settings["length"], request.prompt.count("####")) == ("gsm8k", 5, 1024, 5)
+    task, request = built("gsm8k", made_up_benchmarks, preset="dream")
+    assert (task.name, task.shots, request.prompt.count("The answer is")) == ("gsm8k_cot", 8, 8)
+    assert request.settings.items() >= {"length": 256, "schedule": "dream", "order": "entropy", "top_p": 0.95}.items()
+    _, request = built("gsm8k", made_up_benchmarks, preset="llada-instruct")
+    assert len(request.prompt) == 2 * 4 + 1 and request.settings.items() >= {"length": 512, "defer_eos": True}.items()
+    asked = {"shots": 1, "chat": False, "sampler": {"block": 16}}
+    task, request = built("gsm8k", made_up_benchmarks, preset="llada-instruct-blocks", **asked)
+    assert (task.shots, type(request.prompt), request.settings["length"], request.settings["block"]) == (
+        1,
+        str,
+        256,
+        16,
+    )
+
+
+def test_every_recipe_names_a_task_of_the_harness_and_valid_settings():
+    for name, preset in PRESETS.items():
+        for task in preset.recipes:
+            assert task in _manager_for(task, None).task_index
+            assert Options([task], preset=name).for_task(task).sampler == preset.recipes[task].sampler
+
+
+def test_static_takes_lladas_scale_for_each_task_unless_one_is_given():
+    options = Options(["general", "sudoku"], preset="llada")
+    lineup = Lineup([Unscaled(acfg.Static()), acfg.Static(3), acfg.Adaptive()]).by_entry(options)
+    scales = {task: guidances[0].scale for task, guidances in lineup.items()}
+    assert (
+        scales.items() >= {"mmlu": 0, "arc_challenge": 0.5, "truthfulqa_mc2": 2, "winogrande": 0, "sudoku": 0.5}.items()
+    )
+    assert all(guidances[1:] == [acfg.Static(3), acfg.Adaptive()] for guidances in lineup.values())
+
+
+def test_the_command_applies_that_scale(cli, tiny_folder, made_up_benchmarks, tmp_path):
+    flags = "--tasks truthfulqa_mc2,piqa --preset llada --guidance static --limit 1 --samples 1"
+    assert (
+        cli("eval", *flags.split(), "--model", tiny_folder, "--data-dir", made_up_benchmarks, "--out", tmp_path)[0] == 0
+    )
+    assert {(row["task"], row["scale"]) for row in acfg.open_run(tmp_path).rows} == {
+        ("truthfulqa_mc2", 2),
+        ("piqa", 0.5),
+    }
+
+
+@pytest.mark.parametrize(("preset", "solved"), [("paper", 0), ("dream", 1)])
+def test_dreams_sudoku_grader_drops_spaces(preset, solved):
+    task, _ = built("sudoku_generated:10", ".", preset=preset)
+    assert task.grade([[{"text": " ".join(task.items[0].target)}]])[0][0].value == solved
+
+
+def test_a_folder_from_when_presets_were_for_planning_alone_keeps_its_protocol(tiny, made_up_benchmarks, tmp_path):
+    run = acfg.evaluate(tiny, "gsm8k", None, tmp_path, limit=1, length=2, data_dir=made_up_benchmarks)
+    manifest = json.loads((tmp_path / "run.json").read_text())
+    del manifest["loading"]
+    manifest["settings"]["preset"] = "dream"
+    (tmp_path / "run.json").write_text(json.dumps(manifest))
+    assert regrade(RunFolder(tmp_path))["rows"] == run.rows
+
+
+def test_the_greedy_match_is_what_generation_gives_with_or_without_the_likelihood(tiny, tmp_path):
+    guidances, context = [None, acfg.Static(2), acfg.ShortContext(2, 2, plausibility=0.5)], "One two three"
+    rows = [{"text": f"{context} {word}"} for word in ("", "a", "bc", "b")]
+    write_rows(tmp_path / "lambada_openai/test.jsonl", rows)
+
+    def logits(ids):  # spells " a" after the context
+        table = tiny.logits(ids)
+        table[-3, tiny.tokenizer.encode(" ")] += 100
+        table[-2, tiny.tokenizer.encode("a")] += 100
+        return table
+
+    model = scripted(tiny, logits)
+    both, match = (
+        acfg.evaluate(model, "lambada_openai", guidances, data_dir=tmp_path, suffix=".", metric=metric)
+        for metric in (None, "acc")
+    )
+    flags = [[item["outputs"][0]["greedy"] for item in run.items] for run in (both, match)]
+    assert flags[0] == flags[1] == [False, True, False, False] * 3
+    assert {row["metric"] for row in match.rows} == {"acc"} and "value" not in match.items[0]["outputs"][0]
+    assert both.items[0]["passes"] == 1  # one token's match is read from its likelihood's pass
+    assert sum(item["passes"] for item in match.items) < sum(item["passes"] for item in both.items)
