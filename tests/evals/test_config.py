@@ -6,6 +6,9 @@ import pytest
 import yaml
 
 import acfg
+from acfg.cli.config_file import read_config
+from acfg.cli.evaluate import FLAGS
+from acfg.cli.study import Study
 from tests.support import counting, results_of, write_rows
 
 CLASS = """
@@ -122,6 +125,7 @@ def test_a_config_as_people_type_it(run, config, encoding):
         ("tasks: quiz.jsonl\nguidance: {static: {rho: 0.5}}", "rho does not apply to guidance 'static'"),
         ("tasks: quiz.jsonl\nguidance: static\nkeep: 3", "keep does not apply"),
         ("tasks: quiz.jsonl\nsuffix: [a, b]", "suffix takes one value"),
+        ("tasks: quiz.jsonl\nscale: []", "line 2: scale is an empty list"),
         ("tasks: &a [*a]", "nested too deeply"),
     ],
 )
@@ -181,3 +185,32 @@ def test_what_no_config_can_state_is_named(cli, tiny, tmp_path):
     assert "# The task mine was rows in memory" in printed and "# The class Local was in no file" in printed
     off_the_grid = [{"adaptive": {"scale": 1, "rho": 0.3}}, {"adaptive": {"scale": 2, "rho": 0.5}}]
     assert yaml.safe_load(printed)["guidance"][1:] == off_the_grid
+
+
+def study_of(tmp_path, config, **given):
+    (tmp_path / "study.yaml").write_text(config)
+    return Study(
+        {name: default for name, (_, default) in FLAGS.items()}, read_config(tmp_path / "study.yaml", FLAGS), given
+    )
+
+
+def test_a_task_lies_over_its_suite_and_a_bare_guidance_keeps_its_settings(tmp_path):
+    config = """
+    limit: 100
+    guidance: {none: , adaptive: {rho: 0.3}}
+    tasks:
+      general: {shots: 3, cache: dual, guidance: [adaptive, static]}
+      piqa: {scale: 2, limit: null, refresh: 4}
+      sudoku: {length: 24}
+    """
+    for given in ({}, {"tasks": ["piqa,mmlu,sudoku:10"]}):
+        study = study_of(tmp_path, config, **given)
+        guidances, piqa = study.lineup(acfg.load).by_entry(study.options), study.options.for_task("piqa")
+        assert guidances["piqa"] == [acfg.Adaptive(2, 0.3), acfg.Static(2)]
+        assert guidances["mmlu"] == [acfg.Adaptive(0.5, 0.3), acfg.Static()]
+        assert (piqa.limit, piqa.shots, piqa.sampler) == (None, 3, {"cache": "dual", "refresh": 4})
+    assert study.options.for_task("sudoku:10").sampler == {"length": 24}
+
+
+def test_the_flag_to_tune_first_ends_a_configs_tuning_alone(tmp_path):
+    assert not study_of(tmp_path, "tasks: piqa\ntune_only: true", tune_first=True).options.tune_only

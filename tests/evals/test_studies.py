@@ -44,6 +44,9 @@ def test_tuning_alone_leaves_the_rest_unseen_and_is_reused(tiny, tmp_path, monke
     final = acfg.evaluate(tiny, QUIZ, GRID[:4], tmp_path, tune_first=True, metric="acc")
     # Two passes for each held-out item's inputs: its candidates have two tokens, and share the first and the masks.
     assert len(passes) == 2 * 5 * 28 and "ran in this folder before" not in repr(final)
+    # A lone setting, picked by the user from the tuning run, is still scored on the other items alone.
+    report = acfg.compare(acfg.evaluate(tiny, QUIZ, GRID[:2], tmp_path, tune_first=True))
+    assert {(row["n"], row["held_out"]) for row in report.comparisons} == {(28, True)}
 
 
 def test_seeds_run_the_same_items_and_the_item_stays_the_unit(tiny):
@@ -113,6 +116,15 @@ def test_a_prompt_that_is_too_long_loses_its_earliest_examples(tiny):
     assert regrade(RunFolder(run.path))["rows"] == run.rows
     with pytest.raises(ValueError, match="item 5: the input is too long"):  # the question itself is never cut
         acfg.evaluate(with_context(tiny, 50), rows, None, shots=3, samples=1)
+
+
+def test_the_tasks_instruction_outlasts_its_examples(tiny):
+    (whole,) = acfg.evaluate(tiny, "countdown_generated:3", None, limit=1, length=2).items
+    (cut,) = acfg.evaluate(
+        with_context(tiny, len(whole["prompt"])), "countdown_generated:3", None, limit=1, length=2
+    ).items
+    instruction, _, *rest = whole["prompt"].split("\n\n")
+    assert cut["prompt"].split("\n\n") == [instruction, *rest]
 
 
 def test_a_conversation_that_is_too_long_loses_its_earliest_turns(tiny_chat, made_up_benchmarks):

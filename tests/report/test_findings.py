@@ -101,3 +101,25 @@ def test_the_latex_compiles(study, tmp_path):
     )
     done = subprocess.run(["pdflatex", "-halt-on-error", "main"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:]
+
+
+def test_each_model_has_its_own_table_and_no_verdict_on_guidance_crosses_models(model, tiny):
+    first = acfg.evaluate(model, {"q": rows(12, 8), "other": rows(5, 5)}, GRID[::2], samples=3, metric="acc")
+    second = acfg.evaluate(tiny, {"q": rows(12, 8)}, GRID[-1], limit=5, samples=3, metric="acc")
+    _, ours, theirs = acfg.compare(first, second).text("paper-markdown").split("## Guidance on ")
+    assert "| No guidance | 60.0 | 50.0 | 55.0 |" in ours and "Short" not in ours
+    assert "| Method | q | Cost |" in theirs and "Items: q 5." in theirs and "↑" not in theirs
+
+
+def test_a_likelihood_stands_in_the_row_of_each_number_of_steps(tiny):
+    tasks = [{"q": rows(2, 0)}, "countdown_generated:3"]
+    run = acfg.evaluate(tiny, tasks, None, limit=2, shots=0, length=2, steps=[1, 2], metric="acc")
+    lines = acfg.compare(run).text("paper-markdown").split("\n\n")[1].split("\n")[2:]
+    assert [line.split(" | ")[0] for line in lines] == [f"| No guidance (steps={steps})" for steps in (1, 2)]
+    assert all(line.split(" | ")[1] for line in lines)
+
+
+def test_a_baseline_that_lost_the_tuning_is_refused(model):
+    study = acfg.evaluate(model, rows(10, 20), GRID, samples=3, tune_first=True)
+    with pytest.raises(ValueError, match="ran on the tuning items alone"):
+        acfg.compare(study, baseline="static w=0.1")

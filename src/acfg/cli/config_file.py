@@ -33,7 +33,10 @@ class Named(NamedTuple):
 
 
 def read_config(path: Path, flags: o.Flags) -> dict[str, Any]:
-    """Each value is what its flag would give, but those of `tasks` and `guidance` are lists of `Named`."""
+    """Each value is what its flag would give, but those of `tasks` and `guidance` are lists of `Named`.
+
+    Under a task, None undoes the run's setting.
+    """
     text = read_text(path)
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"{path} is longer than {MAX_CHARACTERS:,} characters, so it is no config")
@@ -41,7 +44,9 @@ def read_config(path: Path, flags: o.Flags) -> dict[str, Any]:
         root = yaml.compose(text, yaml.BaseLoader)
         if root is None:
             raise ValueError(f"{path} is empty")
-        return _Reader(path, flags).settings(root, [name for name in flags if name != "config"], "setting")
+        reader = _Reader(path, flags)
+        settings = reader.settings(root, reader.at_top, "setting")
+        return {name: value for name, value in settings.items() if value is not None}
     except RecursionError:
         raise ValueError(f"{path} is nested too deeply") from None
     except yaml.YAMLError as error:
@@ -55,6 +60,7 @@ class _Reader:
 
     def __init__(self, path: Path, flags: o.Flags) -> None:
         self.path, self.flags, self.values_read = path, flags, 0
+        self.at_top = [name for name in flags if name != "config"]
 
     def fault(self, node: yaml.Node, cause: object) -> ValueError:
         return ValueError(f"{self.path}, line {node.start_mark.line + 1}: {cause}")
@@ -74,10 +80,14 @@ class _Reader:
                 raise self.fault(key, error) from None
             if name in found:
                 raise self.fault(key, f"{name} is given twice")
+            if _is_null(value) and name in GRID and allowed is not self.at_top:
+                raise self.fault(key, f"{name} has no value")
             found[name] = None if _is_null(value) else self.value(name, value)
+            if found[name] == [] and name != "stop":
+                raise self.fault(key, f"{name} is an empty list")
         if options:
             found["option"] = [*(found.get("option") or ()), *options]
-        return {name: value for name, value in found.items() if value is not None}
+        return found
 
     def pairs(self, node: yaml.Node) -> Pairs:
         if not isinstance(node, yaml.MappingNode):

@@ -11,6 +11,8 @@ from acfg.cli.config_file import Named
 from acfg.cli.guidance import numbers, option_values
 from acfg.evals.lineup import Entrants, Lineup, Unscaled
 from acfg.evals.tasks.options import PER_TASK, Options
+from acfg.evals.tasks.planning import puzzle_of
+from acfg.evals.tasks.presets import SUITES
 from acfg.method.builtin import Static
 from acfg.method.options import accepted, check_applicable, find, grid
 from acfg.settings import SamplerKeywords
@@ -41,25 +43,36 @@ class Study:
     def __init__(self, defaults: Flags, config: Flags, given: Flags) -> None:
         self.config, self.given = config, given
         self.flags = {**defaults, **config, **given}
-        configured: dict[str, dict[str, Any]] = {}
-        for name, settings in config.get("tasks", ()):
-            if settings and configured.get(name):
-                raise ValueError(f"the config gives the task {name} settings twice")
-            configured[name] = settings or configured.get(name, {})
-        self.tasks = o.split("tasks", given["tasks"]) if "tasks" in given else list(configured)
+        if "tune_first" in given and "tune_only" not in given:
+            self.flags["tune_only"] = False
+        self.tasks = (
+            o.split("tasks", given["tasks"]) if "tasks" in given else [name for name, _ in config.get("tasks", ())]
+        )
         if not self.tasks:
             raise ValueError("give --tasks, or a --config that has them")
-        self.options = self._options({})
-        # `--tasks` may leave out some of the config's, or name a suite of them.
-        asked = {name for names in self.options.entries().values() for name in names}
-        own = {name: each for name, each in configured.items() if each and self.options.whole_name(name) in asked}
+        own = self._own_settings(self._options({}))
         self.options = self._options(own)
-
         self.shared = list(self._arms({}))
         self.per_task = {
             name: list(self._arms(each)) for name, each in own.items() if "guidance" in each or option_values(each)
         }
-        self._check_arms(own)
+        self._check_arms()
+
+    def _own_settings(self, options: Options) -> dict[str, Flags]:
+        """For each task that runs, what the config says of its suite, then of all its levels, then of itself."""
+        configured: dict[str, Flags] = {}
+        for name, settings in self.config.get("tasks", ()):
+            if settings and configured.setdefault(options.whole_name(name), settings) is not settings:
+                raise ValueError(f"the config gives the task {name} settings twice")
+        found: dict[str, Flags] = {}
+        for task, names in options.entries().items():
+            names = [*([task.partition(":")[0]] if puzzle_of(task) else []), *names]
+            suites = [suite for suite, members in SUITES.items() if set(members) & set(names)]
+            suites.sort(key=lambda suite: -len(SUITES[suite]))
+            chain = [*suites, *(name for name in names if name not in SUITES)]
+            if merged := {key: value for name in chain for key, value in configured.get(name, {}).items()}:
+                found[task] = merged
+        return found
 
     def _options(self, own: Mapping[str, Flags]) -> Options:
         flags = self.flags
@@ -81,24 +94,31 @@ class Study:
         )
 
     def _arms(self, task: Flags) -> Iterator[_Arm]:
-        entries = task.get("guidance") or self.config.get("guidance") or [Named("adaptive", {})]
+        shared = self.config.get("guidance", [Named("adaptive", {})])
+        # Each with whether its settings are the task's own. A bare name keeps what the config says of it elsewhere.
+        entries = [(entry, False) for entry in shared]
+        if "guidance" in task:
+            entries = [each for entry in task["guidance"] for each in _named(entry, entries)]
         if "guidance" in self.given:
             names = dict.fromkeys(o.split("guidance", self.given["guidance"]))
-            entries = [each for name in names for each in [e for e in entries if e.name == name] or [Named(name, {})]]
-        for name, settings in entries:
+            entries = [each for name in names for each in _named(Named(name, {}), entries)]
+        for (name, settings), is_own in entries:
             kind = find(name)
             check_applicable([kind], list(option_values(settings)))
-            layers = [self.config, task, settings] if "guidance" in task else [self.config, settings, task]
+            layers = [self.config, task, settings] if is_own else [self.config, settings, task]
             values = {key: each for layer in (*layers, self.given) for key, each in option_values(layer).items()}
             yield _Arm(name, {key: each for key, each in values.items() if key in accepted(kind)})
 
-    def _check_arms(self, own: Mapping[str, Flags]) -> None:
+    def _check_arms(self) -> None:
         kinds = list(dict.fromkeys(find(arm.name) for arm in self.arms))
         check_applicable(kinds, list(option_values(self.given)))
         if "guidance" not in self.given and "tasks" not in self.given:  # they may leave out what the config meant
             check_applicable(kinds, list(option_values(self.config)))
-            for name, arms in self.per_task.items():
-                check_applicable([find(arm.name) for arm in arms], list(option_values(own[name])))
+            for name, settings in self.config["tasks"]:
+                if arms := self.per_task.get(self.options.whole_name(name)):
+                    check_applicable([find(arm.name) for arm in arms], list(option_values(settings)))
+                else:  # a suite's option may concern only some of its tasks
+                    check_applicable(kinds, list(option_values(settings)))
         for arm in self.arms:
             if "weak_model" not in arm.values:
                 grid([arm.name], arm.values)
@@ -116,11 +136,16 @@ class Study:
         return Lineup(entrants(self.shared), {name: entrants(arms) for name, arms in self.per_task.items()})
 
 
+def _named(entry: Named, earlier: list[tuple[Named, bool]]) -> list[tuple[Named, bool]]:
+    alike = [each for each in earlier if each[0].name == entry.name]
+    return alike if alike and not entry.settings else [(entry, True)]
+
+
 def _task_settings(flags: Flags) -> dict[str, Any]:
     settings = {key: value for key, value in flags.items() if key in (*PER_TASK, *SamplerKeywords.__annotations__)}
-    if "steps" in settings:
+    if settings.get("steps"):
         settings["steps"] = numbers("steps", settings["steps"], int)
-    if "cache" in settings:
+    if settings.get("cache"):
         settings["cache"] = o.split("cache", settings["cache"])
     return settings
 

@@ -6,7 +6,7 @@ from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from acfg.evals.answering import Answerer
-from acfg.evals.records import guidance_record, settings_record
+from acfg.evals.records import settings_record
 from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.task import Request, Task, blaming
 from acfg.evals.tuning import tuning_part
@@ -60,8 +60,7 @@ def estimate_run(
     answerer: Answerer, task: Task, tasks: Sequence[Task], guidances: Guidances, options: Options
 ) -> Budget:
     """With the grid on the tuning items alone, if the options say so."""
-    records = list(map(guidance_record, guidances if task.is_guided else [None]))
-    tuning = tuning_part(task, tasks, records, settings_record(options, records, {}))
+    tuning = tuning_part(task, tasks, settings_record(options, [], {}))
     if tuning is None:
         return estimate(answerer, task, guidances)
     grid = estimate(answerer, tuning, guidances)

@@ -5,6 +5,7 @@ from itertools import groupby, product
 from typing import Any
 
 from acfg.evals.records import Record, read_settings, upgraded
+from acfg.evals.tasks.planning import puzzle_of
 from acfg.method.builtin import BUILT_IN
 from acfg.method.options import OPTIONS, accepted, parameters
 
@@ -21,6 +22,11 @@ def config_of(manifest: Record) -> tuple[Record, list[str]]:
             gaps.append(f"The class {name} was in no file of its own: save it to one, and write FILE.py:{name}.")
     if "model" not in loading["model"]:
         gaps.append(f"The model {model['name']} was not loaded from a checkpoint: save it as one, and name that.")
+
+    if options.preset != "paper" and not options.has_recipes and not all(map(puzzle_of, options.entries())):
+        gaps.append(
+            f"When this ran, the preset {options.preset} left all but the planning tasks as they are without it."
+        )
 
     def entries(indices: list[int]) -> list[Any]:
         return _guidance_entries([settings["guidances"][i] for i in indices], loading["classes"])
@@ -43,7 +49,7 @@ def config_of(manifest: Record) -> tuple[Record, list[str]]:
         **{name: settings.get(name) for name in ("tune", "tune_first", "tune_only", "tune_random")},
         **options.sampler,
         "guidance": entries(list(range(len(settings["guidances"])))) if is_shared else None,
-        "tasks": [{name: _given(each)} if _given(each) else name for name, each in own.items()],
+        "tasks": [{name: each} if each else name for name, each in own.items()],
     }
     return _given(config), gaps
 

@@ -68,14 +68,17 @@ def _troubles(cell: Cell) -> Record:
     """Counts of the written answers that may have scored nothing for another reason than being wrong."""
     if not any("text" in answer for _, each in cell for answer in each.answers):
         return dict.fromkeys(("empty", "unparsed", "cut_off"))
-    counts = dict.fromkeys(("empty", "unparsed", "cut_off"), 0)
+    items: dict[str, set[str]] = {"empty": set(), "unparsed": set(), "cut_off": set()}  # under any seed
     for score, graded in cell:
         written = [answer for answer in graded.answers if "text" in answer]
         is_empty = not any(each["text"].strip() for each in written)
-        counts["empty"] += is_empty
-        counts["unparsed"] += score.unparsed and (not is_empty or _stopped_too_soon(written))
-        counts["cut_off"] += score.is_zero and any(each["finish_reason"] == "length" for each in written)
-    return counts
+        if is_empty:
+            items["empty"].add(graded.item.id)
+        if score.unparsed and (not is_empty or _stopped_too_soon(written)):
+            items["unparsed"].add(graded.item.id)
+        if score.is_zero and any(each["finish_reason"] == "length" for each in written):
+            items["cut_off"].add(graded.item.id)
+    return {trouble: len(ids) for trouble, ids in items.items()}
 
 
 def _chance(metric: str, cell: Cell) -> float | None:

@@ -1,6 +1,6 @@
 """A few-shot prompt that is too long for the model loses its earliest paragraphs, or turns, until it fits.
 
-The question itself and a system prompt are never cut, and all of an item's candidates lose the same.
+The question, the task's instruction and a system prompt are never cut, and all of an item's candidates lose the same.
 """
 
 from dataclasses import replace
@@ -72,21 +72,23 @@ def _bytes(text: str) -> int:
 
 
 def _cut_once(item: Item, system: str | None) -> Item | None:
-    prompts = [_shorter(request.prompt, item.question, system) for request in item.requests]
+    prompts = [_shorter(request.prompt, item, system) for request in item.requests]
     if None in prompts:
         return None
     requests = [replace(request, prompt=prompt) for request, prompt in zip(item.requests, prompts, strict=True)]
     return replace(item, requests=requests, shortened=item.shortened + 1)
 
 
-def _shorter(prompt: Any, question: str, system: str | None) -> Any:
+def _shorter(prompt: Any, item: Item, system: str | None) -> Any:
     if isinstance(prompt, str):
         start = len(system) + 2 if system else 0
-        end = prompt.find("\n\n", start, prompt.rfind(question) if question in prompt else len(prompt))
+        if item.preamble and prompt.startswith(head := item.preamble.rstrip("\n") + "\n\n", start):
+            start += len(head)
+        end = prompt.find("\n\n", start, prompt.rfind(item.question) if item.question in prompt else len(prompt))
         return None if end < 0 else prompt[:start] + prompt[end + 2 :]
     asking = [i for i, message in enumerate(prompt) if message["role"] == "user"]
     if len(asking) > 1:
         return prompt[: asking[0]] + prompt[asking[1] :]
-    if asking and (text := _shorter(prompt[asking[0]]["content"], question, None)) is not None:
+    if asking and (text := _shorter(prompt[asking[0]]["content"], item, None)) is not None:
         return [message | {"content": text} if i in asking else message for i, message in enumerate(prompt)]
     return None

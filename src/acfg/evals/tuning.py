@@ -14,10 +14,12 @@ def tuning_names(names: Iterable[str], share: float) -> set[str]:
     return set(shuffled[: math.ceil(share * len(shuffled))])
 
 
-def tuning_part(task: Task, tasks: Sequence[Task], guidances: Sequence[Record], settings: Record) -> Task | None:
-    """The task on its tuning items, if the run keeps them apart. Tasks of one name, as its levels, are split as one."""
-    has_grid = len({guidance["guidance"] for guidance in guidances}) < len(guidances)
-    if not (settings.get("tune_only") or (settings.get("tune_first") and has_grid)):
+def tuning_part(task: Task, tasks: Sequence[Task], settings: Record) -> Task | None:
+    """The task on its tuning items, if the run keeps them apart. Tasks of one name, as its levels, are split as one.
+
+    That needs no grid: a lone setting may have been chosen on these items in an earlier run.
+    """
+    if not (settings.get("tune_only") or (settings.get("tune_first") and task.is_guided)):
         return None
     names: dict[str, str] = {}  # repeats of a question go by the first one's name
     for item in (item for other in tasks if other.name == task.name for item in other.items):

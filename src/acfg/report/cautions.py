@@ -1,6 +1,7 @@
 """Where the score without guidance leaves no room for a comparison to tell anything."""
 
 from collections.abc import Sequence
+from math import hypot
 from statistics import fmean
 from typing import Any
 
@@ -25,11 +26,14 @@ def cautions(runs: Sequence[Run]) -> list[str]:
     for name, metrics in tasks.items():
         rows = max(metrics.values(), key=lambda rows: _pooled(rows, "value"))
         value, chance = _pooled(rows, "value"), _pooled(rows, "chance")
+        # The levels' errors are independent, so their intervals' reaches add in quadrature.
+        reaches = [row["n"] * (row["value"] - (row["low"] or 0)) for row in rows]
+        lowest = value - hypot(*reaches) / sum(row["n"] for row in rows)
         if 1 - MARGIN <= value <= 1:
             high.append(f"{name} ({100 * value:.1f})")
-        elif chance and (value <= chance + MARGIN or _pooled(rows, "low") <= chance):
+        elif chance and (value <= chance + MARGIN or lowest <= chance):
             low.append(f"{name} ({100 * value:.1f}, and {100 * chance:.1f} for a guess)")
-        elif value <= 2 * MARGIN and _pooled(rows, "low") <= MARGIN:
+        elif value <= 2 * MARGIN and lowest <= MARGIN:
             low.append(f"{name} ({100 * value:.1f})")
     found = []
     if low:

@@ -1,56 +1,103 @@
-"""The table for a paper: methods down, benchmarks across."""
+"""The table for a paper: methods down, benchmarks across. Each model has its own."""
 
+from dataclasses import dataclass
 from statistics import fmean
 
 from acfg.report.labels import RATES, with_interval
 from acfg.report.runs import Cell
-from acfg.report.study import Arm, Final, Study, cost_ratio
+from acfg.report.study import Arm, Final, Study, common_items, cost_ratio
 from acfg.report.tables import Strong, Table
 
-NAMES = {"none": "No guidance", "static": "Static CFG", "adaptive": "A-CFG", "random": "Random re-masking"}
-NAMES |= {"short": "Short context", "negative": "Negative prompt", "model": "Weak model"}
+NAMES = {
+    "none": "No guidance",
+    "static": "Static CFG",
+    "adaptive": "A-CFG",
+    "random": "Random re-masking",
+    "short": "Short context",
+    "negative": "Negative prompt",
+    "model": "Weak model",
+}
 MARKS = {"better": "↑", "worse": "↓"}
 
 
-def main_table(study: Study, models: list[str]) -> Table | None:
-    finals = [final for final in study.finals if final.items]
-    if not finals:
-        return None
-    arms = list(dict.fromkeys(arm for final in finals for arm in final.chosen))
-    varied = {name for variant, name in arms if variant}
-    arms = [(variant, name) for variant, name in arms if variant or name not in varied]
-    firsts = list({final.task: final for final in reversed(finals)}.values())  # of each benchmark's metrics
+@dataclass
+class _Benchmark:
+    """One model's part of a `Final`, on the held-out items that all its settings ran on."""
+
+    final: Final
+    cells: dict[Arm, Cell]
+    items: list[str]
+
+    @classmethod
+    def of(cls, final: Final, model: str) -> "_Benchmark":
+        cells = {arm: cell for arm, cell in final.chosen.items() if cell.model == model}
+        if len({variant for variant, _ in cells}) == 1:  # it only told this model's run from another's
+            cells = {("", name): cell for (_, name), cell in cells.items()}
+        shared = common_items(list(cells.values()), final.metric) if cells else []
+        return cls(final, cells, [item for item in shared if item not in final.set_aside])
+
+    def cell(self, arm: Arm) -> Cell | None:
+        """The sampler's settings do not concern a likelihood, so its score stands in the row of each."""
+        plain = self.cells.get(("", arm[1]))
+        is_shared = plain and not plain.writes and arm[0] in plain.run.sampler_labels()
+        return plain if is_shared else self.cells.get(arm)
+
+    def score(self, arm: Arm) -> float | None:
+        cell = self.cell(arm)
+        return fmean(cell.scores[self.final.metric][item] for item in self.items) if cell and self.items else None
+
+    def cost(self, arm: Arm, base: Arm) -> float | None:
+        ours, theirs = self.cell(arm), self.cell(base)
+        return cost_ratio(ours, theirs) if ours and theirs else None
+
+
+def main_tables(study: Study) -> list[Table]:
+    names = {cell.model: cell.run.results["model"]["name"] for final in study.finals for cell in final.chosen.values()}
+    tables = []
+    for model, name in names.items():
+        benchmarks = [_Benchmark.of(final, model) for final in study.finals]
+        tables.append(_table(f"Guidance on {name}", [each for each in benchmarks if each.cells], study))
+    return tables
+
+
+def _table(title: str, benchmarks: list[_Benchmark], study: Study) -> Table:
+    arms = _arms(benchmarks)
+    firsts = list({each.final.task: each for each in reversed(benchmarks)}.values())  # of each one's metrics
     marks: dict[tuple[str, Cell | None], str] = {
         (c.metric, c.ours): MARKS.get(c.verdict, "") for c in study.comparisons if study.is_main(c)
     }
-    header, columns = ["Method"], [[_method(arm) for arm in arms]]
-    for final in finals:
-        is_alone = sum(other.task == final.task for other in finals) == 1
-        header.append(final.task if is_alone else f"{final.task} {final.metric}")
-        own_marks = [marks.get((final.metric, _cell(final, arm)), "") for arm in arms]
-        columns.append(_column(final.metric, [_score(final, arm) for arm in arms], final.direction, own_marks))
-    notes = [_items_note(finals, study)]
+    header, columns = ["Method"], [list(map(_method, arms))]
+    for each in benchmarks:
+        task, metric = each.final.task, each.final.metric
+        header.append(task if sum(other.final.task == task for other in benchmarks) == 1 else f"{task} {metric}")
+        own_marks = [marks.get((metric, each.cell(arm)), "") for arm in arms]
+        columns.append(_column(metric, list(map(each.score, arms)), each.final.direction, own_marks))
 
-    if len(firsts) > 1 and all(final.metric.startswith(RATES) and final.direction == 1 for final in firsts):
+    notes = _notes(benchmarks, study)
+    if len(firsts) > 1 and all(each.final.metric.startswith(RATES) and each.final.direction == 1 for each in firsts):
+        scores = [[each.score(arm) for each in firsts] for arm in arms]
         header.append("Average")
-        averages = [_mean([_score(final, arm) for final in firsts]) for arm in arms]
-        columns.append(_column(firsts[0].metric, averages, 1, [""] * len(arms)))
-        if len(firsts) < len(finals):
+        averages = [None if None in own else _mean(own) for own in scores]
+        columns.append(_column(firsts[0].final.metric, averages, 1, [""] * len(arms)))
+        if len(firsts) < len(benchmarks):
             notes.append("The average is of each benchmark's first metric.")
     base = next((arm for arm in arms if arm[1] == study.reference), arms[0])
+    costs = [_mean([each.cost(arm, base) for each in firsts]) for arm in arms]
     header.append("Cost")
-    costs = [_mean([_relative_cost(final, arm, base) for final in firsts]) for arm in arms]
     columns.append(["" if cost is None else f"{cost:.2f}×" for cost in costs])  # noqa: RUF001
-    notes.append("The best is in bold.")
-    if marks:
-        notes.append(
-            f"↑ and ↓: better and worse than {_method(('', study.reference))} in a paired test, at a Holm-corrected "
-            f"p of at most 0.05 over {len(study.comparisons)} comparisons."
-        )
-    is_counted = all(cell.cost.get("network_tokens") is not None for final in finals for cell in final.chosen.values())
-    notes.append(f"Cost is in {'tokens through' if is_counted else 'passes of'} the network, averaged over benchmarks.")
-    rows = [list(row) for row in zip(*columns, strict=True)]
-    return Table(f"Guidance on {', '.join(models)}", header, rows, notes, numeric_from=1)
+    return Table(title, header, [list(row) for row in zip(*columns, strict=True)], notes, numeric_from=1)
+
+
+def _arms(benchmarks: list[_Benchmark]) -> list[Arm]:
+    """Without those whose scores already stand in the rows of the sampler's settings."""
+    arms = list(dict.fromkeys(arm for each in benchmarks for arm in each.cells))
+    varied = [arm for arm in arms if arm[0]]
+    placed = {each.cell(arm) for each in benchmarks for arm in varied}
+    return [
+        arm
+        for arm in arms
+        if arm in varied or any(arm in each.cells and each.cells[arm] not in placed for each in benchmarks)
+    ]
 
 
 def _method(arm: Arm) -> str:
@@ -58,35 +105,43 @@ def _method(arm: Arm) -> str:
     return f"{NAMES.get(name, name)} ({variant})" if variant else NAMES.get(name, name)
 
 
-def _cell(final: Final, arm: Arm) -> Cell | None:
-    """A benchmark that ran in one way only, as likelihood does beside a list of steps, counts for every variant."""
-    return final.chosen.get(arm) or final.chosen.get(("", arm[1]))
-
-
-def _score(final: Final, arm: Arm) -> float | None:
-    cell = _cell(final, arm)
-    return final.score(cell) if cell else None
-
-
 def _column(metric: str, scores: list[float | None], direction: int, marks: list[str]) -> list[str]:
     """Scores that are printed alike are all bold, or none is."""
-    texts = ["" if score is None else with_interval(metric, score, None, None) for score in scores]
-    present = [i for i, score in enumerate(scores) if score is not None]
-    best = texts[max(present, key=lambda i: direction * (scores[i] or 0))] if len(present) > 1 else None
-    return [(Strong if text == best else str)(text + mark) for text, mark in zip(texts, marks, strict=True)]
+    present = [direction * score for score in scores if score is not None]
+    best = with_interval(metric, direction * max(present), None, None) if len(present) > 1 else None
+    cells = []
+    for score, mark in zip(scores, marks, strict=True):
+        if score is None:
+            cells.append("")
+        elif (text := with_interval(metric, score, None, None)) == best:
+            cells.append(Strong(text + mark))
+        else:
+            cells.append(text + mark)
+    return cells
 
 
 def _mean(values: list[float | None]) -> float | None:
-    return None if None in values else fmean(value or 0 for value in values)
+    present = [value for value in values if value is not None]
+    return fmean(present) if present else None
 
 
-def _relative_cost(final: Final, arm: Arm, base: Arm) -> float | None:
-    ours, theirs = _cell(final, arm), _cell(final, base)
-    return cost_ratio(ours, theirs) if ours and theirs else None
-
-
-def _items_note(finals: list[Final], study: Study) -> str:
-    counts = ", ".join(dict.fromkeys(f"{final.task} {len(final.items):,}" for final in finals))
-    metrics = ", ".join(dict.fromkeys(final.metric for final in finals))
-    tuned = " Settings were chosen on other items." if study.tuned else ""
-    return f"Metrics: {metrics}. Items: {counts}.{tuned}"
+def _notes(benchmarks: list[_Benchmark], study: Study) -> list[str]:
+    cells = [cell for each in benchmarks for cell in each.cells.values()]
+    metrics = ", ".join(dict.fromkeys(each.final.metric for each in benchmarks))
+    counts = ", ".join(dict.fromkeys(f"{each.final.task} {len(each.items):,}" for each in benchmarks))
+    notes = [f"Metrics: {metrics}. Items: {counts}."]
+    if any(each.final.set_aside for each in benchmarks):
+        notes.append("Settings were chosen on other items.")
+    if any(cell.by_seed for cell in cells):
+        notes.append("Scores are means over seeds.")
+    notes.append("The best is in bold.")
+    if tests := [c for c in study.comparisons if study.is_main(c) and c.ours in cells]:
+        notes.append(
+            f"↑ and ↓: better and worse than {_method(('', study.reference))} in a paired test, at a p of at most 0.05 "
+            f"after Holm's correction for the number of comparisons, {len(study.comparisons)}."
+        )
+        sizes = {(each.final.task, len(each.items)) for each in benchmarks}
+        if any((c.ours.task, len(c.items)) not in sizes for c in tests):
+            notes.append("A test takes all the items that its two methods share.")
+    unit = "tokens through" if all(cell.cost.get("network_tokens") is not None for cell in cells) else "passes of"
+    return [*notes, f"Cost is in {unit} the network, averaged over the method's benchmarks."]

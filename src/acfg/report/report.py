@@ -53,11 +53,15 @@ class Report:
         self.cells = read_cells(self.runs)
         names = list(dict.fromkeys(cell.guidance["guidance"] for cell in self.cells))
         if fixed := [cell for cell in self.cells if guidance_label(cell.guidance) == baseline]:
+            if all(cell.tuning == set(cell.offsets) for cell in fixed):
+                raise ValueError(f"the baseline {baseline} ran on the tuning items alone: name a setting that won")
             baseline = fixed[0].guidance["guidance"]  # at this one setting, so its others are left out
             self.cells = [cell for cell in self.cells if cell in fixed or cell.guidance["guidance"] != baseline]
         elif baseline is not None:
             baseline = baseline.rpartition(":")[2]  # as `--guidance` named it
-            check_choice("baseline", baseline, [*names, *dict.fromkeys(cell.label for cell in self.cells)])
+            check_choice(
+                "baseline", baseline, [*names, *dict.fromkeys(guidance_label(cell.guidance) for cell in self.cells)]
+            )
         rows = {(row["task"], metric_label(row)): row for run in self.runs for row in run.results["rows"]}
         lower_is_better = [key for key, row in rows.items() if not row["higher_is_better"]]
         tune_random = any(run.results["settings"].get("tune_random") for run in self.runs)
@@ -91,7 +95,7 @@ class Report:
             return formats.markdown(self.verdicts + self.scores, [self.answer, *self.cautions])
         if format == "latex":
             return formats.latex(self.verdicts + self.scores)
-        for_paper = self._main_table() + [grid.table() for grid in self._grids()]
+        for_paper = self._main_tables() + [grid.table() for grid in self._grids()]
         return formats.markdown(for_paper) if format == "paper-markdown" else formats.latex(for_paper)
 
     def write(self, folder: str | os.PathLike[str], plots: str | Sequence[str] = ()) -> list[str]:
@@ -103,7 +107,7 @@ class Report:
         parts = {"models": self.models, "answer": self.answer, "cautions": self.cautions, "grids": self._grids()}
         texts = {
             "report.html": report_page(
-                self.cells, self.study, leading=self._main_table() + self.verdicts, rest=self.scores, **parts
+                self.cells, self.study, leading=self._main_tables() + self.verdicts, rest=self.scores, **parts
             ),
             "report.md": self.text("markdown"),
             "report.tex": self.text("latex"),
@@ -125,11 +129,10 @@ class Report:
         write_report_files(folder, contents)
         return sorted(contents)
 
-    def _main_table(self) -> list[tables.Table]:
-        from acfg.report.main_table import main_table
+    def _main_tables(self) -> list[tables.Table]:
+        from acfg.report.main_table import main_tables
 
-        table = main_table(self.study, self.models)
-        return [table] if table else []
+        return main_tables(self.study)
 
     def _grids(self) -> list["Grid"]:
         from acfg.report.grids import grid_of

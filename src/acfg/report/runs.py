@@ -11,6 +11,7 @@ from acfg.evals.records import GUIDANCE_KEYS, stored_name, stored_unit, upgraded
 from acfg.evals.store import ITEMS, MANIFEST, RESULTS, RunFolder
 from acfg.evals.tasks.task import digest
 from acfg.report.labels import guidance_label, metric_label, sampler_label, setting_label
+from acfg.settings import TUNE
 from acfg.util.reading import read_json
 
 
@@ -18,6 +19,9 @@ class Run(NamedTuple):
     name: str
     path: Path
     results: dict[str, Any]
+
+    def sampler_labels(self) -> set[str]:
+        return {sampler_label(cost["sampler"]) for cost in self.results["costs"] if cost.get("sampler")}
 
 
 @dataclass(eq=False)
@@ -29,6 +33,8 @@ class Cell:
     run: Run
     cost: dict[str, Any]  # its row of the run's costs
     variant: str = ""  # names a run or a sampler's settings, where the task ran in ways that differ beyond guidance
+    model: str = ""  # a digest of its weights
+    writes: bool = False  # whether the task is one of generation
     total: int = 0  # items in the whole benchmark
     tuning: set[str] | None = None  # its tuning items, if the run itself kept them apart
     by_seed: dict[str, dict[int, dict[str, list[float]]]] = field(default_factory=dict)  # by metric, seed and item
@@ -144,6 +150,7 @@ def _cells_of(run: Run) -> list[Cell]:
             cells[cell.task, setting_label(cost)] = cell
         totals = {(row["task"], row["level"]): row["total"] for row in run.results["rows"]}
         for cell in cells.values():
+            cell.model = run.results["model"]["fingerprint"]
             cell.total = sum(total for (task, _), total in totals.items() if task == cell.task)
         for offset, record in read_items(run.path):
             cell = cells[record["task"], setting_label(with_options(record))]
@@ -157,6 +164,7 @@ def _cells_of(run: Run) -> list[Cell]:
                 cell.tuning = cell.tuning or set()
                 if record["tuning"]:
                     cell.tuning.add(item)
+            cell.writes = "text" in record["outputs"][0]
             cell.levels.add(record["level"])
             cell.has_sampled |= any(
                 output.get("stderr", 0) != 0 and "candidate" in output for output in record["outputs"]
@@ -179,9 +187,14 @@ def earlier_settings(run: Run) -> int:
     """How many other guidance settings were run in this folder before."""
     before = [upgraded(read_json(path))["settings"] for path in run.path.glob(f"earlier/*/{MANIFEST}")]
     now = run.results["settings"]
+
+    def split(settings: dict[str, Any]) -> list[Any]:
+        own = {task: each["limit"] for task, each in settings.get("per_task", {}).items() if "limit" in each}
+        return [settings.get("tune", TUNE), settings["limit"], settings["seed"], own]
+
     # What ran on these very tuning items alone has not seen the held-out ones.
-    same_split = ("tune", "limit", "seed", "per_task")
-    seen = [each for each in before if not each.get("tune_only") or any(each.get(k) != now.get(k) for k in same_split)]
+    is_apart = now.get("tune_first") or now.get("tune_only")
+    seen = [each for each in before if not (is_apart and each.get("tune_only") and split(each) == split(now))]
     labels = {guidance_label(guidance) for settings in seen for guidance in settings.get("guidances", [])}
     return len(labels - {"none", *map(guidance_label, run.results["settings"]["guidances"])})
 

@@ -36,16 +36,13 @@ class Tuned:
 
 @dataclass
 class Final:
-    """Each guidance's one setting for a task and metric, and the items that all of them ran on, but for tuning."""
+    """Each guidance's one setting for a task and metric."""
 
     task: str
     metric: str
     chosen: dict[Arm, Cell]
-    items: list[str]
+    set_aside: set[str]  # the tuning items
     direction: int
-
-    def score(self, cell: Cell) -> float:
-        return fmean(cell.scores[self.metric][item] for item in self.items)
 
 
 def cost_ratio(ours: Cell, theirs: Cell) -> float | None:
@@ -115,6 +112,7 @@ class Study:
         """`tune` is the share of the items that choose among a grid's settings. They are then left out."""
         self.tune, self.baseline, self.tune_random = tune, baseline, tune_random
         self.reference = baseline or "none"
+        self.has_tuning_items_alone = bool(cells) and all(cell.tuning == set(cell.offsets) for cell in cells)
         self.finals: list[Final] = []
         self.tuned: list[Tuned] = []
         self.comparisons: list[Comparison] = []
@@ -132,8 +130,9 @@ class Study:
                 comparison.items_needed = paired.items_needed(comparison.result, len(self.comparisons), scored_share)
 
     def is_main(self, comparison: Comparison) -> bool:
-        """Whether it sets another guidance against the baseline, which by default is no guidance."""
-        return comparison.theirs.guidance["guidance"] == self.reference != comparison.ours.guidance["guidance"]
+        """Whether it sets another guidance against the baseline, which by default is no guidance, on one model."""
+        ours, theirs = comparison.ours, comparison.theirs
+        return theirs.guidance["guidance"] == self.reference != ours.guidance["guidance"] and ours.model == theirs.model
 
     def _add(self, metric: str, cells: list[Cell], direction: int) -> None:
         task, arms = cells[0].task, _arms(cells)
@@ -151,8 +150,7 @@ class Study:
             waiting = dict.fromkeys(grid[0].name for arm, grid in arms.items() if arm not in chosen)
             self.skipped.append(f"{task}: the chosen setting of {', '.join(waiting)} ran on the tuning items alone")
         if chosen:
-            held_out = [item for item in _common(list(chosen.values()), metric) if item not in set_aside]
-            self.finals.append(Final(task, metric, chosen, held_out, direction))
+            self.finals.append(Final(task, metric, chosen, set_aside, direction))
             for ours, theirs in _pairings(list(chosen), self.baseline):
                 self._compare(metric, chosen[ours], chosen[theirs], set_aside, direction)
 
@@ -160,7 +158,7 @@ class Study:
         self, metric: str, arms: dict[Arm, list[Cell]], set_aside: set[str], direction: int, may_lack_rest: bool
     ) -> dict[Arm, Cell] | None:
         merits: dict[Cell, float] = {grid[0]: 0 for grid in arms.values()}
-        grids = {arm: (grid, _common(grid, metric)) for arm, grid in arms.items() if len(grid) > 1}
+        grids = {arm: (grid, common_items(grid, metric)) for arm, grid in arms.items() if len(grid) > 1}
         for grid, common in grids.values():
             own = [item for item in common if item in set_aside]
             if not own or (own == common and not may_lack_rest):
@@ -181,7 +179,7 @@ class Study:
         return {arm: chosen[arm] for arm in arms}
 
     def _compare(self, metric: str, ours: Cell, theirs: Cell, set_aside: set[str], direction: int) -> None:
-        shared = [item for item in _common([ours, theirs], metric) if item not in set_aside]
+        shared = [item for item in common_items([ours, theirs], metric) if item not in set_aside]
         if not shared:
             self.skipped.append(f"{ours.task}, {metric}: {ours.label} and {theirs.label} have no items in common")
             return
@@ -193,7 +191,7 @@ class Study:
         self.comparisons.append(Comparison(metric, ours, theirs, bool(set_aside), shared, result, direction))
 
 
-def _common(cells: list[Cell], metric: str) -> list[str]:
+def common_items(cells: list[Cell], metric: str) -> list[str]:
     return [item for item in cells[0].scores[metric] if all(item in cell.scores[metric] for cell in cells)]
 
 

@@ -25,12 +25,14 @@ MOST_NAMED = 3  # in a sentence
 def answer(study: Study) -> str:
     """The finding in a sentence, and in one more whether anything beats A-CFG."""
     if not study.comparisons:
-        if study.tuned and not any(tuned.held_out for tuned in study.tuned):
+        if study.skipped:
+            return f"No verdict. {study.skipped[0]}."
+        if study.has_tuning_items_alone:
             return "No verdict yet: only the tuning items have run."
         return "Nothing to compare: run with --guidance none,adaptive, or report several runs together."
     main = [c for c in study.comparisons if study.is_main(c)] or study.comparisons
     against = _listed(dict.fromkeys(c.theirs.name for c in main))
-    is_unguided = all(c.theirs.guidance["guidance"] == "none" and c.ours.guidance["guidance"] != "none" for c in main)
+    is_unguided = all(map(study.is_main, main)) and study.reference == "none"
     tasks = len({c.ours.task for c in main})
     helps, hurts = ("Guidance helps", "hurts") if is_unguided else (f"Against {against}, there is a gain", "a loss")
 
@@ -57,7 +59,7 @@ def answer(study: Study) -> str:
 
 
 def _is_against_acfg(c: Comparison) -> bool:
-    return c.theirs.guidance["guidance"] == "adaptive" != c.ours.guidance["guidance"]
+    return c.theirs.guidance["guidance"] == "adaptive" != c.ours.guidance["guidance"] and c.ours.model == c.theirs.model
 
 
 def _largest(comparisons: list[Comparison], tasks: int) -> str:

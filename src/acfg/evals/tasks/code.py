@@ -36,7 +36,7 @@ def code_config(load: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     for each in list(config.get("filter_list") or ()):
         if each["name"] == "extract_code" and (extract := each["filter"][0].get("filter_fn")):
             step = {"function": "custom", "filter_fn": partial(_keeping_first_word, extract)}
-            config["filter_list"].append({"name": "keep_first_word", "filter": [step]})
+            config["filter_list"].insert(0, {"name": "keep_first_word", "filter": [step]})  # averages take the first
     return {"class": CodeTask} | config | {"unsafe_code": True}
 
 

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import product
 from os.path import abspath, expanduser
@@ -64,6 +65,9 @@ class Options:
         self._set("sampler", _stored_sampler(self.sampler))
         list(self.variants())
         self._set("per_task", {self.whole_name(name): self._stored_own(name) for name in self.per_task})
+        for task in self.entries() if self.per_task else ():
+            with _naming(task):
+                self.for_task(task)
 
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
@@ -89,13 +93,10 @@ class Options:
 
     def _stored_own(self, name: str) -> dict[str, Any]:
         own = self.per_task[name]
-        try:
+        with _naming(name):
             for key in own:
                 check_choice("setting of one task", key, [*PER_TASK, *SamplerKeywords.__annotations__])
-            checked = self._with(own)
-        except SettingError as error:
-            raise SettingError(f"{name}: {error}", error.setting) from None
-        return {key: own[key] if key in PER_TASK else checked.sampler[key] for key in own}
+            return dict(own) | _stored_sampler({key: own[key] for key in own if key not in PER_TASK})
 
     def _with(self, own: Mapping[str, Any]) -> "Options":
         general = {key: own[key] for key in own if key in PER_TASK}
@@ -170,6 +171,14 @@ class Options:
         if checked.steps == checked.length:
             settings.pop("steps", None)
         return {name: value for name, value in settings.items() if getattr(checked, name) != getattr(defaults, name)}
+
+
+@contextmanager
+def _naming(task: str) -> Iterator[None]:
+    try:
+        yield
+    except SettingError as error:
+        raise SettingError(f"{task}: {error}", error.setting) from None
 
 
 def _stored_sampler(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -98,7 +98,8 @@ class Planning(Task):
     def _items(self, level: int) -> list[Item]:
         rows, items = self._rows(level), []
         for index, (puzzle, solution) in enumerate(rows[PLANNING_SHOTS:]):
-            items.append(Item(f"{level}/{index}", [self._request(rows[: self.shots], puzzle)], solution, puzzle, level))
+            requests = [self._request(rows[: self.shots], puzzle)]
+            items.append(Item(f"{level}/{index}", requests, solution, puzzle, level, preamble=self.instruction))
         return items
 
     def _request(self, shots: list[tuple[str, str]], puzzle: str) -> Request:

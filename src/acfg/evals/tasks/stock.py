@@ -80,7 +80,8 @@ class Stock(Task):
             if not valued:  # as LAMBADA's accuracy: no masking is drawn
                 requests = [replace(request, settings=request.settings | {"samples": 0}) for request in requests]
             target, question = leaf.doc_to_target(instances[0].doc), str(leaf.doc_to_text(instances[0].doc))
-            self.items.append(Item(f"{leaf.task_name}/{index}", requests, target, question))
+            preamble = str(leaf.config.description or "")
+            self.items.append(Item(f"{leaf.task_name}/{index}", requests, target, question, preamble=preamble))
             self.built[self.items[-1].id] = leaf, instances
 
     def _instances(self, leaf: Any, kept: set[tuple[str, int]]) -> Iterator[tuple[int, list[Any]]]:

@@ -39,6 +39,7 @@ class Item:
     question: str  # without shots or instruction: what makes it the same item in another run
     level: int | None = None
     fields: dict[str, Any] = field(default_factory=dict)  # what else its row in a user's file holds
+    preamble: str = ""  # the instruction that its prompt begins with
     seed: int | None = None  # which of the run's several seeds
     shortened: int = 0  # the paragraphs, or turns, that its prompt lost to fit the model
 
