@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Any
 
 from acfg.evals.records import cost_record, generation_record, likelihood_record
-from acfg.evals.tasks.task import Request, digest
+from acfg.evals.tasks.task import Request
 from acfg.method.cost import Cost
 from acfg.method.guidance import Guidance
 from acfg.models import Model
@@ -31,10 +31,10 @@ class Answerer:
         self.model, self.batch = model, (batch_size, batch_tokens)
 
     def answer(self, requests: Sequence[Request], guidances: Sequence[Guidance | None]) -> Iterator[Answered]:
-        groups: dict[str, dict[int, Request]] = {}
+        groups: dict[object, dict[int, Request]] = {}
         for index, request in enumerate(requests):
-            shared = None if request.kind == "generation" else request.settings  # the sampler mixes any settings
-            groups.setdefault(digest([request.kind, request.greedy, shared]), {})[index] = request
+            shared = () if request.kind == "generation" else request.settings.items()  # the sampler mixes any settings
+            groups.setdefault((request.kind, request.greedy, *shared), {})[index] = request
         for group in groups.values():
             first = next(iter(group.values()))
             if first.kind == "generation":

@@ -15,8 +15,7 @@ from acfg.method.options import name_of
 from acfg.method.planner import count_passes, weak_passes
 from acfg.sampling.prompts import Canvas
 from acfg.sampling.schedule import plan_blocks
-from acfg.sampling.sequence import check_canvas, weak_length
-from acfg.scoring.draws import count_draws
+from acfg.sampling.sequence import weak_length
 from acfg.scoring.scorer import Scorer
 from acfg.settings import Settings
 
@@ -38,22 +37,6 @@ def _sharing(kind: str, guidances: Guidances) -> list[Guidances]:
 
 def passes_per_input(kind: str, guidances: Guidances) -> int:
     return sum(map(count_passes, _sharing(kind, guidances)))
-
-
-def input_tokens(answerer: Answerer, request: Request, guidances: Guidances, counted: set[object]) -> int:
-    """About how many tokens a request's inputs hold, without planning its draws. Raises if it cannot be answered.
-
-    `counted` collects the frames of an item's one-token candidates, which like MMLU's letters share their only input.
-    """
-    model, settings = answerer.model, request.settings
-    if request.kind == "generation":
-        check_canvas(model, canvas := answerer.canvas(request), guidances, settings.get("cache", "none"))
-        return len(canvas.ids) * min(settings.get("steps") or settings["length"], settings["length"])
-    pairs = [pair for pair in answerer.pairs(request) if len(pair.answer) > 1 or pair.frame() not in counted]
-    counted.update(pair.frame() for pair in pairs if len(pair.answer) == 1)
-    for pair in pairs:
-        check_canvas(model, pair.canvas(model), guidances)
-    return sum(pair.size * count_draws(len(pair.answer), settings["samples"] or 1) for pair in pairs)
 
 
 def estimate_run(

@@ -1,6 +1,7 @@
-"""The run folder's format, version 1: every key that is stored or hashed. docs/formats.md describes them.
+"""The run folder's format, version 1: every key that is stored. keys.py has those that are hashed.
 
 The keys are written out so that no Python name is part of the format. They are released: add, but never rename.
+docs/formats.md describes them.
 """
 
 import json
@@ -13,11 +14,10 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from acfg.evals.tasks.options import Options
-from acfg.evals.tasks.task import Item, Request, Score, Task, digest
+from acfg.evals.tasks.task import Item, Score, Task, digest
 from acfg.method.builtin import BUILT_IN
 from acfg.method.guidance import Guidance
 from acfg.method.options import name_of, options_of, parameters
-from acfg.scoring.draws import is_enumerated
 
 if TYPE_CHECKING:
     from acfg.method.cost import Cost
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 Record = dict[str, Any]
 FORMAT_VERSION = 1
-# Raise this when a correction changes answers, and say in `_revision_of` and `find_key` which. The others stay valid.
+# Raise this when a correction changes answers, and say in keys.py which. The others stay valid.
 # 2: different items get independent draws.
 REVISION = 2
 GUIDANCE_KEYS = ("guidance", "scale", "rho", "scope", "measure", "interval", "final_scale")
@@ -44,43 +44,6 @@ LATER_KEYS = ("rows", "system", "metric", "seeds", "per_task", "tune", "tune_fir
 def to_json(value: Any, indent: int | None = None) -> str:
     # Tasks' scores and targets may be NumPy's, or anything else.
     return json.dumps(value, indent=indent, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
-
-
-def answer_key(manifest: Record, guidance: Record, request: Request) -> str:
-    """Everything that an answer depends on. What is None is left out, so that later options leave keys as they are."""
-    model = manifest["model"]
-    parts = {key: guidance.get(key) for key in GUIDANCE_KEYS} | {
-        "guidance_source": guidance.get("source"),
-        "guidance_fingerprint": guidance.get("fingerprint"),
-        "model": model["fingerprint"],
-        "dtype": model["dtype"],
-        "quantize": model.get("quantize"),
-        "revision": _revision_of(request, manifest["revision"]),
-        "draws": request.draws if manifest["revision"] >= 2 else None,
-        "kind": request.kind,
-        "prompt": request.prompt,
-        "settings": request.settings,
-        "answer": request.answer,
-        "greedy": request.greedy,
-        "sample": request.sample,
-        "bos": request.bos,
-    }
-    return digest({name: value for name, value in parts.items() if value is not None})
-
-
-def _revision_of(request: Request, revision: int) -> int:
-    """The last, up to the run's own, that changed answers of its kind."""
-    return 1 if revision == 2 and request.kind != "likelihood" else revision
-
-
-def find_key(stored: Mapping[str, Record], manifest: Record, guidance: Record, request: Request) -> str:
-    """`answer_key`, or the key of an answer from an earlier revision that the corrections since have left right."""
-    key = answer_key(manifest, guidance, request)
-    if key not in stored and stored and manifest["revision"] == 2 and request.kind == "likelihood":
-        older = answer_key(manifest | {"revision": 1}, guidance, request)
-        if older in stored and is_enumerated(stored[older]["tokens"], request.settings["samples"]):
-            return older
-    return key
 
 
 def outline(answer: Record) -> Record:

@@ -3,24 +3,23 @@
 The question, the task's instruction and a system prompt are never cut, and all of an item's candidates lose the same.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
 from acfg.errors import TooLongError
 from acfg.evals.answering import Answerer
+from acfg.evals.checking import FRAMING, Checker
 from acfg.evals.tasks.task import Item, Request, Task, blaming
-from acfg.settings import MAX_PROMPT
-
-FRAMING = 16  # more tokens than a BOS, a closing separator and a token that straddles prompt and answer can add
 
 
 def plan_cuts(answerer: Answerer, task: Task, system: str | None) -> dict[str, int]:
     """For each item that does not fit, how many paragraphs or turns go. One that cannot be made to fit loses none."""
-    cuts = {}
+    cuts, checker = {}, Checker(answerer)
     for item in task.items if task.shots else ():
         shorter: Item | None = item
         with blaming(task, item):
-            while shorter and not _fits(answerer, shorter):
+            while shorter and not _fits(checker, shorter):
                 shorter = _cut_once(shorter, system)
         if shorter and shorter.shortened:
             cuts[_name(item)] = shorter.shortened
@@ -40,35 +39,22 @@ def _name(item: Item) -> str:
     return item.id if item.seed is None else f"{item.id}, seed {item.seed}"
 
 
-def _fits(answerer: Answerer, item: Item) -> bool:
-    if _surely_fits(answerer, item.requests):
-        return True
+def _fits(checker: Checker, item: Item) -> bool:
     try:
         for request in item.requests:
-            if request.kind == "generation":
-                answerer.canvas(request)
-            else:
-                answerer.pairs(request)
+            # A token has at least one byte, so most prompts need no tokenizing at all.
+            if _most_tokens(request) > checker.model.max_length:
+                checker.sizes(request)
     except TooLongError:
         return False
     return True
 
 
-def _surely_fits(answerer: Answerer, requests: list[Request]) -> bool:
-    """A token has at least one byte, so most prompts need no tokenizing, and the others need it once."""
-    model, prompt = answerer.model, requests[0].prompt
-    if not isinstance(prompt, str) or any(request.prompt != prompt for request in requests):
-        return False
-    rest = max(
-        _bytes(each.answer or "") + _bytes(each.settings.get("suffix", "")) + each.settings.get("length", 0)
-        for each in requests
-    )
-    room = model.max_length - rest - FRAMING
-    return _bytes(prompt) <= room or (len(prompt) <= MAX_PROMPT and len(model.tokenizer.encode(prompt)) <= room)
-
-
-def _bytes(text: str) -> int:
-    return len(text.encode(errors="replace"))
+def _most_tokens(request: Request) -> float:
+    if not isinstance(request.prompt, str):
+        return math.inf
+    text = request.prompt + (request.answer or "") + request.settings.get("suffix", "")
+    return len(text.encode(errors="replace")) + request.settings.get("length", 0) + FRAMING
 
 
 def _cut_once(item: Item, system: str | None) -> Item | None:

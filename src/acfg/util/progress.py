@@ -17,7 +17,8 @@ LOG_SECONDS = 60
 
 
 class Progress:
-    def __init__(self, label: str, logged: bool = False) -> None:
+    def __init__(self, label: str, logged: bool = False, quiet_seconds: float = 0) -> None:
+        """Work that is over within `quiet_seconds` logs nothing."""
         console = Console(stderr=True)
         columns = progress.BarColumn(), progress.TextColumn("{task.description}", markup=False)
         # Results are drawn above the bar only if they go to the terminal: they must still reach a file or pipe.
@@ -26,7 +27,7 @@ class Progress:
         (self.row,) = self.bar.tasks
         self.is_drawn = console.is_terminal and is_lead()
         self.is_logged = logged and not console.is_terminal and is_lead()
-        self.started = time.monotonic()
+        self.started, self.quiet_seconds = time.monotonic(), quiet_seconds
         self.finished = Event()
 
     def __enter__(self) -> Self:
@@ -40,7 +41,7 @@ class Progress:
         self.finished.set()
         if self.is_drawn:
             self.bar.stop()
-        if self.is_logged and self.row.completed:
+        if self.is_logged and self.row.completed and time.monotonic() - self.started >= self.quiet_seconds:
             print(self.row.description, file=sys.stderr, flush=True)
 
     def show(self, text: str, share: float) -> None:
@@ -52,7 +53,7 @@ class Progress:
 
     def _log_on_a_timer(self) -> None:
         # A batch's answers come in a burst, so an estimate printed at the first of them would be far too long.
-        pause: float = POLL_SECONDS
+        pause = max(POLL_SECONDS, self.quiet_seconds)
         while not self.finished.wait(pause):
             if self.row.completed:
                 print(self.row.description, file=sys.stderr, flush=True)

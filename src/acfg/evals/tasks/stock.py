@@ -14,6 +14,7 @@ from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.presets import SIZES, STOCK
 from acfg.evals.tasks.stock_loading import load_stock
 from acfg.evals.tasks.task import Item, Score, Task
+from acfg.util.progress import Progress
 
 UNPARSED = "[invalid]"  # what the harness's filters give when they find no answer
 
@@ -44,14 +45,18 @@ class Stock(Task):
 
         self.items: list[Item] = []
         self.built: dict[str, tuple[Any, list[Any]]] = {}  # by item, its leaf and the harness's requests
-        for leaf in leaves:
-            self.shots = self._set_shots(leaf)
-            try:
-                self._add_items(leaf, kept)
-            except Exception as error:  # the harness asserts, and tasks run code of their own
-                raise ValueError(
-                    f"task {leaf.task_name} could not build its {self.shots}-shot prompts: {error}"
-                ) from error
+        with Progress(f"{name}: building the prompts", logged=True, quiet_seconds=2) as progress:
+            for leaf in leaves:
+                self.shots = self._set_shots(leaf)
+                try:
+                    for _ in self._add_items(leaf, kept):
+                        progress.show(
+                            f"{name}: {len(self.items)} of {len(kept)} prompts built", len(self.items) / len(kept)
+                        )
+                except Exception as error:  # the harness asserts, and tasks run code of their own
+                    raise ValueError(
+                        f"task {leaf.task_name} could not build its {self.shots}-shot prompts: {error}"
+                    ) from error
 
     def _set_shots(self, leaf: Any) -> int:
         shots = leaf.config.num_fewshot
@@ -62,7 +67,8 @@ class Stock(Task):
         leaf.set_fewshot_seed(DEFAULT_OTHER_SEED + self.options.seed)
         return shots
 
-    def _add_items(self, leaf: Any, kept: set[tuple[str, int]]) -> None:
+    def _add_items(self, leaf: Any, kept: set[tuple[str, int]]) -> Iterator[None]:
+        """Yields after each."""
         greedy = valued = None
         for index, instances in self._instances(leaf, kept):
             if greedy is None:
@@ -83,6 +89,7 @@ class Stock(Task):
             preamble = str(leaf.config.description or "")
             self.items.append(Item(f"{leaf.task_name}/{index}", requests, target, question, preamble=preamble))
             self.built[self.items[-1].id] = leaf, instances
+            yield
 
     def _instances(self, leaf: Any, kept: set[tuple[str, int]]) -> Iterator[tuple[int, list[Any]]]:
         chat = {"apply_chat_template": self.options.chat, "chat_template": self._hold if self.options.chat else None}

@@ -3,12 +3,13 @@
 import random
 import re
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import datasets
 import lm_eval.tasks
+import lm_eval.utils
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._index import Entry, Kind
@@ -41,6 +42,8 @@ LOCAL: dict[tuple[str, str | None], tuple[str, list[str]]] = {
 }
 # The harness's folders whose code reaches for the network when it is imported, and what loads their tasks without it.
 OFFLINE = dict.fromkeys(code.FOLDERS, code.code_config) | dict.fromkeys(ifeval.FOLDERS, ifeval.ifeval_config)
+# The harness compiles a template anew for each row and shot, which would be most of the time that its prompts take.
+lm_eval.utils.env.from_string = lru_cache(maxsize=1024)(lm_eval.utils.env.from_string)
 HARNESS_SEED = 42  # the one that its GPQA task shuffles with
 
 

@@ -1,0 +1,48 @@
+"""The short cuts before the first answer give what the long way gives."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import acfg
+from acfg.evals.answering import Answerer
+from acfg.evals.checking import Checker
+from acfg.evals.keys import Keys, request_fields, run_fields
+from acfg.evals.records import guidance_record
+from acfg.evals.tasks.task import Request, digest
+from acfg.method.options import grid
+
+GUIDANCES = grid(["none", "static", "adaptive"], {"scale": [1, 2], "rho": [0.3], "final_scale": [None, 1]})
+RECORDS = [guidance_record(each) for each in GUIDANCES]
+RECORDS.append(RECORDS[-1] | {"guidance": "Mine", "source": "abc", "fingerprint": "def", "interval": [0, 0.5]})
+TEXTS = st.lists(
+    st.sampled_from([" ", "\n", "\n\n", "Question", " the", ".", "é", "北", "\t", "12", '"']), max_size=30
+).map("".join)
+
+
+@given(TEXTS, st.none() | TEXTS, st.booleans(), st.sampled_from([1, 2]), st.sampled_from([None, "int8"]))
+def test_a_key_is_the_digest_of_its_fields(prompt, answer, is_chat, revision, quantize):
+    manifest = {"revision": revision, "model": {"fingerprint": "f", "dtype": "float32", "quantize": quantize}}
+    prompt = [{"role": "user", "content": prompt}] if is_chat else prompt
+    request = Request("likelihood" if answer else "generation", prompt, {"seed": 1, "samples": 2}, answer, draws=answer)
+    whole = [run_fields(manifest, record) | request_fields(request, revision) for record in RECORDS]
+    expected = [digest({name: value for name, value in each.items() if value is not None}) for each in whole]
+    assert Keys(manifest, RECORDS).of(request) == expected
+
+
+@given(TEXTS, TEXTS.filter(str.strip))
+def test_a_rough_size_is_no_less_than_the_real_one(modernbert, prompt, answer):
+    answerer = Answerer(modernbert)
+    request = Request("likelihood", prompt, {"suffix": "."}, answer)
+    assert Checker(answerer).rough_size(request)[0] >= answerer.pairs(request)[0].size
+
+
+@pytest.mark.parametrize("guidance", [None, acfg.ShortContext()])
+def test_shared_examples_are_tokenized_once(tiny, monkeypatch, guidance):
+    encode, encoded = tiny.tokenizer.encode, []
+    monkeypatch.setattr(tiny.tokenizer, "encode", lambda text: encoded.append(text) or encode(text))
+    checker = Checker(Answerer(tiny))
+    for question in ("One?", "Two?"):
+        for answer in "AB":
+            checker.sizes(Request("likelihood", f"An example\n\n{question}", {}, answer), [guidance])
+    assert sorted(encoded) == ["", "A", "An example", "B", "One?", "Two?"]
