@@ -16,6 +16,7 @@ from torch import Tensor
 import acfg
 from acfg.evals.tasks.building import build_tasks
 from acfg.evals.tasks.options import Options
+from acfg.method.cost import Cost
 from acfg.method.planner import predict
 from acfg.models.pool import Pool
 from acfg.sampling import reveal
@@ -54,12 +55,12 @@ def follow(model: acfg.Model, prompt: str, modes: dict[str, Mode]) -> dict[str, 
             measured[name]["kl"] += (truth.exp() * (truth - guess)).sum(-1).tolist()
             measured[name]["agreement"] += (truth.argmax(-1) == guess.argmax(-1)).tolist()
         proposals = reveal.propose(truth, exact.settings, model.mask_id, len(model.tokenizer), None).tolist()
-        candidates = [reveal.Candidate(int(token), doubt, rank) for token, doubt, rank in proposals]
+        candidates = [reveal.Candidate(int(token), *scores) for token, *scores in proposals]
         (best,) = reveal.choose(candidates, 1, exact.settings, ())
         waiting += [(exact.holes[i], candidate) for i, candidate in enumerate(candidates) if i != best]
         tokens = {exact.holes[best]: candidates[best].token}
         for sequence in sequences.values():
-            sequence.reveal(tokens, passes=0)
+            sequence.reveal(tokens, Cost())
     for threshold in THRESHOLDS:
         early = [(at, c.token) for at, c in waiting if torch.tensor(-c.doubt).sigmoid() >= threshold]
         measured[f"threshold {threshold}"]["agreement"] = [int(exact.ids[at]) == token for at, token in early]

@@ -31,8 +31,11 @@ SCOPES = ("all", "answer", "prompt")
 MEASURES = ("max", "token", "entropy", "margin")
 ORDERS = ("confidence", "margin", "entropy", "random")
 SCHEDULES = ("even", "dream")
-CACHES = ("none", "weak", "prefix", "dual")
-REFRESHED = {"refresh": ("weak", "prefix", "dual"), "refresh_first": ("prefix", "dual")}  # the caches that take each
+CACHES = ("none", "weak", "prefix", "dual", "near")
+CONDITIONAL_CACHES = ("prefix", "dual", "near")  # these cache the conditional pass too
+CACHES_TAKING = {"refresh": CACHES[1:], "refresh_first": CONDITIONAL_CACHES, "lookback": ("near",)}
+LOOKBACK = 48
+PARALLEL_RULES = ("threshold", "factor", "entropy_bound")  # each replaces the steps and the schedule
 # Of `load`'s arguments. The adapter is not among them, so a model without its adapter can be its own weak model.
 SHARED_WITH_WEAK_MODEL = ("device", "dtype", "quantize", "compile", "trust_remote_code")
 QUANTIZATIONS = ("int8",)
@@ -54,6 +57,9 @@ class _CommonKeywords(TypedDict, total=False):
     refresh: Annotated[int | None, "With a cache, run a whole pass every this many steps."]
     refresh_first: Annotated[int | None, "As --refresh, for the conditional pass alone: most of its gain."]
     threshold: Annotated[float | None, "An approximation: reveal every token at least this confident."]
+    factor: Annotated[float | None, "An approximation: reveal the n surest tokens while (n + 1)(1 - c) is below this."]
+    entropy_bound: Annotated[float | None, "An approximation: reveal tokens while their entropies sum to at most this."]
+    lookback: Annotated[int | None, f"For --cache near: tokens before the block to recompute.  [default: {LOOKBACK}]"]
 
 
 class SamplerKeywords(_CommonKeywords, total=False):
@@ -101,6 +107,14 @@ class Settings:
     threshold: float | None = None
     trace: bool = False
     suffix: str = ""
+    lookback: int | None = None
+    factor: float | None = None
+    entropy_bound: float | None = None
+
+    @property
+    def is_parallel(self) -> bool:
+        """Whether the predictions decide how many tokens a step reveals."""
+        return any(getattr(self, name) is not None for name in PARALLEL_RULES)
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Settings":
@@ -121,6 +135,11 @@ class Settings:
         for name in ("top_p", "threshold"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), high=1)
+        for name in ("factor", "entropy_bound"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name))
+        if self.lookback is not None:
+            check_integer("lookback", self.lookback, low=0)
         for name in ("stop_at_eos", "defer_eos", "infill", "trace"):
             check_flag(name, getattr(self, name))
         if self.chat is not None:
@@ -138,10 +157,11 @@ class Settings:
         object.__setattr__(self, "stop", tuple(stop))
 
     def _check_combinations(self) -> None:
-        if self.refresh is not None and self.cache not in REFRESHED["refresh"]:
-            raise SettingError("refresh needs a cache: choose weak, prefix or dual", "refresh")
-        if self.refresh_first is not None and self.cache not in REFRESHED["refresh_first"]:
-            raise SettingError("refresh_first needs a cached conditional pass: choose prefix or dual", "refresh_first")
+        for name, caches in CACHES_TAKING.items():
+            if getattr(self, name) is not None and self.cache not in caches:
+                raise SettingError(f"{name} needs a cache that takes it: {' or '.join(caches)}", name)
+        if len(rules := [name for name in PARALLEL_RULES if getattr(self, name) is not None]) > 1:
+            raise SettingError(f"give one of {' and '.join(rules)}: each decides what a step reveals", rules[-1])
         if self.infill:
             for name in ("length", "stop", "chat", "suffix"):
                 if getattr(self, name):

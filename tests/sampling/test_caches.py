@@ -1,6 +1,7 @@
 """The approximations: each is exact in the cases where it should be, and recomputes what it says it does."""
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,10 +13,11 @@ from acfg.sampling.sequence import Denoising
 from acfg.settings import CACHES, Settings
 from acfg.util.batching import bucket
 from reference.checkpoint import write_checkpoint
-from tests.support import GUIDANCES, random_ids, reciting
+from tests.support import GUIDANCES, random_ids, reciting, scripted
 
 ALL = [*GUIDANCES, acfg.RandomRemask(1.5), acfg.Adaptive(1.5, scope="answer", measure="token")]
 SHAPE = {"length": 14, "block": 6, "stop_at_eos": False}
+RULES = [{}, {"threshold": 0.4}, {"factor": 2}, {"entropy_bound": 6}]
 PROMPTS = [random_ids(n, seed=n) for n in (5, 30, 12)]
 
 
@@ -36,7 +38,7 @@ def test_refreshing_at_every_step_is_exact(tiny, guidance, cache):
 def test_one_layer_makes_cached_keys_exact(one_layer, guidance, shift, monkeypatch):
     monkeypatch.setattr(one_layer._runner, "shift", shift)
     exact = acfg.generate(one_layer, PROMPTS, guidance, **SHAPE)
-    # The other two modes also keep confidences, which no depth makes exact.
+    # The other modes also keep confidences, which no depth makes exact.
     for cache in ["weak"] if guidance and guidance.measure else CACHES[1:]:
         assert acfg.generate(one_layer, PROMPTS, guidance, cache=cache, **SHAPE) == exact
 
@@ -44,6 +46,14 @@ def test_one_layer_makes_cached_keys_exact(one_layer, guidance, shift, monkeypat
 def test_refreshing_the_first_pass_at_every_step_is_the_weak_cache(tiny):
     weak = acfg.generate(tiny, PROMPTS, cache="weak", **SHAPE)
     assert acfg.generate(tiny, PROMPTS, cache="dual", refresh_first=1, **SHAPE) == weak
+
+
+def test_near_lies_between_the_dual_cache_and_the_weak_one(tiny):
+    def generate(**settings):
+        return acfg.generate(tiny, PROMPTS, ALL[2], length=14, stop_at_eos=False, **settings)
+
+    assert generate(cache="near", lookback=0) == generate(cache="dual") != generate(cache="weak")
+    assert generate(cache="near", lookback=30) == generate(cache="weak")
 
 
 def test_caches_are_approximations_on_a_deeper_model(tiny):
@@ -67,6 +77,8 @@ def test_modernbert_under_a_cache(modernbert):
         ({"cache": "none"}, [36, 36, 36, 36, 36, 36, 36, 36]),
         ({"cache": "weak"}, [18, 18, 18, 4, 18, 4, 18, 4] * 2),
         ({"cache": "dual"}, [36, 8, 8, 8, 36, 8, 8, 8]),
+        ({"cache": "near", "lookback": 3}, [36, 11, 11, 11, 36, 11, 11, 11]),
+        ({"cache": "near"}, [36, 18, 18, 18, 36, 22, 22, 22]),
         ({"cache": "prefix"}, [36, 16, 16, 16, 36, 8, 8, 8]),
         ({"cache": "dual", "refresh": 3}, [36, 8, 8, 36, 36, 8, 8, 36]),
         ({"cache": "dual", "refresh_first": 2}, [36, 8, 22, 8, 36, 8, 22, 8]),
@@ -89,7 +101,7 @@ def test_the_last_layer_computes_only_rows_that_are_read(tiny):
 
 @pytest.mark.parametrize("guidance", ALL, ids=repr)
 def test_any_settings_share_a_batch_and_give_what_they_give_alone(tiny, guidance):
-    variants = [{"cache": cache, "threshold": threshold} for cache in CACHES for threshold in (None, 0.4)]
+    variants = [{"cache": cache} | rule for cache in CACHES for rule in RULES]
     jobs = [(PROMPTS[i % 3], SHAPE | variant) for i, variant in enumerate(variants)]
     sequences = [Denoising(tiny, make_canvas(tiny, p, Settings(**s)), guidance, Settings(**s)) for p, s in jobs]
     sampler = Sampler(tiny, batch_size=5)
@@ -104,6 +116,47 @@ def test_a_threshold_reveals_every_confident_token_and_at_least_one(tiny, thresh
     model = reciting(tiny, [40, 41, 42, 43], [9.0, 3.0, 12.0, 12.0])
     steps = acfg.stream(model, "Hi", length=4, block=3, threshold=threshold)
     assert [step.revealed for step in steps] == revealed
+
+
+def with_confidences(like, confidences):
+    """Each mask has one likely token, and a second that takes the rest."""
+
+    def logits(ids):
+        rows = torch.full((len(ids), 272), -1e4)
+        sure = torch.tensor([0.5] * (len(ids) - len(confidences)) + confidences)
+        rows[:, 40], rows[:, 41] = sure.log(), (1 - sure).log()
+        return rows
+
+    return scripted(like, logits)
+
+
+@pytest.mark.parametrize(
+    ("settings", "first"),
+    [
+        # In order of confidence, (n + 1)(1 - c) is 0.02, 0.15, 0.4 and 2.
+        ({"factor": 0}, [2]),
+        ({"factor": 0.2}, [0, 2]),
+        ({"factor": 0.5, "order": "random"}, [0, 2, 3]),
+        ({"factor": 2.1}, [0, 1, 2, 3]),
+        # The entropies are 0.056, 0.199, 0.325 and 0.673. The runs' sums, less their largest: 0, 0.056, 0.255, 0.58.
+        ({"entropy_bound": 0}, [2]),
+        ({"entropy_bound": 0.25}, [0, 2]),
+        ({"entropy_bound": 0.26}, [0, 2, 3]),
+        ({"entropy_bound": 0.6, "schedule": "dream", "top_k": 1}, [0, 1, 2, 3]),
+    ],
+    ids=str,
+)
+def test_the_other_parallel_rules(tiny, settings, first):
+    steps = list(acfg.stream(with_confidences(tiny, [0.95, 0.6, 0.99, 0.9]), "Hi", length=4, **settings))
+    assert steps[0].revealed == first and steps[-1].result.ids == [40] * 4
+
+
+@pytest.mark.parametrize(
+    "settings", [{"threshold": 0.9, "factor": 1}, {"lookback": 4, "cache": "dual"}, {"entropy_bound": -1}]
+)
+def test_what_does_not_go_together_is_refused(tiny, settings):
+    with pytest.raises(ValueError, match=next(iter(settings))):
+        acfg.generate(tiny, "Hi", **settings)
 
 
 @given(st.lists(st.integers(-5, 30).filter(bool), max_size=30))

@@ -101,5 +101,5 @@ def _inputs(answerer: Answerer, requests: list[Request]) -> Iterator[tuple[Canva
 def _steps(canvas: Canvas, settings: Settings) -> Iterator[tuple[Canvas, str, float, int]]:
     length = canvas.answer.stop - canvas.answer.start
     counts = [count for block in plan_blocks(list(range(length)), settings) for count in block.counts]
-    revealed = [0, *accumulate(counts[:-1])] if settings.threshold is None else range(length)
+    revealed = range(length) if settings.is_parallel else [0, *accumulate(counts[:-1])]
     return ((canvas, "generation", done / length, 1) for done in revealed)

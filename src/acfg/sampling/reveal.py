@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from itertools import islice
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ class Candidate(NamedTuple):
     token: int
     doubt: float  # of the token: log((1 - c) / c)
     rank: float  # by the settings' order; the lowest is revealed first
+    entropy: float  # of its position, in nats; 0 unless the settings bound it
 
 
 def candidates_for(
@@ -38,7 +39,7 @@ def candidates_for(
 
 
 def propose(logits: Tensor, settings: Settings, mask_id: int, known_ids: int, rng: torch.Generator | None) -> Tensor:
-    """Logits [rows, V] to the fields of `Candidate` [rows, 3], packed so that one transfer fetches them."""
+    """Logits [rows, V] to the fields of `Candidate` [rows, 4], packed so that one transfer fetches them."""
     allowed = writable(logits, mask_id, known_ids)
     if settings.temperature:
         # The Gumbel race, unlike an inverse CDF, gives the same token when rounding moves the logits a little.
@@ -46,7 +47,7 @@ def propose(logits: Tensor, settings: Settings, mask_id: int, known_ids: int, rn
         allowed = _sharpen(allowed, settings).sub_(noise)
     tokens = allowed.argmax(-1)
 
-    if settings.schedule == "dream" and settings.threshold is None:
+    if settings.schedule == "dream" and not settings.is_parallel:
         logits = _sharpen(logits, settings)
     doubt = confidence.token_doubt(logits, tokens)
     if settings.order == "confidence":
@@ -55,7 +56,8 @@ def propose(logits: Tensor, settings: Settings, mask_id: int, known_ids: int, rn
         rank = torch.rand(len(doubt), generator=rng, device=doubt.device)
     else:
         rank = confidence.doubt(settings.order, logits, tokens)
-    return torch.stack([tokens.float(), doubt, rank], dim=1)  # float32 holds ids up to 2^24 exactly
+    entropy = torch.zeros_like(doubt) if settings.entropy_bound is None else confidence.entropy_doubt(logits)
+    return torch.stack([tokens.float(), doubt, rank, entropy], dim=1)  # float32 holds ids up to 2^24 exactly
 
 
 def writable(logits: Tensor, mask_id: int, known_ids: int) -> Tensor:
@@ -80,13 +82,33 @@ def _sharpen(logits: Tensor, settings: Settings) -> Tensor:
 
 
 def choose(candidates: list[Candidate], count: int, settings: Settings, end_ids: Collection[int]) -> list[int]:
-    """The indices of the `count` best candidates, and of every other that reaches the threshold."""
+    """The indices of the `count` best candidates, or of those that the settings' parallel rule takes."""
     if any(math.isnan(candidate.doubt) for candidate in candidates):
         raise NanError
     deferred = [settings.defer_eos and candidate.token in end_ids for candidate in candidates]
     order = sorted(range(len(candidates)), key=lambda i: (deferred[i], candidates[i].rank))
-    chosen = order[:count]
+    if not settings.is_parallel:
+        return sorted(order[:count])
+
+    best, *others = (i for i in order if deferred[i] == deferred[order[0]])
     if settings.threshold is not None:
         limit = torch.tensor(1 - settings.threshold, dtype=torch.float64).logit().item()
-        chosen += [i for i in order[count:] if candidates[i].doubt <= limit and deferred[i] == deferred[order[0]]]
-    return sorted(chosen)
+        return sorted([best, *(i for i in others if candidates[i].doubt <= limit)])
+    if settings.factor is not None:
+        surest = sorted([best, *others], key=lambda i: candidates[i].doubt)
+        return sorted(surest[: _count_by_factor([candidates[i].doubt for i in surest], settings.factor)])
+    assert settings.entropy_bound is not None
+    entropies = [candidates[i].entropy for i in (best, *others)]
+    return sorted([best, *others][: _count_by_entropy(entropies, settings.entropy_bound)])
+
+
+def _count_by_factor(doubts: list[float], factor: float) -> int:
+    """Fast-dLLM's rule: the largest n with (n + 1)(1 - c) < factor, for c the n-th highest confidence."""
+    misses = torch.tensor(doubts, dtype=torch.float64).sigmoid().tolist()  # 1 - c
+    return max((n for n, miss in enumerate(misses, 1) if (n + 1) * miss < factor), default=1)
+
+
+def _count_by_entropy(entropies: list[float], bound: float) -> int:
+    """After arXiv 2505.24857: the longest run whose entropies, less their largest, sum to at most the bound."""
+    runs = zip(accumulate(entropies), accumulate(entropies, max), strict=True)
+    return max(n for n, (total, largest) in enumerate(runs, 1) if total - largest <= bound)

@@ -18,7 +18,7 @@ from acfg.sampling.answer import settle
 from acfg.sampling.prompts import Canvas, framing_of
 from acfg.sampling.schedule import plan_blocks
 from acfg.sampling.trace import Trace, begin_trace
-from acfg.settings import Settings
+from acfg.settings import CONDITIONAL_CACHES, LOOKBACK, Settings
 from acfg.util import seeds
 
 
@@ -56,7 +56,7 @@ class Denoising:
         self.weak_cache: Cache | None = None
 
     def open_caches(self, pool: Pool) -> None:
-        if self.settings.cache in ("prefix", "dual"):
+        if self.settings.cache in CONDITIONAL_CACHES:
             self.cond_cache = Cache(pool)
         if self.settings.cache != "none" and count_passes([self.guidance]) > 1:
             self.weak_cache = Cache(pool)
@@ -69,15 +69,20 @@ class Denoising:
     def next_query(self) -> Query:
         block, settings = self.blocks[0].positions, self.settings
         window = slice(block[0], None if settings.cache == "prefix" else block[-1] + 1)
+        cond_window = window
+        if settings.cache == "near":  # the mix multiplies this pass's error by 1 + w, and most of it arises next door
+            lookback = LOOKBACK if settings.lookback is None else settings.lookback
+            cond_window = slice(max(block[0] - lookback, 0), window.stop)
         length = int((~self.given).sum())
         progress = (length - int((self.ids == self.tokenizer.mask_id).sum())) / length
         # An unguided step caches no confidences, so the first guided step after it runs whole.
         guided = count_passes([self.guidance], progress) > 1
         starts_guiding = guided and not self.was_guided
         self.was_guided = guided
-        for cache, every in ((self.cond_cache, settings.refresh_first), (self.weak_cache, None)):
+        caches = (self.cond_cache, cond_window, settings.refresh_first), (self.weak_cache, window, None)
+        for cache, own_window, every in caches:
             if cache and (starts_guiding or cache.seen is None or self._is_due(settings.refresh, every)):
-                cache.refresh(window)
+                cache.refresh(own_window)
         return Query(
             self.ids,
             self.given,
@@ -96,7 +101,7 @@ class Denoising:
     @property
     def quota(self) -> int:
         """How many masks this step reveals, at least."""
-        return self.blocks[0].counts[self.steps_in_block] if self.settings.threshold is None else 1
+        return 1 if self.settings.is_parallel else self.blocks[0].counts[self.steps_in_block]
 
     def reveal(self, tokens: dict[int, int], cost: Cost) -> None:
         """End a step by writing `tokens` (position -> id)."""

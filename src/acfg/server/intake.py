@@ -17,7 +17,7 @@ from acfg.scoring.pairs import Pair, encode_pair
 from acfg.server.bodies import ChatBody, CompletionBody, Guided, Message, Sampled, ScoreBody
 from acfg.server.config import MAX_ANSWERS, MAX_SCORED, MAX_STOP_LENGTH, MAX_STOPS, Config
 from acfg.server.errors import ApiError
-from acfg.settings import Settings
+from acfg.settings import CACHES_TAKING, PARALLEL_RULES, Settings
 from acfg.util.checks import check_text, is_ids
 
 
@@ -123,14 +123,14 @@ class Intake:
             raise ApiError(400, "stream_options needs stream to be true", "stream_options")
         asked = body.model_dump(include=body.model_fields_set & Settings.__dataclass_fields__.keys())
         defaults = dict(self.config.sampler)
-        if "cache" in asked:  # the server's intervals were meant for its own cache
-            defaults |= {"refresh": None, "refresh_first": None}
-        if scheduled := asked.keys() & {"steps", "schedule"}:
-            if "threshold" in asked:
-                raise ApiError(
-                    400, f"{min(scheduled)} does not apply with threshold, which replaces it", min(scheduled)
-                )
-            defaults["threshold"] = None
+        if "cache" in asked:  # the server's options were meant for its own cache
+            defaults |= dict.fromkeys(CACHES_TAKING)
+        scheduled, parallel = asked.keys() & {"steps", "schedule"}, asked.keys() & set(PARALLEL_RULES)
+        if scheduled and parallel:
+            message = f"{min(scheduled)} does not apply with {min(parallel)}, which replaces it"
+            raise ApiError(400, message, min(scheduled))
+        if scheduled or parallel:
+            defaults |= dict.fromkeys(PARALLEL_RULES)
         options = defaults | asked | {"chat": chat, "length": self._length(body)}
         if options.get("temperature"):
             options.setdefault("seed", secrets.randbits(63))

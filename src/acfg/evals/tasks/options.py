@@ -11,7 +11,16 @@ from typing import Any
 
 from acfg.errors import SettingError
 from acfg.evals.tasks.presets import PRESETS, SUITES, Preset, Recipe
-from acfg.settings import REFRESHED, SAMPLES, SamplerKeywords, Settings, check_samples, check_seed, check_tune
+from acfg.settings import (
+    CACHES_TAKING,
+    PARALLEL_RULES,
+    SAMPLES,
+    SamplerKeywords,
+    Settings,
+    check_samples,
+    check_seed,
+    check_tune,
+)
 from acfg.util.checks import check_choice, check_flag, check_integer, check_text
 from acfg.util.reading import TABLE_ENDINGS
 
@@ -143,8 +152,8 @@ class Options:
         for values in product(*lists.values()):
             variant = dict(zip(lists, values, strict=True))
             sampler = self.sampler | variant
-            if "cache" in lists:  # a refresh is for those of the caches that take one
-                for name, caches in REFRESHED.items():
+            if "cache" in lists:  # a cache's option is for those of the caches that take it
+                for name, caches in CACHES_TAKING.items():
                     if sampler["cache"] not in caches and set(caches) & set(lists["cache"]):
                         sampler.pop(name, None)
             Settings.of(sampler)
@@ -196,10 +205,10 @@ def _stored_sampler(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _as_stored(name: str, given: Any) -> Any:
     """As the command's flag would give it, so that `temperature=1` and `--temperature 1` have one key."""
-    companions = {"cache": "dual"} if name in REFRESHED else {}  # whether it goes with the cache is checked later
+    companions = {"cache": "near"} if name in CACHES_TAKING else {}  # whether it goes with the cache is checked later
     value = getattr(Settings.of({name: given} | companions), name)
     if value is None or isinstance(value, bool | str):
         return value
     if isinstance(value, tuple):
         return list(value)
-    return float(value) if name in ("temperature", "top_p", "threshold") else int(value)
+    return float(value) if name in ("temperature", "top_p", *PARALLEL_RULES) else int(value)
