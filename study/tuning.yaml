@@ -9,6 +9,7 @@ tune_random: true
 tasks:
   lambada_openai: {limit: 1500, metric: acc}
   sciq: {limit: 500, metric: acc, samples: 1}
+  sciq_no_passage: {limit: 700, samples: 1}
   sciq_closed_book: {limit: 700}
 guidance:
   none:
