@@ -23,9 +23,10 @@ from acfg.sampling import reveal
 from acfg.sampling.prompts import make_canvas
 from acfg.sampling.sequence import Denoising
 from acfg.settings import MODEL, Settings
-from benchmarks.modes import BETWEEN, MAIN, THRESHOLDS, Mode
+from benchmarks.modes import BETWEEN, MAIN, RULES, Mode
 
-SHAPE = {"length": 32, "block": 16, "stop_at_eos": False}
+MODES = {name: mode for name, mode in (MAIN | BETWEEN).items() if name != "no guidance"}
+SHAPE = {"length": 32, "stop_at_eos": False}
 
 
 def log_probs(model: acfg.Model, sequences: dict[str, Denoising]) -> dict[str, Tensor]:
@@ -39,31 +40,34 @@ def log_probs(model: acfg.Model, sequences: dict[str, Denoising]) -> dict[str, T
 
 
 @torch.inference_mode()
-def follow(model: acfg.Model, prompt: str, modes: dict[str, Mode]) -> dict[str, dict[str, list[float]]]:
-    """For each mode, the KL and top-token agreement of every prediction; for each threshold, how its picks turn out."""
+def follow(
+    model: acfg.Model, prompt: str, modes: dict[str, Mode], block: int = 16
+) -> dict[str, dict[str, list[float]]]:
+    """For each mode, the KL and top-token agreement of every prediction; for each parallel rule, how its picks turn out."""
     sequences, pool = {}, Pool()
     for name, (guidance, options) in modes.items():
-        settings = Settings(**SHAPE, **options)
+        settings = Settings(**SHAPE, block=block, **options)
         sequences[name] = Denoising(model, make_canvas(model, prompt, settings), guidance, settings)
         sequences[name].open_caches(pool)
     exact, measured = sequences["exact"], defaultdict(lambda: defaultdict(list))
-    waiting: list[tuple[int, reveal.Candidate]] = []  # candidates that their step did not reveal, with their positions
+    early: dict[str, list[tuple[int, int]]] = {name: [] for name in RULES}  # what else each would reveal
     while not exact.result:
         predicted = log_probs(model, sequences)
         truth = predicted.pop("exact")
         for name, guess in predicted.items():
             measured[name]["kl"] += (truth.exp() * (truth - guess)).sum(-1).tolist()
             measured[name]["agreement"] += (truth.argmax(-1) == guess.argmax(-1)).tolist()
-        proposals = reveal.propose(truth, exact.settings, model.mask_id, len(model.tokenizer), None).tolist()
+        proposals = reveal.propose(truth, Settings(entropy_bound=0), model.mask_id, len(model.tokenizer), None).tolist()
         candidates = [reveal.Candidate(int(token), *scores) for token, *scores in proposals]
         (best,) = reveal.choose(candidates, 1, exact.settings, ())
-        waiting += [(exact.holes[i], candidate) for i, candidate in enumerate(candidates) if i != best]
+        for name, rule in RULES.items():
+            chosen = reveal.choose(candidates, 1, Settings(**rule), ())
+            early[name] += [(exact.holes[i], candidates[i].token) for i in chosen if i != best]
         tokens = {exact.holes[best]: candidates[best].token}
         for sequence in sequences.values():
             sequence.reveal(tokens, Cost())
-    for threshold in THRESHOLDS:
-        early = [(at, c.token) for at, c in waiting if torch.tensor(-c.doubt).sigmoid() >= threshold]
-        measured[f"threshold {threshold}"]["agreement"] = [int(exact.ids[at]) == token for at, token in early]
+    for name, picks in early.items():
+        measured[name]["agreement"] = [int(exact.ids[at]) == token for at, token in picks]
     return measured
 
 
@@ -94,15 +98,18 @@ if __name__ == "__main__":
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--data-dir", help="holds gsm8k/; without it the questions come from the Hub")
     parser.add_argument("--prompts", type=int, default=30)
+    parser.add_argument("--shots", type=int, default=0)
+    parser.add_argument("--block", type=int, default=16)
+    parser.add_argument("--modes", nargs="+", choices=list(MODES), default=list(MODES))
     parser.add_argument("--out", type=Path, default=Path("runs/fidelity.json"))
     arguments = parser.parse_args()
 
-    (task,) = build_tasks(Options(["gsm8k"], arguments.data_dir, limit=arguments.prompts, shots=0))
+    (task,) = build_tasks(Options(["gsm8k"], arguments.data_dir, limit=arguments.prompts, shots=arguments.shots))
     model = acfg.load(arguments.model)
-    modes = {name: mode for name, mode in (MAIN | BETWEEN).items() if name != "no guidance"}
+    modes = {name: MODES[name] for name in ("exact", *arguments.modes)}
     runs = []
     for item in task.items:
-        runs.append(follow(model, item.requests[0].prompt, modes))
+        runs.append(follow(model, item.requests[0].prompt, modes, arguments.block))
         print(f"{len(runs)} of {len(task.items)} prompts", flush=True)
     print_summary(summary := summarize(runs))
     arguments.out.parent.mkdir(parents=True, exist_ok=True)

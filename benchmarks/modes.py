@@ -15,8 +15,10 @@ MAIN: dict[str, Mode] = {
     "no guidance, dual": (None, {"cache": "dual"}),
 }
 BETWEEN: dict[str, Mode] = {
+    "near": (ADAPTIVE, {"cache": "near"}),
     "prefix": (ADAPTIVE, {"cache": "prefix"}),
     "dual, refresh 4": (ADAPTIVE, {"cache": "dual", "refresh": 4}),
     "dual, refresh_first 4": (ADAPTIVE, {"cache": "dual", "refresh_first": 4}),
 }
-THRESHOLDS = (0.9, 0.7, 0.5)
+LEVELS = {"threshold": (0.9, 0.7, 0.5), "factor": (0.5, 1), "entropy_bound": (0.1, 1)}
+RULES = {f"{name} {level}": {name: level} for name, levels in LEVELS.items() for level in levels}

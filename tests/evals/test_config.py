@@ -126,6 +126,7 @@ def test_a_config_as_people_type_it(run, config, encoding):
         ("tasks: quiz.jsonl\nguidance: static\nkeep: 3", "keep does not apply"),
         ("tasks: quiz.jsonl\nsuffix: [a, b]", "suffix takes one value"),
         ("tasks: quiz.jsonl\nscale: []", "line 2: scale is an empty list"),
+        ("tasks:\xa0quiz.jsonl\nlimit: 1", "Line 1 holds a no-break space"),
         ("tasks: &a [*a]", "nested too deeply"),
     ],
 )

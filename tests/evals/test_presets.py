@@ -1,7 +1,10 @@
 """The authors' protocols, and what a task's metric leaves uncomputed."""
 
 import json
+import re
+from pathlib import Path
 
+import lm_eval.tasks
 import pytest
 
 import acfg
@@ -11,7 +14,6 @@ from acfg.evals.store import RunFolder
 from acfg.evals.tasks.building import build_tasks
 from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.presets import PRESETS
-from acfg.evals.tasks.stock_loading import _manager_for
 from tests.support import scripted, write_rows
 
 
@@ -39,9 +41,13 @@ def test_each_author_runs_gsm8k_in_their_own_way(made_up_benchmarks):
 
 
 def test_every_recipe_names_a_task_of_the_harness_and_valid_settings():
+    root = Path(lm_eval.tasks.__file__).parent  # indexing all of it would take seconds
+    folders = "arc bbh benchmarks gpqa gsm8k hellaswag humaneval ifeval mbpp mmlu piqa race truthfulqa winogrande"
+    files = [path for folder in folders.split() for path in (root / folder).rglob("*.yaml")]
+    known = {name for path in files for name in re.findall(r"(?m)^(?:task|group): *\W?(\w+)", path.read_text())}
     for name, preset in PRESETS.items():
         for task in preset.recipes:
-            assert task in _manager_for(task, None).task_index
+            assert task in known
             assert Options([task], preset=name).for_task(task).sampler == preset.recipes[task].sampler
 
 

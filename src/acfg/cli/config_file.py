@@ -52,7 +52,11 @@ def read_config(path: Path, flags: o.Flags) -> dict[str, Any]:
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
-        raise ValueError(f"{where}: this is not YAML: {getattr(error, 'problem', None) or error}") from None
+        cause = getattr(error, "problem", None) or error
+        if "\xa0" in text:  # as text that was copied from a web page may
+            line = text.partition("\xa0")[0].count("\n") + 1
+            cause = f"{cause}. Line {line} holds a no-break space"
+        raise ValueError(f"{where}: this is not YAML: {cause}") from None
 
 
 class _Reader:
