@@ -43,7 +43,7 @@ def log_probs(model: acfg.Model, sequences: dict[str, Denoising]) -> dict[str, T
 def follow(
     model: acfg.Model, prompt: str, modes: dict[str, Mode], block: int = 16
 ) -> dict[str, dict[str, list[float]]]:
-    """For each mode, the KL and top-token agreement of every prediction; for each parallel rule, how its picks turn out."""
+    """For each mode, the KL and top-token agreement of each prediction; for each parallel rule, how its picks fare."""
     sequences, pool = {}, Pool()
     for name, (guidance, options) in modes.items():
         settings = Settings(**SHAPE, block=block, **options)
