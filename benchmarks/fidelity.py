@@ -57,7 +57,7 @@ def follow(
         for name, guess in predicted.items():
             measured[name]["kl"] += (truth.exp() * (truth - guess)).sum(-1).tolist()
             measured[name]["agreement"] += (truth.argmax(-1) == guess.argmax(-1)).tolist()
-        proposals = reveal.propose(truth, Settings(entropy_bound=0), model.mask_id, len(model.tokenizer), None).tolist()
+        proposals = reveal.propose(truth, Settings(entropy_bound=0), model.mask_id, len(model.tokenizer)).tolist()
         candidates = [reveal.Candidate(int(token), *scores) for token, *scores in proposals]
         (best,) = reveal.choose(candidates, 1, exact.settings, ())
         for name, rule in RULES.items():

@@ -56,9 +56,9 @@ def test_bfloat16_on_ragged_and_cached_batches(tiny, name):
     assert error.abs().mean() < 0.05
 
 
-def test_an_exact_prediction_does_not_synchronise(tiny_folder):
+def test_a_prediction_that_needs_no_confidences_does_not_synchronise(tiny_folder):
     runner, ids = acfg.load(tiny_folder)._runner, torch.tensor([*PROMPTS[1], 257])
-    queries = [Query(ids, ids != 257, torch.tensor([30]), [*GUIDANCES, acfg.RandomRemask()], 0)]
+    queries = [Query(ids, ids != 257, torch.tensor([30]), [None, acfg.Static(), acfg.RandomRemask()], 0)]
     predict(runner, queries)
     torch.cuda.set_sync_debug_mode("error")
     try:

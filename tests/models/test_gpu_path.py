@@ -1,25 +1,29 @@
 """What can be proved of the GPU's code without one: its kernels' logic, its lack of host waits, and compilation."""
 
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import acfg
-from acfg.method.planner import predict
-from acfg.method.query import Query
+from acfg.method.passes import HOST
 from acfg.models.native import Native
 from acfg.models.network import attention, operators
 from acfg.models.network.architecture import Architecture, Reach
 from acfg.models.network.compiled import Compiled
 from acfg.models.network.transformer import Network
 from acfg.sampling.reveal import propose
+from acfg.sampling.sampler import Sampler
+from acfg.scoring.pairs import encode_pair
+from acfg.scoring.scorer import Scorer
 from acfg.settings import Settings
 from reference.checkpoint import write_checkpoint
-from tests.support import GUIDANCES, random_ids
+from tests.support import random_ids
 
 PROMPTS = [random_ids(n, seed=n) for n in (5, 30, 12)]
 SHAPE = {"length": 10, "block": 5, "stop_at_eos": False}
@@ -83,25 +87,81 @@ def test_the_flash_kernel_is_told_where_each_sequence_lies(tiny, monkeypatch):
     assert runs(model) == expected
 
 
-@pytest.mark.parametrize("guidance", [*GUIDANCES, acfg.RandomRemask(), acfg.Adaptive(measure="margin")], ids=repr)
-@pytest.mark.parametrize("name", ARCHITECTURES)
-def test_an_exact_step_never_reads_a_value_from_the_device(tiny, name, guidance, monkeypatch):
-    # A meta tensor has no values, so anything that would make the host wait for a GPU raises here.
+class Device(TorchDispatchMode):
+    """Counts what a GPU would be asked, on tensors with no data. A copy to the host is a wait, and gives zeros.
+
+    Any other reading of a value raises. Views launch nothing, so they are not counted.
+    """
+
+    waits = operators = 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        options = options or {}
+        if operator is torch.ops.aten._to_copy.default and arguments[0].is_meta and options.get("device") == HOST:
+            self.waits += 1
+            return torch.zeros(arguments[0].shape, dtype=arguments[0].dtype)
+        result = operator(*arguments, **options)
+        on_device = any(getattr(each, "is_meta", False) for each in tree_leaves((arguments, result)))
+        self.operators += on_device and not operator.is_view
+        return result
+
+
+def without_data(like, name, monkeypatch):
     monkeypatch.setattr(attention, "_has_flash", lambda like, head_size: True)
-    runner = random_model(tiny, name, torch.bfloat16, "meta")._runner
-    queries = [
-        Query(
-            torch.tensor([*ids, 257, 257]),
-            torch.arange(len(ids) + 2) < len(ids),
-            len(ids) + torch.arange(2),
-            [guidance],
-            0,
-        )
-        for ids in PROMPTS
-    ]
-    for (prediction,) in predict(runner, queries):
-        proposal = propose(runner.head(prediction.rows), Settings(temperature=1, top_p=0.9), 257, 260, None)
-        assert (proposal.shape, proposal.is_meta, len(prediction.passes)) == ((2, 3), True, 2 if guidance else 1)
+    monkeypatch.setattr(attention, "Looped", attention.Padded)
+    for owner, method in ((Sampler, "_advance"), (Scorer, "_score")):  # inference mode would hide composite operators
+        monkeypatch.setattr(owner, method, getattr(owner, method).__wrapped__)
+    return random_model(like, name, torch.bfloat16, "meta")
+
+
+def counted_step(model, guidance, batch, **settings):
+    """The second one, which under a cache is a cached one."""
+    prompts = [random_ids(20 + i % 3, seed=i) for i in range(batch)]
+    steps = acfg.stream(model, prompts, guidance, length=4, stop_at_eos=False, batch_size=batch, **settings)
+    with Device():
+        list(islice(steps, batch))
+    with Device() as device:
+        next(steps)
+    return device
+
+
+@pytest.mark.parametrize(
+    ("name", "guidance", "cache", "waits"),
+    [
+        *((name, acfg.Adaptive(), "none", 2) for name in ARCHITECTURES),
+        ("dream", acfg.Adaptive(measure="margin"), "near", 2),
+        ("dream", acfg.Adaptive(), "weak", 2),
+        ("encoder", acfg.Static(), "dual", 1),
+        ("dream", acfg.RandomRemask(), "dual", 1),
+        ("dream", acfg.ShortContext(), "none", 1),
+        ("dream", None, "dual", 1),
+    ],
+    ids=str,
+)
+def test_a_steps_waits_and_operators_do_not_grow_with_the_batch(tiny, name, guidance, cache, waits, monkeypatch):
+    model = without_data(tiny, name, monkeypatch)
+    one, many = (counted_step(model, guidance, batch, cache=cache) for batch in (1, 32))
+    assert one.waits == many.waits == waits and 0 < many.operators <= 1.2 * one.operators
+
+
+def test_nor_do_those_of_scoring(tiny, monkeypatch):
+    model, guidances = (
+        without_data(tiny, "dream", monkeypatch),
+        [None, acfg.Static(), acfg.Adaptive(1), acfg.Adaptive(2)],
+    )
+    counts = []
+    for batch in (1, 32):
+        pairs = [(i, encode_pair(model, random_ids(20, seed=i), [40, 41, 42])) for i in range(batch)]
+        with Device() as device:
+            assert len(list(Scorer(model, guidances, samples=1).run(pairs))) == batch
+        counts.append(device)
+    one, many = counts
+    assert one.waits == many.waits == 2 and 0 < many.operators <= 1.2 * one.operators
+
+
+def test_a_draw_of_zero_does_not_pick_an_unlikely_token(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "exponential_", lambda self, generator: self.copy_(torch.tensor([1.0, 0, 1])))
+    assert propose(torch.tensor([[0.0, -30, -1]]), Settings(temperature=1), 2, 3, [(1, None)])[0, 0] == 0
 
 
 @pytest.mark.parametrize("name", ["dream", "encoder", "experts"])

@@ -27,7 +27,7 @@ def guided_step(x: Query, guidance: Guidance | None, queue: PassQueue) -> Genera
 
     # 4. Mask the ceil(rho * n) with the most doubt in a copy of x. That is `Adaptive.hide`, in builtin.py.
     #    Other guidances differ only here.
-    weakened = guidance.weaken(x.view(visible, doubt, queue.mask_id, queue.device))
+    weakened = guidance.weaken(x.view(visible, doubt, queue.mask_id, queue.device_for(guidance)))
     if weakened is None:
         return Prediction(cond, guidance)
 

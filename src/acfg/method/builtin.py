@@ -91,7 +91,7 @@ class RandomRemask(Guidance):
 
         shuffled = torch.randperm(len(view.visible), generator=view.rng)
         chosen = shuffled[: _count(self.rho, len(shuffled))]
-        return view.visible[chosen.to(view.ids.device, non_blocking=view.ids.is_cuda)]
+        return view.visible[chosen.to(view.ids.device)]
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ class Cache:
     slot: Slot | None = None
     window: slice = field(default_factory=lambda: slice(0, 0))  # in the sequence's own positions
     seen: Tensor | None = None  # [n] on the host; None makes the next pass a whole one
-    doubts: dict[str, Tensor] = field(default_factory=dict)  # measure -> [n]
+    doubts: dict[str, Tensor] = field(default_factory=dict)  # measure -> [n], on the host
 
     def refresh(self, window: slice) -> None:
         self.window, self.seen = window, None
@@ -32,8 +32,7 @@ class Cache:
         if self.slot is None or self.slot.pool is not pool or self.slot.stop - self.slot.start != len(ids):
             self.release()
             self.slot = pool.take(len(ids))
-        # How many tokens changed decides the pass's shape, so the host has to see them.
-        ids = ids.cpu().clone()
+        ids = ids.clone()  # the sequence writes to its own
         stale = None
         if self.seen is not None:
             stale = ids != self.seen

@@ -24,7 +24,7 @@ CONTROLS = ("scale", "interval", "final_scale", "plausibility")  # the options t
 
 @dataclass(frozen=True)
 class View:
-    """What a guidance sees of one sequence at one step. Its tensors are copies, on the model's device."""
+    """What a guidance sees of one sequence at one step. Its tensors are copies: a user's are on the model's device."""
 
     ids: "Tensor"  # [n]
     visible: "Tensor"  # [m] the positions in the guidance's scope that hold no mask, ascending
@@ -116,7 +116,7 @@ class Guidance(_KeepsArguments, ABC):
         """The input of the weak pass, or None for no weak pass. By default, the sequence with `hide`'s masks."""
         ids = view.ids.clone()  # `hide` may write to the view's
         hidden = self.hide(view)
-        if not is_built_in(self):  # the check makes the host wait for a GPU
+        if not is_built_in(self):
             _check_positions(self, hidden, len(ids))
         if not len(hidden):
             return None
@@ -124,8 +124,7 @@ class Guidance(_KeepsArguments, ABC):
 
     def mix(self, cond: "Tensor", weak: "Tensor", scale: float) -> "Tensor":
         """The guided logits, from both passes' float32 logits [t, V] at the positions being predicted."""
-        guided = cond + scale * (cond - weak)  # = U + (w + 1)(C - U)
-        return cond.where(cond.isneginf() | weak.isneginf(), guided)  # what a model rules out is not steered
+        return default_mix(cond, weak, scale)
 
     def __str__(self) -> str:
         shown = {name: value for name, value in vars(self).items() if value is not None and name != "_arguments"}
@@ -135,6 +134,11 @@ class Guidance(_KeepsArguments, ABC):
         check_guidance(self)
         if self.interval is not None:
             object.__setattr__(self, "interval", tuple(self.interval))
+
+
+def default_mix(cond: "Tensor", weak: "Tensor", scale: "float | Tensor") -> "Tensor":
+    guided = cond + scale * (cond - weak)  # = U + (w + 1)(C - U)
+    return cond.where(cond.isneginf() | weak.isneginf(), guided)  # what a model rules out is not steered
 
 
 def is_built_in(guidance: Guidance | None) -> bool:

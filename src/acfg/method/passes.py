@@ -12,7 +12,9 @@ from acfg.method.guidance import Guidance, Weak, is_built_in
 from acfg.method.query import Query, check_weak
 from acfg.models import runner_of
 from acfg.models.runner import Pass, Runner
-from acfg.util.batching import upload
+from acfg.util.batching import join, upload
+
+HOST = torch.device("cpu")
 
 
 @dataclass(eq=False)
@@ -23,7 +25,7 @@ class QueuedPass:
     cache: Cache | None
     offset: int = 0  # position p of the sequence is p + offset here
     ranked: Tensor | None = None  # [n] bool: the positions whose doubt is wanted
-    doubts: dict[str, Tensor] = field(default_factory=dict)  # measure -> [n]
+    doubts: dict[str, Tensor] = field(default_factory=dict)  # measure -> [n], on the host
     rows: Tensor = field(init=False)  # [t, d] the trunk's output, once the queue has run
     tokens: int = 0  # how many went through the network: under a cache, fewer than n
 
@@ -45,6 +47,10 @@ class PassQueue:
         self.queued: list[QueuedPass] = []
         self.shared: dict[Hashable, QueuedPass] = {}
 
+    def device_for(self, guidance: Guidance) -> torch.device:
+        """Where its view lies. The built-in ones choose on the host, so that a sequence costs the device nothing."""
+        return HOST if is_built_in(guidance) else self.device
+
     def conditional_pass(self, x: Query) -> QueuedPass:
         """All of a query's guidances get the same one."""
         if x not in self.shared:
@@ -61,9 +67,9 @@ class PassQueue:
             cond.ranked = torch.zeros(len(cond.ids), dtype=torch.bool)
         cond.ranked[positions] = True
         if measure not in cond.doubts:
-            cond.doubts[measure] = torch.zeros(len(cond.ids), device=self.device)
+            cond.doubts[measure] = torch.zeros(len(cond.ids))
         yield
-        return cond.doubts[measure][upload(positions, self.device)]
+        return cond.doubts[measure][positions]
 
     def weak_pass(self, x: Query, weak: Weak, guidance: Guidance) -> QueuedPass:
         check_weak(x, weak, guidance, self.mask_id)
@@ -92,22 +98,29 @@ class PassQueue:
         ranked = []
         for queued, work, rows in zip(batch, plans, runner.trunk(plans), strict=True):
             count = len(queued.targets)
-            queued.rows = rows[:count]
+            queued.rows = rows
             if len(rows) > count:
-                ranked.append((queued, work.read[count:], rows[count:]))
+                queued.rows, ranked_rows = rows.split([count, len(rows) - count])
+                ranked.append((queued, work.read[count:], ranked_rows))
         if ranked:
             self._measure(*zip(*ranked, strict=True))
 
     def _measure(self, batch: Sequence[QueuedPass], positions: Sequence[Tensor], rows: Sequence[Tensor]) -> None:
         """Fill in each pass's doubts at its positions [r], from the rows [r, d] that predict them."""
-        for i, part, logits in self.runner.head_chunks(rows):
-            where = positions[i][part]
-            where, tokens = upload(torch.stack([where, batch[i].ids[where]]), self.device)
-            for measure, doubt in batch[i].doubts.items():
-                doubt[where] = confidence.doubt(measure, logits, tokens)
-        for queued, where in zip(batch, positions, strict=True):
+        measures = list(dict.fromkeys(measure for queued in batch for measure in queued.doubts))
+        tokens = upload(join([queued.ids[where] for queued, where in zip(batch, positions, strict=True)]), self.device)
+        found, done = [], 0
+        for chunk in self.runner.chunks(list(map(len, rows))):
+            logits = self.runner.head(join([piece.of(rows[piece.group]) for piece in chunk]))
+            own_tokens = tokens[done : done + len(logits)]
+            done += len(logits)
+            found.append(torch.stack([confidence.doubt(measure, logits, own_tokens) for measure in measures], dim=1))
+        fetched = join(found).cpu()  # [all r, measures]. The host waits for the device, once for the batch
+
+        for queued, where, own in zip(batch, positions, fetched.split(list(map(len, rows))), strict=True):
             for measure, doubt in queued.doubts.items():
+                doubt[where] = own[:, measures.index(measure)]
                 if self.runner.shift and measure != "token" and where[:2].tolist() == [0, 1]:
                     doubt[1] = doubt[0]  # one row predicts both positions, so rounding must not break their tie
-                # A NaN doubt would merely sort first. Pass it on to where results are checked.
-                queued.rows.masked_fill_(doubt.isnan().any(), torch.nan)
+                if doubt.isnan().any():  # it would merely sort first. Pass it on to where results are checked
+                    queued.rows = torch.full_like(queued.rows, torch.nan)

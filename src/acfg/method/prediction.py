@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from acfg.errors import GuidanceError
-from acfg.method.guidance import Guidance, is_built_in, overrides
+from acfg.method.guidance import Guidance, default_mix, is_built_in, overrides
 from acfg.method.passes import QueuedPass
 from acfg.models import Runner
 from acfg.models.memory import is_out_of_memory
+from acfg.models.runner import Piece
 from acfg.util.batching import join, upload
 
 KEPT_LOGITS = 4  # passes whose logits are kept for the next guidance: a sweep's settings read the same few in turn
@@ -45,8 +46,13 @@ class Prediction:
     @property
     def rows(self) -> Tensor:
         """[t, d] float32, which one projection turns into guided logits."""
-        cond = self.cond.rows.float()
-        return self._mixed(cond, self.uncond.rows.float()) if self.uncond else cond
+        return _guided_rows([self], [Piece(0, 0, len(self.cond.rows))])
+
+    @property
+    def absent(self) -> Tensor:
+        """[t] bool. `guided_logits` also predicts given tokens. One that the weak input leaves out stays unguided."""
+        weak = self.uncond or self.cond
+        return self.cond.targets + weak.offset != weak.targets
 
     def logits(self, choosing_among: int | None, project: Callable[[QueuedPass], Tensor] = _project) -> Tensor:
         """[t, V] float32, by a projection of each pass."""
@@ -65,30 +71,43 @@ class Prediction:
         if overrides(self.guidance, "mix"):
             guided = _users_mix(self.guidance, cond, weak, self.scale)
         else:
-            guided = Guidance.mix(self.guidance, cond, weak, self.scale)
-        # `guided_logits` also predicts given tokens. One that the weak input leaves out stays unguided.
-        absent = self.cond.targets + self.uncond.offset != self.uncond.targets
-        return torch.where(upload(absent, cond.device)[:, None], cond, guided) if absent.any() else guided
+            guided = default_mix(cond, weak, self.scale)
+        return _unless(self.absent, cond, guided)
+
+
+def _unless(absent: Tensor, cond: Tensor, guided: Tensor) -> Tensor:
+    return torch.where(upload(absent, cond.device)[:, None], cond, guided) if absent.any() else guided
+
+
+def _guided_rows(predictions: Sequence[Prediction], chunk: list[Piece]) -> Tensor:
+    """The default mix of a chunk's hidden rows, by the same few operators however many sequences it holds."""
+    owned = [(piece, predictions[piece.group]) for piece in chunk]
+    cond = join([piece.of(each.cond.rows) for piece, each in owned]).float()
+    if not any(each.uncond for _, each in owned):
+        return cond
+    weak = join([piece.of((each.uncond or each.cond).rows) for piece, each in owned]).float()
+    scales = torch.tensor([each.scale for piece, each in owned for _ in range(piece.size)], dtype=torch.float32)
+    guided = default_mix(cond, weak, upload(scales, cond.device)[:, None])
+    return _unless(join([piece.of(each.absent) for piece, each in owned]), cond, guided)
 
 
 def logit_chunks(
     runner: Runner, predictions: Sequence[Prediction], choosing_among: int | None = None
-) -> Iterator[tuple[int, slice, Tensor]]:
-    """Yield (i, part, the guided logits of predictions[i] at that part of its targets), each one's parts in order.
+) -> Iterator[tuple[list[Piece], Tensor]]:
+    """Yield the guided logits [rows, V] of some pieces of the predictions' targets, each one's pieces in order.
 
     `choosing_among`, the number of ids that the tokenizer has, says that tokens will be chosen from these logits.
     """
     apart = [prediction.needs_both_logits(choosing_among is not None) for prediction in predictions]
-    together = [i for i in range(len(predictions)) if not apart[i]]
-    for j, part, logits in runner.head_chunks([predictions[i].rows for i in together]):
-        yield together[j], part, logits
+    sizes = [0 if is_apart else len(each.cond.rows) for each, is_apart in zip(predictions, apart, strict=True)]
+    for chunk in runner.chunks(sizes):
+        yield chunk, runner.head(_guided_rows(predictions, chunk))
     project = lru_cache(KEPT_LOGITS)(_project)
     for i in (i for i in range(len(predictions)) if apart[i]):
         # Whole, since a user's `mix` may compare positions. Then cut as the head cuts, so seeded noise is the same.
         logits = predictions[i].logits(choosing_among, project)
-        for start in range(0, len(logits), runner.head_rows):
-            part = slice(start, start + runner.head_rows)
-            yield i, part, logits[part]
+        for (piece,) in runner.chunks([len(logits)]):
+            yield [piece._replace(group=i)], piece.of(logits)
 
 
 def whole_logits(runner: Runner, predictions: Sequence[Prediction], choosing_among: int) -> Tensor:

@@ -47,6 +47,7 @@ class Query:
 
     def view(self, visible: Tensor, doubt: Tensor, mask_id: int, device: torch.device) -> View:
         ids, given, visible = (upload(tensor.clone(), device) for tensor in (self.ids, self.given, visible))
+        doubt = upload(doubt, device)
         start = int(self.given.cummin(0).values.sum())
         lead = min(self.framing.lead, start)
         prompt = (given, start) if self.framing.is_known else None

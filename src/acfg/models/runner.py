@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from acfg.models.pool import Slot
-from acfg.util.batching import join, pack
+from acfg.util.batching import pack
 
 
 @dataclass
@@ -19,6 +20,21 @@ class Pass:
     read: Tensor  # [r] on the host: the positions whose predictions are wanted
     slot: Slot | None = None  # where its keys and values are kept
     stale: Tensor | None = None  # [n] bool on the host: what to recompute of a filled slot; None is everything
+
+
+class Piece(NamedTuple):
+    """Some rows of one of several groups."""
+
+    group: int
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def of(self, rows: Tensor) -> Tensor:
+        return rows if self.size == len(rows) else rows[self.start : self.stop]
 
 
 class Runner(ABC):
@@ -43,19 +59,15 @@ class Runner(ABC):
     def rows_for(self, positions: Tensor) -> Tensor:
         return (positions - 1).clamp_(min=0) if self.shift else positions
 
-    def head_chunks(self, groups: Sequence[Tensor]) -> Iterator[tuple[int, slice, Tensor]]:
-        """Yield (i, part, the logits of groups[i][part]) in order, with small groups sharing a projection.
+    def chunks(self, sizes: Sequence[int]) -> Iterator[list[Piece]]:
+        """Cuts groups of so many rows into pieces, and packs those into chunks whose logits may exist at once.
 
         A group is cut at the same places whatever its neighbours, which keeps seeded noise independent of them.
         """
-        size = self.head_rows
-        parts = [
-            (i, slice(start, min(start + size, len(rows))))
-            for i, rows in enumerate(groups)
-            for start in range(0, len(rows), size)
-        ]
-        for chunk in pack(parts, lambda part: part[1].stop - part[1].start, size):
-            pieces = [groups[i][part] for i, part in chunk]
-            logits = self.head(join(pieces)).split([len(piece) for piece in pieces])
-            for (i, part), piece in zip(chunk, logits, strict=True):
-                yield i, part, piece
+        most = self.head_rows
+        pieces = (
+            Piece(group, start, min(start + most, size))
+            for group, size in enumerate(sizes)
+            for start in range(0, size, most)
+        )
+        return pack(pieces, lambda piece: piece.size, most)

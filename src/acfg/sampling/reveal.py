@@ -1,8 +1,9 @@
 """From guided logits to a candidate for each mask, and from candidates to the ones that a step reveals."""
 
 import math
-from collections.abc import Collection, Sequence
-from itertools import accumulate, islice
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
+from itertools import accumulate, groupby, islice
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,10 @@ from acfg.models import Runner
 from acfg.sampling.sequence import Denoising
 from acfg.settings import Settings
 from acfg.util import seeds
+from acfg.util.batching import join
+
+Generators = Sequence[tuple[int, torch.Generator | None]]  # for each sequence, its number of rows and its generator
+SMALLEST_DRAW = 2**-25  # the middle of the lowest step of a float32 uniform number
 
 
 class Candidate(NamedTuple):
@@ -28,23 +33,40 @@ def candidates_for(
     runner: Runner, batch: Sequence[Denoising], predictions: Sequence[Prediction], step_seeds: Sequence[int]
 ) -> list[list[Candidate]]:
     """For each sequence, a candidate for each mask of its current block."""
-    rngs = [seeds.generator(seed, "sampling", runner.device) for seed in step_seeds]
-    proposals: list[list[Tensor]] = [[] for _ in batch]
-    known_ids = len(batch[0].tokenizer)
-    for i, _, logits in logit_chunks(runner, predictions, choosing_among=known_ids):
-        proposals[i].append(propose(logits, batch[i].settings, runner.mask_id, known_ids, rngs[i]))
-    # The one point where an exact step waits for the device.
-    fetched = iter(torch.cat([part for parts in proposals for part in parts]).tolist())
-    return [[Candidate(int(token), *scores) for token, *scores in islice(fetched, len(each.holes))] for each in batch]
+    device, known_ids = runner.device, len(batch[0].tokenizer)
+    rng_of = cache(lambda i: seeds.generator(step_seeds[i], "sampling", device))
+    pieces, proposals = [], []
+    for chunk, logits in logit_chunks(runner, predictions, choosing_among=known_ids):
+        # Neighbours that propose alike do so together.
+        runs = [list(run) for _, run in groupby(chunk, lambda piece: _proposing(batch[piece.group].settings))]
+        for run, own in zip(runs, logits.split([sum(piece.size for piece in run) for run in runs]), strict=True):
+            settings = batch[run[0].group].settings
+            is_random = settings.temperature or settings.order == "random"
+            rngs = [(piece.size, rng_of(piece.group)) for piece in run] if is_random else []
+            proposals.append(propose(own, settings, runner.mask_id, known_ids, rngs))
+        pieces += chunk
+
+    fetched = iter(join(proposals).cpu().tolist())  # the host waits for the device
+    candidates: list[list[Candidate]] = [[] for _ in batch]
+    for piece in pieces:
+        candidates[piece.group] += [Candidate(int(token), *scores) for token, *scores in islice(fetched, piece.size)]
+    return candidates
 
 
-def propose(logits: Tensor, settings: Settings, mask_id: int, known_ids: int, rng: torch.Generator | None) -> Tensor:
+def _proposing(settings: Settings) -> tuple[object, ...]:
+    """All that `propose` reads."""
+    rules = settings.is_parallel, settings.entropy_bound is None
+    return settings.temperature, settings.top_k, settings.top_p, settings.order, settings.schedule, *rules
+
+
+def propose(logits: Tensor, settings: Settings, mask_id: int, known_ids: int, rngs: Generators = ()) -> Tensor:
     """Logits [rows, V] to the fields of `Candidate` [rows, 4], packed so that one transfer fetches them."""
     allowed = writable(logits, mask_id, known_ids)
     if settings.temperature:
         # The Gumbel race, unlike an inverse CDF, gives the same token when rounding moves the logits a little.
-        noise = torch.empty_like(allowed).exponential_(generator=rng).clamp_(min=1e-30).log_()
-        allowed = _sharpen(allowed, settings).sub_(noise)
+        noise = _drawn(torch.empty_like(allowed), Tensor.exponential_, rngs)
+        noise.masked_fill_(noise == 0, SMALLEST_DRAW)  # on MPS it can be 0, which would win whatever its logit
+        allowed = _sharpen(allowed, settings).sub_(noise.log_())
     tokens = allowed.argmax(-1)
 
     if settings.schedule == "dream" and not settings.is_parallel:
@@ -53,11 +75,18 @@ def propose(logits: Tensor, settings: Settings, mask_id: int, known_ids: int, rn
     if settings.order == "confidence":
         rank = doubt
     elif settings.order == "random":
-        rank = torch.rand(len(doubt), generator=rng, device=doubt.device)
+        rank = _drawn(torch.empty_like(doubt), Tensor.uniform_, rngs)
     else:
         rank = confidence.doubt(settings.order, logits, tokens)
     entropy = torch.zeros_like(doubt) if settings.entropy_bound is None else confidence.entropy_doubt(logits)
     return torch.stack([tokens.float(), doubt, rank, entropy], dim=1)  # float32 holds ids up to 2^24 exactly
+
+
+def _drawn(empty: Tensor, fill: Callable[..., Tensor], rngs: Generators) -> Tensor:
+    """Each sequence's rows come from its own generator, so that its result does not depend on the batch."""
+    for rows, (_, rng) in zip(empty.split([size for size, _ in rngs]), rngs, strict=True):
+        fill(rows, generator=rng)
+    return empty
 
 
 def writable(logits: Tensor, mask_id: int, known_ids: int) -> Tensor:

@@ -24,8 +24,8 @@ class Observed(NamedTuple):
 
 def observe(runner: Runner, sequence: Denoising, query: Query, prediction: Prediction) -> Observed:
     # A pass of its own: reading every position from the step's would change what a cache recomputes.
-    rows = runner.trunk([Pass(query.ids, torch.arange(len(query.ids)))])
-    doubt = torch.cat([confidence.max_doubt(logits) for _, _, logits in runner.head_chunks(rows)])
+    (rows,) = runner.trunk([Pass(query.ids, torch.arange(len(query.ids)))])
+    doubt = torch.cat([confidence.max_doubt(runner.head(part)) for part in rows.split(runner.head_rows)])
     (unguided,) = reveal.candidates_for(runner, [sequence], [Prediction(prediction.cond)], [query.seed])
     if prediction.uncond is None:
         return Observed(_probabilities(doubt.tolist()), 0, [], unguided)

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, groupby, islice, product
+from itertools import chain, groupby
 from typing import Any, TypeVar
 
 import torch
@@ -24,7 +24,7 @@ from acfg.scoring.draws import Draw, estimate, plan_draws
 from acfg.scoring.pairs import Pair
 from acfg.settings import BATCH_TOKENS, SAMPLES, check_batch, check_samples, check_seed
 from acfg.util import seeds
-from acfg.util.batching import pack, upload
+from acfg.util.batching import join, pack, upload
 
 Tag = TypeVar("Tag")
 MOST_CANDIDATES = 64  # pairs whose inputs are held at once to find the equal ones
@@ -155,42 +155,51 @@ class Scorer:
     def _score(self, batch: list[_Input]) -> None:
         started = time.perf_counter()
         predictions = predict(self.runner, [self._query(noisy) for noisy in batch])
-        truths = [  # [masks, readers]
-            upload(
-                torch.tensor([[tally.answer[i] for tally in noisy.readers] for i in noisy.hidden]), self.runner.device
-            )
-            for noisy in batch
-        ]
-        sums: list[list[Any]] = [[0] * len(self.guidances) for _ in batch]  # each becomes [readers]
-        # An input's guidances in a row, since they share passes, and only so many at once that their rows stay few.
-        places = product(range(len(batch)), range(len(self.guidances)))
-        for group in pack(places, lambda _: 1, max(len(batch), len(self.guidances))):
-            for j, part, logits in logit_chunks(self.runner, [predictions[i][g] for i, g in group]):
-                i, g = group[j]
-                sums[i][g] += (logits.gather(-1, truths[i][part]) - logits.logsumexp(-1, keepdim=True)).sum(0)
-        values = torch.cat([value for each in sums for value in each]).tolist()
-        if any(map(math.isnan, values)):
-            raise NanError
+        log_probs = self._log_probs(batch, predictions)
         if self.greedy:
             self._match(batch, predictions)
 
         seconds_a_token = (time.perf_counter() - started) / tokens_run(chain(*predictions))
-        fetched = iter(values)
-        for noisy, each in zip(batch, predictions, strict=True):
-            by_guidance = [list(islice(fetched, len(noisy.readers))) for _ in each]
-            for tally, log_probs in zip(noisy.readers, zip(*by_guidance, strict=True), strict=True):
-                tally.log_probs[noisy.hidden] = list(log_probs)
+        for noisy, each, by_reader in zip(batch, predictions, log_probs, strict=True):
+            for tally, by_guidance in zip(noisy.readers, by_reader, strict=True):
+                tally.log_probs[noisy.hidden] = by_guidance
             noisy.readers[0].costs.append([Cost.of(prediction, seconds_a_token) for prediction in each])
+
+    def _log_probs(self, batch: list[_Input], predictions: list[list[Prediction]]) -> list[list[list[float]]]:
+        """By input, reader and guidance: the true tokens' log-probabilities, summed over the masks."""
+        count = len(self.guidances)
+        places, values = [], []  # of each true token: its input, reader and guidance, and its log-probability
+        # An input's guidances come in a row, since they share passes.
+        for chunk, logits in logit_chunks(self.runner, list(chain(*predictions))):
+            masks = [(*divmod(piece.group, count), mask) for piece in chunk for mask in range(piece.start, piece.stop)]
+            read = []
+            for row, (i, g, mask) in enumerate(masks):
+                for reader, tally in enumerate(batch[i].readers):
+                    places.append((i, reader, g))
+                    read.append((row, tally.answer[batch[i].hidden[mask]]))
+            rows, tokens = upload(torch.tensor(read), logits.device).T
+            values.append(logits[rows, tokens] - logits.logsumexp(-1)[rows])
+
+        sums = [[[0.0] * count for _ in noisy.readers] for noisy in batch]
+        for (i, reader, g), value in zip(places, join(values).cpu().tolist(), strict=True):
+            if math.isnan(value):
+                raise NanError
+            sums[i][reader][g] += value
+        return sums
 
     def _match(self, batch: list[_Input], predictions: list[list[Prediction]]) -> None:
         single = [i for i, noisy in enumerate(batch) if len(noisy.pair.answer) == 1]
-        known_ids = len(self.model.tokenizer)
-        best = torch.empty(len(single) * len(self.guidances), dtype=torch.int64, device=self.runner.device)
-        for j, _, logits in logit_chunks(self.runner, [each for i in single for each in predictions[i]], known_ids):
-            best[j] = writable(logits, self.runner.mask_id, known_ids).argmax()
-        for i, tokens in zip(single, best.view(-1, len(self.guidances)).tolist(), strict=True):
+        if not single:
+            return
+        count, known_ids = len(self.guidances), len(self.model.tokenizer)
+        groups, best = [], []
+        for chunk, logits in logit_chunks(self.runner, [each for i in single for each in predictions[i]], known_ids):
+            groups += [piece.group for piece in chunk]
+            best.append(writable(logits, self.runner.mask_id, known_ids).argmax(-1))
+        written = dict(zip(groups, join(best).cpu().tolist(), strict=True))
+        for j, i in enumerate(single):
             for tally in batch[i].readers:
-                tally.is_greedy = [token == tally.answer[0] for token in tokens]
+                tally.is_greedy = [written[j * count + g] == tally.answer[0] for g in range(count)]
 
 
 def total(parts: Sequence[Likelihood]) -> Likelihood:
