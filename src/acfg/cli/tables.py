@@ -23,9 +23,9 @@ def print_text(text: str) -> None:
 
 
 def print_table(table: Table) -> None:
-    header = _shown(table.header[table.grouped :])
+    header = _shown(table.header[table.grouped : -1 if table.has_remarks else None])
     groups = [(heading, list(map(_shown, rows))) for heading, rows in table.groups()]
-    widths = _column_widths(header, [row for _, rows in groups for row in rows])
+    widths = _column_widths(header, [row[: len(header)] for _, rows in groups for row in rows])
     if table.title:
         print_text(table.title)
     if widths:
@@ -36,9 +36,11 @@ def print_table(table: Table) -> None:
             print_text(f"{heading}:")
         for row in rows:
             if widths:
-                _print_row(row, widths)
+                _print_row(row[: len(header)], widths)
             else:
-                print(_paragraph(header, row))
+                print(_paragraph(header, row[: len(header)]))
+            if table.has_remarks and row[-1]:
+                print_text(f"    {row[-1]}")
     if table.title:
         for note in table.notes:
             print_text(note)

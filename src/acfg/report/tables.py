@@ -31,6 +31,7 @@ class Table:
     notes: list[str] = field(default_factory=list)
     grouped: int = 0  # this many first columns may stand once, as a heading over the rows that share them
     numeric_from: int | None = None  # the first of the columns that are aligned to the right
+    has_remarks: bool = False  # whether the last column is prose, which a terminal prints under its row
 
     def groups(self) -> Iterator[tuple[str, list[list[str]]]]:
         for shared, rows in groupby(self.rows, lambda row: row[: self.grouped]):

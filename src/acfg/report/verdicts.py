@@ -84,7 +84,8 @@ def study_tables(study: Study) -> list[Table]:
     tables = []
     if rows or study.skipped:
         header = ["task", "metric", "items", "guidance", "against", "scores", "difference", "won/lost", "p (Holm)"]
-        tables.append(Table("Does guidance help?", [*header, "cost", "verdict"], rows, _notes(study), grouped=3))
+        header += ["cost", "verdict", "remark"]
+        tables.append(Table("Does guidance help?", header, rows, _notes(study), grouped=3, has_remarks=True))
     if study.tuned:
         tables.append(_tuning(study))
     return tables
@@ -127,18 +128,19 @@ def _comparison(c: Comparison) -> list[str]:
         f"{len(c.flipped(won=True))}/{len(c.flipped(won=False))}",
         f"{c.p:.2g}",
         "" if c.cost is None else f"{c.cost:.2f}x",
-        _verdict(c),
+        c.verdict,
+        _remark(c),
     ]
 
 
-def _verdict(c: Comparison) -> str:
+def _remark(c: Comparison) -> str:
     if not (c.result.spread or c.result.difference):
-        return f"{c.verdict}: no item changed"
+        return "no item changed"
     if c.result.is_negligible:
-        return f"{c.verdict}: within {'1 point' if c.metric.startswith(RATES) else '0.01'}"
+        return f"within {'1 point' if c.metric.startswith(RATES) else '0.01'}"
     if c.is_beyond_benchmark:
-        return f"this benchmark cannot tell: needs about {c.items_needed:,} items, has {c.ours.total:,}"
-    return f"{c.verdict}: about {c.items_needed:,} items needed" if c.items_needed else c.verdict
+        return f"this benchmark cannot tell: about {c.items_needed:,} items needed, and it has {c.ours.total:,}"
+    return f"about {c.items_needed:,} items needed" if c.items_needed else ""
 
 
 def _tuning(study: Study) -> Table:
