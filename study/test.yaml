@@ -1,6 +1,6 @@
 # Step 2: each guidance's winner, and the best idea's, on the held-out items. The tuning is reused from step 1.
 #
-# Written down before any held-out item ran:
+# Written down before the held-out items ran (one of LAMBADA's had run, in a trial of the config):
 # - The idea is the one with the highest mean tuned score over the four tasks' tuning items: ShortPlausible.
 # - The comparisons are those that `acfg report` makes by default, on each task's one metric: every guidance against
 #   none; adaptive against static and random; short and the idea against adaptive. That is 36, corrected together.

@@ -85,7 +85,7 @@ def _table(title: str, benchmarks: list[_Benchmark], study: Study) -> Table:
     costs = [_mean([each.cost(arm, base) for each in firsts]) for arm in arms]
     header.append("Cost")
     columns.append(["" if cost is None else f"{cost:.2f}×" for cost in costs])  # noqa: RUF001
-    return Table(title, header, [list(row) for row in zip(*columns, strict=True)], notes, numeric_from=1)
+    return Table(title, header, [list(row) for row in zip(*columns, strict=True)], [" ".join(notes)], numeric_from=1)
 
 
 def _arms(benchmarks: list[_Benchmark]) -> list[Arm]:

@@ -41,8 +41,8 @@ class Panel(NamedTuple):
 
 
 def figure(panels: Sequence[Panel], format: str) -> bytes:
-    across = min(len(panels), MOST_ACROSS)
-    down = math.ceil(len(panels) / across)
+    down = math.ceil(len(panels) / MOST_ACROSS)
+    across = math.ceil(len(panels) / down)
     size = PANEL_WIDTH * across, max(panel.height for panel in panels) * down
     with rc_context(STYLE), catch_warnings(action="ignore"):  # of glyphs that the browser's fonts will supply
         drawing, output = Figure(figsize=size, layout="constrained"), io.BytesIO()
