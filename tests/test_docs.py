@@ -67,8 +67,9 @@ def test_commands_run(page, cli):
             typer.main.get_command(app).commands[name].make_context(name, arguments)
         else:
             is_self_contained = "examples/boxes.csv" in arguments
-            if "--tasks" in arguments and not is_self_contained:
-                del arguments[arguments.index("--tasks") : arguments.index("--tasks") + 2]
+            for flag in ("--tasks", "--metric"):  # a small task takes their place
+                if flag in arguments and not is_self_contained:
+                    del arguments[arguments.index(flag) : arguments.index(flag) + 2]
             small = [] if is_self_contained else SMALL.get(name, [])
             if any(argument.startswith("study/") for argument in arguments):
                 continue  # tests/test_study.py runs these

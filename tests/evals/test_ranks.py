@@ -28,6 +28,11 @@ def command(tiny_folder, tmp_path):
     return ["eval", "--model", tiny_folder, "--device", "cpu", *tasks, *sampler]
 
 
+def with_task(command, task):
+    at = command.index("--tasks") + 1
+    return [*command[:at], task, *command[at + 1 :]]
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -59,11 +64,12 @@ def finish(nodes, each, arguments):
 
 
 def assert_same_items(ours, theirs):
+    untimed = {"seconds": 0, "together": False}  # an interruption may part an item's guidances
     assert len(ours) == len(theirs) > 0
     for a, b in zip(ours, theirs, strict=True):
         assert a | {"outputs": None} == b | {"outputs": None}
         for x, y in zip(a["outputs"], b["outputs"], strict=True):
-            assert x | {"seconds": 0} == pytest.approx(y | {"seconds": 0}, abs=1e-4)
+            assert x | untimed == pytest.approx(y | untimed, abs=1e-4)
 
 
 def records(folder):
@@ -81,7 +87,7 @@ def test_ranks_give_the_results_of_one_process(cli, command, tmp_path, nodes, ea
 
 
 def test_a_killed_rank_ends_the_job_and_another_count_resumes_it(cli, command, tmp_path):
-    command = [*command, "--tasks", "countdown_generated:3", "--limit", 30, "--length", 12, "--batch-size", 3]
+    command = [*with_task(command, "countdown_generated:3"), "--limit", 30, "--length", 12, "--batch-size", 3]
     run = tmp_path / "run"
     with ExitStack() as stack:  # on two nodes, since torchrun itself would end a dead rank's neighbours
         first, second = launch(stack, 2, 1, [*command, "--out", run])
@@ -123,9 +129,9 @@ def test_a_dry_run_counts_what_the_run_takes_without_the_weights(
     output = cli(*command, *flags, "--dry-run", "--model", copy)[1]
     monkeypatch.setattr("acfg.load", lambda *args, **options: tiny)
     passes = counting(tiny, monkeypatch)
-    cli(*command, *flags, "--tasks", tmp_path / "quiz.jsonl", "--out", tmp_path / "run")
+    cli(*with_task(command, tmp_path / "quiz.jsonl"), *flags, "--out", tmp_path / "run")
     assert re.search(rf"quiz +7 +{len(passes):,} +{sum(passes):,}", output)
-    cli(*command, *flags, "--tasks", "countdown_generated:3", "--out", tmp_path / "run")
+    cli(*with_task(command, "countdown_generated:3"), *flags, "--out", tmp_path / "run")
     assert all(item["outputs"][0]["finish_reason"] == "length" for item in items_of(tmp_path / "run")[:3])
     bound = int(re.search(r"countdown_generated +7 +up to ([\d,]+)", output)[1].replace(",", ""))
     assert 0.9 * bound <= sum(item["passes"] for item in items_of(tmp_path / "run")) <= bound

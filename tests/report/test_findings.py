@@ -78,6 +78,8 @@ def test_the_terminal_starts_with_the_answer_and_fits_100_columns(cli, study, tm
         assert (tmp_path / f"report-{plot}.pdf").read_bytes().startswith(b"%PDF")
         assert "gains_50%" in "".join(ElementTree.parse(tmp_path / f"report-{plot}.svg").getroot().itertext())
     before = (tmp_path / "report-differences.svg").read_bytes()
+    for path in tmp_path.glob("*.pdf"):
+        path.unlink()
     assert cli("report", study.path, "--out", tmp_path, "--baseline", "static")[1].startswith("Against static")
     assert (tmp_path / "report-differences.svg").read_bytes() != before
 
