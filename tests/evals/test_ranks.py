@@ -79,11 +79,14 @@ def records(folder):
 
 @pytest.mark.parametrize(("nodes", "each"), [(1, 2), (2, 1)])
 def test_ranks_give_the_results_of_one_process(cli, command, tmp_path, nodes, each):
+    if nodes == 2:  # the ranks must then agree on the winners between two rounds of answers
+        command = [*command, "--scale", "1,8", "--tune-first"]
     assert cli(*command, "--out", tmp_path / "one")[0] == 0
     output = finish(nodes, each, [*command, "--out", tmp_path / "two"])
     assert output.count("scores with 95% intervals") == 1
     assert_same_items(items_of(tmp_path / "two"), items_of(tmp_path / "one"))
-    assert sum(counts := records(tmp_path / "two")) == sum(records(tmp_path / "one")) and min(counts) > 15
+    counts, rounds = records(tmp_path / "two"), records(tmp_path / "one")
+    assert sum(counts) == sum(rounds) and len(counts) == 2 * len(rounds) and min(counts) > min(rounds) / 4
 
 
 def test_a_killed_rank_ends_the_job_and_another_count_resumes_it(cli, command, tmp_path):
