@@ -59,7 +59,8 @@ def _column_widths(header: list[str], rows: list[list[str]]) -> list[int] | None
         whole = [part for line in lines for part in ([line] if is_figure(line) else line.split())]
         widths.append(max(map(cell_len, [*lines, *name.split("\n")])))
         least.append(max(map(cell_len, ["", *whole, *name.split()])))
-    while sum(widths) + len(GAP) * (len(widths) - 1) > _width():
+    room = _width() - len(GAP) * (len(widths) - 1)
+    while sum(widths) > room:
         spare = [i for i, width in enumerate(widths) if width > least[i]]
         if not spare:
             return None

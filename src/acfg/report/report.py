@@ -53,7 +53,7 @@ class Report:
         self.cells = read_cells(self.runs)
         names = list(dict.fromkeys(cell.guidance["guidance"] for cell in self.cells))
         if fixed := [cell for cell in self.cells if guidance_label(cell.guidance) == baseline]:
-            if all(cell.tuning == set(cell.offsets) for cell in fixed):
+            if all(cell.has_tuning_items_alone for cell in fixed):
                 raise ValueError(f"the baseline {baseline} ran on the tuning items alone: name a setting that won")
             baseline = fixed[0].guidance["guidance"]  # at this one setting, so its others are left out
             self.cells = [cell for cell in self.cells if cell in fixed or cell.guidance["guidance"] != baseline]

@@ -51,6 +51,10 @@ class Cell:
         return None if self.cost.get(cost) is None else self.cost[cost] / len(self.offsets) / seeds
 
     @property
+    def has_tuning_items_alone(self) -> bool:
+        return self.tuning == set(self.offsets)
+
+    @property
     def name(self) -> str:
         """Of its guidance, whatever the setting."""
         return f"{self.guidance['guidance']} ({self.variant})" if self.variant else self.guidance["guidance"]

@@ -112,7 +112,7 @@ class Study:
         """`tune` is the share of the items that choose among a grid's settings. They are then left out."""
         self.tune, self.baseline, self.tune_random = tune, baseline, tune_random
         self.reference = baseline or "none"
-        self.has_tuning_items_alone = bool(cells) and all(cell.tuning == set(cell.offsets) for cell in cells)
+        self.has_tuning_items_alone = bool(cells) and all(cell.has_tuning_items_alone for cell in cells)
         self.finals: list[Final] = []
         self.tuned: list[Tuned] = []
         self.comparisons: list[Comparison] = []
