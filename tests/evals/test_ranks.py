@@ -63,8 +63,10 @@ def finish(nodes, each, arguments):
     return "".join(output for output, _ in outputs)
 
 
-def assert_same_items(ours, theirs):
-    untimed = {"seconds": 0, "together": False}  # an interruption may part an item's guidances
+def assert_same_items(ours, theirs, interrupted=False):
+    untimed = {"seconds": 0}
+    if interrupted:  # that may part an item's guidances
+        untimed["together"] = False
     assert len(ours) == len(theirs) > 0
     for a, b in zip(ours, theirs, strict=True):
         assert a | {"outputs": None} == b | {"outputs": None}
@@ -86,7 +88,8 @@ def test_ranks_give_the_results_of_one_process(cli, command, tmp_path, nodes, ea
     assert output.count("scores with 95% intervals") == 1
     assert_same_items(items_of(tmp_path / "two"), items_of(tmp_path / "one"))
     counts, rounds = records(tmp_path / "two"), records(tmp_path / "one")
-    assert sum(counts) == sum(rounds) and len(counts) == 2 * len(rounds) and min(counts) > min(rounds) / 4
+    assert sum(counts) == sum(rounds) and len(counts) == 2 * len(rounds)
+    assert min(counts) > (15 if nodes == 1 else min(rounds) / 4)
 
 
 def test_a_killed_rank_ends_the_job_and_another_count_resumes_it(cli, command, tmp_path):
@@ -100,7 +103,7 @@ def test_a_killed_rank_ends_the_job_and_another_count_resumes_it(cli, command, t
         assert "lost another rank" in first.communicate(timeout=60)[1] and first.returncode
     assert 6 <= sum(records(run)) < 90
     assert cli(*command, "--out", run)[0] == cli(*command, "--out", tmp_path / "whole")[0] == 0
-    assert_same_items(items_of(run), items_of(tmp_path / "whole"))
+    assert_same_items(items_of(run), items_of(tmp_path / "whole"), interrupted=True)
     assert sum(records(run)) == len(RunFolder(run).answers()) == 90
 
 
@@ -155,7 +158,7 @@ def test_a_full_disk_leaves_what_was_stored(cli, command, tmp_path):
     )
     assert 0 < len(RunFolder(run).answers()) < 63
     assert cli(*command, "--out", run)[0] == 0 and sum(records(run)) == 63
-    assert_same_items(items_of(run), items_of(tmp_path / "whole"))
+    assert_same_items(items_of(run), items_of(tmp_path / "whole"), interrupted=True)
 
 
 def test_an_unwritable_folder_is_refused_before_the_model_loads(cli, command, tmp_path):
