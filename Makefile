@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 PROMPT ?= The history of the city begins
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check
 
 demo: .venv/core-installed
 	@$(BIN)/acfg generate "$(PROMPT)" $(ARGS)
@@ -17,6 +17,10 @@ lint: .venv/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
+
+# Installs nothing, so that it works offline and with the torch that fits the GPU's driver.
+gpu-check:
+	PYTHONPATH=src $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 .venv/core-installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -7,7 +7,6 @@ from threading import Event, Thread
 from typing import Any
 from unittest.mock import patch
 
-import psutil
 import torch
 
 import acfg
@@ -30,6 +29,8 @@ def interleaved(runs: dict[str, Callable[[], Any]], rounds: int) -> dict[str, li
 def matmul_peak(model: acfg.Model) -> float:
     """Operations a second in a large square product, on the model's device and in its type."""
     size = 2048 if model.device.type == "cpu" else 8192
+    if model.device.type == "cpu" and model.dtype != torch.float32:
+        size = 256  # it may be emulated
     a = torch.randn(size, size, device=model.device, dtype=model.dtype)
     return 2 * size**3 / min(interleaved({"product": lambda: a @ a}, rounds=9)["product"])
 
@@ -71,6 +72,8 @@ def peak_memory(run: Callable[[], Any], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         run()
         return torch.cuda.max_memory_allocated(device) - before
+
+    import psutil  # a GPU's benchmark runs on the core's dependencies alone
 
     trim_heap()  # or memory freed earlier would be reused unseen
     process = psutil.Process()

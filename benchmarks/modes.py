@@ -14,11 +14,20 @@ MAIN: dict[str, Mode] = {
     "no guidance": (None, {}),
     "no guidance, dual": (None, {"cache": "dual"}),
 }
-BETWEEN: dict[str, Mode] = {
+NAMED: dict[str, Mode] = {name: (ADAPTIVE, {"speed": name}) for name in ("careful", "fast")}
+NEAR: dict[str, Mode] = {
     "near": (ADAPTIVE, {"cache": "near"}),
-    "prefix": (ADAPTIVE, {"cache": "prefix"}),
-    "dual, refresh 4": (ADAPTIVE, {"cache": "dual", "refresh": 4}),
-    "dual, refresh_first 4": (ADAPTIVE, {"cache": "dual", "refresh_first": 4}),
+    "near, weak_lag": (ADAPTIVE, {"cache": "near", "weak_lag": True}),
+    "near, weak_every 2": (ADAPTIVE, {"cache": "near", "weak_every": 2}),
 }
-LEVELS = {"threshold": (0.9, 0.7, 0.5), "factor": (0.5, 1), "entropy_bound": (0.1, 1)}
-RULES = {f"{name} {level}": {name: level} for name, levels in LEVELS.items() for level in levels}
+# Random weights are never sure, so these gain only on real ones.
+PARALLEL: dict[str, Mode] = {
+    "fastest": (ADAPTIVE, {"speed": "fastest"}),
+    "fast, factor 1": (ADAPTIVE, {"speed": "fast", "factor": 1}),
+    "fast, entropy_bound 1": (ADAPTIVE, {"speed": "fast", "entropy_bound": 1}),
+}
+ALL = MAIN | NAMED | NEAR | PARALLEL
+
+
+def only(*names: str) -> dict[str, Mode]:
+    return {name: ALL[name] for name in names}

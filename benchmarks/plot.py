@@ -5,22 +5,27 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-LABELLED_LEFT = {"prefix", "dual, refresh 4"}  # each has a close neighbour on its right
+from benchmarks.modes import NAMED
+
+LABELLED_LEFT = {"near", "near, weak_lag"}  # each has a close neighbour on its right
+TICKS = [1, 2, 3, 5, 10, 20]
 
 if __name__ == "__main__":
-    speeds = json.loads(Path("runs/speed-modernbert.json").read_text())
-    errors = json.loads(Path("runs/fidelity.json").read_text()) | {"exact": {"kl": 0, "kl_stderr": 0}}
+    speeds = json.loads(Path("runs/speed-few-shot.json").read_text())
+    errors = json.loads(Path("runs/fidelity-test.json").read_text())
+    errors |= {"exact": {"share": 0, "share_stderr": 0}, "no guidance": {"share": 1, "share_stderr": 0}}
     figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
-    axes.axhline(errors["no guidance"]["kl"], color="grey", linestyle="--", linewidth=1, label="as far as no guidance")
+    axes.axhline(1, color="grey", linestyle="--", linewidth=1)
     for name in (name for name in speeds if name in errors):
-        point, colour = (speeds[name], errors[name]["kl"]), "grey" if name.startswith("no guidance") else "tab:blue"
-        axes.errorbar(*point, yerr=1.96 * errors[name]["kl_stderr"], fmt="o", color=colour, capsize=2)
-        side, offset = ("right", (-6, 4)) if name in LABELLED_LEFT else ("left", (6, 4))
+        colour = "tab:red" if name in NAMED else "grey" if name.startswith("no guidance") else "tab:blue"
+        point = speeds[name], errors[name]["share"]
+        axes.errorbar(*point, yerr=errors[name]["share_stderr"], fmt="o", color=colour, capsize=2)
+        side, offset = ("right", (-6, 2)) if name in LABELLED_LEFT else ("left", (6, 2))
         axes.annotate(name, point, xytext=offset, textcoords="offset points", fontsize=9, ha=side)
-    axes.set(xscale="log", xlabel="speed against plain A-CFG", ylabel="KL from exact A-CFG (95% interval)")
-    axes.set_xticks([1, 1.5, 2, 3, 4, 6, 8, 12], ["1x", "1.5x", "2x", "3x", "4x", "6x", "8x", "12x"])
-    axes.set(xlim=(1, 1.6 * max(speeds.values())), title="ModernBERT-base on a CPU: lower and further right is better")
+    axes.set(xscale="log", xlabel="speed against exact A-CFG, on workload P")
+    axes.set_ylabel("KL as a share of no guidance's (± standard error)")
+    axes.set_xticks(TICKS, [f"{tick}x" for tick in TICKS])
+    axes.set(xlim=(0.9, 2.2 * max(speeds.values())), title="Lower and further right is better")
     axes.minorticks_off()
-    axes.legend(loc="upper left", frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig("docs/speed-fidelity.png", dpi=130)

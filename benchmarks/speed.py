@@ -1,43 +1,46 @@
-"""Each mode's speed against reference/plain.py's A-CFG, a step's memory, and how time grows with the work."""
+"""Each mode's speed against exact A-CFG and reference/plain.py, a step's memory, and how time grows."""
 
 import argparse
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import torch
 
 import acfg
 from benchmarks import workloads
 from benchmarks.meters import Arithmetic, interleaved, matmul_peak, peak_memory, ratio
-from benchmarks.modes import ADAPTIVE, BETWEEN, MAIN, Mode
+from benchmarks.modes import ADAPTIVE, MAIN, NAMED, NEAR, Mode, only
 from benchmarks.workloads import FULL_SIZE, Workload, random_prompts
 from reference import plain
 
-CPU_PARTS = ["small", "small-batch", "modernbert", "memory", "growth", "short"]
+CPU_PARTS = ["few-shot", "small", "small-batch", "modernbert", "memory", "growth", "short"]
 GPU_PARTS = [f"{name}{suffix}" for name in FULL_SIZE for suffix in ("", "-batch")]
 BATCH = 8
 MIB = 2**20
 
 
-def compare(work: Workload, modes: dict[str, Mode], rounds: int) -> dict[str, float]:
-    """Print the table, and return each mode's speed-up. Times are per prompt: plain.py takes one at a time."""
+def compare(work: Workload, modes: dict[str, Mode], rounds: int, warm_ups: int = 0) -> dict[str, float]:
+    """Print the table, and return each mode's speed against the exact one. plain.py takes one prompt at a time."""
     model, (prompt, suffix) = work.model, work.plain_input()
     guided = plain.adaptive(work.plain, model.mask_id, ADAPTIVE.scale, ADAPTIVE.rho)
-    shape = {"length": work.length, "steps": work.length, "block": work.block}
+    few = work.uncached_steps or work.length
+    steps = {"plain.py": few} | {name: work.length if options else few for name, (_, options) in modes.items()}
+    shape = {"length": work.length, "block": work.block}
     arithmetic, outputs, operations = Arithmetic(model), {}, {}
 
-    def stream(name: str) -> Any:
-        return acfg.stream(model, work.prompts, modes[name][0], stop_at_eos=False, **shape, **modes[name][1])
+    def stream(name: str) -> Iterator[acfg.Step]:
+        guidance, options = modes[name]
+        return acfg.stream(model, work.prompts, guidance, stop_at_eos=False, steps=steps[name], **shape, **options)
 
-    def run_plain(**changes: int) -> None:
+    def run_plain(steps: int = few) -> None:
         known = len(model.tokenizer)
         outputs["plain"] = plain.generate(
-            guided, prompt, model.mask_id, known_ids=known, suffix=suffix, **shape | changes
+            guided, prompt, model.mask_id, steps=steps, known_ids=known, suffix=suffix, **shape
         )
 
     def run(name: str) -> None:
@@ -50,25 +53,29 @@ def compare(work: Workload, modes: dict[str, Mode], rounds: int) -> dict[str, fl
         list(islice(stream(name), 2 * len(work.prompts)))
 
     # These short runs also warm everything up. Compilation needs whole ones.
-    memory = {"plain.py": peak_memory(partial(run_plain, steps=work.length // work.block), model.device)}
+    memory = {"plain.py": peak_memory(partial(run_plain, work.length // work.block), model.device)}
     memory |= {name: peak_memory(partial(first_steps, name), model.device) for name in modes}
     runs: dict[str, Callable[[], None]] = {name: partial(run, name) for name in modes}
-    interleaved(runs, rounds=2 if model._runner.compiled else 0)
-    seconds, peak = interleaved({"plain.py": run_plain} | runs, rounds), matmul_peak(model)
+    interleaved(runs, warm_ups)
+    timed, peak = interleaved({"plain.py": run_plain} | runs, rounds), matmul_peak(model)
 
     same = outputs["exact"][0] == outputs["plain"].tolist()
     print(
         f"{len(work.prompts)} x {len(prompt)} prompt tokens, {shape}, {rounds} rounds; peak {peak / 1e9:,.0f} GFLOP/s"
     )
+    print(f"Uncached modes are timed on {few} steps, and scaled to {work.length}.")
     print(f"The exact mode's tokens {'equal' if same else 'DIFFER FROM'} plain.py's.\n")
-    print("| Mode | Seconds a prompt | Speed | Of the matmul peak | Memory above the weights |\n|---|---|---|---|---|")
-    baseline, speeds = seconds.pop("plain.py"), {}
-    print(f"| plain.py | {median(baseline):.2f} | 1x | | {memory['plain.py'] / MIB:.0f} MiB |")
-    for name, times in seconds.items():
-        each, share = [t / len(work.prompts) for t in times], operations[name] / median(times) / peak
-        print(f"| {name} | {median(each):.2f} | {ratio(baseline, each)} | {share:.0%} | {memory[name] / MIB:.0f} MiB |")
-        speeds[name] = median(baseline) / median(each)
-    return speeds
+    print("| Mode | Seconds a prompt | Against exact | Against plain.py | Of the matmul peak | Memory above weights |")
+    print("|---|---|---|---|---|---|")
+    seconds = {}
+    for name, times in timed.items():
+        prompts = len(work.prompts) if name in modes else 1
+        seconds[name] = [time * work.length / steps[name] / prompts for time in times]
+    for name, own in seconds.items():
+        speeds = f"{ratio(seconds['exact'], own)} | {ratio(seconds['plain.py'], own)}"
+        share = f"{operations[name] / median(timed[name]) / peak:.0%}" if name in modes else ""
+        print(f"| {name} | {median(own):.2f} | {speeds} | {share} | {memory[name] / MIB:.0f} MiB |", flush=True)
+    return {name: median(seconds["exact"]) / median(seconds[name]) for name in modes}
 
 
 def step_memory() -> None:
@@ -110,15 +117,22 @@ def short_cost(rounds: int) -> None:
     print(f"On S, `short` takes {ratio(seconds['short'], seconds['none'])} the time of no guidance.")
 
 
-def measure(part: str, rounds: int, compile: bool) -> dict[str, float] | None:
+def measure(part: str, rounds: int, compile: bool, data_dir: str | None) -> dict[str, float] | None:
     name, batch = part.removesuffix("-batch"), BATCH if part.endswith("-batch") else 1
+    timed = partial(compare, rounds=rounds, warm_ups=2 if compile else 0)
+    on_a_gpu = only("exact", *NAMED, "no guidance, dual")
     if name in FULL_SIZE:
-        return compare(workloads.full_size(FULL_SIZE[name], batch, compile=compile), MAIN, rounds)
+        return timed(workloads.full_size(FULL_SIZE[name], batch, compile=compile), on_a_gpu)
+    if name == "toy":
+        work = workloads.full_size(workloads.TOY, batch, "cpu", compile)
+        prompts = random_prompts(work.model, batch, 9)
+        return timed(replace(work, prompts=prompts, length=4, block=2, uncached_steps=2), on_a_gpu)
+    if name == "few-shot":
+        return timed(workloads.few_shot(batch, compile=compile), MAIN | NAMED | NEAR)
     if name == "small":
-        return compare(workloads.small(batch, compile=compile), MAIN, rounds)
+        return timed(workloads.small(batch, compile=compile), MAIN)
     if name == "modernbert":
-        parallel = {"weak, threshold 0.9": (ADAPTIVE, {"cache": "weak", "threshold": 0.9})}
-        return compare(workloads.modernbert(batch, compile=compile), MAIN | BETWEEN | parallel, rounds)
+        return timed(workloads.modernbert(data_dir, compile=compile), only("exact", "fast", "fastest"))
     if name == "short":
         return short_cost(rounds)
     return step_memory() if name == "memory" else growth(rounds)
@@ -126,9 +140,10 @@ def measure(part: str, rounds: int, compile: bool) -> dict[str, float] | None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*CPU_PARTS, "modernbert-batch", *GPU_PARTS])
+    parser.add_argument("--only", nargs="+", choices=[*CPU_PARTS, "few-shot-batch", *GPU_PARTS, "toy", "toy-batch"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--data-dir", help="holds gsm8k/, for the modernbert part")
     parser.add_argument("--out", type=Path, default=Path("runs"), help="where speed-PART.json files go")
     arguments = parser.parse_args()
     if not torch.cuda.is_available() and set(arguments.only or ()) & set(GPU_PARTS):
@@ -137,6 +152,6 @@ if __name__ == "__main__":
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
     for part in arguments.only or (GPU_PARTS if torch.cuda.is_available() else CPU_PARTS):
         print(f"\n## {part}{f' on {torch.cuda.get_device_name()}' if part in GPU_PARTS else ''}\n", flush=True)
-        if speeds := measure(part, arguments.rounds, arguments.compile):
+        if speeds := measure(part, arguments.rounds, arguments.compile, arguments.data_dir):
             arguments.out.mkdir(parents=True, exist_ok=True)
             (arguments.out / f"speed-{part}.json").write_text(json.dumps(speeds, indent=2))

@@ -1,7 +1,7 @@
 """The models and prompts that speed is measured on."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -24,11 +24,9 @@ FULL_SIZE = {
         152064, 3584, 28, 4, 128, 18944, (Reach(1e6),) * 28, 1e-6, 131072, qkv_bias=True, shift=True
     ),
 }
-QUESTION = (
-    "Question: A ferry crosses the lake six times a day and carries 45 cars on each trip. On Sundays it makes only "
-    "half as many trips, but every one of them carries 5 more cars than usual. How many cars does the ferry carry in "
-    "one whole week?\nAnswer:"
-)
+TOY = Architecture(300, 16, 2, 1, 8, 16, (Reach(1e4),) * 2, 1e-5, 4096)  # for trying the GPU's benchmark on a CPU
+PARTS = {"tuning": slice(0, 4), "test": slice(4, 20)}
+PROMPT_TOKENS = range(736, 801)
 
 
 @dataclass
@@ -38,6 +36,7 @@ class Workload:
     prompts: list[Any]
     length: int
     block: int
+    uncached_steps: int | None = None  # all steps of an uncached mode cost the same, so a few may stand for all
 
     def plain_input(self) -> tuple[Tensor, Tensor]:
         """The first prompt and what follows its answer, as ids."""
@@ -52,6 +51,16 @@ def random_prompts(model: acfg.Model, count: int, length: int) -> list[list[int]
     return torch.randint(ordinary, (count, length), generator=torch.Generator().manual_seed(0)).tolist()
 
 
+def few_shot_prompts(model: acfg.Model, data_dir: str | None, part: str) -> list[str]:
+    """Four-shot GSM8K prompts of about 768 tokens. Each has shots of its own."""
+    from acfg.evals.tasks.building import build_tasks
+    from acfg.evals.tasks.options import Options
+
+    (task,) = build_tasks(Options(["gsm8k"], data_dir, limit=200, shots=4))
+    prompts = [item.requests[0].prompt for item in task.items]
+    return [prompt for prompt in prompts if len(model.tokenizer.encode(prompt)) in PROMPT_TOKENS][PARTS[part]]
+
+
 def small(batch: int = 1, vocabulary: int = 4096, **load: Any) -> Workload:
     """Workload S: LLaDA's layout and proportions at width 512, with random weights."""
     sizes = {"layers": 8, "width": 512, "inner": 1536, "heads": 4, "vocabulary": vocabulary}
@@ -61,14 +70,20 @@ def small(batch: int = 1, vocabulary: int = 4096, **load: Any) -> Workload:
     return Workload(model, plain, random_prompts(model, batch, 256), length=32, block=32)
 
 
-def modernbert(batch: int = 1, **load: Any) -> Workload:
-    """Real weights, in the shape of the fidelity benchmark. The plain network is transformers' own."""
+def few_shot(batch: int = 1, **load: Any) -> Workload:
+    """Workload P: the same model, shaped like few-shot evaluation."""
+    work = small(**load)
+    return replace(work, prompts=random_prompts(work.model, batch, 768), length=64, uncached_steps=8)
+
+
+def modernbert(data_dir: str | None, **load: Any) -> Workload:
+    """Real weights, on the fidelity benchmark's first test prompts. The plain network is transformers' own."""
     from transformers import AutoModelForMaskedLM
 
     theirs = AutoModelForMaskedLM.from_pretrained(MODEL, dtype=torch.float32).eval()
     model = acfg.load(MODEL, device="cpu", **load)
-    questions = [QUESTION.replace("45", str(45 + i)) for i in range(batch)]  # equal ones would share their passes
-    return Workload(model, lambda ids: theirs(ids[None]).logits[0], questions, length=32, block=16)
+    prompts = few_shot_prompts(model, data_dir, "test")[:4]
+    return Workload(model, lambda ids: theirs(ids[None]).logits[0], prompts, 32, 32, uncached_steps=2)
 
 
 def full_size(arch: Architecture, batch: int = 1, device: str = "cuda", compile: bool = False) -> Workload:
@@ -84,4 +99,4 @@ def full_size(arch: Architecture, batch: int = 1, device: str = "cuda", compile:
     ours, eager = (
         acfg.Model("random", Native(network, tokenizer.mask_id, c), tokenizer, **about) for c in (compile, False)
     )
-    return Workload(ours, eager.logits, random_prompts(ours, batch, 768), length=64, block=32)
+    return Workload(ours, eager.logits, random_prompts(ours, batch, 768), length=64, block=32, uncached_steps=8)

@@ -21,7 +21,7 @@ if "OMP_NUM_THREADS" not in os.environ:
     torch.set_num_threads(min(torch.get_num_threads(), 4))  # tiny matrices only lose by more
 
 # Workers take whole files, in order. With the slow ones first, none is left to finish one alone.
-SLOW_FILES = {"test_gpu_path.py", "test_harness.py", "test_ranks.py", "test_server.py", "test_docs.py"}
+SLOW_FILES = {"test_benchmarks.py", "test_harness.py", "test_ranks.py", "test_server.py", "test_docs.py"}
 
 
 def pytest_collection_modifyitems(config, items):

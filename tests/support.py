@@ -13,6 +13,7 @@ import torch
 import acfg
 from acfg.models.foreign import Foreign
 from reference import plain
+from tests.networks import random_ids as random_ids
 
 FAMILIES = ["llada", "dream", "llada-moe", "illada", "a2d-qwen3"]
 GUIDANCES = [None, acfg.Static(1.5), acfg.Adaptive(1.5, 0.5)]
@@ -33,10 +34,6 @@ def upstream(family):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def random_ids(length, seed=0):
-    return torch.randint(20, 250, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
 def oracle(network, mask_id, guidance, prompt_length, suffix_length=0):

@@ -1,13 +1,11 @@
 """The benchmarks' own logic, at toy sizes. Nothing here asserts a time."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import acfg
-from benchmarks import fidelity, speed, workloads
+from benchmarks import fidelity, gpu_check, workloads
 from benchmarks.meters import Arithmetic, peak_memory
 from benchmarks.modes import ADAPTIVE, MAIN
 from tests.support import asset, random_ids
@@ -22,13 +20,23 @@ def test_full_sizes_are_the_real_ones(name, real):
     assert workloads.FULL_SIZE[name] == find_family(config).describe(config)
 
 
-def test_the_gpu_benchmark_runs_shrunk_on_a_cpu(capsys, monkeypatch):
-    monkeypatch.setattr(speed, "matmul_peak", lambda model: 1e11)
-    arch = workloads.FULL_SIZE["dream-7b"]
-    arch = replace(arch, vocabulary=300, width=16, heads=2, kv_heads=1, head_size=8, inner=16, layers=arch.layers[:2])
-    work = replace(workloads.full_size(arch, device="cpu"), prompts=[random_ids(9)] * 2, length=4, block=2)
-    assert set(speed.compare(work, MAIN, rounds=1)) == set(MAIN)
-    assert capsys.readouterr().out.count("MiB") == len(MAIN) + 1
+def test_the_gpu_check_runs_in_its_cpu_form(tmp_path, monkeypatch):
+    # Inductor is slow to try out each vector instruction set. Scalar code needs no such trial.
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")
+    passed = gpu_check.check("cpu", tmp_path / "report")
+    report = (tmp_path / "report").read_text()
+    assert passed, report
+    assert "OK (skipped=2)" in report and report.count("| fast |") == 4
+    assert sum(seconds for _, seconds in gpu_check.stages("cuda").values()) < 600
+
+
+def test_the_gpu_check_outlives_a_stage_that_fails_or_hangs(tmp_path, monkeypatch):
+    stages = {"Hangs": (["timeit", "while True: pass"], 0.3), "Fails": (["no_such"], 60), "Works": (["this"], 60)}
+    monkeypatch.setattr(gpu_check, "stages", lambda device: stages)
+    assert not gpu_check.check("cpu", tmp_path / "report")
+    report = (tmp_path / "report").read_text()
+    for line in ("Hangs: FAILED: out of time", "No module named no_such", "Fails: FAILED with", "Works: passed"):
+        assert line in report
 
 
 def test_arithmetic_agrees_with_torchs_counter(tiny_folder, monkeypatch):
@@ -44,9 +52,10 @@ def test_peak_memory_sees_a_passing_allocation():
     assert 200e6 < peak_memory(lambda: torch.ones(2**26).cumsum_(0), torch.device("cpu")) < 600e6
 
 
-def test_fidelity_is_perfect_only_where_a_mode_is_exact(tiny):
-    modes = {"exact": MAIN["exact"], "dual": MAIN["dual"], "refreshed": (ADAPTIVE, {"cache": "dual", "refresh": 1})}
-    summary = fidelity.summarize([fidelity.follow(tiny, prompt, modes) for prompt in ("One question", "Another")])
-    assert (summary["refreshed"]["kl"], summary["refreshed"]["agreement"]) == (pytest.approx(0, abs=1e-5), 1)
-    assert min(summary["dual"]["kl"], summary["no guidance"]["kl"]) > 1e-3
-    assert summary["dual"]["predictions"] == 2 * 2 * sum(range(17))
+def test_fidelity_is_perfect_only_where_a_mode_is_exact(tiny, tmp_path):
+    modes = {name: MAIN[name] for name in ("dual", "no guidance")}
+    modes["refreshed"] = ADAPTIVE, {"cache": "dual", "refresh": 1}
+    found = fidelity.measure(tiny, ["One question", "Another"], modes, tmp_path)
+    assert (found["refreshed"].share, found["refreshed"].same_written) == (pytest.approx(0, abs=1e-3), 1)
+    assert found["no guidance"].share == pytest.approx(1, abs=1e-3) and found["dual"].share > 0.01
+    assert fidelity.measure(tiny, ["One question", "Another"], modes, tmp_path) == found  # from the stored runs

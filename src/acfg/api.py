@@ -92,7 +92,7 @@ def evaluate(
     `tasks` is a task's name, a file, rows in memory (dicts or a DataFrame), a dict from names to such rows, or a list
     of these. Work that `out` already holds is reused. Without `out`, the run is kept as long as the result is.
     `per_task` maps a task's name to its own `guidances`, `limit`, `shots`, `samples`, `chat`, `system`, `metric` and
-    settings of the sampler. `steps` and `cache` may be lists.
+    settings of the sampler. `steps`, `speed` and `cache` may be lists.
     """
     from acfg.evals import run
     from acfg.evals.answering import Answerer

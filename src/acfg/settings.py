@@ -33,9 +33,23 @@ ORDERS = ("confidence", "margin", "entropy", "random")
 SCHEDULES = ("even", "dream")
 CACHES = ("none", "weak", "prefix", "dual", "near")
 CONDITIONAL_CACHES = ("prefix", "dual", "near")  # these cache the conditional pass too
-CACHES_TAKING = {"refresh": CACHES[1:], "refresh_first": CONDITIONAL_CACHES, "lookback": ("near",)}
+CACHES_TAKING = {
+    "refresh": CACHES[1:],
+    "refresh_first": CONDITIONAL_CACHES,
+    "lookback": ("near",),
+    "lookback_every": ("near",),
+}
 LOOKBACK = 48
 PARALLEL_RULES = ("threshold", "factor", "entropy_bound")  # each replaces the steps and the schedule
+APPROXIMATIONS = ("cache", *CACHES_TAKING, "weak_every", "weak_lag", *PARALLEL_RULES)
+# A run folder stores a speed by its name and is graded again from that, so a released one's settings never change.
+SPEEDS: dict[str, dict[str, Any]] = {
+    "exact": {},
+    "careful": {"cache": "near", "lookback": 128, "refresh": 8},
+    "fast": {"cache": "near", "lookback_every": 2, "weak_every": 2},
+    "fastest": {"cache": "near", "lookback_every": 2, "weak_every": 2, "threshold": 0.9},
+}
+SPEED_BLOCK = 32  # a cache saves only the rows outside the block
 # Of `load`'s arguments. The adapter is not among them, so a model without its adapter can be its own weak model.
 SHARED_WITH_WEAK_MODEL = ("device", "dtype", "quantize", "compile", "trust_remote_code")
 QUANTIZATIONS = ("int8",)
@@ -60,17 +74,22 @@ class _CommonKeywords(TypedDict, total=False):
     factor: Annotated[float | None, "An approximation: reveal the n surest tokens while (n + 1)(1 - c) is below this."]
     entropy_bound: Annotated[float | None, "An approximation: reveal tokens while their entropies sum to at most this."]
     lookback: Annotated[int | None, f"For --cache near: tokens before the block to recompute.  [default: {LOOKBACK}]"]
+    lookback_every: Annotated[int | None, "For --cache near: recompute those only every this many steps."]
+    weak_every: Annotated[int | None, "An approximation: run the weak pass every this many steps, and reuse C - U."]
+    weak_lag: Annotated[bool, "An approximation: re-mask by the last step's confidences, so both passes share a call."]
 
 
 class SamplerKeywords(_CommonKeywords, total=False):
     """Fields of `Settings`, as an editor and mypy see them. Flags and request fields are derived from these."""
 
     steps: Annotated[int | None, "Denoising steps.  [default: one a token]"]
+    speed: Annotated[str, f"A named set of approximations: {' | '.join(SPEEDS)}"]
     cache: Annotated[str, f"An approximation: {' | '.join(CACHES)}"]
 
 
 class EvaluateKeywords(_CommonKeywords, total=False):
     steps: int | Sequence[int] | None
+    speed: str | Sequence[str]
     cache: str | Sequence[str]
 
 
@@ -110,6 +129,10 @@ class Settings:
     lookback: int | None = None
     factor: float | None = None
     entropy_bound: float | None = None
+    lookback_every: int | None = None
+    weak_every: int | None = None
+    weak_lag: bool = False
+    speed: str = "exact"  # `of` turns it into the settings above
 
     @property
     def is_parallel(self) -> bool:
@@ -120,14 +143,14 @@ class Settings:
     def of(cls, options: Mapping[str, Any]) -> "Settings":
         for name in options:
             check_choice("option", name, [field.name for field in fields(cls)])
-        return cls(**options)
+        return cls(**with_speed(options))
 
     def __post_init__(self) -> None:
         self._check_values()
         self._check_combinations()
 
     def _check_values(self) -> None:
-        for name in ("length", "block", "top_k", "refresh", "refresh_first"):
+        for name in ("length", "block", "top_k", "refresh", "refresh_first", "lookback_every", "weak_every"):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name))
         if self.steps is not None:
@@ -140,7 +163,7 @@ class Settings:
                 check_number(name, getattr(self, name))
         if self.lookback is not None:
             check_integer("lookback", self.lookback, low=0)
-        for name in ("stop_at_eos", "defer_eos", "infill", "trace"):
+        for name in ("stop_at_eos", "defer_eos", "infill", "trace", "weak_lag"):
             check_flag(name, getattr(self, name))
         if self.chat is not None:
             check_flag("chat", self.chat)
@@ -166,6 +189,20 @@ class Settings:
             for name in ("length", "stop", "chat", "suffix"):
                 if getattr(self, name):
                     raise SettingError(f"{name} does not apply to infill, which fills exactly its text's masks", name)
+
+
+def with_speed(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options, over the settings that their `speed` stands for."""
+    check_choice("speed", speed := options.get("speed", "exact"), list(SPEEDS))
+    if speed == "exact":
+        return dict(options)
+    named = {"block": SPEED_BLOCK} | SPEEDS[speed]
+    for name, caches in CACHES_TAKING.items():
+        if options.get("cache", named["cache"]) not in caches:
+            named.pop(name, None)
+    if any(options.get(rule) is not None for rule in PARALLEL_RULES):
+        named = {name: value for name, value in named.items() if name not in PARALLEL_RULES}
+    return named | dict(options)
 
 
 def check_seed(seed: Any) -> None:

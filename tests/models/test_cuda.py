@@ -1,4 +1,13 @@
-import pytest
+"""The tests that need a GPU. They use unittest, so that `make gpu-check` needs no extra.
+
+With ACFG_TEST_DEVICE=cpu they run on the CPU, which tries the tests themselves.
+"""
+
+import os
+import unittest
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
 import torch
 
 import acfg
@@ -8,74 +17,94 @@ from acfg.models.network import attention
 from acfg.models.pool import Pool
 from acfg.models.runner import Pass
 from acfg.settings import CACHES
-from reference.families import LAYOUTS
-from tests.models.test_gpu_path import ARCHITECTURES, PROMPTS, SHAPE, random_model
-from tests.support import GUIDANCES, random_ids
+from reference.checkpoint import write_checkpoint
+from reference.families import LAYOUTS, write_family
+from tests.networks import ARCHITECTURES, PROMPTS, SHAPE, random_ids, random_model
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-
-
-def test_auto_takes_cuda_with_fused_attention(tiny_folder):
-    model = acfg.load(tiny_folder)
-    assert model.device.type == "cuda"
-    if torch.cuda.get_device_capability() >= (8, 0):
-        assert model.dtype == torch.bfloat16 and attention._has_flash(model._runner.network.embedding, 8)
-    results = acfg.generate(model, PROMPTS, temperature=1.0, top_p=0.9, **SHAPE)
-    assert results == acfg.generate(model, PROMPTS, temperature=1.0, top_p=0.9, **SHAPE)
+DEVICE = os.environ.get("ACFG_TEST_DEVICE", "cuda")
+only_on_cuda = unittest.skipUnless(DEVICE == "cuda", "has no CPU form")
 
 
-@pytest.mark.parametrize("guidance", [*GUIDANCES, acfg.RandomRemask()], ids=repr)
-def test_float32_gives_the_cpus_results(tiny, tiny_folder, guidance):
-    model, pairs = acfg.load(tiny_folder, "cuda", "float32"), [(prompt, [40, 41, 42]) for prompt in PROMPTS]
-    for cache in CACHES:
-        on_gpu, on_cpu = (acfg.generate(m, PROMPTS, guidance, cache=cache, **SHAPE) for m in (model, tiny))
-        assert on_gpu == on_cpu
-    on_gpu, on_cpu = ([r.value for r in acfg.loglikelihood(m, pairs, guidance)] for m in (model, tiny))
-    assert on_gpu == pytest.approx(on_cpu, abs=1e-3)
+@unittest.skipUnless(DEVICE == "cpu" or torch.cuda.is_available(), "needs a CUDA GPU")
+class OnDevice(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        cls.folder = write_checkpoint(Path(cls.enterClassContext(TemporaryDirectory())), kv_heads=2)
+        cls.tiny = acfg.load(cls.folder, "cpu")
 
+    @only_on_cuda
+    def test_auto_takes_cuda_with_fused_attention(self):
+        model = acfg.load(self.folder)
+        assert model.device.type == "cuda"
+        if torch.cuda.get_device_capability() >= (8, 0):
+            assert model.dtype == torch.bfloat16 and attention._has_flash(model._runner.network.embedding, 8)
 
-@pytest.mark.parametrize("family", LAYOUTS)
-def test_every_family_gives_the_cpus_logits(small, family):
-    logits = acfg.load(small(family).folder, "cuda", "float32").logits(random_ids(30))
-    torch.testing.assert_close(logits.cpu(), small(family).model.logits(random_ids(30)), atol=1e-3, rtol=0)
+    def test_sampling_is_seeded(self):
+        model = acfg.load(self.folder, DEVICE)
+        first, second = (acfg.generate(model, PROMPTS, temperature=1.0, top_p=0.9, **SHAPE) for _ in range(2))
+        assert first == second
 
+    def test_float32_gives_the_cpus_results(self):
+        models = acfg.load(self.folder, DEVICE, "float32"), self.tiny
+        pairs = [(prompt, [40, 41, 42]) for prompt in PROMPTS]
+        modes = [*({"cache": cache} for cache in CACHES), {"speed": "fast", "weak_lag": True}]
+        for guidance in (None, acfg.Static(1.5), acfg.Adaptive(1.5, 0.5), acfg.RandomRemask()):
+            with self.subTest(guidance=guidance):
+                for mode in modes:
+                    there, here = (acfg.generate(model, PROMPTS, guidance, **mode, **SHAPE) for model in models)
+                    assert there == here, mode
+                there, here = ([r.value for r in acfg.loglikelihood(model, pairs, guidance)] for model in models)
+                torch.testing.assert_close(there, here, atol=1e-3, rtol=0)
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
-@torch.inference_mode()
-def test_bfloat16_on_ragged_and_cached_batches(tiny, name):
-    def rows(model):
-        pool = Pool()
-        slots = [pool.take(len(prompt)) for prompt in PROMPTS[::-1]][::-1]  # not in the batch's order
-        passes = [Pass(torch.tensor(p), torch.arange(2, 5), slot) for p, slot in zip(PROMPTS, slots, strict=True)]
-        whole = model._runner.trunk(passes)
-        for work in passes:
-            work.stale = torch.arange(len(work.ids)) == 3
-        return torch.cat([*whole, *model._runner.trunk(passes)]).float().cpu()
+    def test_every_family_gives_the_cpus_logits(self):
+        for family in LAYOUTS:
+            with self.subTest(family=family), TemporaryDirectory() as folder:
+                write_family(Path(folder), family)
+                there, here = (acfg.load(folder, on, "float32").logits(random_ids(30)) for on in (DEVICE, "cpu"))
+                torch.testing.assert_close(there.cpu(), here, atol=1e-3, rtol=0)
 
-    error = rows(random_model(tiny, name, torch.bfloat16, "cuda")) - rows(random_model(tiny, name))
-    assert error.abs().mean() < 0.05
+    @torch.inference_mode()
+    def test_bfloat16_on_ragged_and_cached_batches(self):
+        def rows(model):
+            pool = Pool()
+            slots = [pool.take(len(prompt)) for prompt in PROMPTS[::-1]][::-1]  # not in the batch's order
+            passes = [Pass(torch.tensor(p), torch.arange(2, 5), slot) for p, slot in zip(PROMPTS, slots, strict=True)]
+            whole = model._runner.trunk(passes)
+            for work in passes:
+                work.stale = torch.arange(len(work.ids)) == 3
+            return torch.cat([*whole, *model._runner.trunk(passes)]).float().cpu()
 
+        for name in ARCHITECTURES:
+            with self.subTest(name=name):
+                half, full = random_model(self.tiny, name, torch.bfloat16, DEVICE), random_model(self.tiny, name)
+                assert (rows(half) - rows(full)).abs().mean() < 0.05
 
-def test_a_prediction_that_needs_no_confidences_does_not_synchronise(tiny_folder):
-    runner, ids = acfg.load(tiny_folder)._runner, torch.tensor([*PROMPTS[1], 257])
-    queries = [Query(ids, ids != 257, torch.tensor([30]), [None, acfg.Static(), acfg.RandomRemask()], 0)]
-    predict(runner, queries)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        (predictions,) = predict(runner, queries)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert all(prediction.rows.isfinite().all() for prediction in predictions)
+    def test_a_bfloat16_head_gives_float32_logits(self):
+        runner = random_model(self.tiny, "dream", torch.bfloat16, DEVICE)._runner
+        rows = torch.randn(5, 32).to(DEVICE, torch.bfloat16)
+        expected = rows.double() @ runner.network.head.weight.double().T
+        torch.testing.assert_close(runner.head(rows), expected.float(), atol=1e-4, rtol=0)
 
+    @only_on_cuda
+    def test_a_prediction_that_needs_no_confidences_does_not_synchronise(self):
+        runner, ids = acfg.load(self.folder)._runner, torch.tensor([*PROMPTS[1], 257])
+        queries = [Query(ids, ids != 257, torch.tensor([30]), [None, acfg.Static(), acfg.RandomRemask()], 0)]
+        predict(runner, queries)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            (predictions,) = predict(runner, queries)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert all(prediction.rows.isfinite().all() for prediction in predictions)
 
-def test_cuda_graphs_give_the_eager_result(tiny, tiny_folder):
-    from torch._dynamo.utils import counters
+    def test_a_compiled_model_gives_the_eager_result(self):
+        compiled = acfg.load(self.folder, DEVICE, "float32", compile=True)
+        expected = acfg.generate(self.tiny, PROMPTS, cache="dual", **SHAPE)
+        for _ in range(3):  # warm up, record, replay
+            assert acfg.generate(compiled, PROMPTS, cache="dual", **SHAPE) == expected
+        assert DEVICE == "cpu" or compiled._runner.graphs.recordings
 
-    compiled = acfg.load(tiny_folder, "cuda", "float32", compile=True)
-    for _ in range(3):  # warm up, record, replay
-        assert acfg.generate(compiled, PROMPTS, cache="dual", **SHAPE) == acfg.generate(
-            tiny, PROMPTS, cache="dual", **SHAPE
-        )
-    assert not counters["inductor"]["cudagraph_skips"]
-    half = acfg.load(tiny_folder, compile=True)
-    assert [len(result.ids) for result in acfg.generate(half, PROMPTS, cache="dual", **SHAPE)] == [10] * 3
+    def test_replayed_graphs_in_half_precision_give_the_unrecorded_result(self):
+        half = acfg.load(self.folder, DEVICE, "bfloat16", compile=True)
+        first, *later = (acfg.generate(half, PROMPTS, cache="dual", **SHAPE) for _ in range(3))
+        assert later == [first, first]

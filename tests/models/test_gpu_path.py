@@ -1,48 +1,28 @@
 """What can be proved of the GPU's code without one: its kernels' logic, its lack of host waits, and compilation."""
 
+from functools import partial
 from itertools import islice, pairwise
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import acfg
 from acfg.method.passes import HOST
-from acfg.models.native import Native
 from acfg.models.network import attention, operators
-from acfg.models.network.architecture import Architecture, Reach
-from acfg.models.network.compiled import Compiled
-from acfg.models.network.transformer import Network
+from acfg.models.network.compiled import compiled_stages
+from acfg.models.network.graphs import Graphs
+from acfg.models.pool import Pool
+from acfg.sampling import sampler
 from acfg.sampling.reveal import propose
 from acfg.sampling.sampler import Sampler
 from acfg.scoring.pairs import encode_pair
 from acfg.scoring.scorer import Scorer
 from acfg.settings import Settings
-from reference.checkpoint import write_checkpoint
-from tests.support import random_ids
-
-PROMPTS = [random_ids(n, seed=n) for n in (5, 30, 12)]
-SHAPE = {"length": 10, "block": 5, "stop_at_eos": False}
-SIZES = {"vocabulary": 272, "width": 32, "heads": 4, "head_size": 8, "inner": 16, "eps": 1e-5, "context": 99}
-ARCHITECTURES = {
-    "dream": Architecture(**SIZES, kv_heads=2, layers=(Reach(1e4),) * 2, qkv_bias=True, shift=True),
-    "encoder": Architecture(**SIZES, kv_heads=4, layers=(Reach(1e5), Reach(1e4, 4), Reach(1e4, 4)), encoder=True),
-    "grouped window": Architecture(**SIZES, kv_heads=2, layers=(Reach(1e4, 4),) * 2),
-    "experts": Architecture(**SIZES, kv_heads=4, layers=(Reach(1e4),), qk_norm=True, experts=4, experts_per_token=2),
-}
-
-
-def random_model(like, name, dtype=torch.float32, device="cpu"):
-    torch.manual_seed(0)
-    network = Network(ARCHITECTURES[name]).requires_grad_(False)
-    for parameter in network.parameters():
-        parameter.normal_(float(parameter.ndim == 1), 0.25)
-    runner = Native(network.to(device, dtype), like.mask_id)
-    return acfg.Model(name, runner, like.tokenizer, family=name, dtype=dtype, vocabulary=272, max_length=99)
+from tests.networks import ARCHITECTURES, PROMPTS, SHAPE, random_ids, random_model
 
 
 def runs(model):
@@ -65,6 +45,72 @@ def test_short_sequences_are_not_padded_to_a_long_one(tiny, monkeypatch):
     assert shapes == [(2, 31), (1, 2001)]
 
 
+def with_graphs(model):
+    """A stand-in for CUDA graphs, which like them replays on the recorded tensors alone. Returns its log."""
+    log = []
+
+    def record(run):
+        def replay():
+            log.append("replay")
+            output.copy_(run())
+
+        log.append("record")
+        output = torch.full_like(run(), torch.nan)
+        return replay, output
+
+    model._runner.graphs, model._runner.lasting_pool = Graphs(model._runner.forward, lambda: record), Pool()
+    return log
+
+
+@pytest.mark.parametrize("name", ["dream", "encoder"])
+def test_graphs_give_the_eager_result_and_outlive_a_call(tiny, name):
+    model = random_model(tiny, name)
+    expected = acfg.generate(model, PROMPTS, cache="near", **SHAPE)
+    log = with_graphs(model)
+    for _ in range(3):
+        log.clear()
+        assert acfg.generate(model, PROMPTS, cache="near", **SHAPE) == expected
+    assert log == ["replay"] * 16  # both passes of each cached step
+
+    longer = [random_ids(80, seed=i) for i in range(4)]  # the pool grows, and so moves
+    assert acfg.generate(model, longer, cache="near", **SHAPE) == acfg.generate(
+        random_model(tiny, name), longer, cache="near", **SHAPE
+    )
+    assert "record" in log
+
+
+def test_a_dropped_stream_leaves_nothing_in_a_lasting_pool(tiny):
+    with_graphs(model := random_model(tiny, "dream"))
+    next(acfg.stream(model, PROMPTS, cache="dual", **SHAPE))
+    assert not model._runner.lasting_pool.slots
+
+
+def test_caches_are_admitted_against_free_memory(tiny, monkeypatch):
+    prompts = [random_ids(10, seed=i) for i in range(6)]
+    expected = acfg.generate(tiny, prompts, cache="dual", **SHAPE)
+    two = 2 * 2 * 20 * tiny._runner.cache_row_bytes  # sequences, passes, tokens
+    monkeypatch.setattr(sampler, "free_bytes", lambda device: two / sampler.CACHE_SHARE)
+    steps = list(acfg.stream(tiny, prompts, cache="dual", **SHAPE))
+    assert [step.result for step in steps if step.result] == expected
+    assert {step.index for step in steps[:20]} == {0, 1}
+    assert {step.index for step in islice(acfg.stream(tiny, prompts, **SHAPE), 6)} == set(range(6))
+
+
+def test_bfloat16_logits_do_not_tie_at_the_top(tiny):
+    runner = random_model(tiny, "dream", torch.bfloat16)._runner
+    runner.network.head.weight.zero_()[:2, :2] = torch.tensor([[20, 0], [20, 0.03125]])
+    assert runner.head(torch.ones(1, 32))[0, :2].tolist() == [20, 20.03125]
+
+
+def test_cudnn_attention_is_off_during_a_pass_alone(tiny):
+    seen = []
+    with tiny._runner.network.register_forward_pre_hook(
+        lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled())
+    ):
+        tiny.logits(random_ids(5))
+    assert seen == [False] and torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def test_the_flash_kernel_is_told_where_each_sequence_lies(tiny, monkeypatch):
     def as_documented(q, k, v, q_starts, k_starts, max_q, max_k, dropout, causal, debug, *, seqused_k):
         assert len(q_starts) == len(k_starts) == len(seqused_k) + 1 and (dropout, causal) == (0, False)
@@ -83,7 +129,7 @@ def test_the_flash_kernel_is_told_where_each_sequence_lies(tiny, monkeypatch):
     monkeypatch.setattr(attention, "_has_flash", lambda like, head_size: True)
     monkeypatch.setattr(operators, "flash_attention", as_documented)
     assert runs(model) == expected and set(calls) == {3}
-    model._runner.compiled = lambda batch, bucketed: model._runner.network(batch)  # rounded shapes alone
+    with_graphs(model)
     assert runs(model) == expected
 
 
@@ -144,7 +190,14 @@ def test_a_steps_waits_and_operators_do_not_grow_with_the_batch(tiny, name, guid
     assert one.waits == many.waits == waits and 0 < many.operators <= 1.2 * one.operators
 
 
-def test_nor_do_those_of_scoring(tiny, monkeypatch):
+@pytest.mark.parametrize(("settings", "waits"), [({"weak_lag": True}, 2), ({"weak_every": 2}, 1)], ids=str)
+def test_nor_do_those_with_a_cheaper_weak_pass(tiny, settings, waits, monkeypatch):
+    model = without_data(tiny, "dream", monkeypatch)
+    one, many = (counted_step(model, acfg.Adaptive(), batch, cache="near", **settings) for batch in (1, 32))
+    assert one.waits == many.waits == waits and 0 < many.operators <= 1.2 * one.operators
+
+
+def test_scorings_waits_and_operators_do_not_grow_with_the_batch(tiny, monkeypatch):
     model, guidances = (
         without_data(tiny, "dream", monkeypatch),
         [None, acfg.Static(), acfg.Adaptive(1), acfg.Adaptive(2)],
@@ -167,22 +220,10 @@ def test_a_draw_of_zero_does_not_pick_an_unlikely_token(monkeypatch):
 @pytest.mark.parametrize("name", ["dream", "encoder", "experts"])
 def test_every_network_compiles_whole_in_a_few_graphs(tiny, name):
     torch.compiler.reset()
-    model = random_model(tiny, name, torch.bfloat16 if name == "experts" else torch.float32)
-    prompts, counter = PROMPTS[1:], CompileCounterWithBackend("eager")
-    model._runner.compiled = lambda batch, bucketed: model._runner.network(batch)
-    eager = acfg.generate(model, prompts, cache="weak", **SHAPE)
-    model._runner.compiled = Compiled(model._runner.network, counter)  # fullgraph: a graph break would raise
-    assert acfg.generate(model, prompts, cache="weak", **SHAPE) == eager
-    assert 1 <= counter.frame_count <= 6  # against 20 calls, nearly all of different sizes
-
-
-# Inductor is slow to build each graph, and to try out each vector instruction set. Scalar code needs no such trial.
-@torch._inductor.config.patch({"cpp.vec_isa_ok": False})
-def test_inductor_gives_the_eager_result(tmp_path):
-    torch.compiler.reset()
-    counters.clear()
-    folder = write_checkpoint(tmp_path, layers=1, kv_heads=2)
-    compiled, eager = (acfg.load(folder, device="cpu", compile=compile) for compile in (True, False))
-    settings = SHAPE | {"guidance": acfg.Static(), "cache": "dual"}  # whole and cached passes, in one graph
-    assert acfg.generate(compiled, PROMPTS[1:], **settings) == acfg.generate(eager, PROMPTS[1:], **settings)
-    assert counters["stats"]["unique_graphs"] >= 1
+    model = random_model(tiny, name)
+    runner, counter = model._runner, CompileCounterWithBackend("eager")
+    eager = acfg.generate(model, PROMPTS[1:], cache="weak", **SHAPE)
+    runner.forward = partial(runner.network, stages=compiled_stages(runner.network.arch, counter))
+    assert acfg.generate(model, PROMPTS[1:], cache="weak", **SHAPE) == eager  # a graph break would raise
+    # A layer's two halves, for all layers and sizes. An encoder's first layer has no norm, and experts stay eager.
+    assert counter.frame_count == {"dream": 2, "encoder": 3, "experts": 1}[name]

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import acfg
-from acfg.cli import chat, evaluate, generate, report, score, serve
+from acfg.cli import chat, evaluate, generate, report, score, serve, speed
 from acfg.cli.terminal import note_users_traceback, visible
 from acfg.util.ranks import is_launched
 
@@ -20,6 +20,7 @@ app.command("eval")(evaluate.evaluate)
 app.command()(evaluate.grade)
 app.command()(evaluate.config)
 app.command()(report.report)
+app.command()(speed.speed)
 app.command()(serve.serve)
 
 

@@ -13,13 +13,13 @@ from acfg.cli import live
 from acfg.cli import options as o
 from acfg.cli.answer_file import STAMP, AnswerFile, opened, origin_of
 from acfg.cli.guidance import ONE, Selection
+from acfg.cli.prompts import Chat, Input, read_prompts
 from acfg.cli.terminal import note, print_json, visible
 from acfg.errors import PromptError
 from acfg.settings import Settings
 from acfg.util import ranks
 from acfg.util.frames import checked_prompts, unused_columns
 from acfg.util.progress import Progress
-from acfg.util.reading import read_rows, read_text
 from acfg.util.rows import Row
 from acfg.util.writing import check_writable
 
@@ -29,16 +29,12 @@ MAX_TRACES = 64
 @o.sharing(o.MODEL | ONE | o.SAMPLER | o.BATCH)
 def generate(
     prompt: Annotated[str | None, Argument(help="The text to answer or continue.  [default: standard input]")] = None,
-    input: Annotated[
-        Path | None, Option(help="Prompts: text (one a line), or JSONL, JSON, CSV or Parquet with `prompt`.")
-    ] = None,
+    input: Input = None,
     out: Annotated[Path | None, Option(help="Write the answers here as JSON Lines. Run again to resume.")] = None,
     json: o.Json = False,
     trace: Annotated[Path | None, Option(help="Write an HTML page that steps through the denoising.")] = None,
     infill: Annotated[bool, Option("--infill", help="Fill each [MASK] or [MASK*N] in the prompt.")] = False,
-    chat: Annotated[
-        bool | None, Option("--chat/--no-chat", help="Apply the chat template.  [default: if it is a chat model]")
-    ] = None,
+    chat: Chat = None,
     n: Annotated[int, Option("--n", "-n", help="Samples for each prompt. Under torchrun, write -n.")] = 1,
     stop_at_eos: Annotated[bool, Option(help="End the answer at its first end token.")] = True,
     **flags: Any,
@@ -48,7 +44,7 @@ def generate(
     batch = o.batch_options(flags)
     if ranks.is_launched() and prompt is None and str(input or "-") == "-":
         raise ValueError("under torchrun, give --input a file: the ranks cannot share standard input")
-    rows = _read_prompts(prompt, input)
+    rows = read_prompts(prompt, input)
     prompts = checked_prompts(rows) if input else [rows[0].fields["prompt"]]
     if unused := unused_columns(rows):
         note(f"Not shown to the model: {unused}")
@@ -118,18 +114,6 @@ def _put_results(
             text = result.text.replace("\\", "\\\\").replace("\n", "\\n") if one_a_line else result.text
             print(visible(text), flush=True)
     return traces
-
-
-def _read_prompts(prompt: str | None, path: Path | None) -> list[Row]:
-    if path is not None:
-        if prompt is not None:
-            raise ValueError("give a prompt or --input, not both")
-        return read_rows(path, ["prompt"])
-    if prompt is None:
-        prompt = "" if sys.stdin.isatty() else read_text(Path("-")).removesuffix("\n")
-        if not prompt:
-            raise ValueError('give a prompt, as in: acfg generate "The history of the city begins", or --input FILE')
-    return [Row("the prompt", {"prompt": prompt})]
 
 
 def _describe(model: "acfg.Model", guidance: object, templated: bool, asked: bool | None) -> str:

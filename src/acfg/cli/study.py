@@ -145,8 +145,9 @@ def _task_settings(flags: Flags) -> dict[str, Any]:
     settings = {key: value for key, value in flags.items() if key in (*PER_TASK, *SamplerKeywords.__annotations__)}
     if settings.get("steps"):
         settings["steps"] = numbers("steps", settings["steps"], int)
-    if settings.get("cache"):
-        settings["cache"] = o.split("cache", settings["cache"])
+    for name in ("cache", "speed"):
+        if settings.get(name):
+            settings[name] = o.split(name, settings[name])
     return settings
 
 

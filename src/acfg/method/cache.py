@@ -10,16 +10,18 @@ from acfg.models.runner import Pass, Runner
 
 @dataclass
 class Cache:
-    """The keys, values and confidences that one sequence keeps for its conditional pass, or its weak one."""
+    """The keys and values that one sequence keeps for its conditional pass, or its weak one."""
 
     pool: Pool
     slot: Slot | None = None
     window: slice = field(default_factory=lambda: slice(0, 0))  # in the sequence's own positions
     seen: Tensor | None = None  # [n] on the host; None makes the next pass a whole one
-    doubts: dict[str, Tensor] = field(default_factory=dict)  # measure -> [n], on the host
 
-    def refresh(self, window: slice) -> None:
-        self.window, self.seen = window, None
+    def aim(self, window: slice, whole: bool) -> None:
+        """Say what the next pass recomputes."""
+        self.window = window
+        if whole:
+            self.seen = None
 
     def release(self) -> None:
         if self.slot:

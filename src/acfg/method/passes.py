@@ -26,6 +26,7 @@ class QueuedPass:
     offset: int = 0  # position p of the sequence is p + offset here
     ranked: Tensor | None = None  # [n] bool: the positions whose doubt is wanted
     doubts: dict[str, Tensor] = field(default_factory=dict)  # measure -> [n], on the host
+    lags: bool = False  # whether its doubts are for a later step
     rows: Tensor = field(init=False)  # [t, d] the trunk's output, once the queue has run
     tokens: int = 0  # how many went through the network: under a cache, fewer than n
 
@@ -54,13 +55,13 @@ class PassQueue:
     def conditional_pass(self, x: Query) -> QueuedPass:
         """All of a query's guidances get the same one."""
         if x not in self.shared:
-            doubts = x.cond_cache.doubts if x.cond_cache else {}
-            self.shared[x] = QueuedPass(self.runner, x.ids, x.targets, x.cond_cache, doubts=doubts)
+            doubts = {} if x.doubts is None else x.doubts
+            self.shared[x] = QueuedPass(self.runner, x.ids, x.targets, x.cond_cache, doubts=doubts, lags=x.lags)
             self.queued.append(self.shared[x])
         return self.shared[x]
 
     def doubt(self, cond: QueuedPass, positions: Tensor, measure: str | None) -> Generator[None, None, Tensor]:
-        """Without a measure there is nothing to wait for, so both passes of the step share one call."""
+        """Without a measure, or with a lag, there is nothing to wait for, so both passes of the step share one call."""
         if measure is None:
             return torch.empty(0)
         if cond.ranked is None:
@@ -68,7 +69,8 @@ class PassQueue:
         cond.ranked[positions] = True
         if measure not in cond.doubts:
             cond.doubts[measure] = torch.zeros(len(cond.ids))
-        yield
+        if not cond.lags:
+            yield
         return cond.doubts[measure][positions]
 
     def weak_pass(self, x: Query, weak: Weak, guidance: Guidance) -> QueuedPass:

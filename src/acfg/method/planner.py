@@ -71,7 +71,7 @@ def predict_each(runner: Runner, queries: Sequence[Query]) -> list[Prediction]:
     alike: dict[Hashable, list[Query]] = {}
     for query in queries:
         state = query.seed, query.framing.chat, tuple(query.ids.tolist()), tuple(query.targets.tolist())
-        alike.setdefault(query if query.cond_cache or query.weak_cache else state, []).append(query)
+        alike.setdefault(query if query.has_history else state, []).append(query)
     merged = [replace(group[0], guidances=[query.guidances[0] for query in group]) for group in alike.values()]
     found: dict[Query, Prediction] = {}
     for group, predictions in zip(alike.values(), predict(runner, merged), strict=True):

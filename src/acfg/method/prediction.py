@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import accumulate
 from math import inf, log
 
 import torch
@@ -30,6 +31,16 @@ class Prediction:
     guidance: Guidance | None = None
     uncond: QueuedPass | None = None
     scale: float = 0
+    earlier: "Prediction | None" = None  # with no weak pass of its own, the step whose C - U it reuses
+
+    @property
+    def steered_by(self) -> "Prediction":
+        return self.earlier or self
+
+    @property
+    def rows_there(self) -> Tensor:
+        """[t] where its targets are among those of `steered_by`."""
+        return torch.searchsorted(self.steered_by.cond.targets, self.cond.targets)
 
     @property
     def passes(self) -> list[QueuedPass]:
@@ -39,9 +50,9 @@ class Prediction:
         """Otherwise `rows` serves: the head is affine, so the default mix of its inputs is that of its outputs."""
         if choosing and self.guidance and self.guidance.plausibility:
             return True
-        if self.uncond is None:
+        if (uncond := self.steered_by.uncond) is None:
             return False
-        return overrides(self.guidance, "mix") or self.uncond.runner is not self.cond.runner
+        return overrides(self.guidance, "mix") or uncond.runner is not self.cond.runner
 
     @property
     def rows(self) -> Tensor:
@@ -58,21 +69,34 @@ class Prediction:
         """[t, V] float32, by a projection of each pass."""
         guided = cond = project(self.cond)
         if self.uncond:
-            weak = project(self.uncond).to(cond.device)[:, : cond.shape[1]]
-            # Another model may pad its vocabulary to another size. The padding is not steered.
-            guided = self._mixed(cond, torch.cat([weak, cond[:, weak.shape[1] :]], dim=1))
+            guided = self._mixed(cond, _fitted(project(self.uncond), cond))
+        elif self.earlier and self.earlier.uncond:
+            then = project(self.earlier.cond)
+            difference = _difference(then, _fitted(project(self.earlier.uncond), then))
+            guided = self._mixed(cond, cond - difference[upload(self.rows_there, cond.device)])
         if choosing_among and self.guidance and self.guidance.plausibility:
             implausible = _implausible(cond, self.guidance.plausibility, self.cond.runner.mask_id, choosing_among)
             guided = guided.masked_fill(implausible, -inf)
         return guided
 
     def _mixed(self, cond: Tensor, weak: Tensor) -> Tensor:
-        assert self.guidance and self.uncond
+        assert self.guidance
         if overrides(self.guidance, "mix"):
             guided = _users_mix(self.guidance, cond, weak, self.scale)
         else:
             guided = default_mix(cond, weak, self.scale)
         return _unless(self.absent, cond, guided)
+
+
+def _fitted(weak: Tensor, cond: Tensor) -> Tensor:
+    """Another model may pad its vocabulary to another size. The padding is not steered."""
+    weak = weak.to(cond.device)[:, : cond.shape[1]]
+    return torch.cat([weak, cond[:, weak.shape[1] :]], dim=1)
+
+
+def _difference(cond: Tensor, weak: Tensor) -> Tensor:
+    """C - U, and 0 for what a model rules out."""
+    return (cond - weak).masked_fill_(cond.isneginf() | weak.isneginf(), 0)
 
 
 def _unless(absent: Tensor, cond: Tensor, guided: Tensor) -> Tensor:
@@ -83,12 +107,25 @@ def _guided_rows(predictions: Sequence[Prediction], chunk: list[Piece]) -> Tenso
     """The default mix of a chunk's hidden rows, by the same few operators however many sequences it holds."""
     owned = [(piece, predictions[piece.group]) for piece in chunk]
     cond = join([piece.of(each.cond.rows) for piece, each in owned]).float()
-    if not any(each.uncond for _, each in owned):
+    if any(each.earlier for _, each in owned):
+        weak = cond - _differences(owned)
+    elif any(each.uncond for _, each in owned):
+        weak = join([piece.of((each.uncond or each.cond).rows) for piece, each in owned]).float()
+    else:
         return cond
-    weak = join([piece.of((each.uncond or each.cond).rows) for piece, each in owned]).float()
     scales = torch.tensor([each.scale for piece, each in owned for _ in range(piece.size)], dtype=torch.float32)
     guided = default_mix(cond, weak, upload(scales, cond.device)[:, None])
     return _unless(join([piece.of(each.absent) for piece, each in owned]), cond, guided)
+
+
+def _differences(owned: list[tuple[Piece, Prediction]]) -> Tensor:
+    """C - U for each of a chunk's rows, from the last step at which its weak pass ran."""
+    sources = [each.steered_by for _, each in owned]
+    cond = join([source.cond.rows for source in sources]).float()
+    weak = join([(source.uncond or source.cond).rows for source in sources]).float()
+    starts = accumulate((len(source.cond.rows) for source in sources), initial=0)
+    rows = join([start + piece.of(each.rows_there) for (piece, each), start in zip(owned, starts, strict=False)])
+    return _difference(cond, weak)[upload(rows, cond.device)]
 
 
 def logit_chunks(

@@ -38,6 +38,13 @@ class Query:
     cond_cache: Cache | None = None
     weak_cache: Cache | None = None  # serves one guidance only
     framing: Framing = Framing()  # noqa: RUF009 (a tuple)
+    doubts: dict[str, Tensor] | None = None  # measure -> [n], where the sequence keeps them from step to step
+    lags: bool = False  # whether the guidance is shown those, and so need not wait for the conditional pass
+
+    @property
+    def has_history(self) -> bool:
+        """Whether its prediction depends on earlier steps, and not on its tokens alone."""
+        return self.doubts is not None or self.weak_cache is not None
 
     def visible(self, mask_id: int, scope: str) -> Tensor:
         visible = self.ids != mask_id

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from acfg.models.network.attention import without_cudnn
 from acfg.models.runner import Pass, Runner
 from acfg.util.batching import pack, upload
 
@@ -30,6 +31,7 @@ class Foreign(Runner):
     def head(self, rows: Tensor) -> Tensor:
         return rows.float()
 
+    @without_cudnn()
     def trunk(self, passes: Sequence[Pass]) -> list[Tensor]:
         # Only equal lengths share a call. Some published models take a padding mask and ignore it.
         def length(i: int) -> int:

@@ -64,9 +64,11 @@ def fitting_dtype(
     if (needed := weight_bytes(network, dtype, quantize)) <= free:
         return dtype
 
-    options = {"--dtype bfloat16": weight_bytes(network, torch.bfloat16, quantize)}
+    half = choose_dtype("auto", device) if device.type == "cuda" else torch.bfloat16  # a T4 or V100 has no bfloat16
+    flag = f"--dtype {str(half).removeprefix('torch.')}"
+    options = {flag: weight_bytes(network, half, quantize)}
     if not network.arch.experts:
-        options["--dtype bfloat16 --quantize int8"] = weight_bytes(network, torch.bfloat16, "int8")
+        options[f"{flag} --quantize int8"] = weight_bytes(network, half, "int8")
     advice = [f"{flags} takes {_gigabytes(size)}" for flags, size in options.items() if size < needed]
     raise ValueError(
         f"{name} does not fit: its weights take {_gigabytes(needed)} in "

@@ -40,7 +40,7 @@ def load(
 
     `device="auto"` takes CUDA, then MPS, then the CPU. `dtype="auto"` is bfloat16 on CUDA, and elsewhere float32 if
     that fits. `adapter` names a PEFT LoRA to merge in. `quantize="int8"` is an approximation that saves memory.
-    `compile` runs the network under torch.compile, with CUDA graphs for cached steps.
+    `compile` runs the layers under torch.compile, with CUDA graphs for cached steps.
     An adapter that is given as the checkpoint is merged into the base that it names.
     `tokenizer` names another folder or repository to take the tokenizer from.
     With `trust_remote_code`, the code that the checkpoint's `auto_map` names runs, in place of acfg's own network.
@@ -68,8 +68,6 @@ def load(
     if lora:
         lora.warn_of_mismatches(base, source.tokenizer)
     chosen = fitting_dtype(name, network, device, chosen, dtype == "auto", quantize)
-    if compile and network.arch.experts and chosen != torch.bfloat16:
-        raise ValueError("compile needs bfloat16 for a mixture of experts, as torch's grouped product does")
     folder = _fetch_weights(base, revision, [], lora)
     ours = load_tokenizer(source.tokenizer or folder, config, family, generation_config(folder))
     fill_network(network, folder, family, device, chosen, lora, quantize or ("plain" if compile else "packed"))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, groupby
 
 import torch
@@ -10,9 +11,11 @@ from torch import Tensor
 
 from acfg.models.network import attention
 from acfg.models.network.attention import Spans
-from acfg.models.network.compiled import Compiled
-from acfg.models.network.transformer import Batch, Network
-from acfg.models.pool import SCRATCH_ROW
+from acfg.models.network.compiled import compiled_stages
+from acfg.models.network.experts import has_grouped_kernel
+from acfg.models.network.graphs import CudaRecorder, Graphs
+from acfg.models.network.transformer import EAGER, Batch, Network
+from acfg.models.pool import SCRATCH_ROW, Pool
 from acfg.models.runner import Pass, Runner
 from acfg.util.batching import join, pack, upload
 
@@ -43,15 +46,21 @@ class Native(Runner):
         self.device, self.shift = network.embedding.device, network.arch.shift
         self.head_rows = max(1, (CPU_LOGITS if self.device.type == "cpu" else GPU_LOGITS) // network.arch.vocabulary)
         self.call_tokens = CPU_ROWS if self.device.type == "cpu" else GPU_ROWS
-        self.compiled = Compiled(network) if compile else None
-        self.is_compiled = compile
+        arch, like = network.arch, network.embedding
+        self.cache_row_bytes = 2 * len(arch.layers) * arch.kv_heads * arch.head_size * like.element_size()
+        self.forward = partial(network, stages=compiled_stages(arch) if compile else EAGER)
+        self.graphs: Graphs | None = None
+        if compile and like.is_cuda and (not arch.experts or has_grouped_kernel(like)):
+            self.graphs = Graphs(self.forward, partial(CudaRecorder, self.device))
+            self.lasting_pool = Pool()
 
     def __deepcopy__(self, memo: object) -> "Native":
         return self  # its weights never change, and torch cannot copy packed ones
 
     def head(self, rows: Tensor) -> Tensor:
-        return self.network.head(rows.to(self.network.embedding.dtype)).float()
+        return self.network.head.in_float32(rows.to(self.network.embedding.dtype))
 
+    @attention.without_cudnn()
     def trunk(self, passes: Sequence[Pass]) -> list[Tensor]:
         pads = self._kernel(windowed=any(reach.radius for reach in self.network.arch.layers)) is attention.Padded
 
@@ -68,9 +77,7 @@ class Native(Runner):
         return [results[i] for i in range(len(passes))]
 
     def _kernel(self, windowed: bool) -> Callable[[Spans, int | None, torch.device], attention.Kernel]:
-        return attention.choose(
-            self.network.embedding, self.network.arch.head_size, windowed, self.compiled is not None
-        )
+        return attention.choose(self.network.embedding, self.network.arch.head_size, windowed, bool(self.graphs))
 
     def _select(self, work: Pass) -> _Rows:
         read = self.rows_for(work.read)
@@ -81,10 +88,9 @@ class Native(Runner):
 
     def _run(self, rows: list[_Rows]) -> Sequence[Tensor]:
         sizes = [len(part.read) for part in rows]
-        if self.compiled is None:
-            return self.network(self._lay_out(rows, bucketed=False)).split(sizes)
-        bucketed = all(part.work.stale is not None for part in rows)
-        return self.compiled(self._lay_out(rows, bucketed), bucketed)[: sum(sizes)].split(sizes)
+        if self.graphs and all(part.work.stale is not None for part in rows):
+            return self.graphs(self._lay_out(rows, bucketed=True))[: sum(sizes)].split(sizes)
+        return self.forward(self._lay_out(rows, bucketed=False)).split(sizes)
 
     def _lay_out(self, rows: list[_Rows], bucketed: bool) -> Batch:
         arch, like = self.network.arch, self.network.embedding

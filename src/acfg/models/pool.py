@@ -41,6 +41,16 @@ class Pool:
     def release(self, slot: Slot) -> None:
         self.slots.remove(slot)
 
+    def free(self) -> None:
+        """Give the memory back, unless another sampler still has slots here."""
+        if not self.slots:
+            self.layers = []
+        if self.next:
+            self.next.free()
+
+    def bytes_held(self) -> int:
+        return sum(layer.nbytes for layer in self.layers) + (self.next.bytes_held() if self.next else 0)
+
     def storage(self, layers: int, heads: int, head_size: int, like: Tensor) -> list[Tensor]:
         """Each layer's tensor, grown to hold every slot taken so far."""
         if not self.layers:

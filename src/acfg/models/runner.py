@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from acfg.models.pool import Slot
+from acfg.models.pool import Pool, Slot
 from acfg.util.batching import pack
 
 
@@ -44,7 +44,8 @@ class Runner(ABC):
     mask_id: int
     shift: bool  # row i - 1 predicts position i
     can_cache: bool
-    is_compiled = False
+    cache_row_bytes = 0  # of one token's keys and values, over all layers
+    lasting_pool: Pool | None = None  # the KV cache pool that all samplers must use, where CUDA graphs are bound to one
     call_tokens: int  # the most tokens in one call of the network
     head_rows: int  # how many rows of logits may exist at once
 

@@ -1,5 +1,6 @@
 """The one sampling loop. Sequences with any lengths and settings join and leave between its steps."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -11,13 +12,14 @@ import torch
 from acfg.method.cost import Cost, tokens_run
 from acfg.method.planner import predict_each
 from acfg.models import Model, runner_of
-from acfg.models.memory import can_halve
+from acfg.models.memory import can_halve, free_bytes
 from acfg.models.pool import Pool
 from acfg.sampling import reveal, tracing
 from acfg.sampling.sequence import Denoising
 from acfg.settings import BATCH_TOKENS, CPU_BATCH_SIZE, GPU_BATCH_SIZE, check_batch
 
 Tag = TypeVar("Tag")
+CACHE_SHARE = 0.5  # of the free memory. A pool is rounded up by as much as half, and the passes need room too
 CALM_STEPS = 256  # a batch that memory forced down grows by one after this many steps
 
 
@@ -34,23 +36,28 @@ class Sampler:
         self.batch_size, self.calm_steps = self.full_size, 0
         self.waiting: deque[Denoising] = deque()  # append a sequence here, and it joins when there is room
         self.running: list[Denoising] = []
-        self.pool = Pool()
+        self.pool = self.runner.lasting_pool or Pool()
+        self.cache_limit: float | None = None  # in rows; measured when first needed after the sampler was idle
 
     def run(self, work: Iterable[tuple[Tag, Denoising]]) -> Iterator[tuple[Tag, Denoising]]:
         """Yield each sequence, with its tag, after each of its steps. `work` is read only a batch ahead."""
         queue = iter(work)
         tags: dict[Denoising, Tag] = {}
-        while True:
-            for tag, sequence in islice(queue, max(2 * self.batch_size - len(tags), 0)):
-                tags[sequence] = tag
-                self.waiting.append(sequence)
-            if not tags:
-                return
-            for sequence in self.step():
-                if sequence.error:
-                    raise sequence.error
-                yield tags[sequence], sequence
-            tags = {sequence: tags[sequence] for sequence in (*self.running, *self.waiting)}
+        try:
+            while True:
+                for tag, sequence in islice(queue, max(2 * self.batch_size - len(tags), 0)):
+                    tags[sequence] = tag
+                    self.waiting.append(sequence)
+                if not tags:
+                    return
+                for sequence in self.step():
+                    if sequence.error:
+                        raise sequence.error
+                    yield tags[sequence], sequence
+                tags = {sequence: tags[sequence] for sequence in (*self.running, *self.waiting)}
+        finally:  # a stream may be dropped halfway, and the pool may outlive it
+            for sequence in tags:
+                self.leave(sequence)
 
     def step(self) -> list[Denoising]:
         """Let sequences join, advance all by one step, and return them. Those with a result or an error leave."""
@@ -71,36 +78,51 @@ class Sampler:
         for sequence in reversed(list(self.running)):
             self.leave(sequence)
             self.waiting.appendleft(sequence)
-        self.batch_size, self.calm_steps, self.pool = batch_size, 0, Pool()
+        self.pool.free()
+        self.batch_size, self.calm_steps = batch_size, 0
 
     def leave(self, sequence: Denoising) -> None:
         if sequence in self.running:
             self.running.remove(sequence)
-            sequence.close_caches()
+            sequence.pause()
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
     def _admit(self) -> None:
+        if not self.running:
+            self.cache_limit = None
         while self.waiting:
             # One prompt under several guidances starts together, and shares passes until its answers diverge.
             twins = list(takewhile(lambda s: s.seed == self.waiting[0].seed, islice(self.waiting, self.batch_size)))
             if not self._has_room(twins):
                 return
             for sequence in takewhile(lambda twin: self._has_room([twin]), twins):
-                sequence.open_caches(self.pool)
+                sequence.begin(self.pool)
                 self.running.append(self.waiting.popleft())
 
     def _has_room(self, newcomers: list[Denoising]) -> bool:
-        """A sequence that exceeds the token budget by itself runs alone."""
+        """A sequence that exceeds a budget by itself runs alone."""
         batch = [*self.running, *newcomers]
         fits = len(batch) <= self.batch_size and sum(len(sequence.ids) for sequence in batch) <= self.batch_tokens
+        if fits and any(sequence.cache_rows for sequence in newcomers):
+            fits = sum(sequence.cache_rows for sequence in batch) <= self._cache_limit()
         return fits or not self.running
+
+    def _cache_limit(self) -> float:
+        if self.cache_limit is None:
+            free = free_bytes(self.model.device)
+            room = math.inf if free is None else CACHE_SHARE * (free + self.pool.bytes_held())
+            self.cache_limit = room / self.runner.cache_row_bytes
+        return self.cache_limit
 
     @torch.inference_mode()
     def _advance(self, batch: list[Denoising]) -> list[Denoising]:
         started = time.perf_counter()
         queries = [sequence.next_query() for sequence in batch]
-        predictions = predict_each(self.runner, queries)
+        predictions = [
+            sequence.shortcuts.complete(query, prediction)
+            for sequence, query, prediction in zip(batch, queries, predict_each(self.runner, queries), strict=True)
+        ]
         proposed = reveal.candidates_for(self.runner, batch, predictions, [query.seed for query in queries])
         unguided = [
             tracing.observe(self.runner, *each) if each[0].trace else None

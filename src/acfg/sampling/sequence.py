@@ -1,15 +1,14 @@
-"""One answer being denoised: its tokens, its place in the schedule, and its KV caches."""
+"""One answer being denoised: its tokens and its place in the schedule."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from acfg.method.cache import Cache
 from acfg.method.cost import Cost
 from acfg.method.guidance import Guidance, is_built_in, overrides
 from acfg.method.options import name_of
-from acfg.method.planner import count_passes, weak_passes
+from acfg.method.planner import weak_passes
 from acfg.method.query import Query, check_weak
 from acfg.models import Model
 from acfg.models.model import check_cacheable
@@ -17,8 +16,9 @@ from acfg.models.pool import Pool
 from acfg.sampling.answer import settle
 from acfg.sampling.prompts import Canvas, framing_of
 from acfg.sampling.schedule import plan_blocks
+from acfg.sampling.shortcuts import Shortcuts, caches_wanted
 from acfg.sampling.trace import Trace, begin_trace
-from acfg.settings import CONDITIONAL_CACHES, LOOKBACK, Settings
+from acfg.settings import Settings
 from acfg.util import seeds
 
 
@@ -51,52 +51,23 @@ class Denoising:
         self.trace = begin_trace(model, canvas.ids, canvas.answer, guidance) if settings.trace else None
         self.result: Generation | None = None
         self.error: Exception | None = None  # what ended it instead
-        self.was_guided = False  # at the last step
-        self.cond_cache: Cache | None = None
-        self.weak_cache: Cache | None = None
+        self.cache_rows = len(self.ids) * sum(caches_wanted(guidance, settings))  # a weak pass counts as this long
+        self.shortcuts: Shortcuts  # while it runs
 
-    def open_caches(self, pool: Pool) -> None:
-        if self.settings.cache in CONDITIONAL_CACHES:
-            self.cond_cache = Cache(pool)
-        if self.settings.cache != "none" and count_passes([self.guidance]) > 1:
-            self.weak_cache = Cache(pool)
+    def begin(self, pool: Pool) -> None:
+        """Start to run, or go on after a pause, with the KV caches in `pool`."""
+        self.shortcuts = Shortcuts(self.guidance, self.settings, pool)
 
-    def close_caches(self) -> None:
-        for cache in filter(None, (self.cond_cache, self.weak_cache)):
-            cache.release()
-        self.cond_cache = self.weak_cache = None
+    def pause(self) -> None:
+        self.shortcuts.release()
+        del self.shortcuts
 
     def next_query(self) -> Query:
-        block, settings = self.blocks[0].positions, self.settings
-        window = slice(block[0], None if settings.cache == "prefix" else block[-1] + 1)
-        cond_window = window
-        if settings.cache == "near":  # the mix multiplies this pass's error by 1 + w, and most of it arises next door
-            lookback = LOOKBACK if settings.lookback is None else settings.lookback
-            cond_window = slice(max(block[0] - lookback, 0), window.stop)
         length = int((~self.given).sum())
         progress = (length - int((self.ids == self.tokenizer.mask_id).sum())) / length
-        # An unguided step caches no confidences, so the first guided step after it runs whole.
-        guided = count_passes([self.guidance], progress) > 1
-        starts_guiding = guided and not self.was_guided
-        self.was_guided = guided
-        caches = (self.cond_cache, cond_window, settings.refresh_first), (self.weak_cache, window, None)
-        for cache, own_window, every in caches:
-            if cache and (starts_guiding or cache.seen is None or self._is_due(settings.refresh, every)):
-                cache.refresh(own_window)
-        return Query(
-            self.ids,
-            self.given,
-            torch.tensor(self.holes),
-            [self.guidance],
-            seeds.derive(self.seed, self.steps),
-            progress,
-            self.cond_cache,
-            self.weak_cache,
-            self.framing,
-        )
-
-    def _is_due(self, *intervals: int | None) -> bool:
-        return self.steps_in_block == 0 or any(every and self.steps_in_block % every == 0 for every in intervals)
+        targets, seed = torch.tensor(self.holes), seeds.derive(self.seed, self.steps)
+        query = Query(self.ids, self.given, targets, [self.guidance], seed, progress, framing=self.framing)
+        return self.shortcuts.shorten(query, self.blocks[0].positions, self.steps_in_block)
 
     @property
     def quota(self) -> int:
@@ -107,6 +78,7 @@ class Denoising:
         """End a step by writing `tokens` (position -> id)."""
         self.revealed = list(tokens)
         self.ids[self.revealed] = torch.tensor(list(tokens.values()))
+        self.shortcuts.note_revealed(self.revealed)
         self.holes = [position for position in self.holes if position not in tokens]
         self.steps += 1
         self.steps_in_block += 1

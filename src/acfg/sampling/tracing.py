@@ -27,9 +27,9 @@ def observe(runner: Runner, sequence: Denoising, query: Query, prediction: Predi
     (rows,) = runner.trunk([Pass(query.ids, torch.arange(len(query.ids)))])
     doubt = torch.cat([confidence.max_doubt(runner.head(part)) for part in rows.split(runner.head_rows)])
     (unguided,) = reveal.candidates_for(runner, [sequence], [Prediction(prediction.cond)], [query.seed])
-    if prediction.uncond is None:
+    if (weak := prediction.steered_by.uncond) is None:
         return Observed(_probabilities(doubt.tolist()), 0, [], unguided)
-    remasked = _unseen(query.ids.tolist(), prediction.uncond.ids.tolist(), prediction.uncond.offset, runner.mask_id)
+    remasked = _unseen(query.ids.tolist(), weak.ids.tolist(), weak.offset, runner.mask_id)
     return Observed(_probabilities(doubt.tolist()), prediction.scale, remasked, unguided)
 
 

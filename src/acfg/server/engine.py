@@ -101,7 +101,7 @@ class Engine:
             self._score(scoring[self.steps % len(scoring)])
         self.steps += 1
         # An idle server gives its caches' memory back, unless CUDA graphs were recorded for those addresses.
-        if not self.jobs and not self.sampler.runner.is_compiled:
+        if not self.jobs and not self.sampler.runner.lasting_pool:
             self.sampler.restart(self.sampler.full_size)
 
     def _denoise(self) -> None:

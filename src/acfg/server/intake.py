@@ -17,7 +17,7 @@ from acfg.scoring.pairs import Pair, encode_pair
 from acfg.server.bodies import ChatBody, CompletionBody, Guided, Message, Sampled, ScoreBody
 from acfg.server.config import MAX_ANSWERS, MAX_SCORED, MAX_STOP_LENGTH, MAX_STOPS, Config
 from acfg.server.errors import ApiError
-from acfg.settings import CACHES_TAKING, PARALLEL_RULES, Settings
+from acfg.settings import APPROXIMATIONS, CACHES_TAKING, PARALLEL_RULES, Settings
 from acfg.util.checks import check_text, is_ids
 
 
@@ -122,9 +122,9 @@ class Intake:
         if body.stream_options and not body.stream:
             raise ApiError(400, "stream_options needs stream to be true", "stream_options")
         asked = body.model_dump(include=body.model_fields_set & Settings.__dataclass_fields__.keys())
-        defaults = dict(self.config.sampler)
-        if "cache" in asked:  # the server's options were meant for its own cache
-            defaults |= dict.fromkeys(CACHES_TAKING)
+        # The server's approximations were meant for its own speed, and its cache's options for its own cache.
+        replaced = APPROXIMATIONS if "speed" in asked else CACHES_TAKING if "cache" in asked else ()
+        defaults = {name: value for name, value in self.config.sampler.items() if name not in replaced}
         scheduled, parallel = asked.keys() & {"steps", "schedule"}, asked.keys() & set(PARALLEL_RULES)
         if scheduled and parallel:
             message = f"{min(scheduled)} does not apply with {min(parallel)}, which replaces it"

@@ -20,11 +20,12 @@ from acfg.settings import (
     check_samples,
     check_seed,
     check_tune,
+    with_speed,
 )
 from acfg.util.checks import check_choice, check_flag, check_integer, check_text
 from acfg.util.reading import TABLE_ENDINGS
 
-SWEPT = ("steps", "cache")  # the sampler's settings that may be lists
+SWEPT = ("steps", "cache", "speed")  # the sampler's settings that may be lists
 PER_TASK = ("limit", "shots", "samples", "chat", "system", "metric")  # and the sampler's settings
 
 
@@ -175,7 +176,8 @@ class Options:
 
     def sampling(self, preset: dict[str, Any]) -> dict[str, Any]:
         """Only what differs from the defaults, so that a setting added later leaves stored keys as they are."""
-        settings = preset | self.sampler | {"seed": self.seed}
+        settings = with_speed(preset | self.sampler | {"seed": self.seed})
+        settings.pop("speed", None)  # so that it shares its answers with the same settings spelled out
         checked, defaults = Settings.of(settings), Settings()
         if checked.steps == checked.length:
             settings.pop("steps", None)

@@ -66,6 +66,7 @@ def load_stock(
         raise
     except Exception as error:  # from a task's own code, on data that it does not expect or a package that it lacks
         raise ValueError(f"task {name} could not be set up from {source.where}: {error!r:.300}") from error
+    source.read.cache_clear()  # the tasks keep `source`, and have their own copies of its rows
     return loaded["tasks"], loaded["groups"].get(name), source.where
 
 

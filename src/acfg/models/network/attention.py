@@ -4,7 +4,8 @@ Queries [T, H, h] lie end to end, sequence after sequence. Keys and values [S, G
 in the same way or are a cache pool; `Spans` says where each sequence's are.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -60,7 +61,7 @@ class Looped:
 
 
 class Padded:
-    """One fused call on sequences gathered to a common length. Works in any type, and compiles."""
+    """One fused call on sequences gathered to a common length. Works in any type."""
 
     def __init__(self, spans: Spans, radius: int | None, device: torch.device) -> None:
         counts = torch.tensor([len(positions) for positions in spans.queries])[:, None]
@@ -115,11 +116,22 @@ class Flash:
         return out.flatten(1)
 
 
-def choose(like: Tensor, head_size: int, windowed: bool, compiled: bool) -> type[Looped | Padded | Flash]:
+def choose(like: Tensor, head_size: int, windowed: bool, bucketed: bool) -> type[Looped | Padded | Flash]:
     """The best kernel for the device and type of `like`."""
     if _has_flash(like, head_size) and not windowed:
         return Flash
-    return Padded if compiled or like.is_cuda else Looped
+    return Padded if bucketed or like.is_cuda else Looped
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """cuDNN's attention builds a plan for each new shape, and nearly every call here has one."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def _has_flash(like: Tensor, head_size: int) -> bool:

@@ -28,6 +28,11 @@ class Experts(nn.Module):
         return (outputs.unflatten(0, weights.shape) * weights[..., None].to(x.dtype)).sum(1)
 
 
+def has_grouped_kernel(like: Tensor) -> bool:
+    """Elsewhere torch's grouped product fetches the groups' ends and loops, so no CUDA graph can hold it."""
+    return like.is_cuda and like.dtype == torch.bfloat16 and torch.cuda.get_device_capability(like.device)[0] in (9, 10)
+
+
 def _grouped_linear(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """Rows ends[e - 1]:ends[e] of x go through weights[e]."""
     aligned = weights.shape[1] % 8 == 0 and weights.shape[2] % 8 == 0

@@ -30,8 +30,12 @@ class Linear(nn.Module):
         if self.weight.is_mkldnn:
             return self._by_mkl(x) if PACKER == "mkl" else self._by_onednn(x)
         if is_emulated(x):
-            return self._in_float32(x.float()).bfloat16()
+            return float32_product(x, self.weight, self.bias).bfloat16()
         return F.linear(x, self.weight, self.bias)
+
+    def in_float32(self, x: Tensor) -> Tensor:
+        """With a result that is not rounded to x's type. bfloat16 logits above 16 are 1/8 apart, so the best tie."""
+        return self(x) if x.dtype == torch.float32 else float32_product(x, self.weight, self.bias)
 
     def _by_mkl(self, x: Tensor) -> Tensor:
         return operators.packed_linear["mkl"](x, self.weight, self.outline, self.bias, len(x))
@@ -43,12 +47,16 @@ class Linear(nn.Module):
             x = F.pad(x, (0, 0, 0, spare))
         return operators.packed_linear["onednn"](x, self.weight, self.bias, "none", [], "")[:rows]
 
-    def _in_float32(self, x: Tensor) -> Tensor:
-        """Emulated bfloat16 products are many times slower than widening the weight, a block at a time."""
-        blocks = self.weight.split(max(1, WIDENED_AT_ONCE // self.weight.shape[1]))
+
+def float32_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Of half-precision x [rows, inputs] and weight [outputs, inputs]."""
+    if x.is_cuda:
+        y = torch.mm(x, weight.T, out_dtype=torch.float32)
+    else:  # widening a block at a time is also many times quicker than emulated bfloat16
+        x, blocks = x.float(), weight.split(max(1, WIDENED_AT_ONCE // weight.shape[1]))
         wide = x.new_empty(blocks[0].shape)  # one for all: new ones would fragment the heap by the weight's size
         y = torch.cat([F.linear(x, wide[: len(block)].copy_(block)) for block in blocks], dim=-1)
-        return y if self.bias is None else y.add_(self.bias)
+    return y if bias is None else y.add_(bias)
 
 
 def is_emulated(x: Tensor) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from acfg.models.memory import trim_heap
 from acfg.models.network.architecture import Architecture
-from acfg.models.network.linear import is_emulated
+from acfg.models.network.linear import float32_product, is_emulated
 from acfg.settings import QUANTIZATIONS
 from acfg.util.checks import check_choice, missing_extra
 
@@ -49,4 +49,11 @@ class Int8Linear(nn.Module):
             y = x.new_empty(len(x), sum(self.sizes))
             for block, part in zip(self.blocks, y.split(self.sizes, dim=1), strict=True):
                 part.copy_(block(wide))
+        return y if self.bias is None else y.add_(self.bias)
+
+    def in_float32(self, x: Tensor) -> Tensor:
+        """As `Linear.in_float32`."""
+        if x.dtype == torch.float32 or not x.is_cuda:
+            return self(x.float())
+        y = torch.cat([float32_product(x, block.get_parameter("weight").dequantize()) for block in self.blocks], dim=1)
         return y if self.bias is None else y.add_(self.bias)

@@ -1,6 +1,8 @@
 """The one network: a pre-norm bidirectional transformer on the flat tokens of a ragged batch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,40 +24,6 @@ class Batch:
     cache_rows: Tensor | None = None  # [T] where each token's key and value go
 
 
-class Network(nn.Module):
-    def __init__(self, arch: Architecture) -> None:
-        super().__init__()
-        self.arch = arch
-        self.embedding = nn.Parameter(torch.empty(arch.vocabulary, arch.width))
-        self.embedding_norm = _norm(arch) if arch.encoder else nn.Identity()
-        self.layers = nn.ModuleList(Layer(arch, index) for index in range(len(arch.layers)))
-        self.norm = _norm(arch)
-        if arch.encoder:
-            self.head_dense, self.head_norm = Linear(arch.width, arch.width), _norm(arch)
-        self.head = Linear(arch.width, arch.vocabulary, arch.head_bias)
-
-    def forward(self, batch: Batch) -> Tensor:
-        """The input of the head [R, d]."""
-        x = self.embedding_norm(F.embedding(batch.ids, self.embedding))
-        rotations = {}
-        for i, (layer, reach) in enumerate(zip(self.layers, self.arch.layers, strict=True)):
-            if reach.theta not in rotations:
-                rotations[reach.theta] = self._rotation(batch.positions, reach.theta)
-            cache = None if batch.cache is None else batch.cache[i]
-            read = batch.read if i == len(self.layers) - 1 else None
-            x = layer(x, rotations[reach.theta], batch.kernels[i], cache, batch.cache_rows, read)
-        x = self.norm(x)
-        return self.head_norm(F.gelu(self.head_dense(x))) if self.arch.encoder else x
-
-    def _rotation(self, positions: Tensor, theta: float) -> tuple[Tensor, Tensor]:
-        size = self.arch.head_size
-        frequencies = 1.0 / theta ** (torch.arange(0, size, 2, device=positions.device).float() / size)
-        angles = positions[:, None, None] * frequencies  # [T, 1, h / 2]
-        dtype = torch.float32 if self.arch.rotate_in_float32 else self.embedding.dtype
-        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-        return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
-
-
 class Layer(nn.Module):
     def __init__(self, arch: Architecture, index: int) -> None:
         super().__init__()
@@ -68,28 +36,69 @@ class Layer(nn.Module):
         self.mlp_norm = _norm(arch)
         self.mlp = Experts(arch) if arch.experts else GatedUnit(arch)
 
-    def forward(
-        self,
-        x: Tensor,  # [T, d]
-        rotation: tuple[Tensor, Tensor],
-        attend: Kernel,
-        cache: Tensor | None,
-        cache_rows: Tensor | None,
-        read: Tensor | None,
-    ) -> Tensor:
+    def before_attention(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """x [T, d] to queries [T, H, h], and keys and values [T, G, h]."""
         heads, kv_heads = self.arch.heads, self.arch.kv_heads
         qkv = self.qkv(self.attention_norm(x)).unflatten(1, (-1, self.arch.head_size))
         qk, v = qkv.split([heads + kv_heads, kv_heads], dim=1)
         if self.arch.qk_norm:
             qk = torch.cat([self.q_norm(qk[:, :heads]), self.k_norm(qk[:, heads:])], dim=1)
-        q, k = _rotate(qk, *rotation).split([heads, kv_heads], dim=1)
-        if cache is not None:
-            cache[0, cache_rows], cache[1, cache_rows] = k, v
-            k, v = cache[0], cache[1]
-        if read is not None:  # from here on, no other row affects the result
-            x, q = x[read], q[read]
-        x = self.out(attend(q, k, v)).add_(x)
+        q, k = _rotate(qk, cos, sin).split([heads, kv_heads], dim=1)
+        return q, k, v
+
+    def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = self.out(attended).add_(x)
         return self.mlp(self.mlp_norm(x)).add_(x)
+
+
+class Stages(NamedTuple):
+    """A layer's two halves, as functions of the layer. compiled.py has another pair."""
+
+    before_attention: Callable[[Layer, Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+    after_attention: Callable[[Layer, Tensor, Tensor], Tensor]
+
+
+EAGER = Stages(Layer.before_attention, Layer.after_attention)
+
+
+class Network(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.arch = arch
+        self.embedding = nn.Parameter(torch.empty(arch.vocabulary, arch.width))
+        self.embedding_norm = _norm(arch) if arch.encoder else nn.Identity()
+        self.layers = nn.ModuleList(Layer(arch, index) for index in range(len(arch.layers)))
+        self.norm = _norm(arch)
+        if arch.encoder:
+            self.head_dense, self.head_norm = Linear(arch.width, arch.width), _norm(arch)
+        self.head = Linear(arch.width, arch.vocabulary, arch.head_bias)
+
+    def forward(self, batch: Batch, stages: Stages = EAGER) -> Tensor:
+        """The input of the head [R, d]."""
+        x = self.embedding_norm(F.embedding(batch.ids, self.embedding))
+        rotations = {}
+        for i, (layer, reach) in enumerate(zip(self.layers, self.arch.layers, strict=True)):
+            assert isinstance(layer, Layer)
+            if reach.theta not in rotations:
+                rotations[reach.theta] = self._rotation(batch.positions, reach.theta)
+            q, k, v = stages.before_attention(layer, x, *rotations[reach.theta])
+            if batch.cache is not None:
+                keys, values = batch.cache[i]
+                keys[batch.cache_rows], values[batch.cache_rows] = k, v
+                k, v = keys, values
+            if i == len(self.layers) - 1:  # from here on, no other row affects the result
+                x, q = x[batch.read], q[batch.read]
+            x = stages.after_attention(layer, x, batch.kernels[i](q, k, v))
+        x = self.norm(x)
+        return self.head_norm(F.gelu(self.head_dense(x))) if self.arch.encoder else x
+
+    def _rotation(self, positions: Tensor, theta: float) -> tuple[Tensor, Tensor]:
+        size = self.arch.head_size
+        frequencies = 1.0 / theta ** (torch.arange(0, size, 2, device=positions.device).float() / size)
+        angles = positions[:, None, None] * frequencies  # [T, 1, h / 2]
+        dtype = torch.float32 if self.arch.rotate_in_float32 else self.embedding.dtype
+        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
 
 class GatedUnit(nn.Module):

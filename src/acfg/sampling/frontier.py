@@ -1,0 +1,64 @@
+"""The speed and fidelity of each of the named speeds, on a user's own model and prompts."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from acfg.method.guidance import Guidance, Prompt
+from acfg.method.planner import count_passes
+from acfg.models import Model
+from acfg.sampling.fidelity import Fidelity, exact_steps, follow
+from acfg.sampling.generation import checked_canvas, stream
+from acfg.settings import SPEEDS, Settings
+
+EXACT = Fidelity(kl=0, share=0, share_stderr=None, same_top=1, same_written=1, tokens_a_step=1)  # by definition
+NO_EFFECT = "errors are measured as a share of the guidance's effect, and {} has none on these prompts"
+
+
+@dataclass(frozen=True)
+class Point:
+    speed: str
+    tokens_a_second: float
+    fidelity: Fidelity
+
+
+def measure(
+    model: Model,
+    prompts: Sequence[Prompt],
+    guidance: Guidance | None,
+    options: Mapping[str, Any],
+    batch: Mapping[str, Any],
+    rounds: int,
+    show: Callable[[str, float], None],
+) -> list[Point]:
+    """`options` are the sampler's settings that all speeds share. `show` is told of the progress."""
+    if count_passes([guidance]) == 1:
+        raise ValueError(NO_EFFECT.format(guidance or "`none`"))
+    modes = {speed: (guidance, Settings.of({**options, "speed": speed})) for speed in SPEEDS}
+    canvases = [checked_canvas(model, i, prompt, *modes["fast"]) for i, prompt in enumerate(prompts)]
+    exact = modes.pop("exact")
+    parts, runs = len(prompts) * (1 + rounds), []
+    for i, canvas in enumerate(canvases):  # this also warms the device up
+        show(f"fidelity on prompt {i + 1} of {len(prompts)}", i / parts)
+        runs.append(follow(model, canvas, modes, exact_steps(model, canvas, exact)))
+    fidelities = {speed: Fidelity.over([run[speed] for run in runs]) for speed in modes} | {"exact": EXACT}
+    if fidelities["fast"].share is None:
+        raise ValueError(NO_EFFECT.format(guidance))
+
+    rates: dict[str, list[float]] = {speed: [] for speed in SPEEDS}
+    for i in range(rounds):  # taking turns spreads a machine's slow spells over all of them
+        show(f"timing, round {i + 1} of {rounds}", len(prompts) * (1 + i) / parts)
+        for speed in SPEEDS:
+            settings: dict[str, Any] = {**batch, **options, "speed": speed}
+            started = time.perf_counter()
+            tokens = sum(len(step.revealed) for step in stream(model, prompts, guidance, **settings))
+            rates[speed].append(tokens / (time.perf_counter() - started))
+    return [Point(speed, median(rates[speed]), fidelities[speed]) for speed in SPEEDS]
+
+
+def recommend(points: Sequence[Point], tolerance: float) -> Point:
+    """The fastest whose share of no guidance's KL is within the tolerance. The exact one always is."""
+    close = [point for point in points if (point.fidelity.share or 0) <= tolerance]
+    return max(close, key=lambda point: point.tokens_a_second)

@@ -1,0 +1,80 @@
+"""What one sequence carries from step to step under the approximations, and what each step may therefore leave out."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from acfg.method.cache import Cache
+from acfg.method.guidance import Guidance, scale_at
+from acfg.method.planner import count_passes
+from acfg.method.prediction import Prediction
+from acfg.method.query import Query
+from acfg.models.pool import Pool
+from acfg.settings import CONDITIONAL_CACHES, LOOKBACK, Settings
+
+
+def caches_wanted(guidance: Guidance | None, settings: Settings) -> tuple[bool, bool]:
+    """Whether the conditional pass is cached, and whether the weak one is."""
+    return settings.cache in CONDITIONAL_CACHES, settings.cache != "none" and count_passes([guidance]) > 1
+
+
+class Shortcuts:
+    def __init__(self, guidance: Guidance | None, settings: Settings, pool: Pool) -> None:
+        self.guidance, self.settings = guidance, settings
+        caches_cond, caches_weak = caches_wanted(guidance, settings)
+        self.cond_cache = Cache(pool) if caches_cond else None
+        self.weak_cache = Cache(pool) if caches_weak else None
+        self.doubts: dict[str, Tensor] | None = {} if caches_cond or settings.weak_lag else None
+        self.was_guided = False  # at the last step
+        self.last_weak_step: Prediction | None = None  # kept only where its C - U is reused
+        self.reuses = False  # at this step
+
+    def release(self) -> None:
+        for cache in filter(None, (self.cond_cache, self.weak_cache)):
+            cache.release()
+
+    def shorten(self, query: Query, block: list[int], step: int) -> Query:
+        """The exact query of a block's `step`, as the settings approximate it."""
+        settings = self.settings
+        guided = count_passes([self.guidance], query.progress) > 1
+        # An unguided step keeps no confidences, so the first guided step after it runs whole.
+        is_exact = step == 0 or _is_due(step, settings.refresh) or (guided and not self.was_guided)
+        self.was_guided = guided
+        self.reuses = guided and not is_exact and not _is_due(step, settings.weak_every or 1)
+
+        window = slice(block[0], None if settings.cache == "prefix" else block[-1] + 1)
+        if self.weak_cache:
+            self.weak_cache.aim(window, whole=is_exact)
+        if self.cond_cache:
+            # The mix multiplies this pass's error by 1 + w, and most of that error arises next to the block.
+            if settings.cache == "near" and _is_due(step, settings.lookback_every or 1):
+                lookback = LOOKBACK if settings.lookback is None else settings.lookback
+                window = slice(max(block[0] - lookback, 0), window.stop)
+            self.cond_cache.aim(window, whole=is_exact or _is_due(step, settings.refresh_first))
+        return replace(
+            query,
+            guidances=[None] if self.reuses else query.guidances,
+            cond_cache=self.cond_cache,
+            weak_cache=self.weak_cache,
+            doubts=self.doubts,
+            lags=settings.weak_lag and not is_exact,
+        )
+
+    def complete(self, query: Query, prediction: Prediction) -> Prediction:
+        """The prediction for that query, with an earlier step's C - U if it had no weak pass."""
+        if self.reuses:
+            scale = scale_at(self.guidance, query.progress)
+            return replace(prediction, guidance=self.guidance, scale=scale, earlier=self.last_weak_step)
+        if self.settings.weak_every:
+            self.last_weak_step = prediction
+        return prediction
+
+    def note_revealed(self, positions: list[int]) -> None:
+        """Until a pass has measured a new token, it counts as the least sure."""
+        if self.doubts and self.settings.weak_lag:
+            for doubt in self.doubts.values():
+                doubt[positions] = doubt.max()
+
+
+def _is_due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0
