@@ -45,11 +45,11 @@ APPROXIMATIONS = ("cache", *CACHES_TAKING, "weak_every", "weak_lag", *PARALLEL_R
 # A run folder stores a speed by its name and is graded again from that, so a released one's settings never change.
 SPEEDS: dict[str, dict[str, Any]] = {
     "exact": {},
-    "careful": {"cache": "near", "lookback": 128, "refresh": 8},
-    "fast": {"cache": "near", "lookback_every": 2, "weak_every": 2},
-    "fastest": {"cache": "near", "lookback_every": 2, "weak_every": 2, "threshold": 0.9},
+    "careful": {"cache": "near", "lookback": 96, "refresh": 8},
+    "fast": {"cache": "near", "lookback": 64, "lookback_every": 2, "weak_every": 2},
+    "fastest": {"cache": "near", "lookback": 64, "lookback_every": 2, "weak_every": 2, "threshold": 0.9},
 }
-SPEED_BLOCK = 32  # a cache saves only the rows outside the block
+SPEED_BLOCK = 32  # the default block of the approximate speeds: a cache saves only the rows outside the block
 # Of `load`'s arguments. The adapter is not among them, so a model without its adapter can be its own weak model.
 SHARED_WITH_WEAK_MODEL = ("device", "dtype", "quantize", "compile", "trust_remote_code")
 QUANTIZATIONS = ("int8",)
@@ -196,7 +196,7 @@ def with_speed(options: Mapping[str, Any]) -> dict[str, Any]:
     check_choice("speed", speed := options.get("speed", "exact"), list(SPEEDS))
     if speed == "exact":
         return dict(options)
-    named = {"block": SPEED_BLOCK} | SPEEDS[speed]
+    named = dict(SPEEDS[speed])
     for name, caches in CACHES_TAKING.items():
         if options.get("cache", named["cache"]) not in caches:
             named.pop(name, None)

@@ -49,11 +49,18 @@ def test_refreshing_the_first_pass_at_every_step_is_the_weak_cache(tiny):
 
 
 def test_near_lies_between_the_dual_cache_and_the_weak_one(tiny):
-    def generate(**settings):
-        return acfg.generate(tiny, PROMPTS, ALL[2], length=14, stop_at_eos=False, **settings)
+    def generate(guidance=ALL[2], **settings):
+        return acfg.generate(tiny, PROMPTS, guidance, length=14, stop_at_eos=False, **settings)
 
     assert generate(cache="near", lookback=0) == generate(cache="dual") != generate(cache="weak")
-    assert generate(cache="near", lookback=30) == generate(cache="weak")
+    assert generate(acfg.Static(1.5), cache="near", lookback=30) == generate(acfg.Static(1.5), cache="weak")
+
+
+def test_near_keeps_the_confidences_outside_the_block(tiny):
+    rows = []
+    with tiny._runner.network.layers[-1].mlp.register_forward_pre_hook(lambda _, x: rows.append(len(x[0]))):
+        acfg.generate(tiny, [random_ids(10)], length=2, cache="near", stop_at_eos=False)
+    assert rows == [10 + 2, 2, 2, 1]
 
 
 def test_caches_are_approximations_on_a_deeper_model(tiny):

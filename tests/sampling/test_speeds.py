@@ -6,8 +6,11 @@ import pytest
 import torch
 
 import acfg
+from acfg.evals.run import regrade
+from acfg.evals.store import RunFolder
 from acfg.sampling import fidelity, frontier
 from acfg.sampling.prompts import make_canvas
+from acfg.sampling.schedule import plan_blocks
 from acfg.server.bodies import CompletionBody
 from acfg.server.config import Config
 from acfg.server.intake import Intake
@@ -106,7 +109,9 @@ def test_released_speeds_keep_their_settings():
 
 def test_what_is_given_lies_over_a_speed():
     assert Settings.of({"speed": "exact"}) == Settings()
-    assert (Settings.of({"speed": "fast"}).block, Settings.of({"speed": "fast", "block": None}).block) == (32, None)
+    for given, sizes in (({}, [32, 8]), ({"block": 40}, [40])):
+        blocks = plan_blocks(list(range(40)), Settings.of({"speed": "fast"} | given))
+        assert [len(block.positions) for block in blocks] == sizes
     other = Settings.of({"speed": "fastest", "cache": "dual", "factor": 1})
     assert (other.cache, other.lookback_every, other.threshold, other.factor) == ("dual", None, None, 1)
     with pytest.raises(ValueError, match="careful"):
@@ -126,14 +131,12 @@ def test_a_requests_speed_replaces_the_servers_approximations(tiny):
     assert settings({"speed": "fastest"}, steps=4).threshold is None
 
 
-def test_an_evaluation_sweeps_speeds_and_shares_answers_with_their_settings(tiny, tmp_path):
+def test_an_evaluation_sweeps_speeds(tiny, tmp_path):
     rows = [{"prompt": f"Question {i}", "answer": "x"} for i in range(3)]
     run = acfg.evaluate(tiny, rows, ["adaptive"], tmp_path, speed=["exact", "fast"], length=6)
     assert {row["sampler"]["speed"] for row in run.rows} == {"exact", "fast"}
     assert len({item["passes"] for item in run.items}) > 1 and acfg.compare(run).comparisons
-    stored = sorted(path.read_text() for path in (tmp_path / "answers").iterdir())
-    acfg.evaluate(tiny, rows, ["adaptive"], tmp_path, length=6, block=32, **SPEEDS["fast"])
-    assert sorted(path.read_text() for path in (tmp_path / "answers").iterdir()) == stored
+    assert regrade(RunFolder(tmp_path))["rows"] == run.rows
 
 
 def test_a_parallel_mode_skips_along_the_exact_run(tiny):

@@ -15,11 +15,12 @@ class Cache:
     pool: Pool
     slot: Slot | None = None
     window: slice = field(default_factory=lambda: slice(0, 0))  # in the sequence's own positions
+    lookback: int = 0  # tokens before the window that are recomputed for their keys and values alone
     seen: Tensor | None = None  # [n] on the host; None makes the next pass a whole one
 
-    def aim(self, window: slice, whole: bool) -> None:
+    def aim(self, window: slice, whole: bool, lookback: int = 0) -> None:
         """Say what the next pass recomputes."""
-        self.window = window
+        self.window, self.lookback = window, lookback
         if whole:
             self.seen = None
 
@@ -39,6 +40,6 @@ class Cache:
         if self.seen is not None:
             stale = ids != self.seen
             stop = None if self.window.stop is None else self.window.stop + offset
-            stale[max(self.window.start + offset, 0) : stop] = True
+            stale[max(self.window.start - self.lookback + offset, 0) : stop] = True
         self.seen = ids
         return Pass(ids, read, self.slot, stale)

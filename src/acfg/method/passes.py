@@ -36,8 +36,9 @@ class QueuedPass:
             work = self.cache.plan(self.runner, self.ids, self.targets, self.offset)
         self.tokens = len(self.ids) if work.stale is None else int(work.stale.sum())
         if self.ranked is not None:
-            if work.stale is not None:  # a token that is not recomputed keeps its cached doubt
+            if self.cache and work.stale is not None:  # tokens outside the window keep their cached doubt
                 self.ranked &= work.stale
+                self.ranked[: self.cache.window.start] = False
             work.read = torch.cat([work.read, self.ranked.nonzero()[:, 0]])
         return work
 

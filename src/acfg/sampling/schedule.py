@@ -3,7 +3,7 @@
 import heapq
 from dataclasses import dataclass
 
-from acfg.settings import Settings
+from acfg.settings import SPEED_BLOCK, Settings
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class Block:
 
 
 def plan_blocks(holes: list[int], settings: Settings) -> list[Block]:
-    size = settings.block or len(holes)
+    size = settings.block or (len(holes) if settings.speed == "exact" else SPEED_BLOCK)
     groups = [holes[start : start + size] for start in range(0, len(holes), size)]
     steps = settings.steps or len(holes)
     shares = _share([len(group) for group in groups], steps if settings.schedule == "dream" else min(steps, len(holes)))

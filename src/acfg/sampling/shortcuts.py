@@ -47,10 +47,10 @@ class Shortcuts:
             self.weak_cache.aim(window, whole=is_exact)
         if self.cond_cache:
             # The mix multiplies this pass's error by 1 + w, and most of that error arises next to the block.
+            lookback = 0
             if settings.cache == "near" and _is_due(step, settings.lookback_every or 1):
                 lookback = LOOKBACK if settings.lookback is None else settings.lookback
-                window = slice(max(block[0] - lookback, 0), window.stop)
-            self.cond_cache.aim(window, whole=is_exact or _is_due(step, settings.refresh_first))
+            self.cond_cache.aim(window, is_exact or _is_due(step, settings.refresh_first), lookback)
         return replace(
             query,
             guidances=[None] if self.reuses else query.guidances,

@@ -177,7 +177,6 @@ class Options:
     def sampling(self, preset: dict[str, Any]) -> dict[str, Any]:
         """Only what differs from the defaults, so that a setting added later leaves stored keys as they are."""
         settings = with_speed(preset | self.sampler | {"seed": self.seed})
-        settings.pop("speed", None)  # so that it shares its answers with the same settings spelled out
         checked, defaults = Settings.of(settings), Settings()
         if checked.steps == checked.length:
             settings.pop("steps", None)
