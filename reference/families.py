@@ -1,6 +1,6 @@
 """Writes a small random checkpoint in each family's layout, from the transformers network that the family is.
 
-Every family is a causal network of transformers with its mask removed, so that network gives the expected logits.
+Every family is a causal network of transformers with another mask, so that network gives the expected logits.
 """
 
 import json
@@ -53,6 +53,26 @@ LAYOUTS = {
     "a2d-qwen2": Layout("qwen2", {}, {"model_type": "a2d-qwen2"}, "<|mask|>"),
     "a2d-qwen3": Layout("qwen3", {"head_dim": 16}, {"model_type": "a2d-qwen3"}, "<|mask|>"),
 }
+LLADA2_EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 16, "n_group": 4, "topk_group": 2}
+LLADA2_EXPERTS |= {"n_routed_experts": 16, "n_shared_experts": 2, "routed_scaling_factor": 2.5}
+BLOCK_LAYOUTS = {
+    "sdar": Layout("qwen3", {"head_dim": 16}, {"model_type": "sdar"}, "<|MASK|>"),
+    "a2d-qwen3-bd3lm": LAYOUTS["a2d-qwen3"],  # the folder's name must say so
+    "llada2.0": Layout(
+        "glm4_moe",
+        {"head_dim": 16, "use_qk_norm": True, "first_k_dense_replace": 1, **LLADA2_EXPERTS},
+        {"model_type": "llada2_moe", "num_experts": 16, "num_shared_experts": 2, "use_bias": False},
+        "<|mask|>",
+    ),
+}
+BLOCK_LAYOUTS["llada2.1"] = BLOCK_LAYOUTS["llada2.0"]
+LLADA2_NAMES = {
+    "embed_tokens": "word_embeddings",
+    "self_attn.o_proj": "attention.dense",
+    "self_attn.q_norm": "attention.query_layernorm",
+    "self_attn.k_norm": "attention.key_layernorm",
+    "e_score_correction_bias": "expert_bias",
+}
 TEXTS = ["It's 2025, and THEY'RE here: 12345.", "  two  spaces\n\n\ttab \r\n", "naïve cafe\u0301, 日本語 🙂"]
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -61,18 +81,28 @@ TEMPLATE = (
 )
 
 
-def write_family(folder: Path, family: str) -> Callable[[Any], Tensor]:
-    """Returns transformers' map from ids [n] to logits [n, V], row j being the prediction for position j."""
+def write_family(folder: Path, family: str, std: float = 0.25, **sizes: int) -> Callable[..., Tensor]:
+    """Returns transformers' map from ids [n] to logits [n, V], row j being the prediction for position j.
+
+    For a block diffusion family it also takes `sees` [n, n], which is true where position i attends to position j.
+    """
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    layout, rope = LAYOUTS[family], {"rope_type": "default", "rope_theta": THETA}
+    layout, rope = (LAYOUTS | BLOCK_LAYOUTS)[family], {"rope_type": "default", "rope_theta": THETA}
     config = AutoConfig.for_model(
-        layout.transformers_type, **SIZES, **layout.options, rope_parameters=rope, bos_token_id=None, eos_token_id=None
+        layout.transformers_type,
+        **SIZES | layout.options | sizes,
+        rope_parameters=rope,
+        bos_token_id=None,
+        eos_token_id=None,
     )
     torch.manual_seed(0)
     network = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for name, parameter in network.named_parameters():
-        parameter.normal_(mean=float("norm" in name), std=0.25)
+        parameter.normal_(mean=float("norm" in name), std=std)
+    for name, buffer in network.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.uniform_(0, 0.5)
     network.save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | layout.config))
 
@@ -80,20 +110,28 @@ def write_family(folder: Path, family: str) -> Callable[[Any], Tensor]:
     if family == "llada":
         for old, new in LLADA_NAMES.items():
             weights = {name.replace(old, new): weight for name, weight in weights.items()}
+    if family.startswith("llada2"):
+        for layer in (f"model.layers.{i}" for i in range(config.num_hidden_layers)):
+            parts = [weights.pop(f"{layer}.self_attn.{name}_proj.weight") for name in "qkv"]
+            weights[f"{layer}.attention.query_key_value.weight"] = torch.cat(parts)
+        for old, new in LLADA2_NAMES.items():
+            weights = {name.replace(old, new): weight for name, weight in weights.items()}
     if family == "illada":  # it is tied, yet stores a head, which its authors' code ignores
         weights["lm_head.weight"] = torch.zeros_like(weights["model.embed_tokens.weight"])
     save_file({name: weight.clone() for name, weight in weights.items()}, folder / "model.safetensors")
-    _write_tokenizer(folder, family)
+    _write_tokenizer(folder, family, layout.mask_token)
 
-    def logits(ids: Any) -> Tensor:
-        open_mask = torch.zeros(1, 1, len(ids), len(ids))
-        rows = network(torch.as_tensor(ids)[None], attention_mask=open_mask).logits[0]
+    def logits(ids: Any, sees: Tensor | None = None) -> Tensor:
+        mask = torch.zeros(1, 1, len(ids), len(ids))
+        if sees is not None:
+            mask.masked_fill_(~sees, -torch.inf)
+        rows = network(torch.as_tensor(ids)[None], attention_mask=mask).logits[0]
         return torch.cat([rows[:1], rows[:-1]]) if family == "dream" else rows
 
     return logits
 
 
-def _write_tokenizer(folder: Path, family: str) -> None:
+def _write_tokenizer(folder: Path, family: str, mask_token: str) -> None:
     """Its merges are learnt across words, so that its ids depend on how a text is split before them."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -101,7 +139,7 @@ def _write_tokenizer(folder: Path, family: str) -> None:
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=340, initial_alphabet=alphabet, show_progress=False)
     tokenizer.train_from_iterator(TEXTS, trainer)
-    specials = ["<|endoftext|>", "<|beginoftext|>", "<|im_start|>", "<|im_end|>", LAYOUTS[family].mask_token]
+    specials = ["<|endoftext|>", "<|beginoftext|>", "<|im_start|>", "<|im_end|>", mask_token]
     tokenizer.add_special_tokens(specials)
     settings = {"eos_token": specials[0], "bos_token": specials[1], "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

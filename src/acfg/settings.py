@@ -29,7 +29,7 @@ TUNE = 0.3  # the share of the items that choose a setting from a grid
 
 SCOPES = ("all", "answer", "prompt")
 MEASURES = ("max", "token", "entropy", "margin")
-ORDERS = ("confidence", "margin", "entropy", "random")
+ORDERS = ("confidence", "margin", "entropy", "random", "sequential")
 SCHEDULES = ("even", "dream")
 CACHES = ("none", "weak", "prefix", "dual", "near")
 CONDITIONAL_CACHES = ("prefix", "dual", "near")  # these cache the conditional pass too
@@ -40,7 +40,10 @@ CACHES_TAKING = {
     "lookback_every": ("near",),
 }
 LOOKBACK = 48
+POST_STEPS = 16
+EDITING = ("edit_threshold", "post_steps", "min_reveal")
 PARALLEL_RULES = ("threshold", "factor", "entropy_bound")  # each replaces the steps and the schedule
+PACES = ("steps", "steps_per_block", "edit_threshold")  # each decides how many steps a block has
 APPROXIMATIONS = ("cache", *CACHES_TAKING, "weak_every", "weak_lag", *PARALLEL_RULES)
 # A run folder stores a speed by its name and is graded again from that, so a released one's settings never change.
 SPEEDS: dict[str, dict[str, Any]] = {
@@ -58,7 +61,7 @@ DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 class _CommonKeywords(TypedDict, total=False):
     length: Annotated[int | None, f"Answer tokens.  [default: {DIFFUSION_LENGTH}; encoders {ENCODER_LENGTH}]"]
-    block: Annotated[int | None, "Fill the answer in blocks of this size.  [default: one block]"]
+    block: Annotated[int | None, "Fill the answer in blocks of this size.  [default: one block, or as trained]"]
     temperature: Annotated[float, "0 takes the likeliest token."]
     top_k: Annotated[int | None, "Sample among this many tokens."]
     top_p: Annotated[float | None, "Sample within this much probability."]
@@ -77,6 +80,11 @@ class _CommonKeywords(TypedDict, total=False):
     lookback_every: Annotated[int | None, "For --cache near: recompute those only every this many steps."]
     weak_every: Annotated[int | None, "An approximation: run the weak pass every this many steps, and reuse C - U."]
     weak_lag: Annotated[bool, "An approximation: re-mask by the last step's confidences, so both passes share a call."]
+    steps_per_block: Annotated[int | None, "Block diffusion: the most steps for a block.  [default: one a token]"]
+    edit_threshold: Annotated[float | None, "Block diffusion: replace a token of the block by one surer than this."]
+    post_steps: Annotated[int | None, f"With editing: the most steps on a full block.  [default: {POST_STEPS}]"]
+    min_reveal: Annotated[int | None, "With editing: the fewest tokens that a step reveals.  [default: 1]"]
+    exact_cache: Annotated[bool, "Block diffusion: compute finished blocks once. It changes no result."]
 
 
 class SamplerKeywords(_CommonKeywords, total=False):
@@ -133,6 +141,11 @@ class Settings:
     weak_every: int | None = None
     weak_lag: bool = False
     speed: str = "exact"  # `of` turns it into the settings above
+    steps_per_block: int | None = None
+    edit_threshold: float | None = None
+    post_steps: int | None = None
+    min_reveal: int | None = None
+    exact_cache: bool = True
 
     @property
     def is_parallel(self) -> bool:
@@ -153,9 +166,10 @@ class Settings:
         for name in ("length", "block", "top_k", "refresh", "refresh_first", "lookback_every", "weak_every"):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name))
-        if self.steps is not None:
-            check_integer("steps", self.steps, high=MAX_STEPS)
-        for name in ("top_p", "threshold"):
+        for name, low in {"steps": 1, "steps_per_block": 1, "min_reveal": 1, "post_steps": 0}.items():
+            if getattr(self, name) is not None:
+                check_integer(name, getattr(self, name), low=low, high=MAX_STEPS)
+        for name in ("top_p", "threshold", "edit_threshold"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), high=1)
         for name in ("factor", "entropy_bound"):
@@ -163,7 +177,7 @@ class Settings:
                 check_number(name, getattr(self, name))
         if self.lookback is not None:
             check_integer("lookback", self.lookback, low=0)
-        for name in ("stop_at_eos", "defer_eos", "infill", "trace", "weak_lag"):
+        for name in ("stop_at_eos", "defer_eos", "infill", "trace", "weak_lag", "exact_cache"):
             check_flag(name, getattr(self, name))
         if self.chat is not None:
             check_flag("chat", self.chat)
@@ -185,6 +199,8 @@ class Settings:
                 raise SettingError(f"{name} needs a cache that takes it: {' or '.join(caches)}", name)
         if len(rules := [name for name in PARALLEL_RULES if getattr(self, name) is not None]) > 1:
             raise SettingError(f"give one of {' and '.join(rules)}: each decides what a step reveals", rules[-1])
+        if len(paces := [name for name in PACES if getattr(self, name) is not None]) > 1:
+            raise SettingError(f"give one of {' and '.join(paces)}: each decides how many steps a block has", paces[-1])
         if self.infill:
             for name in ("length", "stop", "chat", "suffix"):
                 if getattr(self, name):

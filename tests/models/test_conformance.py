@@ -12,6 +12,7 @@ import acfg
 from acfg.models.checkpoint.families import find_family
 from acfg.models.checkpoint.tokenizer_files import load_tokenizer
 from acfg.models.checkpoint.weights import stored_names
+from acfg.models.network.experts import grouped_product
 from acfg.models.network.transformer import Network
 from acfg.models.tokenizer import unescape
 from tests.support import FAMILIES, asset, upstream
@@ -152,9 +153,9 @@ def test_real_config_builds_with_its_weight_names(name):
 
 
 def test_experts_in_bfloat16_use_the_grouped_kernel_and_agree():
-    from acfg.models.network.experts import _grouped_linear
-
     torch.manual_seed(0)
     x, weights, ends = torch.randn(9, 16), torch.randn(4, 24, 16), torch.tensor([2, 2, 8, 9], dtype=torch.int32)
-    grouped = _grouped_linear(x.bfloat16(), weights.bfloat16(), ends)
-    torch.testing.assert_close(grouped.float(), _grouped_linear(x, weights, ends), atol=0.1, rtol=0.02)
+    one_by_one = torch.stack([weights[expert] @ row for row, expert in zip(x, [0, 0, *[2] * 6, 3], strict=True)])
+    torch.testing.assert_close(
+        grouped_product(x.bfloat16(), weights.bfloat16(), ends).float(), one_by_one, atol=0.1, rtol=0.02
+    )

@@ -8,7 +8,8 @@ import torch
 from transformers import PreTrainedTokenizerFast, Qwen2Tokenizer
 
 import acfg
-from reference.families import LAYOUTS, TEXTS
+from reference.blocks import blockwise
+from reference.families import BLOCK_LAYOUTS, LAYOUTS, TEXTS
 from tests.support import edit_json, random_ids
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": TEXTS[0]}]
@@ -28,6 +29,62 @@ def test_logits_are_transformers_with_an_open_mask(small, family):
     model, network = small(family).model, small(family).network
     for ids in map(random_ids, (1, 2, 40)):
         torch.testing.assert_close(model.logits(ids), network(ids), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", BLOCK_LAYOUTS)
+def test_logits_are_transformers_with_a_block_mask(small, family):
+    model, network = small(family).model, small(family).network
+    for length, block in [(1, None), (41, None), (41, 1), (300, 7)]:
+        ids = torch.tensor(random_ids(length))
+        expected = blockwise(network, block or (4 if family == "sdar" else 32))(ids)
+        torch.testing.assert_close(model.logits(ids, block), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "family", "said"),
+    [
+        ("LLaDA2.1-mini", None, "LLaDA2.1", "for llada2.1, by its name"),
+        ("LLaDA2.1/tuned-from-llada2_0", None, "LLaDA2.0", "for llada2.0, by its name"),
+        ("mine", None, "LLaDA2.0", "neither its files nor its name tell: if it is llada2.1, pass --family llada2.1"),
+        ("LLaDA2.0-mini", "LLaDA2.1", "LLaDA2.1", ""),
+    ],
+)
+def test_the_name_tells_variants_apart_unless_the_user_does(small, name, asked, family, said, tmp_path, caplog):
+    folder = shutil.copytree(small("llada2.0").folder, tmp_path / name)
+    caplog.clear()
+    assert acfg.load(folder, device="cpu", family=asked).family == family
+    assert said in caplog.text and bool(said) == bool(caplog.text)
+
+
+def test_a2d_is_block_causal_only_if_it_is_said_to_be(small):
+    folder = small("a2d-qwen3").folder
+    assert (acfg.load(folder).block, acfg.load(folder, family="bd3lm").block) == (None, 32)
+    with pytest.raises(ValueError, match="mdlm"):
+        acfg.load(folder, family="llada2.1")
+    with pytest.raises(ValueError, match="variants apart"):
+        acfg.load(small("llada").folder, family="bd3lm")
+
+
+def test_sdars_block_length_is_in_its_name_or_its_config(small, tmp_path):
+    assert acfg.load(shutil.copytree(small("sdar").folder, tmp_path / "SDAR-8B-Chat-b16")).block == 16
+    edit_json(shutil.copytree(small("sdar").folder, tmp_path / "TraDo") / "config.json", block_size=8)
+    assert acfg.load(tmp_path / "TraDo").block == 8
+
+
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [
+        ({"model_type": "Fast_dLLM_Qwen"}, "Fast-dLLM v2"),
+        ({"model_type": "llada2_moe", "expert_capacity": 8}, "LLaDA2.2"),
+        ({"model_type": "sdar_moe"}, "sdar_moe"),
+        ({"model_type": "diffusion_gemma"}, "DiffusionGemma"),
+    ],
+)
+def test_block_families_that_cannot_run_are_refused_by_name(config, name, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    for trust in (False, True):
+        with pytest.raises(ValueError, match=f"does not run .*{name}.*, which"):
+            acfg.load(tmp_path, trust_remote_code=trust)
 
 
 @pytest.mark.parametrize("family", LAYOUTS)

@@ -62,6 +62,7 @@ MODEL: Flags = {
     "model": flag(str, f"A folder, or a name on the Hub.  [default: {defaults.MODEL}]"),
     "revision": flag(str, "A branch, tag or commit on the Hub."),
     "tokenizer": flag(str, "Take the tokenizer from this folder, or name on the Hub."),
+    "family": flag(str, "What only a name tells: llada2.0 | llada2.1, or mdlm | bd3lm.  [default: by the name]"),
     "adapter": flag(str, "A PEFT LoRA to merge in: a folder, or a name on the Hub."),
     "device": flag(str, "auto | cpu | mps | cuda | cuda:N", "auto"),
     "dtype": flag(str, " | ".join(defaults.DTYPES), "auto"),

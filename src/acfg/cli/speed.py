@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 LENGTH = 64  # two blocks show what a cache gains, in a quarter of the usual length's time
 SHAPE = {name: o.SAMPLER[name] for name in ("seed", "temperature", "top_k", "top_p", "order", "stop", "suffix")} | {
     "length": o.flag(int, f"Answer tokens.  [default: {LENGTH}; encoders {ENCODER_LENGTH}]"),
-    "block": o.flag(int, "Fill the answer in blocks of this size.", SPEED_BLOCK),
+    "block": o.flag(int, f"Fill the answer in blocks of this size.  [default: {SPEED_BLOCK}, or as trained]"),
 }
 
 
@@ -51,6 +51,7 @@ def speed(
 
     guidance, model = Selection(flags).one(), o.load_model(flags)
     options.setdefault("length", min(model.default_length, LENGTH))
+    options.setdefault("block", model.block or SPEED_BLOCK)
     try:
         with Progress("measuring", logged=True, quiet_seconds=10) as progress:
             points = measure(model, prompts, guidance, options, batch, rounds, progress.show)
@@ -64,10 +65,10 @@ def speed(
         return
     print_table(_table(points))
     print_text(f"Take --speed {best.speed}: it is the fastest whose error is at most {tolerance} of no guidance's.")
-    if best.fidelity.tokens_a_step > 1:
+    if best.speed == "fastest":
         print_text(
             "It reveals several tokens a step, which the error leaves out. "
-            f"To see what that costs on a task, run: acfg eval --speed exact,{best.speed} --block {flags['block']}"
+            f"To see what that costs on a task, run: acfg eval --speed exact,{best.speed} --block {options['block']}"
         )
 
 

@@ -4,13 +4,15 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
+from acfg.evals.block_requests import BLOCK_SCORING
 from acfg.evals.records import cost_record, generation_record, likelihood_record
 from acfg.evals.tasks.task import Request
 from acfg.method.cost import Cost
 from acfg.method.guidance import Guidance
 from acfg.models import Model
 from acfg.sampling.answer import ends_at_special_tokens
-from acfg.sampling.prompts import Canvas, make_canvas
+from acfg.sampling.plan import settings_for
+from acfg.sampling.prompts import Canvas, check_suffix, make_canvas
 from acfg.sampling.sampler import Sampler, default_batch_size
 from acfg.sampling.sequence import Denoising
 from acfg.scoring.greedy import Match, greedy_matches
@@ -40,17 +42,26 @@ class Answerer:
             if first.kind == "generation":
                 yield from self._generate(group, guidances)
                 continue
-            samples, seed = first.settings["samples"], first.settings["seed"]
-            if samples:
-                yield from self._score(group, Scorer(self.model, guidances, samples, seed, *self.batch, first.greedy))
-            else:
-                yield from self._match(group, guidances, seed)
+            answer = self._score if first.settings["samples"] else self._match
+            yield from answer(group, self.scorer(first, guidances))
+
+    def scorer(self, request: Request, guidances: Sequence[Guidance | None]) -> Scorer:
+        settings = request.settings
+        own = {name: settings[name] for name in BLOCK_SCORING if name in settings}
+        samples = settings["samples"] or 1  # with none, only the greedy match is wanted
+        return Scorer(self.model, guidances, samples, settings["seed"], *self.batch, request.greedy, **own)
 
     def canvas(self, request: Request) -> Canvas:
         prompt, tokenizer = request.prompt, self.model.tokenizer
         if not request.bos and isinstance(prompt, str) and not tokenizer.suffix:  # an encoder needs its framing
             prompt = tokenizer.encode(prompt)
         return make_canvas(self.model, prompt, _settings(request))
+
+    def check_settings(self, request: Request) -> None:
+        if request.kind == "generation":
+            settings_for(self.model, _settings(request))
+        else:
+            check_suffix(self.model, request.settings.get("suffix", ""))
 
     def ends_at_special_tokens(self, request: Request) -> bool:
         return ends_at_special_tokens(self.model.tokenizer, _settings(request))
@@ -80,13 +91,11 @@ class Answerer:
         size, tokens = self.batch
         return Sampler(self.model, size or default_batch_size(self.model) * guidances, tokens)
 
-    def _match(
-        self, requests: dict[int, Request], guidances: Sequence[Guidance | None], seed: int
-    ) -> Iterator[Answered]:
+    def _match(self, requests: dict[int, Request], scorer: Scorer) -> Iterator[Answered]:
         """For requests whose likelihood no score reads."""
         for batch in pack(requests, lambda _: 1, GREEDY_BATCH):
             pairs = [self.pairs(requests[index])[0] for index in batch]
-            found = greedy_matches(self._sampler(len(guidances)), pairs, guidances, seed)
+            found = greedy_matches(self._sampler(len(scorer.guidances)), pairs, scorer)
             for index, pair, matches in zip(batch, pairs, found, strict=True):
                 records = [{"greedy": m.matched, "tokens": len(pair.answer)} | cost_record(m.cost) for m in matches]
                 yield index, dict(enumerate(records))
@@ -113,7 +122,7 @@ class Answerer:
         def decode(indices: list[int]) -> Iterator[Answered]:
             pairs = [self.pairs(requests[index])[0] for index in indices]
             sampler = self._sampler(len(scorer.guidances))
-            return map(finish, indices, greedy_matches(sampler, pairs, scorer.guidances, scorer.seed))
+            return map(finish, indices, greedy_matches(sampler, pairs, scorer))
 
         undecoded: list[int] = []
         for tally in chain.from_iterable(scorer.tallies(work())):

@@ -1,6 +1,7 @@
 """What answering will take, counted from the tokenizer and the data alone. All counts come from `weak_passes`."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import accumulate, groupby
 from typing import NamedTuple
@@ -13,10 +14,9 @@ from acfg.evals.tuning import tuning_part
 from acfg.method.guidance import Guidance, is_built_in
 from acfg.method.options import name_of
 from acfg.method.planner import count_passes, weak_passes
+from acfg.sampling.plan import Plan, plan_answer, plan_as_scored
 from acfg.sampling.prompts import Canvas
-from acfg.sampling.schedule import plan_blocks
 from acfg.sampling.sequence import weak_length
-from acfg.scoring.scorer import Scorer
 from acfg.settings import Settings
 
 Guidances = Sequence[Guidance | None]
@@ -72,7 +72,7 @@ def estimate(answerer: Answerer, task: Task, guidances: Guidances) -> Budget:
                     tokens += count * (len(canvas.ids) + sum(lengths[shape] for shape in shapes))
     is_bound = any(request.kind == "generation" or request.greedy for item in task.items for request in item.requests)
     is_bound |= any(guidance and not is_built_in(guidance) for guidance in guidances)
-    return Budget(task.name, task.size, passes, tokens, is_bound)
+    return Budget(task.name, task.size, passes, tokens, is_bound or bool(answerer.model.block))
 
 
 def _inputs(answerer: Answerer, requests: list[Request]) -> Iterator[tuple[Canvas, str, float, int]]:
@@ -81,25 +81,28 @@ def _inputs(answerer: Answerer, requests: list[Request]) -> Iterator[tuple[Canva
     for (kind, settings), group in groupby(requests, lambda request: (request.kind, request.settings)):
         alike = list(group)
         if kind == "generation":
-            for request in alike:
-                yield from _steps(answerer.canvas(request), Settings(**settings))
+            for canvas in map(answerer.canvas, alike):
+                yield from _steps(canvas, plan_answer(model, canvas, Settings(**settings)))
             continue
-        if not settings["samples"]:
-            for request in alike:
-                yield from _steps(answerer.pairs(request)[0].canvas(model), Settings())
-            continue
-        scorer = Scorer(model, [None], settings["samples"], settings["seed"])
-        inputs = scorer.inputs((None, pair) for request in alike for pair in answerer.pairs(request))
-        for (_, progress), run in groupby(inputs, lambda noisy: (noisy.pair.frame(), noisy.progress)):
-            first, *rest = run
-            yield first.pair.canvas(model), kind, progress, 1 + len(rest)
-        for pair in (answerer.pairs(request)[0] for request in alike if request.greedy):
-            if len(pair.answer) > 1:  # one token's match is read from its likelihood's pass
-                yield from _steps(pair.canvas(model), Settings())
+        scorer = answerer.scorer(alike[0], [None])
+        if settings["samples"]:
+            inputs = scorer.inputs((None, pair) for request in alike for pair in answerer.pairs(request))
+            for (_, size, progress), run in groupby(inputs, lambda x: (x.pair.frame(), x.size, x.progress)):
+                first, *rest = run
+                canvas = first.pair.canvas(model)
+                yield replace(canvas, ids=(canvas.ids + [model.mask_id] * size)[:size]), kind, progress, 1 + len(rest)
+        for pair in (answerer.pairs(request)[0] for request in alike if request.greedy or not settings["samples"]):
+            if len(pair.answer) > 1 or not settings["samples"]:  # one token's match is read from its likelihood's pass
+                canvas = pair.canvas(model)
+                yield from _steps(canvas, plan_as_scored(model, canvas, Settings(), scorer.grid))
 
 
-def _steps(canvas: Canvas, settings: Settings) -> Iterator[tuple[Canvas, str, float, int]]:
-    length = canvas.answer.stop - canvas.answer.start
-    counts = [count for block in plan_blocks(list(range(length)), settings) for count in block.counts]
-    revealed = range(length) if settings.is_parallel else [0, *accumulate(counts[:-1])]
-    return ((canvas, "generation", done / length, 1) for done in revealed)
+def _steps(canvas: Canvas, plan: Plan) -> Iterator[tuple[Canvas, str, float, int]]:
+    length, done = sum(len(block.positions) for block in plan.blocks), 0
+    for block in plan.blocks:
+        size, seen = len(block.positions), replace(canvas, ids=plan.ids[: block.stop])
+        is_scheduled = not plan.settings.is_parallel and plan.settings.edit_threshold is None
+        starts = [0, *accumulate(block.counts[:-1])] if is_scheduled else range(size)
+        for start in [*(start for start in starts if start < size), *[size] * (plan.settings.post_steps or 0)]:
+            yield seen, "generation", (done + start) / length, 1
+        done += size

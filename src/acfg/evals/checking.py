@@ -7,10 +7,11 @@ from acfg.evals.answering import Answerer
 from acfg.evals.tasks.task import Request, Task, blaming
 from acfg.method.builtin import NegativePrompt, WeakModel
 from acfg.method.guidance import Guidance
-from acfg.models.model import check_cacheable, check_vocabulary
+from acfg.models.model import check_vocabulary
 from acfg.sampling.prompts import check_size
 from acfg.sampling.sequence import check_canvas
 from acfg.scoring.draws import count_draws
+from acfg.settings import Settings
 
 SEAM = 4  # tokens for a blank line, and for those that come out otherwise where two parts of a text meet
 FRAMING = 16  # more tokens than a BOS, a closing separator and the answer's seams can add
@@ -45,19 +46,18 @@ class Checker:
 
     def sizes(self, request: Request, guidances: Sequence[Guidance | None] = ()) -> list[tuple[int, int]]:
         """For each of its windows, about the tokens of its input and its answer. Raises if it cannot be answered."""
-        cache = request.settings.get("cache", "none")
+        self.answerer.check_settings(request)
         # Other weak passes are no longer than the conditional one, or are a user's, who is not asked in advance.
         may_not_fit = not {NegativePrompt, WeakModel}.isdisjoint(map(type, guidances))
         if not may_not_fit and (size := self.rough_size(request)):
-            if cache != "none":
-                check_cacheable(self.model)
             return [size]
         if request.kind == "generation":
-            canvases = [self.answerer.canvas(request)]
+            canvases, settings = [self.answerer.canvas(request)], Settings(**request.settings)
         else:
             canvases = [pair.canvas(self.model) for pair in self.answerer.pairs(request)]
+            settings = Settings(block=request.settings.get("block"))
         for canvas in canvases:
-            check_canvas(self.model, canvas, guidances if may_not_fit else [], cache)
+            check_canvas(self.model, canvas, guidances if may_not_fit else [], settings)
         return [(len(canvas.ids), canvas.answer.stop - canvas.answer.start) for canvas in canvases]
 
     def input_tokens(self, request: Request, guidances: Sequence[Guidance | None], counted: set[str]) -> int:

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from acfg.method import confidence
+from acfg.method.block_cache import BatchCaches, BlockCache, Prefixes
 from acfg.method.cache import Cache
 from acfg.method.guidance import Guidance, Weak, is_built_in
 from acfg.method.query import Query, check_weak
 from acfg.models import runner_of
+from acfg.models.blocks import Grid
 from acfg.models.runner import Pass, Runner
 from acfg.util.batching import join, upload
 
@@ -22,7 +24,8 @@ class QueuedPass:
     runner: Runner
     ids: Tensor  # [n]
     targets: Tensor  # [t]
-    cache: Cache | None
+    cache: Cache | BlockCache | None
+    grid: Grid | None = None
     offset: int = 0  # position p of the sequence is p + offset here
     ranked: Tensor | None = None  # [n] bool: the positions whose doubt is wanted
     doubts: dict[str, Tensor] = field(default_factory=dict)  # measure -> [n], on the host
@@ -30,22 +33,30 @@ class QueuedPass:
     rows: Tensor = field(init=False)  # [t, d] the trunk's output, once the queue has run
     tokens: int = 0  # how many went through the network: under a cache, fewer than n
 
-    def plan(self) -> Pass:
-        work = Pass(self.ids, self.targets)
-        if self.cache:
-            work = self.cache.plan(self.runner, self.ids, self.targets, self.offset)
-        self.tokens = len(self.ids) if work.stale is None else int(work.stale.sum())
-        if self.ranked is not None:
-            if self.cache and work.stale is not None:  # tokens outside the window keep their cached doubt
-                self.ranked &= work.stale
-                self.ranked[: self.cache.window.start] = False
-            work.read = torch.cat([work.read, self.ranked.nonzero()[:, 0]])
+    def plan(self, prefixes: Prefixes) -> Pass:
+        cache, ranked = self.cache, self.ranked
+        if isinstance(cache, BlockCache):
+            assert self.grid
+            work = cache.plan(self.runner, self.ids, self.targets, self.grid, prefixes)
+            if ranked is not None:
+                ranked = cache.to_measure(ranked)
+        elif cache:
+            work = cache.plan(self.runner, self.ids, self.targets, self.offset)
+            if ranked is not None and work.stale is not None:  # tokens outside the window keep their cached doubt
+                ranked &= work.stale
+                ranked[: cache.window.start] = False
+        else:
+            work = Pass(self.ids, self.targets, grid=self.grid)
+        if ranked is not None:
+            work.read = torch.cat([work.read, ranked.nonzero()[:, 0]])
+        self.tokens = len(self.ids) if work.stale is None else int(work.stale.index_fill(0, work.read, True).sum())
         return work
 
 
 class PassQueue:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, caches: BatchCaches | None = None) -> None:
         self.runner, self.mask_id, self.device = runner, runner.mask_id, runner.device
+        self.caches, self.prefixes = caches, Prefixes(caches.held() if caches else ())
         self.queued: list[QueuedPass] = []
         self.shared: dict[Hashable, QueuedPass] = {}
 
@@ -56,8 +67,11 @@ class PassQueue:
     def conditional_pass(self, x: Query) -> QueuedPass:
         """All of a query's guidances get the same one."""
         if x not in self.shared:
+            cache = self.caches.take(x) if self.caches else x.cond_cache
             doubts = {} if x.doubts is None else x.doubts
-            self.shared[x] = QueuedPass(self.runner, x.ids, x.targets, x.cond_cache, doubts=doubts, lags=x.lags)
+            if isinstance(cache, BlockCache):
+                doubts = cache.doubts
+            self.shared[x] = QueuedPass(self.runner, x.ids, x.targets, cache, x.grid, doubts=doubts, lags=x.lags)
             self.queued.append(self.shared[x])
         return self.shared[x]
 
@@ -85,7 +99,10 @@ class PassQueue:
         if key in self.shared:
             return self.shared[key]
         targets = (x.targets + weak.offset).clamp_(0, len(ids) - 1)
-        queued = QueuedPass(runner, ids, targets, x.weak_cache, weak.offset)
+        cache = self.caches.take(x) if self.caches else x.weak_cache
+        if isinstance(cache, BlockCache) and not runner.blockwise:  # a weak model that sees the whole sequence
+            cache = None
+        queued = QueuedPass(runner, ids, targets, cache, x.grid and x.grid.moved(weak.offset), weak.offset)
         self.queued.append(queued)
         if key:
             self.shared[key] = queued
@@ -97,7 +114,9 @@ class PassQueue:
             self._run_on(runner, [queued for queued in batch if queued.runner is runner])
 
     def _run_on(self, runner: Runner, batch: list[QueuedPass]) -> None:
-        plans = [queued.plan() for queued in batch]
+        # Empty caches go last, to copy from the others.
+        batch.sort(key=lambda queued: isinstance(queued.cache, BlockCache) and queued.cache.slot is None)
+        plans = [queued.plan(self.prefixes) for queued in batch]
         ranked = []
         for queued, work, rows in zip(batch, plans, runner.trunk(plans), strict=True):
             count = len(queued.targets)
@@ -107,6 +126,9 @@ class PassQueue:
                 ranked.append((queued, work.read[count:], ranked_rows))
         if ranked:
             self._measure(*zip(*ranked, strict=True))
+        for queued in batch:
+            if isinstance(queued.cache, BlockCache):
+                queued.cache.copy_lent_doubts()
 
     def _measure(self, batch: Sequence[QueuedPass], positions: Sequence[Tensor], rows: Sequence[Tensor]) -> None:
         """Fill in each pass's doubts at its positions [r], from the rows [r, d] that predict them."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from acfg.method.algorithm import guided_step
+from acfg.method.block_cache import BatchCaches
 from acfg.method.guidance import CONTROLS, Guidance, is_built_in, scale_at
 from acfg.method.options import name_of
 from acfg.method.passes import PassQueue
@@ -37,9 +38,9 @@ def count_passes(guidances: Sequence[Guidance | None], progress: float | None = 
 
 
 @torch.no_grad()
-def predict(runner: Runner, queries: Sequence[Query]) -> list[list[Prediction]]:
+def predict(runner: Runner, queries: Sequence[Query], caches: BatchCaches | None = None) -> list[list[Prediction]]:
     """For each query, its prediction under each of its guidances."""
-    queue = PassQueue(runner)
+    queue = PassQueue(runner, caches)
     keys = [[weak_pass_key(guidance, query.progress) for guidance in query.guidances] for query in queries]
     steps = {}  # one for each distinct weak pass of a query
     for query, own_keys in zip(queries, keys, strict=True):
@@ -70,7 +71,7 @@ def predict_each(runner: Runner, queries: Sequence[Query]) -> list[Prediction]:
     """For queries of one guidance each. Those that differ in nothing else run as one."""
     alike: dict[Hashable, list[Query]] = {}
     for query in queries:
-        state = query.seed, query.framing.chat, tuple(query.ids.tolist()), tuple(query.targets.tolist())
+        state = query.seed, query.framing.chat, query.grid, tuple(query.ids.tolist()), tuple(query.targets.tolist())
         alike.setdefault(query if query.has_history else state, []).append(query)
     merged = [replace(group[0], guidances=[query.guidances[0] for query in group]) for group in alike.values()]
     found: dict[Query, Prediction] = {}

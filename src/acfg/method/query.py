@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from acfg.errors import GuidanceError, TooLongError
+from acfg.method.block_cache import BlockCache
 from acfg.method.cache import Cache
 from acfg.method.guidance import Guidance, Prompt, View, Weak, is_built_in
+from acfg.models.blocks import Grid
 from acfg.models.model import Model, check_cacheable, check_ids, check_same_vocabulary
 from acfg.util.batching import upload
 
@@ -35,16 +37,17 @@ class Query:
     guidances: Sequence[Guidance | None]
     seed: int
     progress: float = 0.0
-    cond_cache: Cache | None = None
-    weak_cache: Cache | None = None  # serves one guidance only
+    cond_cache: Cache | BlockCache | None = None
+    weak_cache: Cache | BlockCache | None = None  # serves one guidance only
     framing: Framing = Framing()  # noqa: RUF009 (a tuple)
     doubts: dict[str, Tensor] | None = None  # measure -> [n], where the sequence keeps them from step to step
     lags: bool = False  # whether the guidance is shown those, and so need not wait for the conditional pass
+    grid: Grid | None = None  # a block diffusion model's blocks
 
     @property
     def has_history(self) -> bool:
-        """Whether its prediction depends on earlier steps, and not on its tokens alone."""
-        return self.doubts is not None or self.weak_cache is not None
+        """Whether it keeps anything from step to step, and so cannot stand in for another with the same tokens."""
+        return any(kept is not None for kept in (self.doubts, self.cond_cache, self.weak_cache))
 
     def visible(self, mask_id: int, scope: str) -> Tensor:
         visible = self.ids != mask_id
@@ -88,7 +91,7 @@ def check_weak(x: Query, weak: Weak, guidance: Guidance, mask_id: int) -> None:
             check_same_vocabulary(x.framing.model, weak.model)
         elif weak.model.mask_id != mask_id:
             raise refuse(f"gave a model whose mask is {weak.model.mask_id}, not {mask_id}")
-        if x.weak_cache:
+        if isinstance(x.weak_cache, Cache):
             check_cacheable(weak.model)
 
     if model := weak.model or x.framing.model:

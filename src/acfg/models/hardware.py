@@ -5,6 +5,7 @@ import os
 import torch
 
 from acfg.models import memory
+from acfg.models.network.experts import GroupedLinear
 from acfg.models.network.linear import Linear
 from acfg.models.network.transformer import Network
 from acfg.settings import DTYPES
@@ -42,7 +43,7 @@ def choose_dtype(dtype: str | torch.dtype, device: torch.device) -> torch.dtype:
 
 def weight_bytes(network: Network, dtype: torch.dtype, quantize: str | None) -> int:
     total = sum(parameter.numel() for parameter in network.parameters())
-    matrices = sum(module.weight.numel() for module in network.modules() if isinstance(module, Linear))
+    matrices = sum(module.weight.numel() for module in network.modules() if isinstance(module, Linear | GroupedLinear))
     if network.arch.tied:
         total, matrices = (count - network.embedding.numel() for count in (total, matrices))
     narrow = matrices if quantize else 0
@@ -66,9 +67,10 @@ def fitting_dtype(
 
     half = choose_dtype("auto", device) if device.type == "cuda" else torch.bfloat16  # a T4 or V100 has no bfloat16
     flag = f"--dtype {str(half).removeprefix('torch.')}"
-    options = {flag: weight_bytes(network, half, quantize)}
-    if not network.arch.experts:
-        options[f"{flag} --quantize int8"] = weight_bytes(network, half, "int8")
+    options = {
+        flag: weight_bytes(network, half, quantize),
+        f"{flag} --quantize int8": weight_bytes(network, half, "int8"),
+    }
     advice = [f"{flags} takes {_gigabytes(size)}" for flags, size in options.items() if size < needed]
     raise ValueError(
         f"{name} does not fit: its weights take {_gigabytes(needed)} in "

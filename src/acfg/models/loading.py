@@ -11,6 +11,7 @@ from acfg.models.checkpoint.families import Config, Family, find_family
 from acfg.models.checkpoint.lora import Lora, base_of, check_no_other_adapter
 from acfg.models.checkpoint.shards import INDEX, SINGLE, weight_files
 from acfg.models.checkpoint.tokenizer_files import generation_config, load_tokenizer
+from acfg.models.checkpoint.variants import resolve_family
 from acfg.models.checkpoint.weights import fill_network
 from acfg.models.hardware import choose_device, choose_dtype, fitting_dtype
 from acfg.models.model import Model, Source
@@ -35,6 +36,7 @@ def load(
     compile: bool = False,
     trust_remote_code: bool = False,
     tokenizer: str | os.PathLike[str] | None = None,
+    family: str | None = None,
 ) -> Model:
     """Load a checkpoint from a folder or the Hugging Face Hub.
 
@@ -43,17 +45,18 @@ def load(
     `compile` runs the layers under torch.compile, with CUDA graphs for cached steps.
     An adapter that is given as the checkpoint is merged into the base that it names.
     `tokenizer` names another folder or repository to take the tokenizer from.
+    `family` overrides what only the name tells: "llada2.0" or "llada2.1", and A2D's "mdlm" or "bd3lm".
     With `trust_remote_code`, the code that the checkpoint's `auto_map` names runs, in place of acfg's own network.
     """
     name, device = os.fspath(name_or_folder), choose_device(device)
     chosen = choose_dtype(dtype, device)
     # The weights come last, so that a model we cannot run is refused before they download.
-    base, config, family, source = _inspect(name, revision, trust_remote_code, tokenizer)
+    base, config, native, source = _inspect(name, revision, trust_remote_code, tokenizer, family)
     if base != name:
         if adapter is not None:
             raise ValueError(f"{name} is itself an adapter, and only one can be merged: name its base, {base}")
         adapter = name
-    if family is None:
+    if native is None:
         for option, value in {"adapter": adapter, "quantize": quantize, "compile": compile}.items():
             if value:
                 advice = ": it runs on one without trust_remote_code" if find_family(config) else ""
@@ -61,35 +64,43 @@ def load(
         folder = _fetch_weights(base, revision, files.CODE if trust_remote_code else [])
         return generic.load_generic(name, source._replace(folder=folder), config, device, chosen, trust_remote_code)
 
-    network = _empty_network(family, config)
+    network = _empty_network(native, config)
     if quantize is not None:
-        check_quantize(quantize, network.arch)
+        check_quantize(quantize)
     lora = None if adapter is None else Lora(os.fspath(adapter))
     if lora:
         lora.warn_of_mismatches(base, source.tokenizer)
     chosen = fitting_dtype(name, network, device, chosen, dtype == "auto", quantize)
     folder = _fetch_weights(base, revision, [], lora)
-    ours = load_tokenizer(source.tokenizer or folder, config, family, generation_config(folder))
-    fill_network(network, folder, family, device, chosen, lora, quantize or ("plain" if compile else "packed"))
+    ours = load_tokenizer(source.tokenizer or folder, config, native, generation_config(folder))
+    fill_network(network, folder, native, device, chosen, lora, quantize or ("plain" if compile else "packed"))
     source = source._replace(folder=folder, quantize=quantize)
     if lora:
         source = source._replace(adapter=lora.name, adapter_files=lora.files)
-    return _model(name, network, ours, family, source, compile)
+    return _model(name, network, ours, native, source, compile)
 
 
 def load_outline(
-    name: str, revision: str | None = None, trust_remote_code: bool = False, tokenizer: str | None = None
+    name: str,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    tokenizer: str | None = None,
+    family: str | None = None,
 ) -> Model:
     """A model with its tokenizer and limits but no weights, which are not even fetched. It cannot run."""
-    _, config, family, source = _inspect(name, revision, trust_remote_code, tokenizer)
-    if family is None:
+    _, config, native, source = _inspect(name, revision, trust_remote_code, tokenizer, family)
+    if native is None:
         return generic.load_generic(name, source, config, torch.device("meta"), torch.float32, trust_remote_code)
-    ours = load_tokenizer(source.tokenizer or source.folder, config, family, generation_config(source.folder))
-    return _model(name, _empty_network(family, config), ours, family, source)
+    ours = load_tokenizer(source.tokenizer or source.folder, config, native, generation_config(source.folder))
+    return _model(name, _empty_network(native, config), ours, native, source)
 
 
 def _inspect(
-    name: str, revision: str | None, trust_remote_code: bool, tokenizer: str | os.PathLike[str] | None
+    name: str,
+    revision: str | None,
+    trust_remote_code: bool,
+    tokenizer: str | os.PathLike[str] | None,
+    variant: str | None,
 ) -> tuple[str, Config, Family | None, Source]:
     """Fetch all but the weights.
 
@@ -109,15 +120,17 @@ def _inspect(
         raise ValueError("config.json sets quantization_config, which acfg does not implement")
     if config.get("transformers_weights") not in (None, SINGLE, INDEX):
         raise ValueError(f"config.json sets transformers_weights, but acfg reads only {SINGLE} or {INDEX}")
-    family = find_family(config)
+    family = resolve_family(os.path.abspath(name) if os.path.isdir(name) else name, config, variant)
     if family is None:
         generic.check_supported(name, config, trust_remote_code)
+    elif trust_remote_code and family.blockwise:
+        log.warning("%s runs on acfg's own network: its own code would not be given the block mask", name)
     elif trust_remote_code and generic.brings_code(folder, config):
         family = None
     if tokenizer is not None and not isinstance(tokenizer, str | os.PathLike):
         raise ValueError(f"tokenizer must be a folder or a name on the Hub, not {tokenizer!r:.80}")
     elsewhere = None if tokenizer is None else files.fetch(os.fspath(tokenizer), None, files.TOKENIZER, "tokenizer")
-    return name, config, family, Source(folder, runs_code=family is None, tokenizer=elsewhere)
+    return name, config, family, Source(folder, runs_code=family is None, tokenizer=elsewhere, variant=variant)
 
 
 def _fetch_weights(name: str, revision: str | None, code: list[str], lora: Lora | None = None) -> Path:
@@ -138,7 +151,7 @@ def _model(
 ) -> Model:
     return Model(
         name,
-        Native(network, tokenizer.mask_id, compile),
+        Native(network, tokenizer.mask_id, compile, family.blockwise),
         tokenizer,
         family=family.name,
         dtype=network.embedding.dtype,

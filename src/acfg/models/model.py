@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from acfg.errors import SettingError, TooLongError
+from acfg.models.blocks import Grid
 from acfg.models.runner import Pass, Runner
 from acfg.models.tokenizer import Tokenizer
 from acfg.settings import DIFFUSION_LENGTH, ENCODER_LENGTH
-from acfg.util.checks import as_list, is_ids
+from acfg.util.checks import as_list, check_integer, is_ids
 
 MODEL_FILES = (".safetensors", ".json", ".txt", ".jinja", ".model", ".py")
 
@@ -25,6 +26,7 @@ class Source(NamedTuple):
     quantize: str | None = None
     runs_code: bool = False  # whether the folder's Python files can matter
     tokenizer: Path | None = None  # the folder of a tokenizer that is not the checkpoint's own
+    variant: str | None = None  # the `family` that the user gave
     stamps: tuple[tuple[Path, object], ...] = ()  # of its files, when it was loaded
 
     def stamped(self) -> "Source":
@@ -71,17 +73,25 @@ class Model:
     def device(self) -> torch.device:
         return self._runner.device
 
+    @property
+    def block(self) -> int | None:
+        """The block length that a block diffusion model was trained with. None for all others."""
+        return self._runner.blockwise.size if self._runner.blockwise else None
+
     def __repr__(self) -> str:
         return f"<acfg.Model {self.name} ({self.family}, {self.device}, {self.dtype})>"
 
     @torch.no_grad()
-    def logits(self, ids: Sequence[int] | Tensor) -> Tensor:
-        """Unguided float32 logits [n, V] for ids [n]; row j predicts position j, for Dream too."""
+    def logits(self, ids: Sequence[int] | Tensor, block: int | None = None) -> Tensor:
+        """Unguided float32 logits [n, V] for ids [n]; row j predicts position j, for Dream too.
+
+        A block diffusion model sees blocks of `block` tokens, by default its trained length, counted from position 0.
+        """
         values = as_list(ids)
         if not is_ids(values) or not values:
             raise ValueError("ids must be one non-empty sequence of integers")
         check_ids(self, values)
-        (rows,) = self._runner.trunk([Pass(torch.tensor(values), torch.arange(len(values)))])
+        (rows,) = self._runner.trunk([Pass(torch.tensor(values), torch.arange(len(values)), grid=grid_of(self, block))])
         logits = self._runner.head(rows)
         if self._runner.shift and len(ids) > 1:
             logits[1] = logits[0]  # one row predicts both positions, so rounding must not tell them apart
@@ -93,6 +103,16 @@ def runner_of(model: object) -> Runner:
     if not isinstance(model, Model):
         raise ValueError(f"model must come from acfg.load or acfg.wrap, not {model!r:.80}")
     return model._runner
+
+
+def grid_of(model: Model, block: int | None) -> Grid | None:
+    """Its blocks from position 0, as in training."""
+    if block is None:
+        return Grid(model.block) if model.block else None
+    check_integer("block", block)
+    if model.block is None:
+        raise SettingError(f"block applies here only to block diffusion models, and {model.name} is none", "block")
+    return Grid(int(block))
 
 
 def source_of(model: Model) -> Source | None:

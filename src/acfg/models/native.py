@@ -9,11 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from acfg.models.blocks import Blockwise, Grid
 from acfg.models.network import attention
 from acfg.models.network.attention import Spans
 from acfg.models.network.compiled import compiled_stages
 from acfg.models.network.experts import has_grouped_kernel
 from acfg.models.network.graphs import CudaRecorder, Graphs
+from acfg.models.network.quantized import Int8GroupedLinear
 from acfg.models.network.transformer import EAGER, Batch, Network
 from acfg.models.pool import SCRATCH_ROW, Pool
 from acfg.models.runner import Pass, Runner
@@ -41,8 +43,10 @@ class _Rows:
 class Native(Runner):
     can_cache = True
 
-    def __init__(self, network: Network, mask_id: int, compile: bool = False) -> None:
-        self.network, self.mask_id = network, mask_id
+    def __init__(
+        self, network: Network, mask_id: int, compile: bool = False, blockwise: Blockwise | None = None
+    ) -> None:
+        self.network, self.mask_id, self.blockwise = network, mask_id, blockwise
         self.device, self.shift = network.embedding.device, network.arch.shift
         self.head_rows = max(1, (CPU_LOGITS if self.device.type == "cpu" else GPU_LOGITS) // network.arch.vocabulary)
         self.call_tokens = CPU_ROWS if self.device.type == "cpu" else GPU_ROWS
@@ -50,7 +54,9 @@ class Native(Runner):
         self.cache_row_bytes = 2 * len(arch.layers) * arch.kv_heads * arch.head_size * like.element_size()
         self.forward = partial(network, stages=compiled_stages(arch) if compile else EAGER)
         self.graphs: Graphs | None = None
-        if compile and like.is_cuda and (not arch.experts or has_grouped_kernel(like)):
+        may_wait = arch.experts and not has_grouped_kernel(like)
+        may_wait = may_wait or any(isinstance(module, Int8GroupedLinear) for module in network.modules())
+        if compile and like.is_cuda and not may_wait:
             self.graphs = Graphs(self.forward, partial(CudaRecorder, self.device))
             self.lasting_pool = Pool()
 
@@ -62,7 +68,9 @@ class Native(Runner):
 
     @attention.without_cudnn()
     def trunk(self, passes: Sequence[Pass]) -> list[Tensor]:
-        pads = self._kernel(windowed=any(reach.radius for reach in self.network.arch.layers)) is attention.Padded
+        masked = bool(self.blockwise) or any(reach.radius for reach in self.network.arch.layers)
+        # A pass that borrows keys must stay behind the one that computes them.
+        pads = self._kernel(masked) is attention.Padded and all(work.borrowed is None for work in passes)
 
         def kind(i: int) -> tuple[int, int]:
             """Passes share a call if their keys share a tensor and, where attention pads, their lengths are alike."""
@@ -76,8 +84,8 @@ class Native(Runner):
                 results.update(zip(call, self._run([rows[i] for i in call]), strict=True))
         return [results[i] for i in range(len(passes))]
 
-    def _kernel(self, windowed: bool) -> Callable[[Spans, int | None, torch.device], attention.Kernel]:
-        return attention.choose(self.network.embedding, self.network.arch.head_size, windowed, bool(self.graphs))
+    def _kernel(self, masked: bool) -> Callable[[Spans, int | None, torch.device], attention.Kernel]:
+        return attention.choose(self.network.embedding, self.network.arch.head_size, masked, bool(self.graphs))
 
     def _select(self, work: Pass) -> _Rows:
         read = self.rows_for(work.read)
@@ -88,17 +96,35 @@ class Native(Runner):
 
     def _run(self, rows: list[_Rows]) -> Sequence[Tensor]:
         sizes = [len(part.read) for part in rows]
-        if self.graphs and all(part.work.stale is not None for part in rows):
+        if self.graphs and all(self._is_cached_step(part.work) for part in rows):
             return self.graphs(self._lay_out(rows, bucketed=True))[: sum(sizes)].split(sizes)
         return self.forward(self._lay_out(rows, bucketed=False)).split(sizes)
+
+    def _is_cached_step(self, work: Pass) -> bool:
+        is_in_place = work.slot is not None and work.slot.pool is self.lasting_pool
+        return is_in_place and work.stale is not None and work.borrowed is None
+
+    def _block_stops(self, rows: list[_Rows], queries: list[Tensor]) -> list[Tensor] | None:
+        """For each query, how many keys it sees. None where all see all, as on a cached step of one block."""
+        if self.blockwise is None:
+            return None
+        stops, is_open = [], True
+        for part, positions in zip(rows, queries, strict=True):
+            grid, length = part.work.grid or Grid(self.blockwise.size), len(part.work.ids)
+            stops.append(grid.stops_of(positions).clamp_(max=length))
+            is_open = is_open and int(stops[-1].min()) == length
+        return None if is_open else stops
 
     def _lay_out(self, rows: list[_Rows], bucketed: bool) -> Batch:
         arch, like = self.network.arch, self.network.embedding
         starts = [0, *accumulate(len(part.ids) for part in rows)]
         slots = [part.work.slot for part in rows if part.work.slot]
-        keys = [range(slot.start, slot.stop) for slot in slots] or list(map(range, starts, starts[1:]))
-        inner = Spans([part.positions for part in rows], keys, bucketed)
-        last = Spans([part.read for part in rows], keys, bucketed)
+        firsts = [slot.start for slot in slots] or starts
+        keys = [range(first, first + len(part.work.ids)) for first, part in zip(firsts, rows, strict=False)]
+        inner, last = (
+            Spans(queries, keys, bucketed, self._block_stops(rows, queries))
+            for queries in ([part.positions for part in rows], [part.read for part in rows])
+        )
 
         def flat(pieces: list[Tensor], fill: int = 0) -> Tensor:
             if any(piece.device != pieces[0].device for piece in pieces):
@@ -107,7 +133,9 @@ class Native(Runner):
             return F.pad(whole, (0, inner.size(len(whole)) - len(whole)), value=fill) if bucketed else whole
 
         def kernel(spans: Spans, radius: int | None) -> attention.Kernel:
-            return self._kernel(windowed=spans.limiting(radius) is not None)(spans, radius, self.device)
+            return self._kernel(spans.stops is not None or spans.limiting(radius) is not None)(
+                spans, radius, self.device
+            )
 
         by_radius = {radius: kernel(inner, radius) for radius in {reach.radius for reach in arch.layers[:-1]}}
         batch = Batch(
@@ -120,4 +148,11 @@ class Native(Runner):
             batch.cache = slots[0].pool.storage(len(arch.layers), arch.kv_heads, arch.head_size, like)
             written = [slot.start + part.positions for slot, part in zip(slots, rows, strict=True)]
             batch.cache_rows = flat(written, SCRATCH_ROW)
+            copies = [
+                torch.stack([sources, slot.start + torch.arange(len(sources))])
+                for slot, part in zip(slots, rows, strict=True)
+                if (sources := part.work.borrowed) is not None
+            ]
+            if copies:
+                batch.copies = upload(torch.cat(copies, dim=1), self.device)
         return batch

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from acfg.models.blocks import Blockwise, Grid
 from acfg.models.pool import Pool, Slot
 from acfg.util.batching import pack
 
@@ -20,6 +21,8 @@ class Pass:
     read: Tensor  # [r] on the host: the positions whose predictions are wanted
     slot: Slot | None = None  # where its keys and values are kept
     stale: Tensor | None = None  # [n] bool on the host: what to recompute of a filled slot; None is everything
+    grid: Grid | None = None  # for a block diffusion model; None is its trained length, from position 0
+    borrowed: Tensor | None = None  # [m] rows of the slot's pool that its first m keys and values are copied from
 
 
 class Piece(NamedTuple):
@@ -44,6 +47,7 @@ class Runner(ABC):
     mask_id: int
     shift: bool  # row i - 1 predicts position i
     can_cache: bool
+    blockwise: Blockwise | None = None  # set for a block diffusion model
     cache_row_bytes = 0  # of one token's keys and values, over all layers
     lasting_pool: Pool | None = None  # the KV cache pool that all samplers must use, where CUDA graphs are bound to one
     call_tokens: int  # the most tokens in one call of the network

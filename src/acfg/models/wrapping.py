@@ -50,6 +50,8 @@ def wrap(
     family = find_family({"model_type": getattr(config, "model_type", None)})
     if family and family.shift and not shift:
         log.warning("%s predicts position i at row i - 1: pass shift=True, unless this module aligns them", family.name)
+    if family and family.blockwise:
+        log.warning("%s is block-causal, and a wrapped module is given no block mask: use acfg.load", family.name)
     mask_id = getattr(config, "mask_token_id", None) if mask_id is None else int(mask_id)
     ours = _tokenizer(tokenizer, mask_id)
     runner = Wrapped(module_or_callable, ours.mask_id, torch.device(device) if device else None, shift)

@@ -35,7 +35,8 @@ function showTokens() {
     spans[choice.position].classList.add(isChanged(choice) ? "changed" : choice.revealed ? "revealed" : "instead");
   }
   $("tokens").replaceChildren(...spans);
-  $("tokens").scrollTop = spans[choices[0].position].offsetTop - $("tokens").clientHeight / 2;
+  // The step that ends a block's editing changes nothing.
+  if (choices.length) $("tokens").scrollTop = spans[choices[0].position].offsetTop - $("tokens").clientHeight / 2;
 }
 
 function showChoices() {

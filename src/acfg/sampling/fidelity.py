@@ -90,7 +90,8 @@ class _Follower:
         self.sequence.begin(pool)
         self.distances = Distances()
         self.chosen: list[tuple[int, int]] = []
-        # Where its step would reveal n tokens, it takes the exact run's next n instead.
+        # Where its step would reveal n tokens, it takes the exact run's next n instead. On a block diffusion model the
+        # exact run has steps of any size, so it takes one of those.
         self.taken: dict[int, int] = {}
 
     def follow(self, exact: ExactStep) -> None:
@@ -103,7 +104,7 @@ class _Follower:
             found.counts.append(len(tokens))
             self.chosen += tokens.items()
         self.taken |= exact.tokens
-        if len(self.taken) >= self.distances.counts[-1]:
+        if self.sequence.grid or len(self.taken) >= self.distances.counts[-1]:
             self.sequence.reveal(self.taken, Cost())
             self.taken = {}
 
@@ -132,8 +133,7 @@ def _step(model: Model, sequence: Denoising) -> tuple[Prediction, dict[int, int]
     runner, query = runner_of(model), sequence.next_query()
     prediction = sequence.shortcuts.complete(query, predict_each(runner, [query])[0])
     (candidates,) = reveal.candidates_for(runner, [sequence], [prediction], [query.seed])
-    chosen = reveal.choose(candidates, sequence.quota, sequence.settings, sequence.tokenizer.end_ids)
-    return prediction, {sequence.holes[i]: candidates[i].token for i in chosen}
+    return prediction, reveal.written(sequence, candidates)
 
 
 def _logits(prediction: Prediction) -> Tensor:

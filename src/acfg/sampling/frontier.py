@@ -3,17 +3,16 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from acfg.method.guidance import Guidance, Prompt
 from acfg.method.planner import count_passes
 from acfg.models import Model
-from acfg.sampling.fidelity import Fidelity, exact_steps, follow
+from acfg.sampling.fidelity import ExactStep, Fidelity, exact_steps, follow
 from acfg.sampling.generation import checked_canvas, stream
 from acfg.settings import SPEEDS, Settings
 
-EXACT = Fidelity(kl=0, share=0, share_stderr=None, same_top=1, same_written=1, tokens_a_step=1)  # by definition
 NO_EFFECT = "errors are measured as a share of the guidance's effect, and {} has none on these prompts"
 
 
@@ -39,11 +38,17 @@ def measure(
     modes = {speed: (guidance, Settings.of({**options, "speed": speed})) for speed in SPEEDS}
     canvases = [checked_canvas(model, i, prompt, *modes["fast"]) for i, prompt in enumerate(prompts)]
     exact = modes.pop("exact")
-    parts, runs = len(prompts) * (1 + rounds), []
+    parts, runs, counts = len(prompts) * (1 + rounds), [], []
+
+    def counted(step: ExactStep) -> ExactStep:
+        counts.append(len(step.tokens))
+        return step
+
     for i, canvas in enumerate(canvases):  # this also warms the device up
         show(f"fidelity on prompt {i + 1} of {len(prompts)}", i / parts)
-        runs.append(follow(model, canvas, modes, exact_steps(model, canvas, exact)))
-    fidelities = {speed: Fidelity.over([run[speed] for run in runs]) for speed in modes} | {"exact": EXACT}
+        runs.append(follow(model, canvas, modes, map(counted, exact_steps(model, canvas, exact))))
+    fidelities = {speed: Fidelity.over([run[speed] for run in runs]) for speed in modes}
+    fidelities["exact"] = Fidelity(0, 0, None, same_top=1, same_written=1, tokens_a_step=fmean(counts))
     if fidelities["fast"].share is None:
         raise ValueError(NO_EFFECT.format(guidance))
 

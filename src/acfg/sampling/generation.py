@@ -22,7 +22,7 @@ class Step:
 
     index: int  # where its result stands in the list that `generate` would return
     ids: list[int]  # the answer so far, with its masks
-    revealed: list[int]  # the indices of `ids` that this step filled
+    revealed: list[int]  # the indices of `ids` that this step filled, or edited
     text: str  # the start of the answer that is already final
     result: Generation | None  # set at its last step
 
@@ -74,7 +74,7 @@ def check_sampling(guidance: Guidance | None, settings: Settings) -> None:
 def checked_canvas(model: Model, index: int, prompt: Prompt, guidance: Guidance | None, settings: Settings) -> Canvas:
     try:
         canvas = make_canvas(model, prompt, settings)
-        check_canvas(model, canvas, [guidance], settings.cache)
+        check_canvas(model, canvas, [guidance], settings)
     except SettingError:
         raise  # no fault of this prompt's
     except ValueError as error:
@@ -94,5 +94,6 @@ def _listed(given: Any) -> list[Prompt]:
 
 
 def _snapshot(index: int, sequence: Denoising) -> Step:
-    revealed = [position - sequence.answer.start for position in sequence.revealed]
-    return Step(index, sequence.ids[sequence.answer].tolist(), revealed, sequence.text, sequence.result)
+    answer = sequence.answer  # a block diffusion model also fills the rest of its last block
+    revealed = [position - answer.start for position in sequence.revealed if position < answer.stop]
+    return Step(index, sequence.ids[answer].tolist(), revealed, sequence.text, sequence.result)

@@ -14,6 +14,7 @@ from acfg.method.prediction import whole_logits
 from acfg.method.query import Framing, Query
 from acfg.models import Model, check_ids, runner_of
 from acfg.models.foreign import Foreign
+from acfg.models.model import grid_of
 from acfg.models.runner import Runner
 from acfg.sampling.prompts import framing_of
 from acfg.settings import check_seed
@@ -31,12 +32,15 @@ def guided_logits(
     attention_mask: Tensor | None = None,
     shift: bool = False,
     seed: int = 0,
+    *,
+    block: int | None = None,
 ) -> Tensor:
     """Guided float32 logits [b, n, V] for `ids` [b, n]; row j predicts position j.
 
     `model` is ours, a transformers model, or a callable from ids [b, n] to logits [b, n, V].
     `given` (bool, [b, n] or [n]) marks the prompt. Positions where `attention_mask` is 0 are cut out
     before the model runs, and their logits are 0. `shift` is for a raw Dream model.
+    `block` is a block diffusion model's, as in `Model.logits`.
     """
     check_guidance(guidance)
     check_seed(seed)
@@ -47,6 +51,9 @@ def guided_logits(
     if given is None and guidance and (guidance.interval or guidance.final_scale is not None):
         raise ValueError("interval and final_scale need `given`, to tell how much of the answer is revealed")
     runner = _as_runner(model, ids, mask_id, shift)
+    if block is not None and not isinstance(model, Model):
+        raise ValueError("block is for a block diffusion model from acfg.load: any other makes its own attention mask")
+    grid = grid_of(model, block) if isinstance(model, Model) else None
     real = _flags("attention_mask", attention_mask, ids, True)
     prompt = _flags("given", given, ids, False)
     if not real.any(-1).all():
@@ -62,7 +69,7 @@ def guided_logits(
         row_seed = seeds.derive(int(seed), row.tolist())
         framing = _framing(model, row.tolist())._replace(is_known=given is not None)
         targets = torch.arange(len(row))
-        queries.append(Query(row, marks, targets, [guidance], row_seed, max(progress, 0), framing=framing))
+        queries.append(Query(row, marks, targets, [guidance], row_seed, max(progress, 0), framing=framing, grid=grid))
 
     predictions = [prediction for (prediction,) in predict(runner, queries)]
     known_ids = len(model.tokenizer) if isinstance(model, Model) else sys.maxsize

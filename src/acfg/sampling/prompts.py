@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import torch
 
-from acfg.errors import TooLongError
+from acfg.errors import SettingError, TooLongError
 from acfg.method.guidance import Prompt
 from acfg.method.query import Framing, Query
 from acfg.models import Model, check_fits, check_ids
@@ -110,6 +110,12 @@ def make_canvas(model: Model, prompt: Prompt, settings: Settings) -> Canvas:
     elif settings.chat is False:
         raise ValueError("chat messages need the chat template, which chat=False (--no-chat) turns off")
     return Canvas.after(model, tokenizer.encode_chat(prompt), length, suffix, chat=True)
+
+
+def check_suffix(model: Model, suffix: str) -> None:
+    if suffix and model.block:
+        cause = "a block cannot see the text in later blocks"
+        raise SettingError(f"suffix does not apply to {model.name}, a block diffusion model: {cause}", "suffix")
 
 
 def encode_suffix(tokenizer: Tokenizer, suffix: str) -> list[int]:

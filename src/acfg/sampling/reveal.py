@@ -32,8 +32,9 @@ class Candidate(NamedTuple):
 def candidates_for(
     runner: Runner, batch: Sequence[Denoising], predictions: Sequence[Prediction], step_seeds: Sequence[int]
 ) -> list[list[Candidate]]:
-    """For each sequence, a candidate for each mask of its current block."""
+    """For each sequence, a candidate for each of its targets."""
     device, known_ids = runner.device, len(batch[0].tokenizer)
+    softmax = runner.blockwise.confidence if runner.blockwise else "plain"
     rng_of = cache(lambda i: seeds.generator(step_seeds[i], "sampling", device))
     pieces, proposals = [], []
     for chunk, logits in logit_chunks(runner, predictions, choosing_among=known_ids):
@@ -43,7 +44,7 @@ def candidates_for(
             settings = batch[run[0].group].settings
             is_random = settings.temperature or settings.order == "random"
             rngs = [(piece.size, rng_of(piece.group)) for piece in run] if is_random else []
-            proposals.append(propose(own, settings, runner.mask_id, known_ids, rngs))
+            proposals.append(propose(own, settings, runner.mask_id, known_ids, rngs, softmax))
         pieces += chunk
 
     fetched = iter(join(proposals).cpu().tolist())  # the host waits for the device
@@ -59,7 +60,9 @@ def _proposing(settings: Settings) -> tuple[object, ...]:
     return settings.temperature, settings.top_k, settings.top_p, settings.order, settings.schedule, *rules
 
 
-def propose(logits: Tensor, settings: Settings, mask_id: int, known_ids: int, rngs: Generators = ()) -> Tensor:
+def propose(
+    logits: Tensor, settings: Settings, mask_id: int, known_ids: int, rngs: Generators = (), softmax: str = "plain"
+) -> Tensor:
     """Logits [rows, V] to the fields of `Candidate` [rows, 4], packed so that one transfer fetches them."""
     allowed = writable(logits, mask_id, known_ids)
     if settings.temperature:
@@ -71,11 +74,15 @@ def propose(logits: Tensor, settings: Settings, mask_id: int, known_ids: int, rn
 
     if settings.schedule == "dream" and not settings.is_parallel:
         logits = _sharpen(logits, settings)
+    elif settings.temperature and softmax != "plain":
+        logits = _sharpen(logits, settings) if softmax == "filtered" else _tempered(logits, settings.temperature)
     doubt = confidence.token_doubt(logits, tokens)
     if settings.order == "confidence":
         rank = doubt
     elif settings.order == "random":
         rank = _drawn(torch.empty_like(doubt), Tensor.uniform_, rngs)
+    elif settings.order == "sequential":
+        rank = torch.zeros_like(doubt)  # a tie goes to the earlier position
     else:
         rank = confidence.doubt(settings.order, logits, tokens)
     entropy = torch.zeros_like(doubt) if settings.entropy_bound is None else confidence.entropy_doubt(logits)
@@ -96,10 +103,14 @@ def writable(logits: Tensor, mask_id: int, known_ids: int) -> Tensor:
     return allowed
 
 
+def _tempered(logits: Tensor, temperature: float) -> Tensor:
+    return (logits - logits.amax(-1, keepdim=True)).div_(max(temperature, 1e-20))
+
+
 def _sharpen(logits: Tensor, settings: Settings) -> Tensor:
     """Temperature, top-p and top-k. Top-p keeps a token if the mass ranked above it is at most top_p."""
     if settings.temperature:
-        logits = (logits - logits.amax(-1, keepdim=True)).div_(max(settings.temperature, 1e-20))
+        logits = _tempered(logits, settings.temperature)
     top_p = 1 if settings.top_p is None else settings.top_p
     if settings.top_k is None and top_p == 1:
         return logits
@@ -110,10 +121,26 @@ def _sharpen(logits: Tensor, settings: Settings) -> Tensor:
     return torch.full_like(logits, -torch.inf).scatter_(-1, tokens, best)
 
 
-def choose(candidates: list[Candidate], count: int, settings: Settings, end_ids: Collection[int]) -> list[int]:
-    """The indices of the `count` best candidates, or of those that the settings' parallel rule takes."""
+def written(sequence: Denoising, candidates: list[Candidate]) -> dict[int, int]:
+    """What the sequence's step writes, given a candidate for each of its targets: position -> id."""
     if any(math.isnan(candidate.doubt) for candidate in candidates):
         raise NanError
+    settings, at, tokens = sequence.settings, dict(zip(sequence.targets, candidates, strict=True)), {}
+    if holes := sequence.holes:
+        rule = sequence.quota, settings, sequence.tokenizer.end_ids, sequence.grid is not None
+        tokens = {holes[i]: at[holes[i]].token for i in choose([at[hole] for hole in holes], *rule)}
+    if settings.edit_threshold is not None:
+        limit, standing = _doubt_at(settings.edit_threshold), sequence.ids[sequence.targets].tolist()
+        for (position, candidate), token in zip(at.items(), standing, strict=True):
+            if token not in (sequence.tokenizer.mask_id, candidate.token) and candidate.doubt < limit:
+                tokens[position] = candidate.token
+    return tokens
+
+
+def choose(
+    candidates: list[Candidate], count: int, settings: Settings, end_ids: Collection[int], is_blockwise: bool = False
+) -> list[int]:
+    """The indices of the `count` best candidates, or of those that the settings' parallel rule takes."""
     deferred = [settings.defer_eos and candidate.token in end_ids for candidate in candidates]
     order = sorted(range(len(candidates)), key=lambda i: (deferred[i], candidates[i].rank))
     if not settings.is_parallel:
@@ -121,7 +148,10 @@ def choose(candidates: list[Candidate], count: int, settings: Settings, end_ids:
 
     best, *others = (i for i in order if deferred[i] == deferred[order[0]])
     if settings.threshold is not None:
-        limit = torch.tensor(1 - settings.threshold, dtype=torch.float64).logit().item()
+        limit = _doubt_at(settings.threshold)
+        if is_blockwise:  # those strictly above the threshold, unless the schedule asks for more
+            sure = [i for i in (best, *others) if candidates[i].doubt < limit]
+            return sorted(sure if len(sure) >= count else order[:count])
         return sorted([best, *(i for i in others if candidates[i].doubt <= limit)])
     if settings.factor is not None:
         surest = sorted([best, *others], key=lambda i: candidates[i].doubt)
@@ -129,6 +159,10 @@ def choose(candidates: list[Candidate], count: int, settings: Settings, end_ids:
     assert settings.entropy_bound is not None
     entropies = [candidates[i].entropy for i in (best, *others)]
     return sorted([best, *others][: _count_by_entropy(entropies, settings.entropy_bound)])
+
+
+def _doubt_at(confidence: float) -> float:
+    return torch.tensor(1 - confidence, dtype=torch.float64).logit().item()
 
 
 def _count_by_factor(doubts: list[float], factor: float) -> int:

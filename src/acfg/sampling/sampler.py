@@ -133,10 +133,9 @@ class Sampler:
         # Nothing from here on runs on the device, so a step that ran out of memory has changed no sequence.
         for sequence, prediction, candidates, seen in zip(batch, predictions, proposed, unguided, strict=True):
             try:
-                chosen = reveal.choose(candidates, sequence.quota, sequence.settings, sequence.tokenizer.end_ids)
+                tokens = reveal.written(sequence, candidates)
                 if seen:
-                    tracing.record(sequence, seen, candidates, chosen)
-                tokens = {sequence.holes[i]: candidates[i].token for i in chosen}
+                    tracing.record(sequence, seen, candidates, tokens)
                 sequence.reveal(tokens, Cost.of(prediction, seconds_a_token))
             except ValueError as error:
                 sequence.error = error

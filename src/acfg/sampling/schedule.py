@@ -9,7 +9,8 @@ from acfg.settings import SPEED_BLOCK, Settings
 @dataclass(frozen=True)
 class Block:
     positions: list[int]
-    counts: list[int]  # one per step, none of them 0
+    counts: list[int]  # one per step, none of them 0. The last stands for any further steps
+    stop: int | None = None  # a block diffusion model sees the sequence up to here
 
 
 def plan_blocks(holes: list[int], settings: Settings) -> list[Block]:
@@ -17,7 +18,7 @@ def plan_blocks(holes: list[int], settings: Settings) -> list[Block]:
     groups = [holes[start : start + size] for start in range(0, len(holes), size)]
     steps = settings.steps or len(holes)
     shares = _share([len(group) for group in groups], steps if settings.schedule == "dream" else min(steps, len(holes)))
-    counts = _dream_counts if settings.schedule == "dream" else _even_counts
+    counts = _dream_counts if settings.schedule == "dream" else even_counts
     return [
         Block(group, [count for count in counts(len(group), share) if count])
         for group, share in zip(groups, shares, strict=True)
@@ -35,7 +36,7 @@ def _share(sizes: list[int], steps: int) -> list[int]:
     return shares
 
 
-def _even_counts(size: int, steps: int) -> list[int]:
+def even_counts(size: int, steps: int) -> list[int]:
     return [size // steps + (step < size % steps) for step in range(steps)]
 
 

@@ -1,7 +1,7 @@
 """One answer being denoised: its tokens and its place in the schedule."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -14,12 +14,14 @@ from acfg.models import Model
 from acfg.models.model import check_cacheable
 from acfg.models.pool import Pool
 from acfg.sampling.answer import settle
+from acfg.sampling.plan import Plan, plan_answer, settings_for
 from acfg.sampling.prompts import Canvas, framing_of
-from acfg.sampling.schedule import plan_blocks
 from acfg.sampling.shortcuts import Shortcuts, caches_wanted
 from acfg.sampling.trace import Trace, begin_trace
 from acfg.settings import Settings
 from acfg.util import seeds
+
+DEFAULTS = Settings()
 
 
 @dataclass(frozen=True)
@@ -35,69 +37,96 @@ class Generation:
 
 class Denoising:
     def __init__(
-        self, model: Model, canvas: Canvas, guidance: Guidance | None, settings: Settings, sample: int = 0
+        self,
+        model: Model,
+        canvas: Canvas,
+        guidance: Guidance | None,
+        settings: Settings,
+        sample: int = 0,
+        plan: Plan | None = None,
     ) -> None:
-        self.tokenizer, self.guidance, self.settings = model.tokenizer, guidance, settings
-        self.ids, self.answer = torch.tensor(canvas.ids), canvas.answer
+        plan = plan or plan_answer(model, canvas, settings)
+        self.tokenizer, self.guidance, self.settings, self.grid = model.tokenizer, guidance, plan.settings, plan.grid
+        self.ids, self.answer = torch.tensor(plan.ids), canvas.answer
         self.given = self.ids != model.mask_id
         self.framing = framing_of(model, canvas.ids, canvas.chat)
         self.seed = seeds.derive(int(settings.seed), canvas.ids, sample)
-        self.blocks = plan_blocks((~self.given).nonzero()[:, 0].tolist(), settings)  # those not yet filled
+        self.blocks = plan.blocks  # those not yet finished
         self.holes = list(self.blocks[0].positions)  # the masks of the current block
-        self.steps = self.steps_in_block = 0
-        self.revealed: list[int] = []  # by the last step
+        self.to_fill, self.filled = sum(len(block.positions) for block in self.blocks), 0
+        self.steps = self.steps_in_block = self.post_steps = 0
+        self.revealed: list[int] = []  # or edited, by the last step
         self.text = ""  # the part that is final
         self.cost = Cost()
-        self.trace = begin_trace(model, canvas.ids, canvas.answer, guidance) if settings.trace else None
+        self.trace = begin_trace(model, plan.ids, canvas.answer, guidance) if settings.trace else None
         self.result: Generation | None = None
         self.error: Exception | None = None  # what ended it instead
-        self.cache_rows = len(self.ids) * sum(caches_wanted(guidance, settings))  # a weak pass counts as this long
+        # A weak pass counts as this long.
+        self.cache_rows = len(self.ids) * sum(caches_wanted(guidance, self.settings, self.grid))
         self.shortcuts: Shortcuts  # while it runs
 
     def begin(self, pool: Pool) -> None:
         """Start to run, or go on after a pause, with the KV caches in `pool`."""
-        self.shortcuts = Shortcuts(self.guidance, self.settings, pool)
+        self.shortcuts = Shortcuts(self.guidance, self.settings, pool, self.grid, len(self.ids))
 
     def pause(self) -> None:
         self.shortcuts.release()
         del self.shortcuts
 
-    def next_query(self) -> Query:
-        length = int((~self.given).sum())
-        progress = (length - int((self.ids == self.tokenizer.mask_id).sum())) / length
-        targets, seed = torch.tensor(self.holes), seeds.derive(self.seed, self.steps)
-        query = Query(self.ids, self.given, targets, [self.guidance], seed, progress, framing=self.framing)
-        return self.shortcuts.shorten(query, self.blocks[0].positions, self.steps_in_block)
+    @property
+    def edits(self) -> bool:
+        return self.settings.edit_threshold is not None
+
+    @property
+    def targets(self) -> list[int]:
+        """The positions that this step may write."""
+        return self.blocks[0].positions if self.edits else self.holes
 
     @property
     def quota(self) -> int:
-        """How many masks this step reveals, at least."""
-        return 1 if self.settings.is_parallel else self.blocks[0].counts[self.steps_in_block]
+        """How many masks the schedule has this step reveal."""
+        counts = self.blocks[0].counts
+        return counts[min(self.steps_in_block, len(counts) - 1)]
+
+    def next_query(self) -> Query:
+        block, seed, progress = self.blocks[0], seeds.derive(self.seed, self.steps), self.filled / self.to_fill
+        ids, given, targets = self.ids[: block.stop], self.given[: block.stop], torch.tensor(self.targets)
+        query = Query(ids, given, targets, [self.guidance], seed, progress, framing=self.framing, grid=self.grid)
+        return self.shortcuts.shorten(query, block.positions, self.steps_in_block)
 
     def reveal(self, tokens: dict[int, int], cost: Cost) -> None:
         """End a step by writing `tokens` (position -> id)."""
         self.revealed = list(tokens)
-        self.ids[self.revealed] = torch.tensor(list(tokens.values()))
+        self.ids[self.revealed] = torch.tensor(list(tokens.values()), dtype=torch.int64)
         self.shortcuts.note_revealed(self.revealed)
-        self.holes = [position for position in self.holes if position not in tokens]
+        holes = [position for position in self.holes if position not in tokens]
+        self.filled += len(self.holes) - len(holes)
+        self.post_steps += not self.holes
+        self.holes = holes
         self.steps += 1
         self.steps_in_block += 1
         self.cost += cost
-        if not self.holes:
-            self.blocks, self.steps_in_block = self.blocks[1:], 0
+        # With editing, a full block goes on until a step changes nothing, or its steps are used up.
+        if not holes and (not tokens or self.post_steps == (self.settings.post_steps or 0)):
+            self.blocks, self.steps_in_block, self.post_steps = self.blocks[1:], 0, 0
             self.holes = list(self.blocks[0].positions) if self.blocks else []
+        elif self.edits:
+            return  # nothing in this block is final yet
         self.text, ids, reason = settle(self.ids[self.answer].tolist(), self.tokenizer, self.settings)
         if reason:
             self.result = Generation(self.text, ids, reason, self.cost.passes, self.trace)
 
 
-def check_canvas(model: Model, canvas: Canvas, guidances: Sequence[Guidance | None], cache: str = "none") -> None:
+def check_canvas(
+    model: Model, canvas: Canvas, guidances: Sequence[Guidance | None], settings: Settings = DEFAULTS
+) -> None:
     """Refuse, before any work, what could not be run on this canvas."""
-    if cache != "none":
-        check_cacheable(model)
+    settings_for(model, settings)
+    if model.block:
+        canvas = replace(canvas, ids=plan_answer(model, canvas, settings).ids)
     # Those that only mask cannot fail, and a sweep has many of them.
     for guidance in weak_passes([each for each in guidances if overrides(each, "weaken")]):
-        weak_length(model, canvas, guidance, cache)
+        weak_length(model, canvas, guidance, settings.cache)
 
 
 def weak_length(model: Model, canvas: Canvas, guidance: Guidance, cache: str = "none") -> int:

@@ -1,30 +1,41 @@
-"""What one sequence carries from step to step under the approximations, and what each step may therefore leave out."""
+"""What one sequence carries from step to step, and what each step may therefore leave out."""
 
 from dataclasses import replace
 
+import torch.nn.functional as F
 from torch import Tensor
 
+from acfg.method.block_cache import BlockCache
 from acfg.method.cache import Cache
 from acfg.method.guidance import Guidance, scale_at
 from acfg.method.planner import count_passes
 from acfg.method.prediction import Prediction
 from acfg.method.query import Query
+from acfg.models.blocks import Grid
 from acfg.models.pool import Pool
 from acfg.settings import CONDITIONAL_CACHES, LOOKBACK, Settings
 
 
-def caches_wanted(guidance: Guidance | None, settings: Settings) -> tuple[bool, bool]:
+def caches_wanted(guidance: Guidance | None, settings: Settings, grid: Grid | None) -> tuple[bool, bool]:
     """Whether the conditional pass is cached, and whether the weak one is."""
-    return settings.cache in CONDITIONAL_CACHES, settings.cache != "none" and count_passes([guidance]) > 1
+    is_guided = count_passes([guidance]) > 1
+    if grid:
+        return settings.exact_cache, settings.exact_cache and is_guided
+    return settings.cache in CONDITIONAL_CACHES, settings.cache != "none" and is_guided
 
 
 class Shortcuts:
-    def __init__(self, guidance: Guidance | None, settings: Settings, pool: Pool) -> None:
-        self.guidance, self.settings = guidance, settings
-        caches_cond, caches_weak = caches_wanted(guidance, settings)
-        self.cond_cache = Cache(pool) if caches_cond else None
-        self.weak_cache = Cache(pool) if caches_weak else None
+    def __init__(
+        self, guidance: Guidance | None, settings: Settings, pool: Pool, grid: Grid | None, length: int
+    ) -> None:
+        self.guidance, self.settings, self.length = guidance, settings, length
+        caches_cond, caches_weak = caches_wanted(guidance, settings, grid)
+        kind = BlockCache if grid else Cache
+        self.cond_cache = kind(pool) if caches_cond else None
+        self.weak_cache = kind(pool) if caches_weak else None
         self.doubts: dict[str, Tensor] | None = {} if caches_cond or settings.weak_lag else None
+        if isinstance(self.cond_cache, BlockCache):
+            self.doubts = self.cond_cache.doubts
         self.was_guided = False  # at the last step
         self.last_weak_step: Prediction | None = None  # kept only where its C - U is reused
         self.reuses = False  # at this step
@@ -42,10 +53,18 @@ class Shortcuts:
         self.was_guided = guided
         self.reuses = guided and not is_exact and not _is_due(step, settings.weak_every or 1)
 
+        if self.doubts and step == 0:  # a block diffusion model's sequence grows with each block
+            self.doubts |= {name: F.pad(old, (0, len(query.ids) - len(old))) for name, old in self.doubts.items()}
+
         window = slice(block[0], None if settings.cache == "prefix" else block[-1] + 1)
-        if self.weak_cache:
+        if isinstance(self.weak_cache, BlockCache):
+            self.weak_cache.room = self.length - len(query.ids)
+            self.weak_cache.is_loose = settings.cache != "none" and not is_exact
+        elif self.weak_cache:
             self.weak_cache.aim(window, whole=is_exact)
-        if self.cond_cache:
+        if isinstance(self.cond_cache, BlockCache):  # exact, and as cheap as any approximation
+            self.cond_cache.room = self.length - len(query.ids)
+        elif self.cond_cache:
             # The mix multiplies this pass's error by 1 + w, and most of that error arises next to the block.
             lookback = 0
             if settings.cache == "near" and _is_due(step, settings.lookback_every or 1):

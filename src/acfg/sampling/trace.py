@@ -17,7 +17,7 @@ FRAME_STYLE = "width: 100%; height: 50rem; border: 0; background: white"
 
 @dataclass(frozen=True)
 class Choice:
-    """A mask that a step revealed, or would have revealed without guidance."""
+    """A position that a step revealed or edited, or would have without guidance."""
 
     position: int
     token: int

@@ -24,7 +24,7 @@ class Observed(NamedTuple):
 
 def observe(runner: Runner, sequence: Denoising, query: Query, prediction: Prediction) -> Observed:
     # A pass of its own: reading every position from the step's would change what a cache recomputes.
-    (rows,) = runner.trunk([Pass(query.ids, torch.arange(len(query.ids)))])
+    (rows,) = runner.trunk([Pass(sequence.ids, torch.arange(len(sequence.ids)), grid=query.grid)])
     doubt = torch.cat([confidence.max_doubt(runner.head(part)) for part in rows.split(runner.head_rows)])
     (unguided,) = reveal.candidates_for(runner, [sequence], [Prediction(prediction.cond)], [query.seed])
     if (weak := prediction.steered_by.uncond) is None:
@@ -41,16 +41,15 @@ def _unseen(ids: list[int], weak: list[int], offset: int, mask_id: int) -> list[
     return [position for position, token in enumerate(ids) if token not in (mask_id, moved.get(position))]
 
 
-def record(sequence: Denoising, seen: Observed, candidates: list[Candidate], chosen: list[int]) -> None:
+def record(sequence: Denoising, seen: Observed, candidates: list[Candidate], chosen: dict[int, int]) -> None:
     trace, choices = sequence.trace, []
     assert trace
-    instead = reveal.choose(seen.unguided, sequence.quota, sequence.settings, sequence.tokenizer.end_ids)
-    for i in sorted({*chosen, *instead}):
-        ours, theirs = candidates[i], seen.unguided[i]
+    instead = reveal.written(sequence, seen.unguided)
+    for at, ours, theirs in zip(sequence.targets, candidates, seen.unguided, strict=True):
+        if at not in chosen and at not in instead:
+            continue
         sure, unguided_sure = _probabilities([ours.doubt, theirs.doubt])
-        choices.append(
-            Choice(sequence.holes[i], ours.token, sure, i in chosen, theirs.token, unguided_sure, i in instead)
-        )
+        choices.append(Choice(at, ours.token, sure, at in chosen, theirs.token, unguided_sure, at in instead))
         spell(trace, sequence.tokenizer, [ours.token, theirs.token])
     answer = seen.confidence[sequence.answer]
     trace.steps.append(TraceStep(seen.confidence, fmean(answer), min(answer), seen.scale, seen.remasked, choices))

@@ -1,6 +1,7 @@
 """Which maskings of an answer are scored, and how their log-probabilities make an estimate of the bound.
 
 The bound is the mean, over k uniform on 1..L and k tokens masked at random, of L / k times their log-probability.
+A block diffusion model's is the sum of that over the answer's blocks, each after the clean blocks before it.
 """
 
 import random
@@ -9,6 +10,8 @@ from itertools import combinations, groupby
 from math import comb, fsum, sqrt
 from statistics import variance
 from typing import NamedTuple
+
+from acfg.util import seeds
 
 
 class Draw(NamedTuple):
@@ -44,13 +47,21 @@ def plan_draws(length: int, samples: int, seed: int) -> list[Draw]:
     return draws
 
 
+def plan_block_draws(block: range, samples: int, seed: int) -> list[Draw]:
+    """For these indices of an answer, in strata that no other block has."""
+    draws = []
+    for hidden, weight, stratum in plan_draws(len(block), samples, seeds.derive(seed, block.start)):
+        own = None if stratum is None else block.start * samples + stratum
+        draws.append(Draw(tuple(block[i] for i in hidden), weight, own))
+    return draws
+
+
 def estimate(draws: Sequence[Draw], log_probs: Sequence[float]) -> tuple[float, float | None]:
     """The value and its standard error, which a single draw does not have."""
     terms = [draw.weight * log_prob for draw, log_prob in zip(draws, log_probs, strict=True)]
     value = fsum(terms)
-    if draws[0].stratum is None:
-        return value, 0.0
-    if len(draws) == 1 or value == float("-inf"):
+    sampled = [i for i, draw in enumerate(draws) if draw.stratum is not None]
+    strata = [[terms[i] for i in members] for _, members in groupby(sampled, lambda i: draws[i].stratum)]
+    if strata and (len(strata[0]) == 1 or value == float("-inf")):
         return value, None
-    strata = [[terms[i] for i in members] for _, members in groupby(range(len(draws)), lambda i: draws[i].stratum)]
     return value, sqrt(fsum(len(stratum) * variance(stratum) for stratum in strata))

@@ -24,6 +24,8 @@ def loglikelihood(
     *,
     chat: bool = False,
     suffix: str = "",
+    block: int | None = None,
+    exact_cache: bool = True,
     batch_size: int | None = None,
     batch_tokens: int = BATCH_TOKENS,
 ) -> list[Likelihood]:
@@ -32,11 +34,13 @@ def loglikelihood(
     Each side is text or a list of ids (used as they are); a context may also be chat messages. The value is
     exact where an answer of L tokens has 2^L - 1 <= `samples`, and an unbiased estimate otherwise. `suffix` is text
     that follows every answer: the model sees it, and it is not scored.
+
+    A block diffusion model is scored block by block, with `samples` for each. `block` defaults to its trained length.
     """
     check_guidance(guidance)
     check_flag("chat", chat)
     check_text("suffix", suffix)
-    scorer = Scorer(model, [guidance], samples, seed, batch_size, batch_tokens)
+    scorer = Scorer(model, [guidance], samples, seed, batch_size, batch_tokens, block=block, exact_cache=exact_cache)
     encoded = [_encode(model, index, pair, guidance, chat, suffix) for index, pair in enumerate(pairs_in(pairs))]
     results = dict(scorer.run(sorted(enumerate(encoded), key=lambda tagged: tagged[1].context)))
     return [results[index][0] for index in range(len(encoded))]
@@ -49,11 +53,12 @@ def rolling_loglikelihood(
     seed: int = 0,
     *,
     window: int | None = None,
+    block: int | None = None,
     batch_size: int | None = None,
     batch_tokens: int = BATCH_TOKENS,
 ) -> list[Likelihood]:
     """For each text, of any length, the unguided bound on log p(text): exp(-value / tokens) bounds its perplexity."""
-    scorer = Scorer(model, [None], samples, seed, batch_size, batch_tokens)
+    scorer = Scorer(model, [None], samples, seed, batch_size, batch_tokens, block=block)
     windows = [rolling_pairs(model, text, window) for text in ([texts] if isinstance(texts, str) else texts_in(texts))]
     parts: list[list[Likelihood]] = [[] for _ in windows]
     for index, (part,) in scorer.run((index, pair) for index, pairs in enumerate(windows) for pair in pairs):

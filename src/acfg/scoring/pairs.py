@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from acfg.models import Model, check_fits
 from acfg.models.model import check_vocabulary
 from acfg.models.tokenizer import Tokenizer
-from acfg.sampling.prompts import Canvas, check_size, encode_suffix, given_ids, is_messages
+from acfg.sampling.prompts import Canvas, check_size, check_suffix, encode_suffix, given_ids, is_messages
 from acfg.settings import ROLLING_WINDOW
 from acfg.util import seeds
 from acfg.util.checks import as_list, check_integer, is_ids
@@ -55,6 +55,7 @@ def encode_pair(model: Model, context: Any, answer: Any, chat: bool = False, suf
         pair = Pair(tokenizer.encode_chat(context), ids, [], chat=True)
     else:
         raise ValueError(f"a context is text, a list of ids or a list of chat messages, not {context!r:.80}")
+    check_suffix(model, suffix)
     pair = pair._replace(suffix=encode_suffix(tokenizer, suffix) + pair.suffix)
     if not pair.answer:
         raise ValueError(f"the answer {answer!r:.80} has no tokens, so there is nothing to score")

@@ -11,20 +11,23 @@ from typing import Any, TypeVar
 import torch
 
 from acfg.errors import NanError
+from acfg.method.block_cache import BatchCaches
 from acfg.method.cost import Cost, tokens_run
 from acfg.method.guidance import Guidance
-from acfg.method.planner import predict
+from acfg.method.planner import count_passes, predict
 from acfg.method.prediction import Prediction, logit_chunks
 from acfg.method.query import Query
 from acfg.models import Model, runner_of
 from acfg.models.memory import can_halve
+from acfg.models.model import grid_of
 from acfg.sampling.prompts import framing_of
 from acfg.sampling.reveal import writable
-from acfg.scoring.draws import Draw, estimate, plan_draws
+from acfg.scoring.draws import Draw, estimate, plan_block_draws, plan_draws
 from acfg.scoring.pairs import Pair
 from acfg.settings import BATCH_TOKENS, SAMPLES, check_batch, check_samples, check_seed
 from acfg.util import seeds
 from acfg.util.batching import join, pack, upload
+from acfg.util.checks import check_flag
 
 Tag = TypeVar("Tag")
 MOST_CANDIDATES = 64  # pairs whose inputs are held at once to find the equal ones
@@ -62,16 +65,25 @@ class Tally:
 class _Input:
     """One noisy sequence, and the pairs that read their log-probabilities from it."""
 
-    pair: Pair  # its answer is the noisy one
+    pair: Pair  # of the first reader
     hidden: tuple[int, ...]
+    size: int  # a block diffusion model's input ends with the noisy block, which masks complete
     readers: list[Tally]
 
     def __len__(self) -> int:
-        return self.pair.size
+        return self.size
 
     @property
     def progress(self) -> float:
-        return (len(self.pair.answer) - len(self.hidden)) / len(self.pair.answer)
+        shown = min(self.size - len(self.pair.context), len(self.pair.answer))
+        return (shown - len(self.hidden)) / len(self.pair.answer)
+
+    def ids(self, mask_id: int) -> list[int]:
+        context, answer, suffix, *_ = self.pair
+        ids = [*context, *answer, *suffix][: self.size]
+        for i in self.hidden:
+            ids[len(context) + i] = mask_id
+        return ids + [mask_id] * (self.size - len(ids))
 
 
 class Scorer:
@@ -84,6 +96,8 @@ class Scorer:
         batch_size: int | None = None,
         batch_tokens: int = BATCH_TOKENS,
         greedy: bool = False,
+        block: int | None = None,
+        exact_cache: bool = True,
     ) -> None:
         """`greedy` asks whether each one-token answer is what greedy decoding would write, which takes no pass."""
         check_samples(samples)
@@ -93,6 +107,11 @@ class Scorer:
         self.samples, self.seed, self.greedy = int(samples), int(seed), greedy
         # More than one call's worth would only delay the results.
         self.batch_size, self.batch_tokens = batch_size, min(batch_tokens, self.runner.call_tokens)
+        check_flag("exact_cache", exact_cache)
+        self.grid, self.exact_cache = grid_of(model, block), exact_cache
+        self.caches = BatchCaches() if self.grid and exact_cache else None
+        if self.caches:  # every pass keeps its keys and values, and few of its tokens go through the network
+            self.batch_tokens = max(batch_tokens // count_passes(guidances), 1)
 
     def run(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[tuple[Tag, list[Likelihood]]]:
         """Yield each pair's tag and likelihoods as it finishes. Neighbours with one context share equal inputs."""
@@ -114,6 +133,7 @@ class Scorer:
                     if not can_halve(error, self.runner.device, len(batch)):
                         raise
                     self.batch_tokens = sum(map(len, batch)) // 2
+                    self.caches = self.caches and BatchCaches()  # they may be half written
                     continue
                 finished = []
                 for tally in (tally for _ in batch for tally in rest.popleft().readers):
@@ -127,34 +147,50 @@ class Scorer:
         for candidates in (run for group in groups for run in pack(group, lambda _: 1, MOST_CANDIDATES)):
             inputs: dict[object, _Input] = {}
             for tag, pair in candidates:
-                # An item's candidates share a salt, so most of the noise cancels when they are compared. Items do not,
-                # so the rest averages out over them, as a paired test assumes.
-                draws = plan_draws(len(pair.answer), self.samples, seeds.derive(self.seed, pair.salt))
-                maskings = dict.fromkeys(draw.hidden for draw in draws)
-                tally = Tally(tag, pair.answer, draws, waiting=len(maskings))
-                for hidden in maskings:
-                    answer = list(pair.answer)
-                    for i in hidden:
-                        answer[i] = self.runner.mask_id
-                    key = tuple(answer), tuple(pair.suffix), pair.chat
-                    inputs.setdefault(key, _Input(pair._replace(answer=answer), hidden, [])).readers.append(tally)
+                tally = Tally(tag, pair.answer, [])
+                for block, size, draws in self._blocks(pair):
+                    tally.draws += draws
+                    frame = len(pair.answer), tuple(pair.answer[: block.start]), tuple(pair.suffix), pair.chat
+                    for hidden in dict.fromkeys(draw.hidden for draw in draws):
+                        noisy = pair.answer[block.start : block.stop]
+                        for i in hidden:
+                            noisy[i - block.start] = self.runner.mask_id
+                        inputs.setdefault((frame, *noisy), _Input(pair, hidden, size, [])).readers.append(tally)
+                        tally.waiting += 1
             yield from inputs.values()
 
+    def _blocks(self, pair: Pair) -> Iterator[tuple[range, int, list[Draw]]]:
+        """The parts of the answer that are scored apart: their indices, their inputs' size and their draws."""
+        # An item's candidates share a salt, so most of the noise cancels when they are compared. Items do not,
+        # so the rest averages out over them, as a paired test assumes.
+        seed, start = seeds.derive(self.seed, pair.salt), len(pair.context)
+        if self.grid is None:
+            yield range(len(pair.answer)), pair.size, plan_draws(len(pair.answer), self.samples, seed)
+            return
+        for span in self.grid.spans(start, pair.size):
+            block = range(span.start - start, span.stop - start)
+            size = min(self.grid.stop_of(span.start), self.model.max_length)
+            yield block, size, plan_block_draws(block, self.samples, seed)
+
     def _query(self, noisy: _Input) -> Query:
-        context, answer, suffix, *_ = noisy.pair
-        ids = [*context, *answer, *suffix]
+        context, ids = noisy.pair.context, noisy.ids(self.runner.mask_id)
         given = torch.ones(len(ids), dtype=torch.bool)
-        given[len(context) : len(context) + len(answer)] = False
+        given[len(context) : len(ids) - len(noisy.pair.suffix)] = False
         targets = len(context) + torch.tensor(noisy.hidden)
         # Not from the answer's tokens: an item's candidates then get the same random re-masking.
         seed = seeds.derive(self.seed, context, noisy.hidden)
         framing = framing_of(self.model, ids, noisy.pair.chat, scored=True)
-        return Query(torch.tensor(ids), given, targets, self.guidances, seed, noisy.progress, framing=framing)
+        return Query(
+            torch.tensor(ids), given, targets, self.guidances, seed, noisy.progress, framing=framing, grid=self.grid
+        )
 
     @torch.inference_mode()
     def _score(self, batch: list[_Input]) -> None:
         started = time.perf_counter()
-        predictions = predict(self.runner, [self._query(noisy) for noisy in batch])
+        queries = [self._query(noisy) for noisy in batch]
+        predictions = predict(self.runner, queries, self.caches)
+        if self.caches:
+            self.caches.release(but=queries[-1])
         log_probs = self._log_probs(batch, predictions)
         if self.greedy:
             self._match(batch, predictions)

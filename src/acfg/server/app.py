@@ -15,7 +15,6 @@ from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 
 from acfg.sampling.sequence import Denoising
-from acfg.scoring.scorer import Scorer
 from acfg.server.bodies import ChatBody, CompletionBody, Sampled, ScoreBody
 from acfg.server.config import Config
 from acfg.server.engine import Engine, Job, Update
@@ -59,9 +58,8 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
     async def score(request: Request, body: ScoreBody) -> Response:
         guidance = await run_in_threadpool(intake.guidance, body)
         pairs = await run_in_threadpool(intake.pairs, body, guidance)
-        seed = config.sampler.get("seed", 0) if body.seed is None else body.seed
-        tokens = min(engine.sampler.batch_tokens, SCORING_TOKENS)
-        batches = Scorer(engine.model, [guidance], body.samples, seed, batch_tokens=tokens).batches(enumerate(pairs))
+        scorer = intake.scorer(body, guidance, min(engine.sampler.batch_tokens, SCORING_TOKENS))
+        batches = scorer.batches(enumerate(pairs))
         found = {update.answer: update.result async for update in _submit(engine, request, len(pairs), batches=batches)}
         data = [
             {"index": i, "choice": choice}

@@ -107,3 +107,4 @@ class ScoreBody(Guided):
     samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = SAMPLES
     chat: bool = False
     suffix: str = ""
+    block: Count | None = None

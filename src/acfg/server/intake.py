@@ -11,13 +11,15 @@ from acfg.method.guidance import Guidance
 from acfg.method.options import OPTIONS
 from acfg.models import Model, check_chat
 from acfg.models.model import check_same_vocabulary
-from acfg.sampling.prompts import Canvas, make_canvas
+from acfg.sampling.plan import settings_for
+from acfg.sampling.prompts import Canvas, check_suffix, make_canvas
 from acfg.sampling.sequence import Denoising, check_canvas, weak_length
 from acfg.scoring.pairs import Pair, encode_pair
+from acfg.scoring.scorer import Scorer
 from acfg.server.bodies import ChatBody, CompletionBody, Guided, Message, Sampled, ScoreBody
 from acfg.server.config import MAX_ANSWERS, MAX_SCORED, MAX_STOP_LENGTH, MAX_STOPS, Config
 from acfg.server.errors import ApiError
-from acfg.settings import APPROXIMATIONS, CACHES_TAKING, PARALLEL_RULES, Settings
+from acfg.settings import APPROXIMATIONS, CACHES_TAKING, EDITING, PACES, PARALLEL_RULES, Settings
 from acfg.util.checks import check_text, is_ids
 
 
@@ -39,6 +41,7 @@ class Intake:
         self.most_answers = min(MAX_ANSWERS, config.max_queue)
         for weak in config.menu.values.get("weak_model", ()):
             check_same_vocabulary(model, weak)
+        settings_for(model, Settings.of(config.sampler))
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):
@@ -64,9 +67,9 @@ class Intake:
             raise ApiError(400, f"weak_model must be one that this server was started with: {[*offered]}", "weak_model")
         return offered[name]
 
-    def _check_weak_pass(self, body: Guided, canvas: Canvas, guidance: Guidance | None, cache: str = "none") -> None:
+    def _check_weak_pass(self, body: Guided, canvas: Canvas, guidance: Guidance | None, settings: Settings) -> None:
         with _refusing(body, "negative_prompt" if body.negative_prompt is not None else None):
-            check_canvas(self.model, canvas, [guidance], cache)
+            check_canvas(self.model, canvas, [guidance], settings)
             if isinstance(guidance, NegativePrompt):
                 rest = len(canvas.ids) - canvas.answer.start
                 tokens = weak_length(self.model, canvas, guidance) - rest
@@ -92,6 +95,7 @@ class Intake:
         context = body.context if isinstance(body.context, str) else [message.plain() for message in body.context]
         with _refusing(body):
             check_text("suffix", body.suffix)
+            check_suffix(self.model, body.suffix)
         pairs = []
         for choice in body.choices:
             with _refusing(body, "choices"):
@@ -103,17 +107,24 @@ class Intake:
                     len(pair.context) + len(self.model.tokenizer.encode(body.suffix)),
                     self.config.max_prompt_tokens,
                 )
-            self._check_weak_pass(body, pair.canvas(self.model), guidance)
+            self._check_weak_pass(body, pair.canvas(self.model), guidance, Settings())
         if sum(len(pair.answer) for pair in pairs) * body.samples > MAX_SCORED:
             raise ApiError(400, f"the choices' tokens times samples may be at most {MAX_SCORED:,}", "samples")
         return pairs
+
+    def scorer(self, body: ScoreBody, guidance: Guidance | None, batch_tokens: int) -> Scorer:
+        defaults = self.config.sampler if self.model.block else {}
+        seed = self.config.sampler.get("seed", 0) if body.seed is None else body.seed
+        own = {"block": body.block or defaults.get("block"), "exact_cache": defaults.get("exact_cache", True)}
+        with _refusing(body):
+            return Scorer(self.model, [guidance], body.samples, seed, batch_tokens=batch_tokens, **own)
 
     def _sequences(
         self, body: Sampled, canvases: list[Canvas], guidance: Guidance | None, settings: Settings
     ) -> list[Denoising]:
         for canvas in canvases:
             _check_size("the prompt", len(canvas.ids) - (settings.length or 0), self.config.max_prompt_tokens)
-            self._check_weak_pass(body, canvas, guidance, settings.cache)
+            self._check_weak_pass(body, canvas, guidance, settings)
         return [Denoising(self.model, c, guidance, settings, sample) for c in canvases for sample in range(settings.n)]
 
     def _settings(self, body: Sampled, chat: bool, prompts: int) -> Settings:
@@ -126,6 +137,11 @@ class Intake:
         replaced = APPROXIMATIONS if "speed" in asked else CACHES_TAKING if "cache" in asked else ()
         defaults = {name: value for name, value in self.config.sampler.items() if name not in replaced}
         scheduled, parallel = asked.keys() & {"steps", "schedule"}, asked.keys() & set(PARALLEL_RULES)
+        if asked.keys() & set(PACES):
+            others = PACES if "edit_threshold" in asked else (*PACES, *EDITING)
+            defaults = {name: value for name, value in defaults.items() if name not in others}
+        if self.model.block:  # its threshold works together with its steps
+            scheduled = set()
         if scheduled and parallel:
             message = f"{min(scheduled)} does not apply with {min(parallel)}, which replaces it"
             raise ApiError(400, message, min(scheduled))
@@ -136,6 +152,7 @@ class Intake:
             options.setdefault("seed", secrets.randbits(63))
         with _refusing(body):
             settings = Settings.of(options)
+            settings_for(self.model, settings)
         if len(settings.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in settings.stop):
             raise ApiError(400, f"stop may hold {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters", "stop")
         return settings

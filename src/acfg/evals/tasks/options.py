@@ -212,4 +212,4 @@ def _as_stored(name: str, given: Any) -> Any:
         return value
     if isinstance(value, tuple):
         return list(value)
-    return float(value) if name in ("temperature", "top_p", *PARALLEL_RULES) else int(value)
+    return float(value) if name in ("temperature", "top_p", "edit_threshold", *PARALLEL_RULES) else int(value)

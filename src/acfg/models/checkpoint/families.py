@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from acfg.models.blocks import Blockwise
 from acfg.models.checkpoint import weight_names
-from acfg.models.network.architecture import Architecture, Reach
+from acfg.models.network.architecture import Architecture, ExpertGroups, Reach
 from acfg.util.checks import check_integer, check_number
 
 Config = dict[str, Any]
@@ -22,6 +23,7 @@ class Family:
     frames_text: bool = False  # BOS before text, and EOS after a scored answer
     shift: bool = False  # row i - 1 predicts position i
     stores_unused_head: bool = False  # though tied, as published; its authors' code ignores that tensor
+    blockwise: Blockwise | None = None
 
 
 def _accept(config: Config, **supported: tuple[Any, ...]) -> None:
@@ -110,6 +112,38 @@ def _llada_moe(config: Config) -> Architecture:
     return replace(arch, experts=experts, experts_per_token=config["num_experts_per_tok"])
 
 
+def _llada2(config: Config) -> Architecture:
+    # Its authors' code reads none of the first options. A config that changes them is of another network.
+    _accept(config, score_function=("sigmoid",), norm_topk_prob=(True,), moe_router_enable_expert_bias=(True,))
+    _accept_off(config, "norm_head", "norm_softmax", "using_split_qkv_in_self_attention", "use_qkv_bias")
+    _accept({"use_bias": config.get("use_bias", True)}, use_bias=OFF)
+    rope = config.get("rope_parameters") or {}
+    share = _number(rope if "partial_rotary_factor" in rope else config, "partial_rotary_factor", 1)
+    check_number("config.json's partial_rotary_factor", share, high=1)
+    whole = config | {"partial_rotary_factor": 1, "rope_parameters": rope | {"partial_rotary_factor": 1}}
+    arch = _llama(whole, "moe_intermediate_size", qk_norm=bool(config.get("use_qk_norm", True)))
+
+    experts, groups = _size(config, "num_experts"), _size(config, "n_group")
+    if experts % groups or experts < 2 * groups:
+        raise ValueError(f"config.json's {experts} experts do not make {groups} equal groups of two or more")
+    check_integer("config.json's topk_group", kept := _size(config, "topk_group"), high=groups)
+    per_token = _size(config, "num_experts_per_tok")
+    check_integer("config.json's num_experts_per_tok", per_token, high=kept * experts // groups)
+    dense, shared = (config.get(key) or 0 for key in ("first_k_dense_replace", "num_shared_experts"))
+    check_integer("config.json's first_k_dense_replace", dense, low=0)
+    check_integer("config.json's num_shared_experts", shared, low=0)
+    return replace(
+        arch,
+        rotated=int(arch.head_size * share),
+        experts=experts,
+        experts_per_token=per_token,
+        expert_groups=ExpertGroups(groups, kept, _number(config, "routed_scaling_factor")),
+        shared_inner=shared * arch.inner,
+        dense_layers=dense,
+        dense_inner=_size(config, "intermediate_size"),
+    )
+
+
 def _modernbert(config: Config) -> Architecture:
     _accept(config, hidden_activation=("gelu",), classifier_activation=("gelu",))
     _accept_off(config, "attention_bias", "mlp_bias", "norm_bias", "classifier_bias", "causal_mask", "is_causal")
@@ -143,6 +177,9 @@ def _modernbert(config: Config) -> Architecture:
     )
 
 
+LLADA2 = Blockwise(32, threshold=0.95, steps_within_length=True, confidence="filtered")
+BD3LM = Blockwise(32, counts_from_answer=True)
+# By `model_type`. variants.py chooses those that no config names.
 FAMILIES = {
     "llada": Family("LLaDA", _llada, weight_names.LLADA, "<|mdm_mask|>"),
     "lladamoe": Family("LLaDA-MoE", _llada_moe, weight_names.LLAMA, "<|mask|>"),
@@ -161,6 +198,22 @@ FAMILIES = {
         "A2D Qwen3", lambda c: _llama(c, qk_norm=True), weight_names.LLAMA, "<|mask|>", {"enable_thinking": False}
     ),
     "modernbert": Family("ModernBERT", _modernbert, weight_names.MODERNBERT, "[MASK]"),
+    "llada2_moe": Family("LLaDA2.0", _llada2, weight_names.LLADA2, "<|mask|>", blockwise=LLADA2),
+    "llada2.1": Family(
+        "LLaDA2.1", _llada2, weight_names.LLADA2, "<|mask|>", blockwise=replace(LLADA2, edit_threshold=0.9)
+    ),
+    "sdar": Family(
+        "SDAR",
+        lambda c: _llama(c, qk_norm=True),
+        weight_names.LLAMA,
+        "<|MASK|>",
+        blockwise=Blockwise(4, threshold=0.85, confidence="tempered"),
+    ),
+}
+FAMILIES["llada2_moe_veomni"] = FAMILIES["llada2_moe"]  # as its authors' training code renames it
+FAMILIES |= {
+    f"{kind}-bd3lm": replace(FAMILIES[kind], name=f"{FAMILIES[kind].name} bd3lm", blockwise=BD3LM)
+    for kind in ("a2d-qwen2", "a2d-qwen3")
 }
 
 

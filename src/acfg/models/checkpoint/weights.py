@@ -11,11 +11,14 @@ from acfg.models.checkpoint.families import Family
 from acfg.models.checkpoint.lora import Lora
 from acfg.models.checkpoint.shards import Stored, open_checkpoint
 from acfg.models.checkpoint.weight_names import Table
+from acfg.models.network.experts import GroupedLinear
 from acfg.models.network.linear import Linear, packed
-from acfg.models.network.quantized import Int8Linear
+from acfg.models.network.quantized import Int8GroupedLinear, Int8Linear
 from acfg.models.network.transformer import Network
 from acfg.util.logs import log
 from acfg.util.progress import Progress
+
+EXPERT_BIAS = ".expert_bias"  # stored with no ending, and kept in float32
 
 
 def stored_names(network: Network, table: Table) -> dict[str, list[str]]:
@@ -23,11 +26,11 @@ def stored_names(network: Network, table: Table) -> dict[str, list[str]]:
     sources = {}
     for name, _ in network.named_parameters():
         module = name.removesuffix(".weight").removesuffix(".bias")
-        kind = "bias" if name.endswith(".bias") else "weight"
+        ending = "" if name.endswith(EXPERT_BIAS) else ".bias" if name.endswith(".bias") else ".weight"
         layer = re.search(r"\d+", module)
         patterns = table[re.sub(r"\d+", "{n}", module)]
         experts = range(network.arch.experts if "{e}" in patterns[0] else 1)
-        sources[name] = [f"{p.format(n=layer and layer[0], e=e)}.{kind}" for e in experts for p in patterns]
+        sources[name] = [p.format(n=layer and layer[0], e=e) + ending for e in experts for p in patterns]
     if network.arch.tied:
         del sources["head.weight"]
     return sources
@@ -59,7 +62,9 @@ def fill_network(
         loaded, total = 0, sum(shape.numel() for shape in shapes.values())
         # The head is the largest tensor to be held twice, so it goes first, while there is room.
         for name in sorted(sources, key=lambda name: name != "head.weight"):
-            value = torch.empty(shapes[name], device=device, dtype=dtype)
+            value = torch.empty(
+                shapes[name], device=device, dtype=torch.float32 if name.endswith(EXPERT_BIAS) else dtype
+            )
             _fill(value, {part: tensors[part] for part in sources[name]}, lora)
             _install(network, name, value, layout)
             del value
@@ -74,7 +79,9 @@ def _install(network: Network, name: str, value: Tensor, layout: str) -> None:
     path, _, attribute = name.rpartition(".")
     module = network.get_submodule(path)
     is_matrix = isinstance(module, Linear) and attribute == "weight"
-    if is_matrix and layout == "int8":
+    if isinstance(module, GroupedLinear) and layout == "int8":
+        network.set_submodule(path, Int8GroupedLinear(value))
+    elif is_matrix and layout == "int8" and not path.endswith(".router"):  # it is small, and its calls are close
         network.set_submodule(path, Int8Linear(value))  # its bias, if any, comes after its weight
     else:
         value = packed(value) if is_matrix and layout == "packed" else value

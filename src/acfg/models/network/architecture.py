@@ -11,6 +11,14 @@ class Reach(NamedTuple):
     radius: int | None = None  # how far attention reaches to each side; None is everywhere
 
 
+class ExpertGroups(NamedTuple):
+    """A router that chooses among the experts of its best groups."""
+
+    total: int
+    kept: int
+    scale: float  # the sum of the chosen experts' weights
+
+
 @dataclass(frozen=True)
 class Architecture:
     vocabulary: int
@@ -31,3 +39,8 @@ class Architecture:
     experts_per_token: int = 0
     shift: bool = False  # row i - 1 predicts position i
     encoder: bool = False  # ModernBERT: LayerNorm, GELU, normed embeddings, a dense layer before the head
+    rotated: int | None = None  # how many of a head's components the rotary embedding turns; None is all
+    expert_groups: ExpertGroups | None = None
+    shared_inner: int = 0  # the width of an expert that every token takes
+    dense_layers: int = 0  # of a mixture, so many first layers have no experts
+    dense_inner: int = 0  # and this width

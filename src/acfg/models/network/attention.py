@@ -18,6 +18,7 @@ from acfg.models.network import operators
 from acfg.util.batching import bucket, join, upload
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]  # -> [T, H * h]
+BLOCK_QUERIES = 128  # under a block mask, the queries of one call: the keys after their last block are left out
 
 
 @dataclass
@@ -25,6 +26,7 @@ class Spans:
     queries: list[Tensor]  # each sequence's query positions, on the host
     keys: list[range]  # each sequence's key rows, for its positions 0, 1, ...
     bucketed: bool = False  # whether shapes are rounded up, T included
+    stops: list[Tensor] | None = None  # under a block mask, how many keys each query sees. No such model has a window
 
     def size(self, needed: int) -> int:
         return bucket(needed) if self.bucketed else needed
@@ -40,6 +42,11 @@ def _near(positions: Tensor, keys: int, radius: int) -> Tensor:
     return (columns >= positions - radius) & (columns <= positions + radius)
 
 
+def _before(stops: Tensor, keys: int) -> Tensor:
+    """Queries' stops [..., Q] to the mask [..., Q, keys] of what they see."""
+    return torch.arange(keys, device=stops.device) < stops[..., None]
+
+
 class Looped:
     """A call for each sequence: no padding and no copies, which suits a CPU."""
 
@@ -49,6 +56,13 @@ class Looped:
         if (radius := spans.limiting(radius)) is not None:
             pairs = zip(spans.queries, spans.keys, strict=True)
             self.masks = [_near(upload(positions, device), len(rows), radius) for positions, rows in pairs]
+        elif spans.stops is not None:
+            self.counts, self.keys, self.masks = [], [], []
+            for all_stops, rows in zip(spans.stops, spans.keys, strict=True):
+                for stops in all_stops.split(BLOCK_QUERIES):
+                    self.counts.append(len(stops))
+                    self.keys.append(seen := rows[: int(stops.max())])
+                    self.masks.append(_before(upload(stops, device), len(seen)))
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # [1, heads, rows, h]
@@ -74,12 +88,16 @@ class Padded:
         self.k_rows = upload(starts + k_columns * is_key, device)
         self.out_rows = upload(F.pad(real, (0, spans.size(len(real)) - len(real))), device)
         self.mask = upload(is_key, device)[:, None, None]
-        radius = spans.limiting(radius)
-        self.is_windowed = radius is not None
-        if radius is not None:
-            positions = pad_sequence(spans.queries, batch_first=True)
-            positions = upload(F.pad(positions, (0, len(q_columns) - positions.shape[1])), device)
-            self.mask = self.mask & _near(positions[:, None], len(k_columns), radius)
+
+        def by_query(values: list[Tensor], fill: int) -> Tensor:  # [B, 1, Q]
+            padded = pad_sequence(values, batch_first=True, padding_value=fill)
+            return upload(F.pad(padded, (0, len(q_columns) - padded.shape[1]), value=fill), device)[:, None]
+
+        if (radius := spans.limiting(radius)) is not None:
+            self.mask = self.mask & _near(by_query(spans.queries, 0), len(k_columns), radius)
+        elif spans.stops is not None:
+            self.mask = _before(by_query(spans.stops, 1), len(k_columns))
+        self.has_query_masks = radius is not None or spans.stops is not None
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         (batch, length), groups, size = self.q_rows.shape, k.shape[1], k.shape[2]
@@ -88,7 +106,7 @@ class Padded:
         queries = q[self.q_rows].view(batch, length, groups, -1, size).transpose(1, 2).flatten(2, 3)
         keys, values = k[self.k_rows].transpose(1, 2), v[self.k_rows].transpose(1, 2)
         mask = self.mask  # [B, 1, 1 or Q, K]
-        if self.is_windowed and groups < q.shape[1]:
+        if self.has_query_masks and groups < q.shape[1]:
             mask = mask.repeat_interleave(q.shape[1] // groups, dim=2)
         out = F.scaled_dot_product_attention(queries, keys, values, mask)
         return out.unflatten(2, (length, -1)).transpose(1, 2).reshape(batch * length, -1)[self.out_rows]
@@ -116,9 +134,9 @@ class Flash:
         return out.flatten(1)
 
 
-def choose(like: Tensor, head_size: int, windowed: bool, bucketed: bool) -> type[Looped | Padded | Flash]:
+def choose(like: Tensor, head_size: int, masked: bool, bucketed: bool) -> type[Looped | Padded | Flash]:
     """The best kernel for the device and type of `like`."""
-    if _has_flash(like, head_size) and not windowed:
+    if _has_flash(like, head_size) and not masked:
         return Flash
     return Padded if bucketed or like.is_cuda else Looped
 

@@ -1,14 +1,16 @@
-"""int8 weights, through torchao: one scale for each output row, and activations left as they are."""
+"""int8 weights: one scale for each output row, and activations left as they are."""
 
 from importlib.util import find_spec
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
 
 from acfg.models.memory import trim_heap
-from acfg.models.network.architecture import Architecture
+from acfg.models.network.experts import chosen_experts, grouped_product
 from acfg.models.network.linear import float32_product, is_emulated
 from acfg.settings import QUANTIZATIONS
+from acfg.util.batching import join, upload
 from acfg.util.checks import check_choice, missing_extra
 
 # torchao widens a whole weight for each product, so weights are kept in blocks of at most this many elements. On a
@@ -16,15 +18,15 @@ from acfg.util.checks import check_choice, missing_extra
 BLOCK = {"cpu": 2**22, "other": 150_000_000}
 
 
-def check_quantize(quantize: str, arch: Architecture) -> None:
+def check_quantize(quantize: str) -> None:
     check_choice("quantize", quantize, QUANTIZATIONS)
-    if arch.experts:
-        raise ValueError("quantize does not cover a mixture of experts")
     if find_spec("torchao") is None:
         raise missing_extra("quantize", "torchao", "quantize")
 
 
 class Int8Linear(nn.Module):
+    """Through torchao."""
+
     def __init__(self, weight: Tensor) -> None:
         from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
@@ -57,3 +59,30 @@ class Int8Linear(nn.Module):
             return self(x.float())
         y = torch.cat([float32_product(x, block.get_parameter("weight").dequantize()) for block in self.blocks], dim=1)
         return y if self.bias is None else y.add_(self.bias)
+
+
+class Int8GroupedLinear(nn.Module):
+    """torchao has no grouped product for int8. This widens only the experts that have rows, a few at a time."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.at_once = max(1, BLOCK.get(weight.device.type, BLOCK["other"]) // weight[0].numel())
+        self.scales = weight.new_empty(*weight.shape[:2], 1)
+        self.values = torch.empty_like(weight, dtype=torch.int8)
+        for rows, scales, values in zip(
+            *(x.split(self.at_once) for x in (weight, self.scales, self.values)), strict=True
+        ):
+            scales.copy_(rows.abs().amax(-1, keepdim=True).div_(127))
+            values.copy_((rows.float() / scales).nan_to_num_(0).round_().clamp_(-127, 127))
+        trim_heap()
+
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+        experts, counts = chosen_experts(ends)
+        outputs, done = [], 0
+        for start in range(0, len(experts), self.at_once):
+            chosen = upload(torch.tensor(experts[start : start + self.at_once]), x.device)
+            own_ends = list(accumulate(counts[start : start + self.at_once]))
+            weights, rows = self.values[chosen] * self.scales[chosen], x[done : done + own_ends[-1]]
+            outputs.append(grouped_product(rows, weights, upload(torch.tensor(own_ends, dtype=torch.int32), x.device)))
+            done += len(rows)
+        return join(outputs)

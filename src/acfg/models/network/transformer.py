@@ -1,4 +1,4 @@
-"""The one network: a pre-norm bidirectional transformer on the flat tokens of a ragged batch."""
+"""The one network: a pre-norm transformer on the flat tokens of a ragged batch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from acfg.models.network.architecture import Architecture
 from acfg.models.network.attention import Kernel
 from acfg.models.network.experts import Experts
+from acfg.models.network.feed_forward import GatedUnit
 from acfg.models.network.linear import Linear
 
 
@@ -22,6 +23,7 @@ class Batch:
     kernels: list[Kernel]  # one a layer; the last one's queries are the rows to return
     cache: list[Tensor] | None = None  # one [2, S, G, h] a layer
     cache_rows: Tensor | None = None  # [T] where each token's key and value go
+    copies: Tensor | None = None  # [2, C] cache rows to copy from, and to
 
 
 class Layer(nn.Module):
@@ -34,7 +36,7 @@ class Layer(nn.Module):
             self.q_norm, self.k_norm = nn.RMSNorm(arch.head_size, arch.eps), nn.RMSNorm(arch.head_size, arch.eps)
         self.out = Linear(arch.heads * arch.head_size, arch.width)
         self.mlp_norm = _norm(arch)
-        self.mlp = Experts(arch) if arch.experts else GatedUnit(arch)
+        self.mlp = _feed_forward(arch, index)
 
     def before_attention(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """x [T, d] to queries [T, H, h], and keys and values [T, G, h]."""
@@ -85,6 +87,8 @@ class Network(nn.Module):
             if batch.cache is not None:
                 keys, values = batch.cache[i]
                 keys[batch.cache_rows], values[batch.cache_rows] = k, v
+                if batch.copies is not None:  # after the write, since their source may be in this batch
+                    batch.cache[i][:, batch.copies[1]] = batch.cache[i][:, batch.copies[0]]
                 k, v = keys, values
             if i == len(self.layers) - 1:  # from here on, no other row affects the result
                 x, q = x[batch.read], q[batch.read]
@@ -93,7 +97,7 @@ class Network(nn.Module):
         return self.head_norm(F.gelu(self.head_dense(x))) if self.arch.encoder else x
 
     def _rotation(self, positions: Tensor, theta: float) -> tuple[Tensor, Tensor]:
-        size = self.arch.head_size
+        size = self.arch.rotated or self.arch.head_size
         frequencies = 1.0 / theta ** (torch.arange(0, size, 2, device=positions.device).float() / size)
         angles = positions[:, None, None] * frequencies  # [T, 1, h / 2]
         dtype = torch.float32 if self.arch.rotate_in_float32 else self.embedding.dtype
@@ -101,16 +105,10 @@ class Network(nn.Module):
         return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
 
-class GatedUnit(nn.Module):
-    def __init__(self, arch: Architecture) -> None:
-        super().__init__()
-        self.activation = F.gelu if arch.encoder else F.silu
-        self.gate_up = Linear(arch.width, 2 * arch.inner)
-        self.down = Linear(arch.inner, arch.width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_up(x).chunk(2, dim=-1)
-        return self.down(self.activation(gate).mul_(up))
+def _feed_forward(arch: Architecture, index: int) -> nn.Module:
+    if index < arch.dense_layers:
+        return GatedUnit(arch, arch.dense_inner)
+    return Experts(arch) if arch.experts else GatedUnit(arch, arch.inner)
 
 
 def _norm(arch: Architecture) -> nn.Module:
@@ -118,5 +116,7 @@ def _norm(arch: Architecture) -> nn.Module:
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair (component i, component i + h / 2) of x [T, heads, h]."""
+    """Turn each pair (component i, component i + r / 2) among the first r of x [T, heads, h]."""
+    if (rotated := cos.shape[-1]) < x.shape[-1]:
+        return torch.cat([_rotate(x[..., :rotated], cos, sin), x[..., rotated:]], dim=-1)
     return (x * cos).addcmul_(x.roll(x.shape[-1] // 2, dims=-1), sin).to(x.dtype)

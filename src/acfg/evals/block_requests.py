@@ -1,0 +1,25 @@
+"""Settings that matter to a block diffusion model alone. Tasks leave them out, so other models' keys do not change."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from acfg.evals.tasks.task import Request, Task
+from acfg.settings import Settings
+
+BLOCK_SCORING = ("block", "exact_cache")
+BLOCK_SAMPLING = ("steps",)  # elsewhere, as many steps as tokens is the default
+
+
+def for_block_model(request: Request, sampler: Mapping[str, Any]) -> Request:
+    names = BLOCK_SAMPLING if request.kind == "generation" else BLOCK_SCORING
+    defaults = {name: getattr(Settings, name) for name in names}
+    own = {name: sampler[name] for name, default in defaults.items() if sampler.get(name, default) is not default}
+    return replace(request, settings=request.settings | own)
+
+
+def with_block_settings(task: Task, sampler: Mapping[str, Any]) -> Task:
+    sampler = {**sampler, **task.variant}
+    return task.with_items(
+        replace(item, requests=[for_block_model(request, sampler) for request in item.requests]) for item in task.items
+    )

@@ -1,0 +1,79 @@
+"""A block diffusion model's likelihood against reference/blocks.py."""
+
+from statistics import fmean, stdev
+
+import pytest
+import torch
+
+import acfg
+from acfg.scoring.pairs import encode_pair
+from acfg.scoring.scorer import Scorer
+from reference import blocks
+from tests.sampling.test_blocks import KINDS, guidance_and_oracle, work_of
+from tests.support import cramped, random_ids
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("family", ["sdar", "llada2.0", "a2d-qwen3-bd3lm"])
+def test_each_guidance_equals_the_reference_wherever_the_answer_begins_and_ends(small, family, kind):
+    model, pairs, expected = small(family).model, [], []
+    for start, length in [(6, 1), (6, 3), (7, 4), (8, 4)]:
+        prompt, answer = random_ids(start + length)[:start], random_ids(start + length)[start:]
+        guidance, predict = guidance_and_oracle(kind, small, family, prompt, 3)
+        pairs.append((prompt, answer))
+        expected.append(blocks.exact_bound(predict, torch.tensor(prompt), torch.tensor(answer), model.mask_id, 3))
+    for options in ({}, {"batch_size": 2}, {"exact_cache": False}):
+        results = acfg.loglikelihood(model, pairs, guidance, samples=7, block=3, **options)
+        assert [result.value for result in results] == pytest.approx(expected, abs=2e-3)
+        assert [(result.stderr, result.passes > 0) for result in results] == [(0, True)] * 4
+
+
+def test_sampled_blocks_beside_enumerated_ones_give_an_unbiased_value_and_its_error(small):
+    model, pair = small("sdar").model, (random_ids(7), random_ids(10))  # blocks of 1, 4, 4 and 1
+    (exact,) = acfg.loglikelihood(model, [pair], None)
+    found = [acfg.loglikelihood(model, [pair], None, samples=6, seed=seed)[0] for seed in range(60)]
+    values, spread = [each.value for each in found], stdev(each.value for each in found)
+    assert (exact.passes, exact.stderr) == (1 + 15 + 15 + 1, 0)
+    assert abs(fmean(values) - exact.value) < 3 * spread / 60**0.5
+    assert fmean(each.stderr**2 for each in found) ** 0.5 == pytest.approx(spread, rel=0.3)
+    assert acfg.loglikelihood(model, [pair], None, samples=1)[0].stderr is None
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, None])
+def test_items_compute_their_shared_prefix_once(small, batch_size, monkeypatch):
+    model = small("sdar").model
+    tokens = work_of(monkeypatch)
+    pairs = [([*random_ids(40), question, 1], [answer]) for question in (2, 3, 4) for answer in (5, 6)]
+    acfg.loglikelihood(model, pairs, acfg.Static(), batch_size=batch_size)
+    # The later items' weak inputs are the first one's, so only the row that is read runs.
+    assert sorted(tokens) == [1, 1, 4, 4, 44, 44]
+
+
+def test_a_sweep_shares_doubts_and_gives_each_guidances_own_value(small, monkeypatch):
+    model = small("sdar").model
+    guidances = [
+        None,
+        acfg.Adaptive(1, 0.2, interval=(0.3, 1)),
+        acfg.Adaptive(2, 0.5, "answer", "token"),
+        acfg.Static(),
+    ]
+    pairs = [([*random_ids(20), *random_ids(size)], random_ids(5)) for size in (1, 3, 6)]
+    expected = [acfg.loglikelihood(model, pairs, guidance, exact_cache=False) for guidance in guidances]
+    cramped(model, monkeypatch, 400)
+    found = dict(Scorer(model, guidances).run(enumerate(encode_pair(model, *pair) for pair in pairs)))
+    for g, own in enumerate(expected):
+        assert [found[i][g].value for i in range(3)] == pytest.approx([each.value for each in own], abs=2e-3)
+
+
+def test_rolling_likelihood_is_by_blocks_too(small):
+    model, ids = small("sdar").model, random_ids(9)
+    network = blocks.blockwise(small("sdar").network, 2)
+    expected = blocks.exact_bound(network, torch.tensor(ids[:0], dtype=torch.long), torch.tensor(ids), model.mask_id, 2)
+    assert acfg.rolling_loglikelihood(model, [ids], block=2)[0].value == pytest.approx(expected, abs=1e-3)
+
+
+def test_block_and_suffix_are_refused_where_they_mean_nothing(small, tiny):
+    with pytest.raises(ValueError, match="only to block diffusion models"):
+        acfg.loglikelihood(tiny, [("a", "b")], block=4)
+    with pytest.raises(ValueError, match="cannot see the text in later blocks"):
+        acfg.loglikelihood(small("sdar").model, [("a", "b")], suffix=".")
