@@ -16,8 +16,8 @@ from safetensors.torch import save_file
 
 import acfg
 from acfg.models.checkpoint import files
-from acfg.models.checkpoint.families import find_family
 from acfg.models.checkpoint.shards import INDEX
+from acfg.models.checkpoint.variants import resolve_family
 from acfg.models.checkpoint.weights import stored_names
 from acfg.models.network.transformer import Network
 from acfg.util.reading import read_json
@@ -33,7 +33,7 @@ def write_random(source: Path, folder: Path) -> int:
         shutil.copyfile(source / name, folder / name)
     config, homes = read_json(folder / "config.json"), read_json(folder / INDEX)["weight_map"]
     byte_tokenizer(config["mask_token_id"] + 3).save(str(folder / "tokenizer.json"))  # its mask is third from last
-    family = find_family(config)
+    family = resolve_family(source.name, config, None)
     with torch.device("meta"):
         network = Network(arch := family.describe(config))
     shapes = {}

@@ -3,8 +3,9 @@
 import torch
 
 import acfg
+from acfg.models.blocks import Blockwise
 from acfg.models.native import Native
-from acfg.models.network.architecture import Architecture, Reach
+from acfg.models.network.architecture import Architecture, ExpertGroups, Reach
 from acfg.models.network.transformer import Network
 
 
@@ -20,6 +21,18 @@ ARCHITECTURES = {
     "encoder": Architecture(**SIZES, kv_heads=4, layers=(Reach(1e5), Reach(1e4, 4), Reach(1e4, 4)), encoder=True),
     "grouped window": Architecture(**SIZES, kv_heads=2, layers=(Reach(1e4, 4),) * 2),
     "experts": Architecture(**SIZES, kv_heads=4, layers=(Reach(1e4),), qk_norm=True, experts=4, experts_per_token=2),
+    "blocks": Architecture(
+        **SIZES,
+        kv_heads=2,
+        layers=(Reach(1e4),) * 2,
+        rotated=4,
+        experts=8,
+        experts_per_token=2,
+        expert_groups=ExpertGroups(2, 1, 2.5),
+        shared_inner=16,
+        dense_layers=1,
+        dense_inner=24,
+    ),
 }
 
 
@@ -28,5 +41,5 @@ def random_model(like, name, dtype=torch.float32, device="cpu"):
     network = Network(ARCHITECTURES[name]).requires_grad_(False)
     for parameter in network.parameters():
         parameter.normal_(float(parameter.ndim == 1), 0.25)
-    runner = Native(network.to(device, dtype), like.mask_id)
+    runner = Native(network.to(device, dtype), like.mask_id, blockwise=Blockwise(4) if name == "blocks" else None)
     return acfg.Model(name, runner, like.tokenizer, family=name, dtype=dtype, vocabulary=272, max_length=99)

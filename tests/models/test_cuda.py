@@ -18,7 +18,7 @@ from acfg.models.pool import Pool
 from acfg.models.runner import Pass
 from acfg.settings import CACHES
 from reference.checkpoint import write_checkpoint
-from reference.families import LAYOUTS, write_family
+from reference.families import BLOCK_LAYOUTS, LAYOUTS, write_family
 from tests.networks import ARCHITECTURES, PROMPTS, SHAPE, random_ids, random_model
 
 DEVICE = os.environ.get("ACFG_TEST_DEVICE", "cuda")
@@ -57,11 +57,19 @@ class OnDevice(unittest.TestCase):
                 torch.testing.assert_close(there, here, atol=1e-3, rtol=0)
 
     def test_every_family_gives_the_cpus_logits(self):
-        for family in LAYOUTS:
+        for family in LAYOUTS | BLOCK_LAYOUTS:
             with self.subTest(family=family), TemporaryDirectory() as folder:
                 write_family(Path(folder), family)
                 there, here = (acfg.load(folder, on, "float32").logits(random_ids(30)) for on in (DEVICE, "cpu"))
                 torch.testing.assert_close(there.cpu(), here, atol=1e-3, rtol=0)
+
+    def test_a_block_models_caches_give_the_cpus_uncached_results(self):
+        there, here = (random_model(self.tiny, "blocks", device=device) for device in (DEVICE, "cpu"))
+        prompts = [random_ids(30)[:size] for size in (30, 17, 24)]  # they share their first blocks
+        assert acfg.generate(there, prompts, **SHAPE) == acfg.generate(here, prompts, exact_cache=False, **SHAPE)
+        pairs = [(prompt, [40, 41, 42]) for prompt in prompts]
+        scores = acfg.loglikelihood(there, pairs), acfg.loglikelihood(here, pairs, exact_cache=False)
+        torch.testing.assert_close(*([r.value for r in each] for each in scores), atol=1e-3, rtol=0)
 
     @torch.inference_mode()
     def test_bfloat16_on_ragged_and_cached_batches(self):

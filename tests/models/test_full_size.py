@@ -10,7 +10,7 @@ from torch import nn
 import acfg
 from acfg.evals.identity import identify
 from acfg.models import memory
-from acfg.models.network.quantized import BLOCK, Int8Linear
+from acfg.models.network.quantized import BLOCK, Int8GroupedLinear, Int8Linear
 from tests.support import GUIDANCES, cramped, edit_json, random_ids, results_of
 
 
@@ -98,6 +98,24 @@ def test_int8_is_the_network_with_rounded_weights(small, family, tmp_path, monke
     assert all(acfg.generate(quantized, [ids], g, length=4, cache="weak")[0].passes for g in GUIDANCES)
 
 
+@pytest.mark.parametrize("family", ["llada-moe", "llada2.0"])
+def test_int8_covers_the_experts(small, family):
+    quantized, ids = acfg.load(small(family).folder, device="cpu", quantize="int8"), random_ids(20)
+    experts = [module for name, module in quantized._runner.network.named_modules() if ".experts_" in name]
+    assert experts and all(module.values.dtype == torch.int8 and not [*module.parameters()] for module in experts)
+    assert 0 < (quantized.logits(ids) - small(family).model.logits(ids)).abs().median() < 0.1
+
+
+def test_int8_experts_are_the_product_with_rounded_weights(monkeypatch):
+    monkeypatch.setitem(BLOCK, "cpu", 2 * 16 * 8)  # two experts at a time
+    torch.manual_seed(0)
+    weights, x, owners = torch.randn(6, 16, 8), torch.randn(7, 8), [0, 0, 2, 3, 3, 3, 5]
+    step = weights.abs().amax(-1, keepdim=True) / 127
+    expected = torch.stack([((weights / step).round() * step)[e] @ row for e, row in zip(owners, x, strict=True)])
+    found = Int8GroupedLinear(weights)(x, torch.tensor([2, 2, 3, 6, 6, 7], dtype=torch.int32))
+    torch.testing.assert_close(found, expected)
+
+
 def test_int8_does_not_overflow_float16():
     x = torch.full((1, 1), 600.0).half()
     assert float(Int8Linear(torch.full((1, 1), 0.05).half())(x)) == pytest.approx(30, rel=0.01)
@@ -126,10 +144,12 @@ def modules_of(folder):
             if not hasattr(holder, parent):
                 holder.add_module(parent, nn.Module())
             holder = getattr(holder, parent)
-        if weight.ndim == 1 or last in ("wte", "embed_tokens"):
+        if weight.ndim == 1 or last in ("wte", "embed_tokens", "word_embeddings"):
             holder.add_module(last, nn.RMSNorm(len(weight)) if weight.ndim == 1 else nn.Embedding(*weight.shape))
         else:
             holder.add_module(last, nn.Linear(*weight.shape[::-1], bias=name.replace(".weight", ".bias") in weights))
+    for name in (name for name in weights if name.endswith(".expert_bias")):
+        root.get_submodule(name.removesuffix(".expert_bias")).register_buffer("expert_bias", weights[name])
     root.load_state_dict(weights)
     return root
 
@@ -162,6 +182,8 @@ def peft_adapter(base, tmp_path, **config):
             {"target_modules": ["k_proj", "o_proj"], "rank_pattern": {"k_proj": 2}, "alpha_pattern": {"o_proj": 9}},
         ),
         ("dream", {"target_modules": ["v_proj", "down_proj"], "use_dora": True}),
+        ("sdar", {"target_modules": ["q_proj", "gate_proj"]}),
+        ("llada2.0", {"target_modules": ["query_key_value", "dense", "up_proj"]}),  # the experts' too
     ],
 )
 def test_an_adapter_merges_as_peft_merges_it(small, family, config, tmp_path, monkeypatch):

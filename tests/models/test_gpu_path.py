@@ -29,7 +29,7 @@ def runs(model):
     return [acfg.generate(model, PROMPTS, cache=cache, **SHAPE) for cache in ("none", "weak", "dual")]
 
 
-@pytest.mark.parametrize("name", ["dream", "encoder", "grouped window"])
+@pytest.mark.parametrize("name", ["dream", "encoder", "grouped window", "blocks"])
 def test_the_padded_kernel_gives_the_looped_ones_tokens(tiny, name, monkeypatch):
     model = random_model(tiny, name)
     expected = runs(model)
@@ -79,6 +79,14 @@ def test_graphs_give_the_eager_result_and_outlive_a_call(tiny, name):
     assert "record" in log
 
 
+def test_graphs_serve_a_block_model_whose_prompts_share_their_start(tiny):
+    model, prompts = random_model(tiny, "blocks"), [random_ids(30)[:size] for size in (30, 17, 24)]
+    expected = acfg.generate(model, prompts, exact_cache=False, **SHAPE)
+    log = with_graphs(model)
+    assert [acfg.generate(model, prompts, **SHAPE) for _ in range(3)] == [expected] * 3
+    assert "replay" in log and not model._runner.lasting_pool.slots
+
+
 def test_a_dropped_stream_leaves_nothing_in_a_lasting_pool(tiny):
     with_graphs(model := random_model(tiny, "dream"))
     next(acfg.stream(model, PROMPTS, cache="dual", **SHAPE))
@@ -111,7 +119,8 @@ def test_cudnn_attention_is_off_during_a_pass_alone(tiny):
     assert seen == [False] and torch.backends.cuda.cudnn_sdp_enabled()
 
 
-def test_the_flash_kernel_is_told_where_each_sequence_lies(tiny, monkeypatch):
+@pytest.mark.parametrize("name", ["dream", "blocks"])
+def test_the_flash_kernel_is_told_where_each_sequence_lies(tiny, name, monkeypatch):
     def as_documented(q, k, v, q_starts, k_starts, max_q, max_k, dropout, causal, debug, *, seqused_k):
         assert len(q_starts) == len(k_starts) == len(seqused_k) + 1 and (dropout, causal) == (0, False)
         assert {t.dtype for t in (q_starts, k_starts, seqused_k)} == {torch.int32}
@@ -124,11 +133,11 @@ def test_the_flash_kernel_is_told_where_each_sequence_lies(tiny, monkeypatch):
         calls.append(len(seqused_k))
         return out, None
 
-    model, calls = random_model(tiny, "dream"), []
+    model, calls = random_model(tiny, name), []
     expected = runs(model)
     monkeypatch.setattr(attention, "_has_flash", lambda like, head_size: True)
     monkeypatch.setattr(operators, "flash_attention", as_documented)
-    assert runs(model) == expected and set(calls) == {3}
+    assert runs(model) == expected and max(calls) == 3
     with_graphs(model)
     assert runs(model) == expected
 
