@@ -8,38 +8,47 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
+from threading import Thread
 from typing import Any
 
 import psutil
 
 import acfg
 from acfg.method.options import build, find
+from benchmarks.meters import ratio
 from reference.checkpoint import write_checkpoint
+from reference.families import write_family
 
 CLIENTS = 16
+GUIDANCES = ("none", "static", "adaptive", "random", "short", "negative", "model")
+NEGATIVE = "abc de"
 SETTINGS = [{"length": 8}, {"length": 12, "block": 6, "steps": 6, "temperature": 1.0, "seed": 1, "cache": "weak"}]
 
 
 def make_request(rng: random.Random) -> dict[str, Any]:
     text = "".join(rng.choices("abcdé€ ", k=rng.randint(5, 40)))
     prompt = {"messages": [{"role": "user", "content": text}]} if rng.random() < 0.5 else {"prompt": text}
-    return (
-        prompt
-        | rng.choice(SETTINGS)
-        | {"guidance": rng.choice(("none", "static", "adaptive", "random")), "stream": rng.random() < 0.5}
-    )
+    return prompt | rng.choice(SETTINGS) | {"guidance": rng.choice(GUIDANCES), "stream": rng.random() < 0.5}
+
+
+def send(port: int, request: dict[str, Any]) -> HTTPConnection:
+    connection = HTTPConnection("127.0.0.1", port)
+    route = "/v1/chat/completions" if "messages" in request else "/v1/completions"
+    connection.request("POST", route, json.dumps(request), {"Content-Type": "application/json"})
+    return connection
 
 
 def ask(port: int, request: dict[str, Any]) -> str | None:
     """The reply's text, or None if it failed."""
-    connection = HTTPConnection("127.0.0.1", port)
-    route = "/v1/chat/completions" if "messages" in request else "/v1/completions"
-    connection.request("POST", route, json.dumps(request), {"Content-Type": "application/json"})
+    connection = send(port, request)
     response = connection.getresponse()
     body = response.read().decode()
     connection.close()
@@ -51,22 +60,22 @@ def ask(port: int, request: dict[str, Any]) -> str | None:
     return "".join(c["text"] if "text" in c else c.get("message", c.get("delta")).get("content", "") for c in choices)
 
 
-def generate(model: acfg.Model, requests: list[dict[str, Any]]) -> list[str]:
+def generate(model: acfg.Model, weak: acfg.Model, requests: list[dict[str, Any]]) -> list[str]:
     """One call for each kind of request, with all of that kind's prompts."""
     kinds, texts = defaultdict(list), [""] * len(requests)
+    options = {"negative": {"negative_prompt": NEGATIVE}, "model": {"weak_model": weak}}
     for i, request in enumerate(requests):
         kinds[request["guidance"], request["length"], "messages" in request].append(i)
-    for (guidance, length, chat), indices in kinds.items():
+    for (name, length, chat), indices in kinds.items():
         settings = next(each for each in SETTINGS if each["length"] == length)
         prompts = [requests[i]["messages" if chat else "prompt"] for i in indices]
-        for i, result in zip(
-            indices, acfg.generate(model, prompts, build(find(guidance), {}), chat=chat, **settings), strict=True
-        ):
+        results = acfg.generate(model, prompts, build(find(name), options.get(name, {})), chat=chat, **settings)
+        for i, result in zip(indices, results, strict=True):
             texts[i] = result.text
     return texts
 
 
-def measure(model: acfg.Model, port: int, server: psutil.Process, count: int, rounds: int) -> int:
+def under_load(models: list[acfg.Model], port: int, server: psutil.Process, count: int, rounds: int) -> int:
     """Returns how many replies failed or were wrong."""
     rng, seconds, faults = random.Random(0), {"server": 0.0, "generate": 0.0}, 0
     for turn in range(1, rounds + 1):  # in turns, so that a slow spell of the machine falls on both
@@ -74,7 +83,7 @@ def measure(model: acfg.Model, port: int, server: psutil.Process, count: int, ro
         with ThreadPoolExecutor(CLIENTS) as clients:
             replies = list(clients.map(partial(ask, port), requests))
         served = time.perf_counter()
-        faults += sum(ours != theirs for ours, theirs in zip(replies, generate(model, requests), strict=True))
+        faults += sum(ours != theirs for ours, theirs in zip(replies, generate(*models, requests), strict=True))
         seconds["server"] += served - started
         seconds["generate"] += time.perf_counter() - served
         memory = server.memory_info().rss / 2**20
@@ -86,21 +95,59 @@ def measure(model: acfg.Model, port: int, server: psutil.Process, count: int, ro
     return faults
 
 
+def beside_a_large_request(port: int, rounds: int = 7) -> None:
+    short = {"prompt": "A short question", "length": 16, "stop_at_eos": False, "stream": False}
+    large = short | {"prompt": "A longer question, asked many times", "length": 64, "n": 32, "temperature": 1}
+
+    def timed() -> float:
+        started = time.perf_counter()
+        assert ask(port, short) is not None
+        return time.perf_counter() - started
+
+    alone, beside = [], []
+    for _ in range(rounds):
+        alone.append(timed())
+        connection = send(port, large)
+        time.sleep(0.5)  # by then it fills the batch
+        beside.append(timed())
+        connection.close()
+        ask(port, short)  # waits out the large one's last step
+    print(f"A short request takes {median(alone):.2f} s alone, and {ratio(beside, alone)} that beside n=32")
+
+
+def write_model(folder: Path, family: str, layers: int, width: int) -> Path:
+    if family == "llada":
+        return write_checkpoint(folder, layers, width, 3 * width, chat=True, sharpness=2)
+    sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": 3 * width, "head_dim": width // 4}
+    write_family(folder, family, std=2 * width**-0.5, **sizes)
+    return folder
+
+
+@contextmanager
+def serving(model: Path, weak: Path) -> Iterator[tuple[int, psutil.Process]]:
+    flags = [f"--model={model}", f"--weak-model={weak}", f"--negative-prompt={NEGATIVE}", "--port=0", "--device=cpu"]
+    with psutil.Popen([sys.executable, "-m", "acfg", "serve", *flags], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            port = int(re.search(r":(\d+)/v1", process.stderr.readline())[1])
+            Thread(target=process.stderr.read, daemon=True).start()  # its log
+            yield port, process
+        finally:
+            process.terminate()
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--family", choices=["llada", "sdar"], default="llada")
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--width", type=int, default=512)
     arguments = parser.parse_args()
-    sizes = {"layers": arguments.layers, "width": arguments.width, "inner": 3 * arguments.width}
     with TemporaryDirectory() as name:
-        folder = write_checkpoint(Path(name), chat=True, sharpness=2, **sizes)
-        command = [sys.executable, "-m", "acfg", "serve", f"--model={folder}", "--port=0", "--device=cpu"]
-        with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-            try:
-                port = int(re.search(r":(\d+)/v1", process.stderr.readline())[1])
-                failed = measure(acfg.load(folder, device="cpu"), port, process, arguments.requests, arguments.rounds)
-            finally:
-                process.terminate()
+        sizes = {"model": arguments.layers, "weak": arguments.layers // 2}
+        folders = [write_model(Path(name, key), arguments.family, n, arguments.width) for key, n in sizes.items()]
+        with serving(*folders) as (port, process):
+            models = [acfg.load(folder, device="cpu") for folder in folders]
+            failed = under_load(models, port, process, arguments.requests, arguments.rounds)
+            beside_a_large_request(port)
     sys.exit(bool(failed))

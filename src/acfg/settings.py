@@ -69,7 +69,7 @@ class _CommonKeywords(TypedDict, total=False):
     schedule: Annotated[str, f"Tokens a step: {' | '.join(SCHEDULES)}"]
     stop: Annotated[str | Sequence[str], "End the answer before this text. May be repeated."]
     suffix: Annotated[str, "Given text that follows the answer, such as a full stop. It is never scored."]
-    stop_at_eos: Annotated[bool, "End the answer at its first end token."]
+    stop_at_eos: Annotated[bool, "End the answer at its first end token.  [default: on]"]
     defer_eos: Annotated[bool, "Reveal end tokens after the rest of their block."]
     refresh: Annotated[int | None, "With a cache, run a whole pass every this many steps."]
     refresh_first: Annotated[int | None, "As --refresh, for the conditional pass alone: most of its gain."]
@@ -84,7 +84,7 @@ class _CommonKeywords(TypedDict, total=False):
     edit_threshold: Annotated[float | None, "Block diffusion: replace a token of the block by one surer than this."]
     post_steps: Annotated[int | None, f"With editing: the most steps on a full block.  [default: {POST_STEPS}]"]
     min_reveal: Annotated[int | None, "With editing: the fewest tokens that a step reveals.  [default: 1]"]
-    exact_cache: Annotated[bool, "Block diffusion: compute finished blocks once. It changes no result."]
+    exact_cache: Annotated[bool, "Block diffusion: compute finished blocks once. It changes no result.  [default: on]"]
 
 
 class SamplerKeywords(_CommonKeywords, total=False):

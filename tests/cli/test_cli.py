@@ -1,6 +1,8 @@
 import json
 import os
 import pty
+import re
+import shlex
 import subprocess
 import sys
 from contextlib import suppress
@@ -8,8 +10,11 @@ from dataclasses import asdict
 
 import pytest
 import torch
+import typer
 
 import acfg
+from acfg.cli import COMMANDS, app
+from acfg.cli.help import EXAMPLES, FIRST
 from tests.support import reciting
 
 
@@ -27,6 +32,19 @@ def in_a_terminal(*arguments):
     os.close(ours)
     assert process.returncode == 0, screen
     return screen.decode()
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_groups_every_flag_and_ends_with_examples_that_parse(cli, name):
+    status, output, _ = cli(name, "--help")
+    command = typer.main.get_command(app).commands[name]
+    assert status == 0 and "list[" not in output and output.rstrip().endswith(EXAMPLES[name][-1])
+    assert all(
+        re.search(rf"(?m)^  (-n, )?{each.opts[0]}\b", output) for each in command.params if each.opts[0][0] == "-"
+    )
+    assert name not in FIRST or re.search(r"Other:\n  --help .*\n\nExamples:", output)
+    for line in EXAMPLES[name]:
+        command.make_context(name, shlex.split(line.partition(" >")[0])[2:])
 
 
 def test_help_does_not_import_torch():

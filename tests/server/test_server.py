@@ -9,19 +9,21 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from http.client import HTTPConnection
 from queue import SimpleQueue
+from threading import Thread
 
 import openai
 import psutil
 import pytest
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 
 import acfg
 from acfg.sampling.prompts import make_canvas
-from acfg.sampling.sampler import Sampler
 from acfg.sampling.sequence import Denoising
 from acfg.server.config import Config
 from acfg.server.engine import Engine, Job
 from acfg.server.guard import Guard
+from acfg.server.sharing import FairSampler
 from acfg.settings import Settings
 from tests.support import cramped, random_ids, reciting, running, scripted, wait_for
 
@@ -32,6 +34,10 @@ LONG = {"messages": QUESTION, "max_tokens": 1000, "block": 50, "cache": "dual", 
 class Server:
     def __init__(self, process):
         self.process, line = process, process.stderr.readline()
+        while line.startswith("taking "):  # a family was told by its name
+            line = process.stderr.readline()
+        self.log = []
+        Thread(target=lambda: self.log.extend(process.stderr), daemon=True).start()
         self.port = int(re.fullmatch(r"Serving tiny at http://127.0.0.1:(\d+)/v1\n", line)[1])
         self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key=KEY, max_retries=0)
 
@@ -54,10 +60,10 @@ class Server:
 
 
 @contextmanager
-def serving(model):
+def serving(model, *more):
     flags = ["--port", 0, "--name", "tiny", "--scale", 2, "--length", 9, "--max-queue", 24, "--max-tokens", 1000]
     limits = ["--max-prompt-tokens", 500, "--max-body-bytes", 500_000, "--device", "cpu"]
-    with running("acfg", "serve", "--model", model.name, *flags, *limits, env={"ACFG_API_KEY": KEY}) as process:
+    with running("acfg", "serve", "--model", model.name, *flags, *limits, *more, env={"ACFG_API_KEY": KEY}) as process:
         yield Server(process)
 
 
@@ -160,7 +166,13 @@ def test_dropped_clients_free_their_work_and_a_full_queue_says_so(server):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"logprobs": True}, "logprobs"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"min_p": 0.1}, "min_p"),
+        ({"repetition_penalty": 1.1}, "repetition_penalty"),
+        ({"top_k": -2}, "top_k"),
+        ({"tools": [{}], "tool_choice": "required"}, "tool_choice"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
         ({"presence_penalty": 0.5}, "presence_penalty"),
         ({"tools": [{"type": "function"}]}, "tools"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
@@ -169,14 +181,13 @@ def test_dropped_clients_free_their_work_and_a_full_queue_says_so(server):
         ({"guidance": "static", "rho": 0.5}, "rho"),
         ({"temperature": float("nan")}, "temperature"),
         ({"top_p": "high"}, "top_p"),
-        ({"max_tokens": 1001}, "max_tokens"),
+        ({"length": 1001}, "length"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": 4, "length": 5}, "length"),
         ({"n": 25}, "n"),
         ({"scale": 1e39}, "scale"),
         ({"steps": 2, "threshold": 0.5}, "steps"),
         ({"stop": ["x" * 257]}, "stop"),
-        ({"stream_options": {"include_usage": True}}, "stream_options"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user", "content": "x" * 501}]}, "messages"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "messages"),
@@ -197,7 +208,7 @@ def test_the_guards(server):
         server.ask(route, idle, **{"Content-Type": "text/plain"}),
         server.ask(route, "{"),
         server.ask(route, "[" * 100_000),
-        server.ask(route, idle | {"logprobs": 0}),
+        server.ask(route, idle | {"logprobs": 0, "echo": True}),
         server.ask(route, {"prompt": [10**6]}),
         server.ask(route, idle | {"model": "other"}),
         server.ask("/v1/embeddings", idle),
@@ -215,6 +226,49 @@ def test_sigterm_drains(tiny_chat):
         server.process.send_signal(signal.SIGTERM)
         assert json.load(connection.getresponse())["usage"]["completion_tokens"] == 150
         assert server.process.wait(30) == 0
+
+
+def test_sigterm_ends_a_stream_that_is_not_read_once_the_time_to_drain_is_up(tiny_chat):
+    with serving(tiny_chat, "--drain-seconds", 1) as server:
+        endless = {"stream": True, "n": 24, "temperature": 1, "logprobs": True, "top_logprobs": 20}
+        connection = server.send("/v1/chat/completions", LONG | endless)
+        wait_for(lambda: server.health()["queue"])
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(30) == 0
+        connection.close()
+        assert "status=499" in wait_for(lambda: next((line for line in server.log if "route=" in line), None))
+        assert "Traceback" not in "".join(server.log)
+
+
+def test_a_short_request_does_not_wait_for_one_with_many_answers(server):
+    many = server.send("/v1/chat/completions", LONG | {"n": 23, "temperature": 1})
+    wait_for(lambda: server.health()["queue"] == 23)
+    assert server.chat().choices[0].finish_reason and server.health()["queue"] == 23
+    many.close()
+    wait_for(lambda: server.health()["queue"] == 0)
+
+
+def test_metrics_the_schema_and_the_log_need_the_key_and_hold_no_text(server):
+    def count(name, **labels):
+        families = text_string_to_metric_families(server.send("/metrics").getresponse().read().decode())
+        return sum(s.value for family in families for s in family.samples if (s.name, s.labels) == (name, labels))
+
+    route, before = "/v1/completions", count("acfg_completion_tokens_total")
+    served = count("acfg_requests_total", route=route, status="200")
+    written = server.ask(route, {"prompt": "a private matter"})[1]["usage"]["completion_tokens"]
+    assert server.ask("/a-private-path")[0] == 404
+    assert [server.ask(path, Authorization="")[0] for path in ("/metrics", "/openapi.json")] == [401, 401]
+    assert count("acfg_requests_total", route=route, status="200") == served + 1
+    assert count("acfg_completion_tokens_total") == before + written > before
+    assert count("acfg_requests_total", route="/metrics", status="401") == 1
+    wait_for(lambda: "route=/openapi.json status=401" in "".join(server.log))
+    log = "".join(server.log)
+    assert re.search(rf"route={route} status=200 seconds=\S+ prompt_tokens=16 completion_tokens={written}", log)
+    assert "private" not in log and KEY not in log
+
+    schema = server.ask("/openapi.json")[1]
+    fields = schema["components"]["schemas"]["ChatBody"]["properties"]
+    assert "/v1/score" in schema["paths"] and all(fields[name]["description"] for name in ("guidance", "rho", "speed"))
 
 
 def test_a_port_in_use_is_reported_before_the_model_loads(cli):
@@ -256,8 +310,8 @@ def test_a_request_too_large_for_memory_leaves_the_batch_as_it_was(tiny, monkeyp
     prompts = [random_ids(90), random_ids(3), random_ids(4)]
     expected = acfg.generate(tiny, prompts[1:], length=1, cache="dual")
     cramped(tiny, monkeypatch, tokens=60)
-    sizes, admit = [], Sampler._admit
-    monkeypatch.setattr(Sampler, "_admit", lambda self: (admit(self), sizes.append(len(self.running))))
+    sizes, admit = [], FairSampler._admit
+    monkeypatch.setattr(FairSampler, "_admit", lambda self: (admit(self), sizes.append(len(self.running))))
     with ExitStack() as stack:
         _, (large, *small) = submit(stack, tiny, prompts, length=1, cache="dual")
         assert isinstance(large.get(timeout=30), MemoryError)

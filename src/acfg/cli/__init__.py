@@ -3,25 +3,38 @@
 import io
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated, NoReturn
 
 import typer
 
 import acfg
 from acfg.cli import chat, evaluate, generate, report, score, serve, speed
+from acfg.cli.help import GroupedCommand
 from acfg.cli.terminal import note_users_traceback, visible
 from acfg.util.ranks import is_launched
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(generate.generate)
-app.command()(chat.chat)
-app.command()(score.score)
-app.command("eval")(evaluate.evaluate)
-app.command()(evaluate.grade)
-app.command()(evaluate.config)
-app.command()(report.report)
-app.command()(speed.speed)
-app.command()(serve.serve)
+COMMANDS: dict[str, Callable[..., None]] = {
+    "generate": generate.generate,
+    "chat": chat.chat,
+    "score": score.score,
+    "eval": evaluate.evaluate,
+    "report": report.report,
+    "grade": evaluate.grade,
+    "config": evaluate.config,
+    "speed": speed.speed,
+    "serve": serve.serve,
+}
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"max_content_width": 120},
+    epilog="`acfg COMMAND --help` lists a command's flags, and ends with examples.",
+)
+for name, command in COMMANDS.items():
+    app.command(name, cls=GroupedCommand)(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -10,6 +10,7 @@ import acfg
 from acfg.cli import live
 from acfg.cli import options as o
 from acfg.cli.guidance import MENU, Selection
+from acfg.cli.prompts import Chat
 from acfg.cli.terminal import note, note_users_traceback, visible
 from acfg.errors import PromptError, TooLongError
 from acfg.method.guidance import Guidance
@@ -25,14 +26,16 @@ Ctrl-C stops an answer. End a line with \\ to go on in the next, and begin with 
 
 
 @o.sharing(o.MODEL | MENU | o.SAMPLER)
-def chat(system: Annotated[str | None, Option(help="A system message.")] = None, **flags: Any) -> None:
+def chat(
+    system: Annotated[str | None, Option(help="A system message.")] = None, chat: Chat = None, **flags: Any
+) -> None:
     """Talk with a chat model, and watch each answer being denoised."""
     options, menu = o.sampler_options(flags), Selection(flags, offers_all=True).menu()
     model = o.load_model(flags)
 
     from acfg.models import check_chat
 
-    check_chat(model, "name a chat model, such as --model GSAI-ML/LLaDA-8B-Instruct, or use `acfg generate`")
+    check_chat(model, chat, "name a chat model, such as --model GSAI-ML/LLaDA-8B-Instruct, or use `acfg generate`")
     with suppress(ImportError):
         import readline  # noqa: F401 (it gives input() editing and history)
 

@@ -36,11 +36,10 @@ def generate(
     infill: Annotated[bool, Option("--infill", help="Fill each [MASK] or [MASK*N] in the prompt.")] = False,
     chat: Chat = None,
     n: Annotated[int, Option("--n", "-n", help="Samples for each prompt. Under torchrun, write -n.")] = 1,
-    stop_at_eos: Annotated[bool, Option(help="End the answer at its first end token.")] = True,
     **flags: Any,
 ) -> None:
     """Write text with a masked diffusion model, under guidance."""
-    options = o.sampler_options(flags, infill=infill, chat=chat, n=n, stop_at_eos=stop_at_eos, trace=bool(trace))
+    options = o.sampler_options(flags, infill=infill, chat=chat, n=n, trace=bool(trace))
     batch = o.batch_options(flags)
     if ranks.is_launched() and prompt is None and str(input or "-") == "-":
         raise ValueError("under torchrun, give --input a file: the ranks cannot share standard input")

@@ -23,7 +23,7 @@ CONSTANTS = {"True": True, "False": False, "None": None}
 ONE: o.Flags = {
     "guidance": o.flag(str, CHOICES, "adaptive"),
     **{name: o.described(name, option.annotation, option.default) for name, option in OPTIONS.items()},
-    "option": o.flag(list[str], "NAME=VALUE: an argument of your own class. May be repeated."),
+    "option": o.flag(list[str], "An argument of your own class. May be repeated."),
 }
 _REPEATED = {
     name: o.flag(list[str], f"{get_args(OPTIONS[name].annotation)[1]} May be repeated.")
@@ -40,7 +40,9 @@ GRID: o.Flags = ONE | {
         for name in (*NUMBERS, *WORDS)
     },
     **_REPEATED,
-    "option": o.flag(list[str], "NAME=A,B: the values of an argument of your own class. May be repeated."),
+    "option": o.flag(
+        list[str], "An argument of your own class, with one value or a list: stride=2,3. May be repeated."
+    ),
 }
 
 

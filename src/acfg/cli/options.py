@@ -74,7 +74,6 @@ SEED: Flags = {"seed": flag(int, "The seed of all randomness.", 0)}
 SAMPLER: Flags = SEED | {
     name: described(name, annotation, getattr(Settings, name))
     for name, annotation in SamplerKeywords.__annotations__.items()
-    if name != "stop_at_eos"  # only `generate` has it
 }
 BATCH: Flags = {
     "batch_size": flag(int, "The most sequences that run together."),

@@ -1,8 +1,10 @@
 """`acfg serve`."""
 
 import ipaddress
+import logging
 import signal
 import socket
+from asyncio import CancelledError
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib.util import find_spec
@@ -12,6 +14,7 @@ from typer import Option
 
 from acfg.cli import options as o
 from acfg.cli.guidance import MENU, Selection
+from acfg.cli.prompts import Chat
 from acfg.cli.terminal import note
 from acfg.method.options import Menu
 from acfg.server.config import Config
@@ -26,19 +29,26 @@ def serve(
     port: Annotated[int, Option(help="0 takes any free one.")] = 8000,
     name: Annotated[str | None, Option(help="The model's name in the API.  [default: as --model]")] = None,
     api_key: Annotated[str | None, Option(envvar="ACFG_API_KEY", help="Require this bearer token.")] = None,
-    max_tokens: Annotated[int, Option(help="The longest answer that a request may ask for.")] = Config.max_tokens,
+    max_tokens: Annotated[
+        int, Option(help="The longest answer. A larger max_tokens gets --length.")
+    ] = Config.max_tokens,
     max_prompt_tokens: Annotated[int, Option(help="The longest prompt.")] = Config.max_prompt_tokens,
     max_body_bytes: Annotated[int, Option(help="The largest request.")] = Config.max_body_bytes,
     max_queue: Annotated[int, Option(help="The most answers in progress or waiting.")] = Config.max_queue,
+    chat: Chat = None,
+    ignore_tools: Annotated[bool, Option("--ignore-tools", help="Reply without any tools that are offered.")] = False,
+    drain_seconds: Annotated[int, Option(help="After SIGTERM, how long requests in progress may take.")] = 30,
+    log_requests: Annotated[bool, Option(help="Write a line for each request, without its text.")] = True,
     **flags: Any,
 ) -> None:
     """Serve the model through an OpenAI-compatible API. Guidance and sampler flags are each request's defaults."""
     check_integer("port", port, low=0, high=65535)
-    if not all(map(find_spec, ("fastapi", "uvicorn"))):
-        raise missing_extra("acfg serve", "FastAPI and uvicorn", "serve")
+    check_integer("drain_seconds", drain_seconds, low=0)
+    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+        raise missing_extra("acfg serve", "FastAPI, uvicorn and prometheus-client", "serve")
     limits = max_tokens, max_prompt_tokens, max_body_bytes, max_queue
     selection = Selection(flags, offers_all=True)
-    config = Config(name, Menu(), o.sampler_options(flags), api_key, *limits)
+    config = Config(name, Menu(), o.sampler_options(flags), api_key, *limits, chat=chat, ignore_tools=ignore_tools)
     batch = o.batch_options(flags)
 
     import uvicorn
@@ -55,11 +65,29 @@ def serve(
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             note("Anyone who can reach this address can use the model: set --api-key or ACFG_API_KEY.")
         # After draining, uvicorn raises the signal again for the handler that it found. This one makes that exit 0.
-        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none"))
+        options = uvicorn.Config(
+            app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=drain_seconds
+        )
+        server = uvicorn.Server(options)
+        _set_up_logs(log_requests)
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         shown = f"[{address}]" if ":" in address else address
         note(f"Serving {name or engine.model.name} at http://{shown}:{port}/v1")
         server.run([listener])
+
+
+def _set_up_logs(log_requests: bool) -> None:
+    from acfg.server.monitor import request_log
+
+    if log_requests:
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        request_log.addHandler(handler)
+        request_log.setLevel(logging.INFO)
+    # When the time to drain is up, uvicorn says how many requests it cancels. Their tracebacks add nothing.
+    logging.getLogger("uvicorn.error").addFilter(
+        lambda line: not line.exc_info or line.exc_info[0] is not CancelledError
+    )
 
 
 def _bind(host: str, port: int) -> socket.socket:

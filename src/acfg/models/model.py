@@ -150,9 +150,15 @@ def check_cacheable(model: Model) -> None:
         raise SettingError(f"cache needs one of acfg's own networks, and {model.name} is not on one: {cause}", "cache")
 
 
-def check_chat(model: Model, advice: str) -> None:
-    if not model.tokenizer.is_chat:
-        raise ValueError(f"{model.name} has no chat template that it was trained on: {advice}")
+def check_chat(model: Model, chat: bool | None, advice: str) -> None:
+    """`chat` is the user's word on whether its template is to be used."""
+    if chat is False:
+        raise ValueError(f"a conversation needs the chat template, which --no-chat turns off: {advice}")
+    if model.tokenizer.template is None:
+        raise ValueError(f"{model.name} has no chat template: {advice}")
+    if not chat and not model.tokenizer.is_chat:
+        cause = f"{model.name} has no chat template that it was trained on, to judge by its vocabulary"
+        raise ValueError(f"{cause}: if it has, pass --chat; otherwise {advice}")
 
 
 def check_fits(model: Model, given: int, answer: int = 0) -> None:

@@ -106,17 +106,17 @@ class Tokenizer:
 
     def piece(self, token: int) -> str:
         """One token's text, with escapes for bytes that are no whole character."""
+        return self.piece_bytes(token).decode(errors="backslashreplace")
+
+    def piece_bytes(self, token: int) -> bytes:
         lead = self.encode("a")  # some decoders drop a text's leading space
         text, name = (
             self.decode([*lead, token], skip_special=False)[len(self.decode(lead)) :],
             self._backend.id_to_token(token),
         )
         if "\ufffd" not in text or not name or not BYTE_LETTERS.keys() >= set(name):
-            return text
-        spelled = (
-            bytes.fromhex(name[3:5]) if re.fullmatch("<0x..>", name) else bytes(map(BYTE_LETTERS.__getitem__, name))
-        )
-        return spelled.decode(errors="backslashreplace")
+            return text.encode()
+        return bytes.fromhex(name[3:5]) if re.fullmatch("<0x..>", name) else bytes(map(BYTE_LETTERS.__getitem__, name))
 
     def encode_chat(self, messages: Messages, **variables: Any) -> list[int]:
         """The ids that ask for the assistant's turn, or for the rest of it if the last message is the assistant's."""

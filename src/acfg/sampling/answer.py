@@ -36,7 +36,7 @@ def settle(ids: list[int], tokenizer: Tokenizer, settings: Settings) -> Settled:
     spelled, found = _cut(with_end, spell, stops, reason)
     if reason and not found:
         return plain
-    kept = _ids_within(spelled.text, ids[:length], spell)
+    kept = ids_within(spelled.text, ids[:length], spell)
     text = tokenizer.decode(kept) + spelled.text[len(spell(kept)) :]  # the cut may fall inside a token
     text = commonprefix([text, tokenizer.decode(ids[:length])])  # noqa: RUF071 (not paths)
     if len(plain.text) < len(text):
@@ -77,10 +77,10 @@ def _cut(ids: list[int], decode: Decode, stops: Sequence[str], reason: str | Non
     cut = min((at for stop in stops if (at := text.find(stop)) >= 0), default=None)
     if cut is None or cut > pending:
         return Settled(text[:pending], ids, reason), False
-    return Settled(text[:cut], _ids_within(text[:cut], ids, decode), "stop"), True
+    return Settled(text[:cut], ids_within(text[:cut], ids, decode), "stop"), True
 
 
-def _ids_within(text: str, ids: list[int], decode: Decode) -> list[int]:
+def ids_within(text: str, ids: list[int], decode: Decode) -> list[int]:
     """Those that end within `text`, which is the start of their own."""
     kept = bisect_left(range(1, len(ids) + 1), True, key=lambda n: len(decode(ids[:n])) > len(text))
     while kept and not text.startswith(decode(ids[:kept])):

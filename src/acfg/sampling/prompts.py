@@ -33,6 +33,9 @@ class Canvas:
         check_vocabulary(model, [*prompt, *suffix])
         return cls([*prompt, *[model.mask_id] * length, *suffix], slice(len(prompt), len(prompt) + length), chat)
 
+    def with_length(self, model: Model, length: int) -> "Canvas":
+        return self.after(model, self.ids[: self.answer.start], length, self.ids[self.answer.stop :], self.chat)
+
     def query(self, model: Model) -> Query:
         """Its first step's, for checks."""
         ids = torch.tensor(self.ids)

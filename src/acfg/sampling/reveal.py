@@ -13,6 +13,7 @@ from acfg.errors import NanError
 from acfg.method import confidence
 from acfg.method.prediction import Prediction, logit_chunks
 from acfg.models import Runner
+from acfg.sampling.logprobs import TokenLogprobs, packed
 from acfg.sampling.sequence import Denoising
 from acfg.settings import Settings
 from acfg.util import seeds
@@ -27,6 +28,7 @@ class Candidate(NamedTuple):
     doubt: float  # of the token: log((1 - c) / c)
     rank: float  # by the settings' order; the lowest is revealed first
     entropy: float  # of its position, in nats; 0 unless the settings bound it
+    logprobs: TokenLogprobs | None = None  # where the sequence keeps them
 
 
 def candidates_for(
@@ -36,27 +38,34 @@ def candidates_for(
     device, known_ids = runner.device, len(batch[0].tokenizer)
     softmax = runner.blockwise.confidence if runner.blockwise else "plain"
     rng_of = cache(lambda i: seeds.generator(step_seeds[i], "sampling", device))
-    pieces, proposals = [], []
+    pieces, proposals, logprobs = [], [], []
     for chunk, logits in logit_chunks(runner, predictions, choosing_among=known_ids):
         # Neighbours that propose alike do so together.
-        runs = [list(run) for _, run in groupby(chunk, lambda piece: _proposing(batch[piece.group].settings))]
+        runs = [list(run) for _, run in groupby(chunk, lambda piece: _proposing(batch[piece.group]))]
         for run, own in zip(runs, logits.split([sum(piece.size for piece in run) for run in runs]), strict=True):
             settings = batch[run[0].group].settings
             is_random = settings.temperature or settings.order == "random"
             rngs = [(piece.size, rng_of(piece.group)) for piece in run] if is_random else []
             proposals.append(propose(own, settings, runner.mask_id, known_ids, rngs, softmax))
+            if wanted := batch[run[0].group].logprobs:
+                allowed = writable(own, runner.mask_id, known_ids)
+                logprobs.append(packed(own, allowed, proposals[-1][:, 0].long(), wanted.top))
         pieces += chunk
 
     fetched = iter(join(proposals).cpu().tolist())  # the host waits for the device
     candidates: list[list[Candidate]] = [[] for _ in batch]
+    fetched_logprobs = (TokenLogprobs.unpacked(row) for rows in logprobs for row in rows.tolist())
     for piece in pieces:
-        candidates[piece.group] += [Candidate(int(token), *scores) for token, *scores in islice(fetched, piece.size)]
+        for token, doubt, rank, entropy in islice(fetched, piece.size):
+            own_logprobs = next(fetched_logprobs) if batch[piece.group].logprobs else None
+            candidates[piece.group].append(Candidate(int(token), doubt, rank, entropy, own_logprobs))
     return candidates
 
 
-def _proposing(settings: Settings) -> tuple[object, ...]:
-    """All that `propose` reads."""
-    rules = settings.is_parallel, settings.entropy_bound is None
+def _proposing(sequence: Denoising) -> tuple[object, ...]:
+    """All that its candidates are made from, but for the logits and the noise."""
+    settings = sequence.settings
+    rules = settings.is_parallel, settings.entropy_bound is None, sequence.logprobs and sequence.logprobs.top
     return settings.temperature, settings.top_k, settings.top_p, settings.order, settings.schedule, *rules
 
 

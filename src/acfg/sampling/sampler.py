@@ -36,6 +36,7 @@ class Sampler:
         self.batch_size, self.calm_steps = self.full_size, 0
         self.waiting: deque[Denoising] = deque()  # append a sequence here, and it joins when there is room
         self.running: list[Denoising] = []
+        self.batch: list[Denoising] = []  # those that took the last step, or failed in it
         self.pool = self.runner.lasting_pool or Pool()
         self.cache_limit: float | None = None  # in rows; measured when first needed after the sampler was idle
 
@@ -60,18 +61,19 @@ class Sampler:
                 self.leave(sequence)
 
     def step(self) -> list[Denoising]:
-        """Let sequences join, advance all by one step, and return them. Those with a result or an error leave."""
+        """Let sequences join, advance them by one step, and return them. Those with a result or an error leave."""
         self.calm_steps += 1
         if self.calm_steps % CALM_STEPS == 0:
             self.batch_size = min(self.batch_size + 1, self.full_size)
         while True:
             self._admit()
+            self.batch = self._next_batch()
             try:
-                return self._advance(list(self.running))
+                return self._advance(self.batch)
             except (RuntimeError, MemoryError) as error:
                 if not can_halve(error, self.model.device, len(self.running)):
                     raise
-            self.restart(len(self.running) // 2)
+            self.restart(min(len(self.running), self.batch_size) // 2)
 
     def restart(self, batch_size: int) -> None:
         """Free the caches' memory. Running sequences keep their tokens, and rebuild their caches as they rejoin."""
@@ -100,13 +102,20 @@ class Sampler:
                 sequence.begin(self.pool)
                 self.running.append(self.waiting.popleft())
 
+    def _next_batch(self) -> list[Denoising]:
+        return list(self.running)
+
     def _has_room(self, newcomers: list[Denoising]) -> bool:
         """A sequence that exceeds a budget by itself runs alone."""
-        batch = [*self.running, *newcomers]
-        fits = len(batch) <= self.batch_size and sum(len(sequence.ids) for sequence in batch) <= self.batch_tokens
-        if fits and any(sequence.cache_rows for sequence in newcomers):
-            fits = sum(sequence.cache_rows for sequence in batch) <= self._cache_limit()
-        return fits or not self.running
+        return not self.running or (self._fits_a_step([*self.running, *newcomers]) and self._fits_the_cache(newcomers))
+
+    def _fits_a_step(self, batch: list[Denoising]) -> bool:
+        return len(batch) <= self.batch_size and sum(len(sequence.ids) for sequence in batch) <= self.batch_tokens
+
+    def _fits_the_cache(self, newcomers: list[Denoising]) -> bool:
+        if not any(sequence.cache_rows for sequence in newcomers):
+            return True
+        return sum(sequence.cache_rows for sequence in (*self.running, *newcomers)) <= self._cache_limit()
 
     def _cache_limit(self) -> float:
         if self.cache_limit is None:
@@ -136,6 +145,8 @@ class Sampler:
                 tokens = reveal.written(sequence, candidates)
                 if seen:
                     tracing.record(sequence, seen, candidates, tokens)
+                if sequence.logprobs:
+                    sequence.logprobs.keep(sequence.targets, [each.logprobs for each in candidates], tokens)
                 sequence.reveal(tokens, Cost.of(prediction, seconds_a_token))
             except ValueError as error:
                 sequence.error = error

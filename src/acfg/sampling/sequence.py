@@ -14,6 +14,7 @@ from acfg.models import Model
 from acfg.models.model import check_cacheable
 from acfg.models.pool import Pool
 from acfg.sampling.answer import settle
+from acfg.sampling.logprobs import Logprobs
 from acfg.sampling.plan import Plan, plan_answer, settings_for
 from acfg.sampling.prompts import Canvas, framing_of
 from acfg.sampling.shortcuts import Shortcuts, caches_wanted
@@ -57,8 +58,10 @@ class Denoising:
         self.steps = self.steps_in_block = self.post_steps = 0
         self.revealed: list[int] = []  # or edited, by the last step
         self.text = ""  # the part that is final
+        self.final_ids: list[int] = []  # they may go beyond that text, into what could become a stop string
         self.cost = Cost()
         self.trace = begin_trace(model, plan.ids, canvas.answer, guidance) if settings.trace else None
+        self.logprobs: Logprobs | None = None  # set this before the first step, to have them kept
         self.result: Generation | None = None
         self.error: Exception | None = None  # what ended it instead
         # A weak pass counts as this long.
@@ -112,9 +115,9 @@ class Denoising:
             self.holes = list(self.blocks[0].positions) if self.blocks else []
         elif self.edits:
             return  # nothing in this block is final yet
-        self.text, ids, reason = settle(self.ids[self.answer].tolist(), self.tokenizer, self.settings)
+        self.text, self.final_ids, reason = settle(self.ids[self.answer].tolist(), self.tokenizer, self.settings)
         if reason:
-            self.result = Generation(self.text, ids, reason, self.cost.passes, self.trace)
+            self.result = Generation(self.text, self.final_ids, reason, self.cost.passes, self.trace)
 
 
 def check_canvas(

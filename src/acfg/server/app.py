@@ -12,7 +12,9 @@ from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.routing import Route
 
 from acfg.sampling.sequence import Denoising
 from acfg.server.bodies import ChatBody, CompletionBody, Sampled, ScoreBody
@@ -21,23 +23,28 @@ from acfg.server.engine import Engine, Job, Update
 from acfg.server.errors import ApiError, json_response
 from acfg.server.guard import Guard
 from acfg.server.intake import Intake, prompts_of
+from acfg.server.monitor import GONE, Metrics, Monitor
 from acfg.server.replies import Reply
+from acfg.settings import VERSION
 
+REFUSED = {"description": "An `error` with a `message`, and the `param` at fault."}
 SCORING_TOKENS = 2048  # a batch: every stream waits for one between its steps
 _watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
 
 
 def create_app(engine: Engine, config: Config) -> FastAPI:
-    app, intake = FastAPI(openapi_url=None), Intake(engine.model, config)
-    app.add_middleware(Guard, config=config)
+    # No pages for the schema: they would load their scripts from elsewhere.
+    app = FastAPI(title="acfg", version=VERSION, docs_url=None, redoc_url=None, responses={"4XX": REFUSED})
+    intake, metrics = Intake(engine.model, config), Metrics(engine)
     for kind in (ApiError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     card = {"id": intake.name, "object": "model", "created": int(time.time()), "owned_by": "acfg"}
 
     async def answer(request: Request, body: Sampled, sequences: list[Denoising], leads: list[str]) -> Response:
         prompt_tokens = sum(int(sequence.given.sum()) for sequence in sequences[:: body.n])
-        reply = Reply(intake.name, isinstance(body, ChatBody), prompt_tokens, leads)
+        reply = Reply(intake.name, engine.model.tokenizer, isinstance(body, ChatBody), prompt_tokens, leads)
         updates = _submit(engine, request, len(sequences), sequences=sequences, stream=body.stream)
+        request.state.usage = reply.usage
         if not body.stream:
             return json_response(await reply.whole(updates))
         events = reply.events(updates, bool(body.stream_options and body.stream_options.include_usage))
@@ -61,6 +68,7 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
         scorer = intake.scorer(body, guidance, min(engine.sampler.batch_tokens, SCORING_TOKENS))
         batches = scorer.batches(enumerate(pairs))
         found = {update.answer: update.result async for update in _submit(engine, request, len(pairs), batches=batches)}
+        request.state.usage = lambda: {"passes": sum(result.passes for result in found.values())}
         data = [
             {"index": i, "choice": choice}
             | asdict(found[i])
@@ -84,6 +92,14 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
         state = {"status": "ok" if is_alive else "failed", "queue": engine.load, "steps": engine.steps}
         return json_response(state, 200 if is_alive else 503)
 
+    @app.get("/metrics")
+    async def prometheus_metrics() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    app.add_middleware(Guard, config=config)
+    app.add_middleware(
+        Monitor, metrics=metrics, routes=[route.path for route in app.routes if isinstance(route, Route)]
+    )
     return app
 
 
@@ -111,7 +127,8 @@ def _submit(engine: Engine, request: Request, answers: int, **work: Any) -> Asyn
     async def updates(remaining: int) -> AsyncIterator[Update]:
         while remaining:
             if isinstance(update := await arrived.get(), Exception):
-                raise ApiError(400 if isinstance(update, MemoryError) else 500, str(update))
+                request.state.failure = {MemoryError: 400, ConnectionError: GONE}.get(type(update), 500)
+                raise ApiError(request.state.failure, str(update))
             remaining -= bool(update.result)
             yield update
 

@@ -1,41 +1,51 @@
 """The requests' fields and their types. acfg's own checks judge the values."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
 from acfg.method.options import OPTIONS
-from acfg.server.config import MAX_ANSWERS, MAX_SAMPLES
+from acfg.server import idle
+from acfg.server.config import MAX_ANSWERS, MAX_SAMPLES, MAX_TOP_LOGPROBS
 from acfg.settings import SAMPLES, SamplerKeywords
 
-ANY = None
 Count = Annotated[int, Field(ge=1)]
+Ceiling = Annotated[Count | None, Field(description="The answer's length if that fits, and otherwise a ceiling.")]
+Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS, description="How many of the likeliest tokens go with each.")]
+Tools = Annotated[list[dict[str, Any]], Field(description="Never called. Offering any needs --ignore-tools.")]
 
 
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
-    # OpenAI's fields that acfg lacks, with the values at which they ask for nothing. At another, they are refused.
-    IDLE: ClassVar[dict[str, list[Any] | None]] = {}
+    IDLE: ClassVar[idle.Idle] = {}
 
     @model_validator(mode="before")
     @classmethod
     def drop_what_asks_nothing(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        idle = {name for name, values in cls.IDLE.items() if values is ANY or fields.get(name) in values}
-        return {name: value for name, value in fields.items() if value is not None and name not in idle}
+        dropped = {name for name, values in cls.IDLE.items() if values is idle.ANY or fields.get(name) in values}
+        return {name: value for name, value in fields.items() if value is not None and name not in dropped}
 
 
 class TextPart(Strict):
+    IDLE: ClassVar = idle.TEXT_PART
     type: Literal["text"]
     text: str
 
 
 class Message(Strict):
-    IDLE: ClassVar = {"annotations": [[]], "tool_calls": [[]]}
+    IDLE: ClassVar = idle.MESSAGE
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[TextPart]
     name: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def read_an_empty_reply(cls, fields: Any) -> Any:
+        """Clients send one back with no content."""
+        is_empty = isinstance(fields, dict) and fields.get("role") == "assistant" and fields.get("content") is None
+        return fields | {"content": ""} if is_empty else fields
 
     def plain(self) -> dict[str, str]:
         content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
@@ -44,12 +54,16 @@ class Message(Strict):
 
 
 class StreamOptions(Strict):
-    IDLE: ClassVar = {"include_obfuscation": [False]}
+    IDLE: ClassVar = idle.STREAM_OPTIONS
     include_usage: bool = False
 
 
 def _optional(name: str, annotations: dict[str, Any]) -> Any:
-    fields: dict[str, Any] = {key: (annotation | None, None) for key, annotation in annotations.items()}
+    """From settings that are declared as Annotated[type, help]."""
+    described = {key: get_args(annotation)[:2] for key, annotation in annotations.items()}
+    fields: dict[str, Any] = {
+        key: (kind | None, Field(None, description=help)) for key, (kind, help) in described.items()
+    }
     return create_model(name, __base__=Strict, **fields)
 
 
@@ -63,42 +77,38 @@ SamplerOptions: Any = _optional("SamplerOptions", SamplerKeywords.__annotations_
 class Guided(GuidanceOptions):
     model: str | None = None
     seed: int | None = None
-    guidance: str | None = None
-    negative_prompt: str | list[int] | list[Message] | None = None
-    weak_model: str | None = None
-    options: dict[str, bool | int | float | str] | None = None  # of a class that the operator named
+    guidance: str | None = Field(None, description="A built-in's name, none, or a class that the operator named.")
+    negative_prompt: str | list[int] | list[Message] | None = Field(None, description="The prompt to steer away from.")
+    weak_model: str | None = Field(None, description="One that the operator named.")
+    options: dict[str, bool | int | float | str] | None = Field(None, description="Of a class that the operator named.")
 
 
 class Sampled(Guided, SamplerOptions):
-    IDLE: ClassVar = {"frequency_penalty": [0], "presence_penalty": [0], "logit_bias": [{}], "user": ANY}
     stream: bool = False
     stream_options: StreamOptions | None = None
     n: Annotated[int, Field(ge=1, le=MAX_ANSWERS)] = 1
-    max_tokens: Count | None = None
-    length: Count | None = None
+    max_tokens: Ceiling = None
+    length: Count | None = Field(None, description="The answer's length, which a diffusion model needs in advance.")
     stop: str | list[str] | None = None
 
 
 class ChatBody(Sampled):
-    IDLE: ClassVar = Sampled.IDLE | {
-        "logprobs": [False],
-        "top_logprobs": [0],
-        "response_format": [{"type": "text"}],
-        "modalities": [["text"]],
-        "tools": [[]],
-        "tool_choice": ["none", "auto"],
-        "store": [False],
-        "service_tier": ["auto", "default"],
-        **dict.fromkeys(["parallel_tool_calls", "metadata", "safety_identifier", "prompt_cache_key"], ANY),
-    }
+    IDLE: ClassVar = idle.CHAT
     messages: Annotated[list[Message], Field(min_length=1)]
-    max_completion_tokens: Count | None = None
+    max_completion_tokens: Ceiling = None
+    logprobs: bool = Field(False, description="Each token's guided log-probability, at the step that wrote it.")
+    top_logprobs: Top = 0
+    tools: Tools = Field([])
+    tool_choice: str | dict[str, Any] = "auto"
+    functions: Tools = Field([])  # the older names of those two
+    function_call: str | dict[str, Any] = "auto"
 
 
 class CompletionBody(Sampled):
-    IDLE: ClassVar = Sampled.IDLE | {"best_of": [1]}
+    IDLE: ClassVar = idle.COMPLETION
     prompt: str | list[Any]
     echo: bool = False
+    logprobs: Top | None = None
 
 
 class ScoreBody(Guided):

@@ -11,6 +11,7 @@ MAX_SAMPLES = 1024
 MAX_SCORED = 2**22  # the choices' tokens times their samples, all planned before the first is scored
 BODY_SECONDS = 60
 MAX_STOPS = 16
+MAX_TOP_LOGPROBS = 20
 MAX_STOP_LENGTH = 256
 
 
@@ -24,6 +25,8 @@ class Config:
     max_prompt_tokens: int = 32768
     max_body_bytes: int = 2**21
     max_queue: int = 512
+    chat: bool | None = None  # whether the model's template is to be used; None leaves it to the model
+    ignore_tools: bool = False
 
     def __post_init__(self) -> None:
         for name in ("max_tokens", "max_prompt_tokens", "max_body_bytes", "max_queue"):

@@ -1,6 +1,7 @@
 """The one thread that runs the model. Requests join and leave its sampler between steps."""
 
 import ctypes
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,8 +13,10 @@ import torch
 from acfg.errors import GuidanceError
 from acfg.models import Model
 from acfg.models.memory import is_out_of_memory
-from acfg.sampling.sampler import Sampler
+from acfg.sampling.answer import ids_within
+from acfg.sampling.logprobs import TokenLogprobs
 from acfg.sampling.sequence import Denoising
+from acfg.server.sharing import FairSampler
 from acfg.util.logs import log
 
 
@@ -21,6 +24,7 @@ class Update(NamedTuple):
     answer: int  # which of the request's
     text: str  # all that is final so far
     result: Any  # a Generation or a Likelihood, once that answer is done
+    logprobs: list[TokenLogprobs] | None = None  # of the tokens in that text, where they were asked for
 
 
 @dataclass(eq=False)
@@ -42,13 +46,31 @@ def _dismiss_openmp_workers() -> None:
         ctypes.CDLL("libgomp.so.1").omp_pause_resource_all(1)  # a soft pause
 
 
+def _seconds(run: Callable[[], None]) -> float:
+    started = time.perf_counter()
+    run()
+    return time.perf_counter() - started
+
+
+def _final_logprobs(sequence: Denoising) -> list[TokenLogprobs] | None:
+    if sequence.logprobs is None:
+        return None
+    ids, decode = sequence.final_ids, sequence.tokenizer.decode
+    if not sequence.result:
+        ids = ids_within(sequence.text, ids, decode)
+        while ids and not decode(ids[-1:]):  # a special token, which may yet begin a stop string
+            ids.pop()
+    return [sequence.logprobs.at[sequence.answer.start + i] for i in range(len(ids))]
+
+
 class Engine:
     def __init__(self, model: Model, max_queue: int, **batch: Any) -> None:
         self.model, self.max_queue = model, max_queue
-        self.sampler = Sampler(model, **batch)
+        self.sampler = FairSampler(model, lambda sequence: self.owners[sequence][0], **batch)
         self.jobs: list[Job] = []
         self.owners: dict[Denoising, tuple[Job, int]] = {}
         self.steps, self.is_broken = 0, False
+        self.scoring_turns, self.scoring_lead = 0, 0.0  # the seconds that denoising is owed before the next turn
         self.changed, self.is_stopping = Condition(), False
         self.thread = Thread(target=self._run, name="engine", daemon=True)
 
@@ -87,7 +109,7 @@ class Engine:
             self._turn()
 
     def _turn(self) -> None:
-        """One step of all sequences, and one batch of one scoring request."""
+        """One step of the sampler, and one batch of one scoring request unless scoring has had more of the time."""
         for job in list(self.jobs):
             if job.is_cancelled:
                 self._retire(job)
@@ -96,9 +118,11 @@ class Engine:
                 self.owners |= {sequence: (job, i) for i, sequence in enumerate(job.sequences)}
                 self.sampler.waiting.extend(job.sequences)
         if self.owners:
-            self._denoise()
-        if scoring := [job for job in list(self.jobs) if job.batches]:
-            self._score(scoring[self.steps % len(scoring)])
+            self.scoring_lead -= _seconds(self._denoise)
+        scoring = [job for job in list(self.jobs) if job.batches]
+        if scoring and (self.scoring_lead <= 0 or not self.owners):
+            self.scoring_turns += 1
+            self.scoring_lead = _seconds(lambda: self._score(scoring[self.scoring_turns % len(scoring)]))
         self.steps += 1
         # An idle server gives its caches' memory back, unless CUDA graphs were recorded for those addresses.
         if not self.jobs and not self.sampler.runner.lasting_pool:
@@ -109,7 +133,7 @@ class Engine:
         try:
             stepped = self.sampler.step()
         except Exception as error:  # one sequence that memory cannot hold, or a fault. The server goes on
-            failed = list(self.sampler.running or self.owners)
+            failed = [sequence for sequence in self.sampler.batch if sequence in self.owners] or list(self.owners)
             if isinstance(error, GuidanceError):  # each request has a guidance of its own
                 failed = [sequence for sequence in failed if sequence.guidance is error.guidance] or failed
             for job in {self.owners[sequence][0] for sequence in failed}:
@@ -121,7 +145,7 @@ class Engine:
             if sequence.error:
                 self._fail(job, sequence.error)
             elif sequence.result or (job.stream and sequence.text != texts.get(sequence, "")):
-                self._deliver(job, Update(index, sequence.text, sequence.result))
+                self._deliver(job, Update(index, sequence.text, sequence.result, _final_logprobs(sequence)))
 
     def _score(self, job: Job) -> None:
         try:

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from acfg.errors import SettingError, TooLongError
@@ -11,6 +12,7 @@ from acfg.method.guidance import Guidance
 from acfg.method.options import OPTIONS
 from acfg.models import Model, check_chat
 from acfg.models.model import check_same_vocabulary
+from acfg.sampling.logprobs import Logprobs
 from acfg.sampling.plan import settings_for
 from acfg.sampling.prompts import Canvas, check_suffix, make_canvas
 from acfg.sampling.sequence import Denoising, check_canvas, weak_length
@@ -67,27 +69,42 @@ class Intake:
             raise ApiError(400, f"weak_model must be one that this server was started with: {[*offered]}", "weak_model")
         return offered[name]
 
-    def _check_weak_pass(self, body: Guided, canvas: Canvas, guidance: Guidance | None, settings: Settings) -> None:
+    def _checked_weak_length(self, body: Guided, canvas: Canvas, guidance: Guidance | None, settings: Settings) -> int:
+        """The tokens in a negative prompt's weak pass. No other built-in's is longer than the canvas."""
         with _refusing(body, "negative_prompt" if body.negative_prompt is not None else None):
             check_canvas(self.model, canvas, [guidance], settings)
-            if isinstance(guidance, NegativePrompt):
-                rest = len(canvas.ids) - canvas.answer.start
-                tokens = weak_length(self.model, canvas, guidance) - rest
-                _check_size("the negative prompt", tokens, self.config.max_prompt_tokens)
+            if not isinstance(guidance, NegativePrompt):
+                return 0
+            tokens, rest = weak_length(self.model, canvas, guidance), len(canvas.ids) - canvas.answer.start
+            _check_size("the negative prompt", tokens - rest, self.config.max_prompt_tokens)
+            return tokens
 
     def chat(self, body: ChatBody) -> list[Denoising]:
         guidance, settings = self.guidance(body), self._settings(body, chat=True, prompts=1)
+        self._check_tools(body)
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         with _refusing(body, "messages"):
-            check_chat(self.model, "use /v1/completions")
-            canvas = make_canvas(self.model, [message.plain() for message in body.messages], settings)
-            return self._sequences(body, [canvas], guidance, settings)
+            check_chat(self.model, self.config.chat, "use /v1/completions")
+            messages = [message.plain() for message in body.messages]
+            return self._sequences(body, messages, guidance, settings, body.top_logprobs if body.logprobs else None)
+
+    def _check_tools(self, body: ChatBody) -> None:
+        for offer, choice in (("tools", "tool_choice"), ("functions", "function_call")):
+            if getattr(body, choice) not in ("none", "auto"):
+                raise ApiError(400, f"{choice}: acfg cannot call tools, so this must be none or auto", choice)
+            if getattr(body, offer) and getattr(body, choice) == "auto" and not self.config.ignore_tools:
+                advice = f"set {choice} to none, or start the server with --ignore-tools"
+                raise ApiError(400, f"{offer}: acfg cannot call tools. For a reply without them, {advice}", offer)
 
     def completion(self, body: CompletionBody) -> list[Denoising]:
         prompts = prompts_of(body)
         guidance, settings = self.guidance(body), self._settings(body, chat=False, prompts=len(prompts))
+        if body.echo and body.logprobs is not None:
+            cause = "a diffusion model gives a prompt's tokens none from left to right"
+            raise ApiError(400, f"logprobs does not go with echo: {cause}. For likelihoods, use /v1/score", "logprobs")
         with _refusing(body, "prompt"):
-            canvases = [make_canvas(self.model, prompt, settings) for prompt in prompts]
-            return self._sequences(body, canvases, guidance, settings)
+            return [each for p in prompts for each in self._sequences(body, p, guidance, settings, body.logprobs)]
 
     def pairs(self, body: ScoreBody, guidance: Guidance | None) -> list[Pair]:
         if len(body.choices) > self.most_answers:
@@ -107,7 +124,7 @@ class Intake:
                     len(pair.context) + len(self.model.tokenizer.encode(body.suffix)),
                     self.config.max_prompt_tokens,
                 )
-            self._check_weak_pass(body, pair.canvas(self.model), guidance, Settings())
+            self._checked_weak_length(body, pair.canvas(self.model), guidance, Settings())
         if sum(len(pair.answer) for pair in pairs) * body.samples > MAX_SCORED:
             raise ApiError(400, f"the choices' tokens times samples may be at most {MAX_SCORED:,}", "samples")
         return pairs
@@ -120,19 +137,25 @@ class Intake:
             return Scorer(self.model, [guidance], body.samples, seed, batch_tokens=batch_tokens, **own)
 
     def _sequences(
-        self, body: Sampled, canvases: list[Canvas], guidance: Guidance | None, settings: Settings
+        self, body: Sampled, prompt: Any, guidance: Guidance | None, settings: Settings, top_logprobs: int | None
     ) -> list[Denoising]:
-        for canvas in canvases:
-            _check_size("the prompt", len(canvas.ids) - (settings.length or 0), self.config.max_prompt_tokens)
-            self._check_weak_pass(body, canvas, guidance, settings)
-        return [Denoising(self.model, c, guidance, settings, sample) for c in canvases for sample in range(settings.n)]
+        shortest = make_canvas(self.model, prompt, replace(settings, length=1))
+        _check_size("the prompt", len(shortest.ids) - 1, self.config.max_prompt_tokens)
+        longest_pass = max(len(shortest.ids), self._checked_weak_length(body, shortest, guidance, settings))
+        settings = replace(settings, length=self._length(body, room=self.model.max_length - longest_pass + 1))
+        canvas = shortest.with_length(self.model, settings.length or 0)
+        self._checked_weak_length(body, canvas, guidance, settings)
+        sequences = [Denoising(self.model, canvas, guidance, settings, sample) for sample in range(settings.n)]
+        for sequence in sequences if top_logprobs is not None else ():
+            sequence.logprobs = Logprobs(top_logprobs or 0)
+        return sequences
 
     def _settings(self, body: Sampled, chat: bool, prompts: int) -> Settings:
         if prompts * body.n > self.most_answers:
             raise ApiError(400, f"a request may ask for at most {self.most_answers} answers: prompts times n", "n")
-        if body.stream_options and not body.stream:
-            raise ApiError(400, "stream_options needs stream to be true", "stream_options")
         asked = body.model_dump(include=body.model_fields_set & Settings.__dataclass_fields__.keys())
+        if isinstance(body.stop, list):
+            asked["stop"] = [text for text in body.stop if text]
         # The server's approximations were meant for its own speed, and its cache's options for its own cache.
         replaced = APPROXIMATIONS if "speed" in asked else CACHES_TAKING if "cache" in asked else ()
         defaults = {name: value for name, value in self.config.sampler.items() if name not in replaced}
@@ -147,7 +170,7 @@ class Intake:
             raise ApiError(400, message, min(scheduled))
         if scheduled or parallel:
             defaults |= dict.fromkeys(PARALLEL_RULES)
-        options = defaults | asked | {"chat": chat, "length": self._length(body)}
+        options = defaults | asked | {"chat": chat}
         if options.get("temperature"):
             options.setdefault("seed", secrets.randbits(63))
         with _refusing(body):
@@ -157,16 +180,18 @@ class Intake:
             raise ApiError(400, f"stop may hold {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters", "stop")
         return settings
 
-    def _length(self, body: Sampled) -> int:
-        """A diffusion model needs its answer's length in advance. The cap is that length unless `length` is less."""
-        caps = {name: cap for name in ("max_tokens", "max_completion_tokens") if (cap := getattr(body, name, None))}
-        default = min(self.config.sampler.get("length", self.model.default_length), self.config.max_tokens)
-        param = "length" if body.length or not caps else min(caps, key=caps.__getitem__)
-        length = body.length or min(caps.values(), default=default)
-        if length > (limit := min([self.config.max_tokens, *caps.values()])):
+    def _length(self, body: Sampled, room: int) -> int:
+        """A diffusion model needs its answer's length in advance. `room` is what the prompt leaves of the context."""
+        caps = [cap for name in ("max_tokens", "max_completion_tokens") if (cap := getattr(body, name, None))]
+        limit = min([self.config.max_tokens, *caps])
+        if body.length and body.length > limit:
             whose = "the request's max_tokens" if limit < self.config.max_tokens else "this server's limit"
-            raise ApiError(400, f"{param} is {length}, above {whose} of {limit}", param)
-        return length
+            raise ApiError(400, f"length is {body.length}, above {whose} of {limit}", "length")
+        if body.length:
+            return body.length
+        if caps and min(caps) <= min(limit, room):
+            return min(caps)
+        return min(self.config.sampler.get("length", self.model.default_length), limit, room)
 
 
 def prompts_of(body: CompletionBody) -> list[Any]:

@@ -1,19 +1,22 @@
 """Replies in the shapes of OpenAI's, whole and streamed."""
 
+import asyncio
 import json
 import time
 from collections.abc import AsyncIterator
 from secrets import token_hex
 from typing import Any
 
+from acfg.models.tokenizer import Tokenizer
+from acfg.server import logprobs
 from acfg.server.engine import Update
 from acfg.server.errors import ApiError
 
 
 class Reply:
-    def __init__(self, model: str, is_chat: bool, prompt_tokens: int, leads: list[str]) -> None:
+    def __init__(self, model: str, tokenizer: Tokenizer, is_chat: bool, prompt_tokens: int, leads: list[str]) -> None:
         """`leads` holds, for each answer, the text that goes before it: its prompt under `echo`."""
-        self.is_chat, self.prompt_tokens, self.leads = is_chat, prompt_tokens, leads
+        self.tokenizer, self.is_chat, self.prompt_tokens, self.leads = tokenizer, is_chat, prompt_tokens, leads
         self.head: dict[str, Any] = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{token_hex(12)}",
             "object": "chat.completion" if is_chat else "text_completion",
@@ -23,31 +26,36 @@ class Reply:
         self.results: dict[int, Any] = {}
 
     async def whole(self, updates: AsyncIterator[Update]) -> dict[str, Any]:
-        self.results = {update.answer: update.result async for update in updates}
-        choices = []
-        for index, result in sorted(self.results.items()):
+        finished, choices = [update async for update in updates], []
+        self.results = {update.answer: update.result for update in finished}
+        for index, _, result, tokens in sorted(finished, key=lambda update: update.answer):
             text = self.leads[index] + result.text
             message = {"role": "assistant", "content": text, "refusal": None}
-            choices.append(_choice(index, {"message": message} if self.is_chat else {"text": text}, result))
-        return self.head | {"choices": choices, "usage": self._usage()}
+            content = {"message": message} if self.is_chat else {"text": text}
+            # A long answer's take a while to spell, which must not hold up the other streams.
+            spelled = None if tokens is None else await asyncio.to_thread(self._spell, tokens, 0)
+            choices.append(_choice(index, content, result, spelled))
+        return self.head | {"choices": choices, "usage": self.usage()}
 
     async def events(self, updates: AsyncIterator[Update], include_usage: bool) -> AsyncIterator[str]:
         head = self.head | ({"object": "chat.completion.chunk"} if self.is_chat else {})
         head |= {"usage": None} if include_usage else {}
 
-        def chunk(index: int, delta: dict[str, str], result: Any = None) -> str:
+        def chunk(index: int, delta: dict[str, str], result: Any = None, spelled: Any = None) -> str:
             content = {"delta": delta} if self.is_chat else {"text": delta.get("content", "")}
-            return _event(head | {"choices": [_choice(index, content, result)]})
+            return _event(head | {"choices": [_choice(index, content, result, spelled)]})
 
         for index, lead in enumerate(self.leads):
             if self.is_chat or lead:
                 yield chunk(index, {"role": "assistant", "content": lead})
-        sent = [0] * len(self.leads)
+        sent = [(0, 0)] * len(self.leads)  # characters, and tokens with their log-probabilities
         try:
-            async for index, text, result in updates:
-                if len(text) > sent[index]:
-                    yield chunk(index, {"content": text[sent[index] :]})
-                    sent[index] = len(text)
+            async for index, text, result, tokens in updates:
+                (characters, count), final = sent[index], (len(text), len(tokens or ()))
+                if final > sent[index]:
+                    spelled = None if tokens is None else await asyncio.to_thread(self._spell, tokens, count)
+                    yield chunk(index, {"content": text[characters:]}, spelled=spelled)
+                    sent[index] = final
                 if result:
                     self.results[index] = result
                     yield chunk(index, {}, result)
@@ -55,10 +63,13 @@ class Reply:
             yield _event(error.body)
             return
         if include_usage:
-            yield _event(head | {"choices": [], "usage": self._usage()})
+            yield _event(head | {"choices": [], "usage": self.usage()})
         yield "data: [DONE]\n\n"
 
-    def _usage(self) -> dict[str, int]:
+    def _spell(self, tokens: list[Any], start: int) -> dict[str, Any]:
+        return (logprobs.for_chat if self.is_chat else logprobs.for_completion)(self.tokenizer, tokens, start)
+
+    def usage(self) -> dict[str, int]:
         written = sum(len(result.ids) for result in self.results.values())
         return {
             "prompt_tokens": self.prompt_tokens,
@@ -68,8 +79,8 @@ class Reply:
         }
 
 
-def _choice(index: int, content: dict[str, Any], result: Any) -> dict[str, Any]:
-    return {"index": index, **content, "logprobs": None, "finish_reason": result and result.finish_reason}
+def _choice(index: int, content: dict[str, Any], result: Any, spelled: Any) -> dict[str, Any]:
+    return {"index": index, **content, "logprobs": spelled, "finish_reason": result and result.finish_reason}
 
 
 def _event(content: dict[str, Any]) -> str:

@@ -1,0 +1,84 @@
+"""`--help`: the few flags that matter first, the rest in groups, and examples at the end."""
+
+from typing import Any
+
+from typer.core import TyperCommand
+
+FIRST = {
+    "generate": "model guidance scale rho length speed input out",
+    "chat": "model guidance scale length speed system",
+    "score": "model guidance scale rho samples json",
+    "eval": "model tasks guidance scale rho limit out config dry_run",
+    "speed": "model input guidance tolerance",
+    "serve": "model guidance scale length speed host port api_key ignore_tools",
+}
+GROUPS = {
+    "Input and output": "input out json trace infill chat system n",
+    "Tasks": "data_dir include_path shots samples seeds preset instruction metric allow_unsafe_code",
+    "Measuring": "limit rounds",
+    "Tuning": "tune tune_first tune_only tune_random",
+    "Server": "name max_tokens max_prompt_tokens max_body_bytes max_queue drain_seconds log_requests",
+    "Guidance": "scale rho scope measure keep negative_prompt weak_model interval final_scale plausibility option",
+    "Sampling": "length steps block temperature top_k top_p seed order schedule stop stop_at_eos defer_eos suffix",
+    "Approximations, one by one": "speed cache refresh refresh_first lookback lookback_every weak_every weak_lag "
+    "threshold factor entropy_bound",
+    "Block diffusion models": "steps_per_block edit_threshold post_steps min_reveal exact_cache",
+    "Loading": "revision family tokenizer adapter device dtype quantize compile trust_remote_code",
+    "Batches": "batch_size batch_tokens",
+}
+# What stands for each flag's value.
+VALUES = {
+    "N": "length steps block top_k seed seeds n limit shots samples rounds port keep refresh refresh_first lookback "
+    "lookback_every weak_every steps_per_block post_steps min_reveal batch_size batch_tokens max_tokens "
+    "max_prompt_tokens max_body_bytes max_queue drain_seconds",
+    "X": "scale rho final_scale plausibility temperature top_p threshold factor entropy_bound edit_threshold tune "
+    "tolerance",
+    "TEXT": "system stop suffix negative_prompt api_key",
+    "PATH": "input out trace config data_dir include_path",
+    "START,END": "interval",
+    "NAME=VALUE": "option instruction",
+}
+LLADA = "--model GSAI-ML/LLaDA-8B-Instruct"
+EXAMPLES = {
+    "generate": [
+        'acfg generate "The history of the city begins"',
+        f'acfg generate "Explain tides." {LLADA} --scale 1 --speed fast',
+        "acfg generate --input prompts.csv --out answers.jsonl --guidance none",
+    ],
+    "chat": [f'acfg chat {LLADA} --speed fast --system "Answer briefly."'],
+    "score": ['acfg score "The capital of France is" " Paris" " Lyon"'],
+    "eval": [
+        "acfg eval --tasks piqa --guidance none,static,adaptive --limit 200 --out runs/piqa",
+        "acfg eval --tasks mine.csv --guidance none,adaptive --scale 0.5,1,2 --rho 0.3,0.7 --dry-run",
+        "acfg eval --config study.yaml --out runs/study",
+    ],
+    "grade": ["acfg grade runs/piqa"],
+    "config": ["acfg config runs/piqa > again.yaml"],
+    "report": ["acfg report runs/piqa", "acfg report runs/base runs/tuned --format latex"],
+    "speed": [f"acfg speed {LLADA} --input prompts.csv"],
+    "serve": [f"acfg serve {LLADA} --speed fast --max-tokens 512 --ignore-tools"],
+}
+
+
+class GroupedCommand(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        parameters: dict[Any, Any] = {parameter.name: parameter for parameter in self.get_params(ctx)}
+        if arguments := [each for each in parameters.values() if each.param_type_name == "argument"]:
+            with formatter.section("Arguments"):
+                formatter.write_dl([(each.name.upper(), each.get_help_record(ctx)[1]) for each in arguments])
+        options = {name: each for name, each in parameters.items() if each not in arguments}
+        for name, option in options.items():
+            option.metavar = next((value for value, names in VALUES.items() if name in names.split()), "NAME")
+        groups = {"Options": " ".join(options)}
+        if self.name in FIRST:
+            groups = {"Main options": FIRST[self.name], **GROUPS, "Other": " ".join(options)}
+        for title, names in groups.items():
+            records = [options.pop(name).get_help_record(ctx) for name in names.split() if name in options]
+            if records:
+                with formatter.section(title):
+                    formatter.write_dl(records)
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        with formatter.section("Examples"):
+            for line in EXAMPLES[ctx.command.name]:
+                formatter.write(f"  {line}\n")  # not wrapped, so that it can be copied

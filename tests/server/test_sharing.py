@@ -1,0 +1,64 @@
+"""Steps are shared between requests. These count steps, and time nothing."""
+
+from collections import Counter
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+import acfg
+from acfg.sampling.prompts import make_canvas
+from acfg.sampling.sequence import Denoising
+from acfg.server.sharing import FairSampler
+from acfg.settings import Settings
+
+
+class Requests:
+    def __init__(self, model, **batch):
+        self.model, self.owners = model, {}
+        self.sampler = FairSampler(model, self.owners.__getitem__, **batch)
+
+    def add(self, name, n, **options):
+        settings = Settings(temperature=1.0, stop_at_eos=False, chat=False, **options)
+        canvas = make_canvas(self.model, name, settings)
+        sequences = [Denoising(self.model, canvas, acfg.Adaptive(), settings, sample) for sample in range(n)]
+        self.owners.update(dict.fromkeys(sequences, name))
+        self.sampler.waiting.extend(sequences)
+        return sequences
+
+
+def test_a_newcomer_gets_as_many_steps_as_a_request_for_32_answers(tiny):
+    requests, steps = Requests(tiny, batch_size=8), Counter()
+    requests.add("many", 32, length=50)
+    assert len(requests.sampler.step()) == 8
+    (short,) = requests.add("short", 1, length=32)
+    while not short.result:
+        steps.update(requests.owners[sequence] for sequence in requests.sampler.step())
+    assert steps["short"] == 32 and 24 <= steps["many"] <= 32
+    assert len(requests.sampler.step()) == 8
+
+
+def test_single_requests_step_together(tiny):
+    requests = Requests(tiny, batch_size=8)
+    for count, name in enumerate("abcdefghij", 1):
+        requests.add(name, 1, length=20)
+        assert len(requests.sampler.step()) == min(count, 8)
+
+
+@given(st.lists(st.tuples(st.integers(1, 5), st.integers(0, 3)), min_size=1, max_size=4), st.integers(1, 4))
+def test_no_step_exceeds_the_batch_and_every_cached_answer_is_the_one_written_alone(tiny, arrivals, batch_size):
+    requests, options, asked = Requests(tiny, batch_size=batch_size), {"length": 3, "cache": "dual"}, {}
+
+    def step():
+        if requests.sampler.running or requests.sampler.waiting:
+            assert 1 <= len(requests.sampler.step()) <= batch_size
+            return True
+
+    for i, (n, pause) in enumerate(arrivals):
+        asked[f"request {i}"] = requests.add(f"request {i}", n, **options)
+        for _ in range(pause):
+            step()
+    while step():
+        continue
+    for name, sequences in asked.items():
+        alone = acfg.generate(tiny, name, temperature=1.0, stop_at_eos=False, n=len(sequences), **options)
+        assert [sequence.result for sequence in sequences] == alone
