@@ -1,8 +1,8 @@
 """The manual's examples run, on a tiny model in place of the one that they name."""
 
 import re
+import runpy
 import shlex
-import shutil
 import sys
 from contextlib import nullcontext
 from functools import partial
@@ -10,17 +10,21 @@ from pathlib import Path
 
 import pytest
 import typer
+import yaml
 from lm_eval.tasks import TaskManager
 
 import acfg
 from acfg.cli import app
+from acfg.settings import SamplerKeywords
 from tests.server.test_server import KEY, serving
 from tests.support import write_rows
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK_MODEL = re.compile("SDAR|LLaDA2")
 SMALL = {
-    "generate": ["--steps", 2],
+    "generate": ["--length", 4],
+    "speed": ["--length", 4, "--rounds", 1],
     "eval": ["--tasks", "sudoku_generated:12", "--data-dir", "data", "--limit", 2, "--shots", 0, "--length", 2],
 }
 
@@ -34,18 +38,20 @@ def with_examples(language):
 
 
 @pytest.fixture(autouse=True)
-def workplace(tiny_chat, monkeypatch, tmp_path):
+def workplace(tiny_chat, small, monkeypatch, tmp_path):
+    block_model = small("sdar").model
     for split in ("train", "validation"):
         write_rows(tmp_path / f"data/piqa/{split}.jsonl", [{"goal": "Sit", "sol1": "a", "sol2": "b", "label": 0}])
     (tmp_path / "prompts.csv").write_text("prompt\nHello\n")
     (tmp_path / "my-tasks").mkdir()
     (tmp_path / "study.yaml").write_text(examples(ROOT / "docs/configs.md", "yaml"))
-    boxes = shutil.copytree(ROOT / "examples", tmp_path / "examples") / "boxes.csv"
-    boxes.write_text("".join(boxes.read_text().splitlines(keepends=True)[:3]))  # one item to tune on, one to score
-    monkeypatch.setattr("sys.path", list(sys.path))
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    for name, text in re.findall(r"cat > (\S+) <<'EOF'\n(.*?)^EOF", "".join(map(Path.read_text, PAGES)), re.S | re.M):
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr("sys.path", [*sys.path, str(tmp_path)])
     monkeypatch.chdir(tmp_path)
     for name in ("acfg.load", "acfg.models.loading.load_outline"):
-        monkeypatch.setattr(name, lambda *args, **options: tiny_chat)
+        monkeypatch.setattr(name, lambda named="", *_, **__: block_model if BLOCK_MODEL.search(named) else tiny_chat)
 
 
 @with_examples("python")
@@ -66,17 +72,32 @@ def test_commands_run(page, cli):
         if name in ("serve", "chat"):  # these wait for a user, so only their flags are checked
             typer.main.get_command(app).commands[name].make_context(name, arguments)
         else:
-            is_self_contained = "examples/boxes.csv" in arguments
             for flag in ("--tasks", "--metric"):  # a small task takes their place
-                if flag in arguments and not is_self_contained:
+                if flag in arguments:
                     del arguments[arguments.index(flag) : arguments.index(flag) + 2]
-            small = [] if is_self_contained else SMALL.get(name, [])
+            small = SMALL.get(name, [])
+            small = ["--steps", 2] if "--infill" in arguments else small
             if any(argument.startswith("study/") for argument in arguments):
                 continue  # tests/test_study.py runs these
             status, _, errors = cli(name, *arguments, *(small[2:] if "--config" in arguments else small))
             assert status == 0, (line, errors)
     for module in re.findall(r"-m (benchmarks\.\w+)", script):
         assert (ROOT / f"{module.replace('.', '/')}.py").exists()
+
+
+def test_the_python_reference_is_what_the_docstrings_give():
+    import acfg.harness
+
+    builder = runpy.run_path(ROOT / "docs/build_reference.py")
+    public = [*acfg.__all__, *(f"harness.{name}" for name in acfg.harness.__all__)]
+    assert sorted(" ".join(builder["SECTIONS"].values()).split()) == sorted(public)
+    assert builder["page"]() == builder["PAGE"].read_text("utf-8"), "run python docs/build_reference.py"
+
+
+def test_the_manual_names_every_setting_and_the_citation_the_version():
+    manual = "".join(page.read_text() for page in PAGES if page.name != "python.md")
+    assert [name for name in SamplerKeywords.__annotations__ if f"`{name}" not in manual] == []
+    assert yaml.safe_load((ROOT / "CITATION.cff").read_text())["version"] == acfg.__version__
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

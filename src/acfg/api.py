@@ -32,7 +32,11 @@ Folder = str | os.PathLike[str]
 
 
 class Run:
-    """A graded run, from `evaluate` or `open_run`."""
+    """A graded run, from `evaluate` or `open_run`, in the folder `path`.
+
+    `rows` and `items` are lists of dicts, as in results.json and items.jsonl, which pandas takes as they are.
+    `ungraded` lists the tasks that have no rows, each with the reason.
+    """
 
     def __init__(self, folder: Folder, temporary: object = None) -> None:
         (self._stored,) = read_runs([Path(folder).expanduser().absolute()])

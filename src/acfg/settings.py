@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypedDict
 from acfg.errors import SettingError
 from acfg.util.checks import check_choice, check_flag, check_integer, check_number, check_text
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 MODEL = "answerdotai/ModernBERT-base"
 SCALE = 0.5
 RHO = 0.7

@@ -104,7 +104,10 @@ def test_the_shortcuts_go_with_every_guidance_and_cache_in_a_batch(tiny, weak_fo
 
 
 def test_released_speeds_keep_their_settings():
-    assert dict(SPEEDS) == SPEEDS  # PIN
+    fast = {"cache": "near", "lookback": 64, "lookback_every": 2, "weak_every": 2}
+    careful = {"cache": "near", "lookback": 96, "refresh": 8}
+    released = {"exact": {}, "careful": careful, "fast": fast, "fastest": fast | {"threshold": 0.9}}
+    assert {name: SPEEDS[name] for name in released} == released
 
 
 def test_what_is_given_lies_over_a_speed():

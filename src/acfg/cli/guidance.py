@@ -76,7 +76,8 @@ class Selection:
 
 
 def load_weak_model(flags: Mapping[str, Any], name: str) -> "acfg.Model":
-    return acfg.load(name, **{flag: flags[flag] for flag in SHARED_WITH_WEAK_MODEL})
+    family = flags["family"] if name == flags["model"] else None  # the same checkpoint, without its adapter
+    return acfg.load(name, family=family, **{flag: flags[flag] for flag in SHARED_WITH_WEAK_MODEL})
 
 
 def option_values(flags: Mapping[str, Any]) -> dict[str, list[Any]]:

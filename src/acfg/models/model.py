@@ -46,7 +46,12 @@ def _stamp(path: Path) -> object:
 
 
 class Model:
-    """What `acfg.load` and `acfg.wrap` return."""
+    """What `acfg.load` and `acfg.wrap` return.
+
+    It has a `name`, `family`, `dtype`, `mask_id`, `max_length`, `default_length` (of an answer) and `tokenizer`. Of the
+    tokenizer, `encode`, `decode`, `encode_chat`, `prefix`, `suffix`, `mask_id`, `end_ids`, `is_chat` and `len()`
+    are public.
+    """
 
     def __init__(
         self,
@@ -71,6 +76,7 @@ class Model:
 
     @property
     def device(self) -> torch.device:
+        """Where its weights are."""
         return self._runner.device
 
     @property

@@ -37,7 +37,10 @@ def summary(run: Run) -> tuple[list[tables.Table], list[str]]:
 
 
 class Report:
-    """What `acfg.compare` returns. `answer`, `comparisons`, `text` and `write` are public."""
+    """What `acfg.compare` returns.
+
+    `answer` is the finding in a sentence. `comparisons` is a list of dicts, as in report-comparisons.csv.
+    """
 
     def __init__(
         self, paths: Sequence[Path], tune: float | None = None, baseline: str | None = None, keep_alive: object = None

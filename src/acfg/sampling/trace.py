@@ -23,13 +23,15 @@ class Choice:
     token: int
     confidence: float
     revealed: bool
-    unguided_token: int
+    unguided_token: int  # these three are from the same state and random numbers
     unguided_confidence: float
     unguided_revealed: bool
 
 
 @dataclass(frozen=True)
 class TraceStep:
+    """What the model saw and chose at one step."""
+
     confidence: list[float]  # at every position, before the step: the largest unguided probability
     mean_confidence: float  # over the answer's positions
     min_confidence: float
@@ -40,7 +42,7 @@ class TraceStep:
 
 @dataclass(frozen=True)
 class Trace:
-    """Positions count from the start of the prompt."""
+    """The record of one answer's denoising, from `trace=True`. Positions count from the start of the prompt."""
 
     ids: list[int]  # before the first step
     answer: tuple[int, int]  # its start and stop

@@ -35,6 +35,8 @@ MOST_CANDIDATES = 64  # pairs whose inputs are held at once to find the equal on
 
 @dataclass(frozen=True)
 class Likelihood:
+    """The bound on one answer's log-probability."""
+
     value: float  # natural log
     stderr: float | None  # 0 if the value is exact; None from a single draw
     tokens: int  # how many were scored
