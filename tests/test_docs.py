@@ -40,6 +40,7 @@ def with_examples(language):
 
 @pytest.fixture(autouse=True)
 def workplace(tiny_chat, small, monkeypatch, tmp_path):
+    sys.modules.pop("mine", None)  # other tests have a module of that name
     block_model = small("sdar").model
     for split in ("train", "validation"):
         write_rows(tmp_path / f"data/piqa/{split}.jsonl", [{"goal": "Sit", "sol1": "a", "sol2": "b", "label": 0}])
@@ -53,6 +54,8 @@ def workplace(tiny_chat, small, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     for name in ("acfg.load", "acfg.models.loading.load_outline"):
         monkeypatch.setattr(name, lambda named="", *_, **__: block_model if BLOCK_MODEL.search(named) else tiny_chat)
+    yield
+    sys.modules.pop("mine", None)
 
 
 @with_examples("python")
@@ -86,9 +89,10 @@ def test_commands_run(page, cli):
         assert (ROOT / f"{module.replace('.', '/')}.py").exists()
 
 
-def test_the_python_reference_is_what_the_docstrings_give():
+def test_the_python_reference_is_what_the_docstrings_give(monkeypatch):
     import acfg.harness
 
+    monkeypatch.undo()  # the real `load`
     builder = runpy.run_path(ROOT / "docs/build_reference.py")
     public = [*acfg.__all__, *(f"harness.{name}" for name in acfg.harness.__all__)]
     assert sorted(" ".join(builder["SECTIONS"].values()).split()) == sorted(public)

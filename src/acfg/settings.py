@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from os.path import abspath
 from typing import Annotated, Any, TypedDict
 
 from acfg.errors import SettingError
@@ -219,6 +220,12 @@ def with_speed(options: Mapping[str, Any]) -> dict[str, Any]:
     if any(options.get(rule) is not None for rule in PARALLEL_RULES):
         named = {name: value for name, value in named.items() if name not in PARALLEL_RULES}
     return named | dict(options)
+
+
+def weak_model_arguments(name: str, main: Any, loading: Mapping[str, Any]) -> dict[str, Any]:
+    """For `load`, from the main model's. The same checkpoint, as without its adapter, is also of the same family."""
+    is_same = isinstance(main, str) and abspath(name) == abspath(main)
+    return {key: loading[key] for key in (*SHARED_WITH_WEAK_MODEL, *["family"] * is_same) if key in loading}
 
 
 def check_seed(seed: Any) -> None:

@@ -21,7 +21,7 @@ def command(small, tmp_path):
 def test_a_run_scores_by_its_blocks_and_is_resumed_graded_and_repeated(cli, small, command, tmp_path):
     out, command = tmp_path / "run", [*command, "--block", 3, "--steps", "2,6", "--family", "llada2.1"]
     status, _, errors = cli(*command, "--out", out)
-    assert status == 0 and "no effect" not in errors, errors
+    assert status == 0 and "no effect" not in errors and "in blocks of 3, and" in errors, errors
     assert (results_of(out)["model"]["family"], results_of(out)["model"]["block"]) == ("LLaDA2.1", 32)
     item = next(item for item in items_of(out) if item["guidance"] == "none" and "candidate" in item["outputs"][0])
     pairs = [(item["prompt"], output["candidate"]) for output in item["outputs"]]
@@ -42,6 +42,14 @@ def test_another_block_or_family_reuses_no_answer(cli, command, other, tmp_path)
     assert cli(*command)[0] == cli(*command, *other)[0] == 0
     first, second = (path.read_text().count("\n") for path in sorted(tmp_path.glob("run/answers/*")))
     assert first == second
+
+
+def test_a_sweep_charges_each_guidance_what_it_takes_alone(small):
+    def tokens(*guidances):
+        run = acfg.evaluate(small("sdar").model, "countdown_generated:3", guidances, limit=2, shots=1, length=4)
+        return results_of(run.path)["costs"][-1]["network_tokens"]
+
+    assert tokens(None, acfg.ShortContext()) == tokens(acfg.ShortContext()) > tokens(None)
 
 
 def test_a_dry_run_bounds_the_passes(cli, command, tmp_path):

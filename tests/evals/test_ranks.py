@@ -107,9 +107,10 @@ def test_a_killed_rank_ends_the_job_and_another_count_resumes_it(cli, command, t
     assert sum(records(run)) == len(RunFolder(run).answers()) == 90
 
 
-def test_ranks_resume_a_files_prompts_in_order(cli, tiny_folder, tmp_path):
+def test_ranks_resume_a_files_prompts_in_order(cli, small, tmp_path):
+    folder = small("sdar").folder  # its prompts share their first blocks, and which do differs by rank
     write_rows(tmp_path / "prompts.jsonl", [{"id": i, "prompt": "word " * (i * 7 % 5 + 1)} for i in range(7)])
-    flags = ["--model", tiny_folder, "--device", "cpu", "--length", 5, "--temperature", 1, "-n", 2, "--json"]
+    flags = ["--model", folder, "--device", "cpu", "--length", 5, "--temperature", 1, "-n", 2, "--json"]
     arguments = ["generate", "--input", tmp_path / "prompts.jsonl", *flags]
     whole, resumed = tmp_path / "whole.jsonl", tmp_path / "resumed.jsonl"
     assert cli(*arguments, "--out", whole)[0] == 0 and whole.read_text().count("\n") == 14

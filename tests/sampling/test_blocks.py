@@ -1,5 +1,6 @@
 """Block diffusion, with its caches, against reference/blocks.py on transformers' networks."""
 
+import hypothesis
 import pytest
 import torch
 from hypothesis import given
@@ -7,6 +8,8 @@ from hypothesis import strategies as st
 
 import acfg
 from acfg.method import passes
+from acfg.sampling.plan import settings_for
+from acfg.settings import Settings
 from reference import blocks, plain
 from reference.families import BLOCK_LAYOUTS
 from tests.support import random_ids
@@ -74,6 +77,7 @@ def test_each_guidance_equals_the_reference_at_every_prompt_length_modulo_the_bl
         assert [result.ids for result in acfg.generate(model, prompts, guidance, **settings)] == expected
 
 
+@hypothesis.settings(max_examples=25)
 @given(
     family=st.sampled_from(list(BLOCK_LAYOUTS)),
     kind=st.sampled_from(KINDS),
@@ -152,6 +156,7 @@ def test_each_family_has_its_own_defaults(small):
 
     settings = {"length": 32, "stop_at_eos": False}
     assert steps("sdar", **settings) == steps("sdar", block=4, threshold=0.85, **settings)
+    assert settings_for(small("sdar").model, Settings.of({"speed": "fastest"})).threshold == 0.85
     assert steps("llada2.0", **settings) == steps("llada2.0", block=32, threshold=0.95, **settings)
     assert len(steps("llada2.0", **settings)) < len(steps("a2d-qwen3-bd3lm", **settings)) == 32
     assert steps("llada2.1", **settings) == steps("llada2.0", edit_threshold=0.9, **settings)

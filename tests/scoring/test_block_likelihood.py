@@ -65,6 +65,16 @@ def test_a_sweep_shares_doubts_and_gives_each_guidances_own_value(small, monkeyp
         assert [found[i][g].value for i in range(3)] == pytest.approx([each.value for each in own], abs=2e-3)
 
 
+def test_a_sweep_charges_each_guidance_what_it_takes_alone(small):
+    def tokens(*guidances):
+        pair = encode_pair(model, random_ids(40), [5, 6])
+        ((tally,),) = Scorer(model, guidances).tallies([(0, pair)])
+        return tally.cost(len(guidances) - 1).tokens
+
+    model, everything = small("sdar").model, acfg.Adaptive(rho=1)  # on the prompt, its weak input is static's
+    assert tokens(acfg.Static(), everything) == pytest.approx(tokens(everything), abs=4)
+
+
 def test_rolling_likelihood_is_by_blocks_too(small):
     model, ids = small("sdar").model, random_ids(9)
     network = blocks.blockwise(small("sdar").network, 2)

@@ -9,6 +9,9 @@ import pytest
 import torch
 
 import acfg
+from acfg.server.bodies import ChatBody
+from acfg.server.config import Config
+from acfg.server.intake import Intake
 from tests.server.test_server import KEY, QUESTION, serving
 from tests.support import edit_json
 
@@ -93,6 +96,7 @@ def test_the_harness_generates_and_is_told_why_it_cannot_score(server, model):
         {"tools": TOOLS, "tool_choice": "none", "functions": [TOOLS[0]["function"]], "function_call": "none"},
         {"top_k": -1, "stop": "", "repetition_penalty": 1, "min_p": 0, "stream_options": {"include_usage": True}},
         {"stop": [""], "max_tokens": -1, "min_tokens": 0, "ignore_eos": False, "chat_template_kwargs": {}},
+        {"stop": ["", ""], "max_completion_tokens": -1, "logprobs": 0, "n": 1, "best_of": 1, "keep_alive": "5m"},
         {"max_tokens": 300},
         {"max_tokens": 10**6},
         {"messages": [QUESTION[0] | {"type": "message", "id": "1", "provider_specific_fields": {"refusal": None}}]},
@@ -102,6 +106,21 @@ def test_the_harness_generates_and_is_told_why_it_cannot_score(server, model):
 )
 def test_what_asks_for_nothing_gets_the_reply_without_it(server, model, fields):
     assert content(server, {"model": "tiny", "messages": QUESTION} | fields) == written(model, QUESTION).text
+
+
+def test_an_earlier_replys_reasoning_is_dropped(server, model):
+    turns = [
+        {"role": "assistant", "content": [{"type": "reasoning", "reasoning": "Hm"}, {"type": "text", "text": "Hi"}]}
+    ]
+    expected = written(model, [*QUESTION, {"role": "assistant", "content": "Hi"}, *QUESTION]).text
+    assert content(server, {"messages": [*QUESTION, *turns, *QUESTION]}) == expected
+    assert server.ask("/v1/completions", {"prompt": "a", "n": 2, "best_of": 2, "logprobs": False})[0] == 200
+
+
+def test_under_chat_a_requests_stop_adds_to_the_servers(model):
+    intake = Intake(model, Config(sampler={"stop": ["<|user|>"]}, chat=True))
+    for stop, expected in [([], ("<|user|>",)), ("x", ("x", "<|user|>"))]:
+        assert intake.chat(ChatBody(messages=QUESTION, stop=stop))[0].settings.stop == expected
 
 
 def test_max_tokens_is_the_length_where_it_fits_and_a_ceiling_where_not(server):
@@ -167,4 +186,6 @@ def test_a_block_model_is_served(small):
         (scored,) = server.ask("/v1/score", {"context": "Is it", "choices": [" so"]})[1]["data"]
         (expected,) = acfg.loglikelihood(model, [("Is it", " so")], acfg.Adaptive(2), block=4)
         assert scored["value"] == pytest.approx(expected.value, abs=1e-4)
-        assert server.ask("/v1/completions", {"prompt": "a", "suffix": "b"})[1]["error"]["param"] == "suffix"
+        refused = {"suffix": {"suffix": "b"}, "block": {"block": 1001}, "steps": {"steps": 2, "factor": 1}}
+        for param, fields in (refused | {"post_steps": {"edit_threshold": 0, "post_steps": 65}}).items():
+            assert server.ask("/v1/completions", {"prompt": "a"} | fields)[1]["error"]["param"] == param

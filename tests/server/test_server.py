@@ -219,24 +219,20 @@ def test_the_guards(server):
     assert all(reply["error"].keys() == {"message", "type", "param", "code"} for _, reply in refusals)
 
 
-def test_sigterm_drains(tiny_chat):
-    with serving(tiny_chat) as server:
-        connection = server.send("/v1/chat/completions", LONG | {"max_tokens": 150})
-        wait_for(lambda: server.health()["queue"])
+def test_sigterm_lets_a_request_finish_and_cuts_off_those_that_outlast_the_time_to_drain(tiny_chat):
+    with serving(tiny_chat, "--drain-seconds", 4) as server:
+        endless = LONG | {"n": 11, "temperature": 1, "cache": "none"}
+        unread = server.send("/v1/chat/completions", endless | {"stream": True, "logprobs": True, "top_logprobs": 20})
+        cut_off = server.send("/v1/chat/completions", endless)
+        short = server.send("/v1/chat/completions", LONG | {"max_tokens": 12})
+        wait_for(lambda: server.health()["queue"] == 23 or "status=200" in "".join(server.log))
         server.process.send_signal(signal.SIGTERM)
-        assert json.load(connection.getresponse())["usage"]["completion_tokens"] == 150
-        assert server.process.wait(30) == 0
-
-
-def test_sigterm_ends_a_stream_that_is_not_read_once_the_time_to_drain_is_up(tiny_chat):
-    with serving(tiny_chat, "--drain-seconds", 1) as server:
-        endless = {"stream": True, "n": 24, "temperature": 1, "logprobs": True, "top_logprobs": 20}
-        connection = server.send("/v1/chat/completions", LONG | endless)
-        wait_for(lambda: server.health()["queue"])
-        server.process.send_signal(signal.SIGTERM)
-        assert server.process.wait(30) == 0
-        connection.close()
-        assert "status=499" in wait_for(lambda: next((line for line in server.log if "route=" in line), None))
+        assert json.load(short.getresponse())["usage"]["completion_tokens"] == 12
+        assert server.process.wait(60) == 0
+        response = cut_off.getresponse()
+        assert (response.status, json.load(response)["error"]["message"]) == (503, "the server is shutting down")
+        unread.close()
+        wait_for(lambda: "status=499" in "".join(server.log), seconds=10)
         assert "Traceback" not in "".join(server.log)
 
 
@@ -304,6 +300,22 @@ def test_one_failing_request_harms_no_other_and_an_idle_engine_holds_no_cache(ti
         engine, (queue,) = submit(stack, tiny, ["Go"], length=1, cache="dual")
         assert queue.get(timeout=30).result
         wait_for(lambda: not engine.sampler.pool.layers and not engine.owners, seconds=30)
+
+
+def test_a_failing_guidance_leaves_anothers_approximate_cache_as_it_was(tiny):
+    class Late(acfg.Guidance):
+        def hide(self, view):
+            assert view.progress < 0.3
+            return view.visible
+
+    options, prompt = {"length": 24, "cache": "dual", "stop_at_eos": False}, random_ids(9)
+    engine, queues = Engine(tiny, 8), [SimpleQueue(), SimpleQueue()]
+    for guidance, queue in zip((acfg.Adaptive(), Late()), queues, strict=True):
+        canvas = make_canvas(tiny, prompt, Settings(**options))
+        engine.submit(Job(1, queue.put, [Denoising(tiny, canvas, guidance, Settings(**options))]))
+    with engine:
+        assert "Late failed" in str(queues[1].get(timeout=30))
+        assert [queues[0].get(timeout=30).result] == acfg.generate(tiny, [prompt], **options)
 
 
 def test_a_request_too_large_for_memory_leaves_the_batch_as_it_was(tiny, monkeypatch):

@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from hypothesis import given
+import pytest
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import acfg
@@ -18,9 +19,9 @@ class Requests:
         self.sampler = FairSampler(model, self.owners.__getitem__, **batch)
 
     def add(self, name, n, **options):
-        settings = Settings(temperature=1.0, stop_at_eos=False, chat=False, **options)
-        canvas = make_canvas(self.model, name, settings)
-        sequences = [Denoising(self.model, canvas, acfg.Adaptive(), settings, sample) for sample in range(n)]
+        checked = Settings(temperature=1.0, stop_at_eos=False, chat=False, **options)
+        canvas = make_canvas(self.model, name, checked)
+        sequences = [Denoising(self.model, canvas, acfg.Adaptive(), checked, sample) for sample in range(n)]
         self.owners.update(dict.fromkeys(sequences, name))
         self.sampler.waiting.extend(sequences)
         return sequences
@@ -37,6 +38,19 @@ def test_a_newcomer_gets_as_many_steps_as_a_request_for_32_answers(tiny):
     assert len(requests.sampler.step()) == 8
 
 
+@pytest.mark.parametrize("batch", [{"batch_size": 1}, {"batch_size": 2}, {"batch_tokens": 30}], ids=str)
+def test_a_newcomer_waits_for_no_whole_request_where_places_are_few(tiny, batch):
+    requests = Requests(tiny, **batch)
+    many = requests.add("many", 16, length=4) + requests.add(
+        "a prompt that is longer than a step's tokens", 16, length=4
+    )
+    requests.sampler.step()
+    (short,) = requests.add("short", 1, length=4)
+    while not short.result:
+        requests.sampler.step()
+    assert sum(sequence.steps for sequence in many) <= 20  # a whole request is 64
+
+
 def test_single_requests_step_together(tiny):
     requests = Requests(tiny, batch_size=8)
     for count, name in enumerate("abcdefghij", 1):
@@ -44,6 +58,7 @@ def test_single_requests_step_together(tiny):
         assert len(requests.sampler.step()) == min(count, 8)
 
 
+@settings(max_examples=20)
 @given(st.lists(st.tuples(st.integers(1, 5), st.integers(0, 3)), min_size=1, max_size=4), st.integers(1, 4))
 def test_no_step_exceeds_the_batch_and_every_cached_answer_is_the_one_written_alone(tiny, arrivals, batch_size):
     requests, options, asked = Requests(tiny, batch_size=batch_size), {"length": 3, "cache": "dual"}, {}

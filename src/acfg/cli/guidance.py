@@ -8,7 +8,7 @@ import acfg
 from acfg.cli import options as o
 from acfg.method.guidance import Guidance
 from acfg.method.options import NAMES, OPTIONS, Menu, accepted, check_applicable, find, grid
-from acfg.settings import SHARED_WITH_WEAK_MODEL
+from acfg.settings import weak_model_arguments
 
 CHOICES = f"{' | '.join(NAMES)} | FILE.py:Class | package.module:Class"
 TEXTS = ("negative_prompt", "weak_model")  # these may hold commas, so several take a flag each
@@ -76,8 +76,7 @@ class Selection:
 
 
 def load_weak_model(flags: Mapping[str, Any], name: str) -> "acfg.Model":
-    family = flags["family"] if name == flags["model"] else None  # the same checkpoint, without its adapter
-    return acfg.load(name, family=family, **{flag: flags[flag] for flag in SHARED_WITH_WEAK_MODEL})
+    return acfg.load(name, **weak_model_arguments(name, flags["model"], flags))
 
 
 def option_values(flags: Mapping[str, Any]) -> dict[str, list[Any]]:

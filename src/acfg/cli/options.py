@@ -81,7 +81,7 @@ BATCH: Flags = {
 }
 
 Samples = Annotated[int | None, Option(help=f"Maskings drawn for each answer.  [default: {defaults.SAMPLES}]")]
-Chat = Annotated[bool, Option("--chat/--no-chat", help="Put each context through the chat template.")]
+Chat = Annotated[bool, Option("--chat/--no-chat", help="Apply the chat template.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object a line.")]
 
 

@@ -74,7 +74,7 @@ class Answerer:
 
     def _generate(self, requests: dict[int, Request], guidances: Sequence[Guidance | None]) -> Iterator[Answered]:
         # A request's guidances run side by side, to share passes. Cached ones cannot, and are timed better apart.
-        cached = any("cache" in request.settings for request in requests.values())
+        cached = bool(self.model.block) or any("cache" in request.settings for request in requests.values())
         for together in [[g] for g in range(len(guidances))] if cached else [list(range(len(guidances)))]:
             work = (
                 ((index, g), Denoising(self.model, canvas, guidances[g], _settings(request), request.sample))

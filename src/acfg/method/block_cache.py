@@ -6,6 +6,7 @@ sequence that begins with the same blocks.
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ class BlockCache:
     """What one sequence keeps for its conditional pass, or its weak one."""
 
     pool: Pool
+    guidance: object = None  # whose weak pass it serves, where a sweep's guidances copy from each other
     room: int = 0  # for the tokens that the sequence will grow by
     is_loose: bool = False  # the approximation: recompute only the last block and the tokens that changed
     slot: Slot | None = None
@@ -29,6 +31,7 @@ class BlockCache:
     doubts: dict[str, Tensor] = field(default_factory=dict)  # measure -> [n]
     measured: dict[str, Tensor] = field(default_factory=dict)  # measure -> [n] bool: where those doubts are final
     lender: "tuple[BlockCache, int] | None" = None  # whose doubts it is to copy, and how many
+    spared: int = 0  # the tokens that it copied from other guidances alone, and would by itself have computed
 
     def release(self) -> None:
         if self.slot:
@@ -46,7 +49,7 @@ class BlockCache:
         else:
             self.release()
             work.slot = self.slot = pool.take(length + self.room)
-            work.borrowed, self.lender = prefixes.find(pool, work.ids, grid)
+            work.borrowed, self.lender, self.spared = prefixes.find(pool, work.ids, grid, self.guidance)
             kept = 0 if work.borrowed is None else len(work.borrowed)
             self._keep_doubts(*(self.lender or (self, 0)), length)
 
@@ -91,12 +94,19 @@ class BlockCache:
                 own.copy_(source.doubts[measure][:count].where(source.measured[measure][:count], own))
 
 
+class Found(NamedTuple):
+    rows: Tensor | None  # of the pool, for as many first blocks as any cache holds
+    lender: tuple[BlockCache, int] | None
+    spared: int
+
+
 @dataclass
 class _Node:
     """A block, after the blocks that lead to it."""
 
     rows: range  # of the pool, where its keys and values were computed
     ranker: BlockCache | None = None  # the last cache that has doubts for it and for all before it
+    guidances: set[int] = field(default_factory=set)  # the `id` of each holder's `guidance`
     next: dict[tuple[int, ...], "_Node"] = field(default_factory=dict)
 
 
@@ -110,20 +120,21 @@ class Prefixes:
     def add(self, cache: BlockCache) -> None:
         self.unlisted.append(cache)
 
-    def find(self, pool: Pool, ids: Tensor, grid: Grid) -> tuple[Tensor | None, tuple[BlockCache, int] | None]:
-        """The pool's rows for as many first blocks as any cache holds; and a cache with doubts, and for how many."""
+    def find(self, pool: Pool, ids: Tensor, grid: Grid, guidance: object) -> Found:
         for cache in self.unlisted:
             self._list(cache)
         self.unlisted = []
         node, tokens, rows, lender = self.roots.get(pool), ids.tolist(), list[int](), None
+        spared, own = 0, {id(None), id(guidance)}
         for span in grid.spans(0, len(tokens)):
             node = node and node.next.get(tuple(tokens[span.start : span.stop]))
             if node is None:
                 break
             rows += node.rows
+            spared += len(span) if own.isdisjoint(node.guidances) else 0
             if node.ranker:
                 lender = node.ranker, span.stop
-        return torch.tensor(rows) if rows else None, lender
+        return Found(torch.tensor(rows) if rows else None, lender, spared)
 
     def _list(self, cache: BlockCache) -> None:
         if not cache.slot or not cache.grid or not cache.exact:
@@ -138,6 +149,7 @@ class Prefixes:
             if block not in node.next:
                 node.next[block] = _Node(range(start + span.start, start + span.stop))
             node = node.next[block]
+            node.guidances.add(id(cache.guidance))
             if cache.measured:
                 node.ranker = cache
 
@@ -149,8 +161,8 @@ class BatchCaches:
         self.pool = Pool()
         self.by_owner: dict[object, list[BlockCache]] = {}
 
-    def take(self, owner: object) -> BlockCache:
-        self.by_owner.setdefault(owner, []).append(cache := BlockCache(self.pool))
+    def take(self, owner: object, guidance: object = None) -> BlockCache:
+        self.by_owner.setdefault(owner, []).append(cache := BlockCache(self.pool, guidance))
         return cache
 
     def held(self) -> list[BlockCache]:

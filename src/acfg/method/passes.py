@@ -50,6 +50,8 @@ class QueuedPass:
         if ranked is not None:
             work.read = torch.cat([work.read, ranked.nonzero()[:, 0]])
         self.tokens = len(self.ids) if work.stale is None else int(work.stale.index_fill(0, work.read, True).sum())
+        if isinstance(cache, BlockCache):  # each guidance is charged what it would take alone
+            self.tokens = min(self.tokens + cache.spared, len(self.ids))
         return work
 
 
@@ -99,7 +101,7 @@ class PassQueue:
         if key in self.shared:
             return self.shared[key]
         targets = (x.targets + weak.offset).clamp_(0, len(ids) - 1)
-        cache = self.caches.take(x) if self.caches else x.weak_cache
+        cache = self.caches.take(x, guidance) if self.caches else x.weak_cache
         if isinstance(cache, BlockCache) and not runner.blockwise:  # a weak model that sees the whole sequence
             cache = None
         queued = QueuedPass(runner, ids, targets, cache, x.grid and x.grid.moved(weak.offset), weak.offset)

@@ -10,7 +10,7 @@ from acfg.models.blocks import Blockwise, Grid
 from acfg.models.model import check_cacheable
 from acfg.sampling.prompts import Canvas, check_suffix
 from acfg.sampling.schedule import Block, even_counts, plan_blocks
-from acfg.settings import EDITING, PACES, POST_STEPS, Settings
+from acfg.settings import EDITING, PACES, POST_STEPS, SPEEDS, Settings
 
 
 class Plan(NamedTuple):
@@ -33,12 +33,16 @@ def settings_for(model: Model, settings: Settings) -> Settings:
 
     check_suffix(model, settings.suffix)
     if settings.schedule != "even":
-        raise SettingError("a block diffusion model keeps its own schedule: give steps or steps_per_block", "schedule")
+        raise SettingError(
+            "a block diffusion model keeps its own schedule, not Dream's: give --schedule even", "schedule"
+        )
     if settings.cache != "none" and not settings.exact_cache:
         raise SettingError("an approximate cache builds on the exact one, which exact_cache turns off", "exact_cache")
     own: dict[str, Any] = {"block": settings.block or blockwise.size}
     if not settings.is_parallel and settings.order == "confidence":
         own["threshold"] = blockwise.threshold
+    if blockwise.threshold and settings.threshold and settings.threshold == SPEEDS[settings.speed].get("threshold"):
+        own["threshold"] = min(settings.threshold, blockwise.threshold)  # a speed is never slower than the default
     if all(getattr(settings, name) is None for name in PACES):
         own["edit_threshold"] = blockwise.edit_threshold
     settings = replace(settings, **own)

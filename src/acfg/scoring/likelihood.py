@@ -10,7 +10,7 @@ from acfg.models import Model
 from acfg.sampling.sequence import check_canvas
 from acfg.scoring.pairs import Pair, encode_pair, rolling_pairs
 from acfg.scoring.scorer import Likelihood, Scorer, total
-from acfg.settings import BATCH_TOKENS, SAMPLES
+from acfg.settings import BATCH_TOKENS, SAMPLES, Settings
 from acfg.util.checks import check_flag, check_text
 from acfg.util.frames import pairs_in, texts_in
 
@@ -41,7 +41,7 @@ def loglikelihood(
     check_flag("chat", chat)
     check_text("suffix", suffix)
     scorer = Scorer(model, [guidance], samples, seed, batch_size, batch_tokens, block=block, exact_cache=exact_cache)
-    encoded = [_encode(model, index, pair, guidance, chat, suffix) for index, pair in enumerate(pairs_in(pairs))]
+    encoded = [_encode(model, index, pair, guidance, chat, suffix, block) for index, pair in enumerate(pairs_in(pairs))]
     results = dict(scorer.run(sorted(enumerate(encoded), key=lambda tagged: tagged[1].context)))
     return [results[index][0] for index in range(len(encoded))]
 
@@ -66,12 +66,14 @@ def rolling_loglikelihood(
     return [total(each) for each in parts]
 
 
-def _encode(model: Model, index: int, pair: Any, guidance: Guidance | None, chat: bool, suffix: str) -> Pair:
+def _encode(
+    model: Model, index: int, pair: Any, guidance: Guidance | None, chat: bool, suffix: str, block: int | None
+) -> Pair:
     try:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise ValueError(f"each pair is (context, answer), unlike {pair!r:.80}")
         encoded = encode_pair(model, pair[0], pair[1], chat, suffix)
-        check_canvas(model, encoded.canvas(model), [guidance])
+        check_canvas(model, encoded.canvas(model), [guidance], Settings(block=block))
         return encoded
     except SettingError:
         raise  # no fault of this pair's

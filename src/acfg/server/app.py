@@ -44,7 +44,11 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
         prompt_tokens = sum(int(sequence.given.sum()) for sequence in sequences[:: body.n])
         reply = Reply(intake.name, engine.model.tokenizer, isinstance(body, ChatBody), prompt_tokens, leads)
         updates = _submit(engine, request, len(sequences), sequences=sequences, stream=body.stream)
-        request.state.usage = reply.usage
+        request.state.usage = lambda: {  # the work done, though the client may not have read it
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": sum(len(sequence.final_ids) for sequence in sequences),
+            "passes": sum(sequence.cost.passes for sequence in sequences),
+        }
         if not body.stream:
             return json_response(await reply.whole(updates))
         events = reply.events(updates, bool(body.stream_options and body.stream_options.include_usage))

@@ -42,10 +42,14 @@ class Message(Strict):
 
     @model_validator(mode="before")
     @classmethod
-    def read_an_empty_reply(cls, fields: Any) -> Any:
-        """Clients send one back with no content."""
-        is_empty = isinstance(fields, dict) and fields.get("role") == "assistant" and fields.get("content") is None
-        return fields | {"content": ""} if is_empty else fields
+    def keep_a_replys_text(cls, fields: Any) -> Any:
+        """Clients send an earlier reply back with its reasoning, and an empty one with no content."""
+        if not isinstance(fields, dict) or fields.get("role") != "assistant":
+            return fields
+        content = fields.get("content")
+        if isinstance(content, list):
+            content = [x for x in content if not isinstance(x, dict) or x.get("type") not in idle.REASONING_PARTS]
+        return fields | {"content": "" if content is None else content}
 
     def plain(self) -> dict[str, str]:
         content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
@@ -90,6 +94,19 @@ class Sampled(Guided, SamplerOptions):
     max_tokens: Ceiling = None
     length: Count | None = Field(None, description="The answer's length, which a diffusion model needs in advance.")
     stop: str | list[str] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def drop_what_no_list_of_values_can_name(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        stop = fields.get("stop")
+        is_idle = {
+            "best_of": fields.get("best_of") == fields.get("n"),
+            "logprobs": fields.get("logprobs") is False,  # on /v1/completions 0 asks for some, and equals False
+            "stop": isinstance(stop, list) and bool(stop) and all(text == "" for text in stop),
+        }
+        return {name: value for name, value in fields.items() if not is_idle.get(name)}
 
 
 class ChatBody(Sampled):

@@ -10,6 +10,7 @@ MAX_ANSWERS = 128  # of one request: prompts times n, or choices to score
 MAX_SAMPLES = 1024
 MAX_SCORED = 2**22  # the choices' tokens times their samples, all planned before the first is scored
 BODY_SECONDS = 60
+MAX_POST_STEPS = 64
 MAX_STOPS = 16
 MAX_TOP_LOGPROBS = 20
 MAX_STOP_LENGTH = 256

@@ -138,7 +138,9 @@ class Engine:
                 failed = [sequence for sequence in failed if sequence.guidance is error.guidance] or failed
             for job in {self.owners[sequence][0] for sequence in failed}:
                 self._fail(job, error)
-            self.sampler.restart(self.sampler.full_size)
+            # A guidance fails between passes, so the others' caches are whole. Rebuilding them could change tokens.
+            if not isinstance(error, GuidanceError):
+                self.sampler.restart(self.sampler.full_size)
             return
         for sequence in (sequence for sequence in stepped if sequence in self.owners):
             job, index = self.owners[sequence]

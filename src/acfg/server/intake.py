@@ -19,7 +19,7 @@ from acfg.sampling.sequence import Denoising, check_canvas, weak_length
 from acfg.scoring.pairs import Pair, encode_pair
 from acfg.scoring.scorer import Scorer
 from acfg.server.bodies import ChatBody, CompletionBody, Guided, Message, Sampled, ScoreBody
-from acfg.server.config import MAX_ANSWERS, MAX_SCORED, MAX_STOP_LENGTH, MAX_STOPS, Config
+from acfg.server.config import MAX_ANSWERS, MAX_POST_STEPS, MAX_SCORED, MAX_STOP_LENGTH, MAX_STOPS, Config
 from acfg.server.errors import ApiError
 from acfg.settings import APPROXIMATIONS, CACHES_TAKING, EDITING, PACES, PARALLEL_RULES, Settings
 from acfg.util.checks import check_text, is_ids
@@ -62,6 +62,14 @@ class Intake:
                 raise ApiError(400, f"options.{name:.80} must be a number, or text that this server lists", "options")
         with _refusing(body):
             return self.config.menu.build(body.guidance, (body.options or {}) | chosen)
+
+    def _check_block_settings(self, body: Sampled | ScoreBody) -> None:
+        """Masks complete the last block, and editing goes on after it is full: neither is within `--max-tokens`."""
+        limits = {"block": max(self.config.max_tokens, self.model.block or 0), "post_steps": MAX_POST_STEPS}
+        for name, limit in limits.items() if self.model.block else ():
+            limit = max(limit, self.config.sampler.get(name, 0))
+            if (getattr(body, name, None) or 0) > limit:
+                raise ApiError(400, f"{name} is above this server's limit of {limit}", name)
 
     def _weak_model(self, name: str) -> Model:
         offered = {model.name: model for model in self.config.menu.values.get("weak_model", ())}
@@ -113,7 +121,8 @@ class Intake:
         with _refusing(body):
             check_text("suffix", body.suffix)
             check_suffix(self.model, body.suffix)
-        pairs = []
+        self._check_block_settings(body)
+        pairs, settings = [], Settings(block=body.block or self.config.sampler.get("block"))
         for choice in body.choices:
             with _refusing(body, "choices"):
                 pairs.append(pair := encode_pair(self.model, context, choice, body.chat, body.suffix))
@@ -124,7 +133,7 @@ class Intake:
                     len(pair.context) + len(self.model.tokenizer.encode(body.suffix)),
                     self.config.max_prompt_tokens,
                 )
-            self._checked_weak_length(body, pair.canvas(self.model), guidance, Settings())
+            self._checked_weak_length(body, pair.canvas(self.model), guidance, settings)
         if sum(len(pair.answer) for pair in pairs) * body.samples > MAX_SCORED:
             raise ApiError(400, f"the choices' tokens times samples may be at most {MAX_SCORED:,}", "samples")
         return pairs
@@ -142,6 +151,8 @@ class Intake:
         shortest = make_canvas(self.model, prompt, replace(settings, length=1))
         _check_size("the prompt", len(shortest.ids) - 1, self.config.max_prompt_tokens)
         longest_pass = max(len(shortest.ids), self._checked_weak_length(body, shortest, guidance, settings))
+        if self.model.block and longest_pass > len(shortest.ids):  # it also has the masks that complete the last block
+            longest_pass = min(longest_pass + (settings.block or self.model.block) - 1, self.model.max_length)
         settings = replace(settings, length=self._length(body, room=self.model.max_length - longest_pass + 1))
         canvas = shortest.with_length(self.model, settings.length or 0)
         self._checked_weak_length(body, canvas, guidance, settings)
@@ -153,9 +164,14 @@ class Intake:
     def _settings(self, body: Sampled, chat: bool, prompts: int) -> Settings:
         if prompts * body.n > self.most_answers:
             raise ApiError(400, f"a request may ask for at most {self.most_answers} answers: prompts times n", "n")
+        self._check_block_settings(body)
         asked = body.model_dump(include=body.model_fields_set & Settings.__dataclass_fields__.keys())
-        if isinstance(body.stop, list):
-            asked["stop"] = [text for text in body.stop if text]
+        if body.stop is not None:
+            asked["stop"] = [body.stop] if isinstance(body.stop, str) else [text for text in body.stop if text]
+            if len(asked["stop"]) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in asked["stop"]):
+                raise ApiError(400, f"stop may hold {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters", "stop")
+            if chat and self.config.chat:  # the server's own mark the turns of a template in plain text
+                asked["stop"] += self.config.sampler.get("stop", [])
         # The server's approximations were meant for its own speed, and its cache's options for its own cache.
         replaced = APPROXIMATIONS if "speed" in asked else CACHES_TAKING if "cache" in asked else ()
         defaults = {name: value for name, value in self.config.sampler.items() if name not in replaced}
@@ -163,7 +179,7 @@ class Intake:
         if asked.keys() & set(PACES):
             others = PACES if "edit_threshold" in asked else (*PACES, *EDITING)
             defaults = {name: value for name, value in defaults.items() if name not in others}
-        if self.model.block:  # its threshold works together with its steps
+        if self.model.block and parallel <= {"threshold"}:  # its threshold works together with its steps
             scheduled = set()
         if scheduled and parallel:
             message = f"{min(scheduled)} does not apply with {min(parallel)}, which replaces it"
@@ -176,8 +192,6 @@ class Intake:
         with _refusing(body):
             settings = Settings.of(options)
             settings_for(self.model, settings)
-        if len(settings.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in settings.stop):
-            raise ApiError(400, f"stop may hold {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters", "stop")
         return settings
 
     def _length(self, body: Sampled, room: int) -> int:

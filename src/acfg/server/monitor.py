@@ -1,11 +1,13 @@
 """Prometheus metrics, and a log line for each request. Neither holds anything that a client wrote."""
 
 import time
+from asyncio import CancelledError
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from acfg.server.engine import Engine
+from acfg.server.errors import ApiError
 from acfg.util.logs import log
 
 SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
@@ -48,6 +50,10 @@ class Monitor:
 
         try:
             await self.app(scope, receive, watched)
+        except CancelledError:  # the time to drain is up
+            if status == GONE:
+                await ApiError(503, "the server is shutting down").response()(scope, receive, watched)
+            raise
         except Exception:
             state["failure"] = 500
             raise

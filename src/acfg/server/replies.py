@@ -35,7 +35,7 @@ class Reply:
             # A long answer's take a while to spell, which must not hold up the other streams.
             spelled = None if tokens is None else await asyncio.to_thread(self._spell, tokens, 0)
             choices.append(_choice(index, content, result, spelled))
-        return self.head | {"choices": choices, "usage": self.usage()}
+        return self.head | {"choices": choices, "usage": self._usage()}
 
     async def events(self, updates: AsyncIterator[Update], include_usage: bool) -> AsyncIterator[str]:
         head = self.head | ({"object": "chat.completion.chunk"} if self.is_chat else {})
@@ -63,13 +63,13 @@ class Reply:
             yield _event(error.body)
             return
         if include_usage:
-            yield _event(head | {"choices": [], "usage": self.usage()})
+            yield _event(head | {"choices": [], "usage": self._usage()})
         yield "data: [DONE]\n\n"
 
     def _spell(self, tokens: list[Any], start: int) -> dict[str, Any]:
         return (logprobs.for_chat if self.is_chat else logprobs.for_completion)(self.tokenizer, tokens, start)
 
-    def usage(self) -> dict[str, int]:
+    def _usage(self) -> dict[str, int]:
         written = sum(len(result.ids) for result in self.results.values())
         return {
             "prompt_tokens": self.prompt_tokens,

@@ -1,7 +1,7 @@
 """A sampler whose steps are shared between requests, however many answers each asks for."""
 
-from collections import Counter
-from collections.abc import Callable, Hashable
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from acfg.models import Model
@@ -25,22 +25,35 @@ class FairSampler(Sampler):
     def _admit(self) -> None:
         if not self.running:
             self.cache_limit = None
-        while self.waiting:
-            held = Counter(map(self.request_of, self.running))
-            newcomer = min(self.waiting, key=lambda sequence: held[self.request_of(sequence)])
+        while newcomer := self._next_newcomer():
+            # Its request goes to the back of the queue, so that requests take turns at the places that come free.
             request = self.request_of(newcomer)
-            own = [sequence for sequence in self.running if self.request_of(sequence) is request]
-            is_owed = len(own) < self.batch_size // len({*held, request}) and self._fits_a_step([*own, newcomer])
-            if not self._has_room([newcomer]) and not (is_owed and self._fits_the_cache([newcomer])):
-                return
             self.waiting.remove(newcomer)
+            self.waiting = deque(sorted(self.waiting, key=lambda sequence: self.request_of(sequence) == request))
             newcomer.begin(self.pool)
             self.running.append(newcomer)
 
-    def _next_batch(self) -> list[Denoising]:
+    def _next_newcomer(self) -> Denoising | None:
+        """Of the request that has the fewest running. Each is owed its share of the places, though they be taken."""
+        running, waiting = self._by_request(self.running), self._by_request(self.waiting)
+        for request in sorted(waiting, key=lambda request: len(running.get(request, ()))):
+            own, newcomer = running.get(request, []), waiting[request][0]
+            is_owed = len(own) < self.batch_size // len({*running, request})
+            has_place = is_owed and (not own or self._fits_a_step([*own, newcomer]))
+            if self._has_room([newcomer]) or (has_place and self._fits_the_cache([newcomer])):
+                return newcomer
+            if not own:
+                break  # the next place that comes free is this one's
+        return None
+
+    def _by_request(self, sequences: Iterable[Denoising]) -> dict[Hashable, list[Denoising]]:
         requests: dict[Hashable, list[Denoising]] = {}
-        for sequence in self.running:
+        for sequence in sequences:
             requests.setdefault(self.request_of(sequence), []).append(sequence)
+        return requests
+
+    def _next_batch(self) -> list[Denoising]:
+        requests = self._by_request(self.running)
         self.due = {request: self.due.get(request, self.clock) for request in requests}
         first, *others = sorted(requests, key=self.due.__getitem__)
         self.clock = max(self.clock, self.due[first])
