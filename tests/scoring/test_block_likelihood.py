@@ -1,9 +1,11 @@
 """A block diffusion model's likelihood against reference/blocks.py."""
 
+import shutil
 from statistics import fmean, stdev
 
 import pytest
 import torch
+from tokenizers import Tokenizer, processors
 
 import acfg
 from acfg.scoring.pairs import encode_pair
@@ -80,6 +82,15 @@ def test_rolling_likelihood_is_by_blocks_too(small):
     network = blocks.blockwise(small("sdar").network, 2)
     expected = blocks.exact_bound(network, torch.tensor(ids[:0], dtype=torch.long), torch.tensor(ids), model.mask_id, 2)
     assert acfg.rolling_loglikelihood(model, [ids], block=2)[0].value == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_tokenizers_closing_separator_is_left_out(small, tmp_path):
+    folder = shutil.copytree(small("sdar").folder, tmp_path / "sdar")
+    backend = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.post_processor = processors.TemplateProcessing("$A <|im_end|>", special_tokens=[("<|im_end|>", 3)])
+    backend.save(str(folder / "tokenizer.json"))
+    framed, plain = (acfg.loglikelihood(m, [("Hi", " there")]) for m in (acfg.load(folder), small("sdar").model))
+    assert framed == plain
 
 
 def test_block_and_suffix_are_refused_where_they_mean_nothing(small, tiny):

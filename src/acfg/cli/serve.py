@@ -53,6 +53,7 @@ def serve(
 
     import uvicorn
 
+    from acfg.models.memory import keep_freed_pages
     from acfg.server.app import create_app
     from acfg.server.engine import Engine
 
@@ -60,6 +61,7 @@ def serve(
         listener = stack.enter_context(_bind(host, port))
         config = replace(config, menu=selection.menu())  # this loads the weak models
         engine = stack.enter_context(Engine(o.load_model(flags), config.max_queue, **batch))
+        keep_freed_pages()
         app = create_app(engine, config)
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:

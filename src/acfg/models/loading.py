@@ -149,6 +149,8 @@ def _empty_network(family: Family, config: Config) -> Network:
 def _model(
     name: str, network: Network, tokenizer: Tokenizer, family: Family, source: Source, compile: bool = False
 ) -> Model:
+    if family.blockwise:  # no block could see a closing separator
+        tokenizer.suffix = tokenizer.scoring_suffix = []
     return Model(
         name,
         Native(network, tokenizer.mask_id, compile, family.blockwise),

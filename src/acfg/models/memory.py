@@ -51,6 +51,14 @@ def trim_heap() -> None:
         ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
+def keep_freed_pages() -> None:
+    """For the whole process. Off the main thread, glibc returns a step's activations and faults them in at the next."""
+    trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # their numbers in malloc.h
+    with suppress(OSError):
+        for option, mebibytes in {trim_threshold: 256, top_pad: 64, mmap_threshold: 32}.items():
+            ctypes.CDLL("libc.so.6").mallopt(option, mebibytes * 2**20)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     # Only CUDA's allocator has a class for it. torch gives the others' nothing but a message.
     said = isinstance(error, RuntimeError) and re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error))
