@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 
 from benchmarks.modes import NAMED
 
-LABELLED_LEFT = {"near", "near, weak_lag"}  # each has a close neighbour on its right
+LABELLED_LEFT = {"near"}  # each has a close neighbour on its right
 TICKS = [1, 2, 3, 5, 10, 20]
 
 if __name__ == "__main__":

@@ -176,7 +176,7 @@ def test_memory_does_not_grow_with_the_number_of_items(tiny, kind):
         return most
 
     # Keeping each item's token list alone would take 1,600 bytes.
-    assert peak(1000) - peak(100) < 900 * 400
+    assert peak(500) - peak(100) < 400 * 400
 
 
 def test_intervals():

@@ -42,10 +42,10 @@ LLADA = "--model GSAI-ML/LLaDA-8B-Instruct"
 EXAMPLES = {
     "generate": [
         'acfg generate "The history of the city begins"',
-        f'acfg generate "Explain tides." {LLADA} --scale 1 --speed fast',
+        f'acfg generate "Explain tides." {LLADA} --scale 1 --speed careful',
         "acfg generate --input prompts.csv --out answers.jsonl --guidance none",
     ],
-    "chat": [f'acfg chat {LLADA} --speed fast --system "Answer briefly."'],
+    "chat": [f'acfg chat {LLADA} --speed careful --system "Answer briefly."'],
     "score": ['acfg score "The capital of France is" " Paris" " Lyon"'],
     "eval": [
         "acfg eval --tasks piqa --guidance none,static,adaptive --limit 200 --out runs/piqa",
@@ -56,7 +56,7 @@ EXAMPLES = {
     "config": ["acfg config runs/piqa > again.yaml"],
     "report": ["acfg report runs/piqa", "acfg report runs/base runs/tuned --format latex"],
     "speed": [f"acfg speed {LLADA} --input prompts.csv"],
-    "serve": [f"acfg serve {LLADA} --speed fast --max-tokens 512 --ignore-tools"],
+    "serve": [f"acfg serve {LLADA} --speed careful --max-tokens 512 --ignore-tools"],
 }
 
 
