@@ -75,7 +75,7 @@ def measure(folder: Path, quantize: str | None, size: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    default = ["GSAI-ML/LLaDA-8B-Base", "Dream-org/Dream-v0-Instruct-7B"]
+    default = ["GSAI-ML/LLaDA-8B-Base", "Dream-org/Dream-v0-Instruct-7B", "JetLM/SDAR-8B-Chat"]
     parser.add_argument("models", nargs="*", default=default, help="only their config and index are read")
     for name in parser.parse_args().models:
         with TemporaryDirectory() as temporary:
