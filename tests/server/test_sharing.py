@@ -27,14 +27,14 @@ class Requests:
         return sequences
 
 
-def test_a_newcomer_gets_as_many_steps_as_a_request_for_32_answers(tiny):
+def test_a_newcomer_gets_as_many_tokens_run_as_a_request_for_32_answers(tiny):
     requests, steps = Requests(tiny, batch_size=8), Counter()
     requests.add("many", 32, length=50)
     assert len(requests.sampler.step()) == 8
     (short,) = requests.add("short", 1, length=32)
     while not short.result:
         steps.update(requests.owners[sequence] for sequence in requests.sampler.step())
-    assert steps["short"] == 32 and 24 <= steps["many"] <= 32
+    assert steps["short"] == 32 and steps["many"] * 54 == pytest.approx(32 * 37, rel=0.3)  # times their lengths
     assert len(requests.sampler.step()) == 8
 
 

@@ -10,7 +10,7 @@ from acfg.sampling.sequence import Denoising
 
 
 class FairSampler(Sampler):
-    """A request whose n sequences took a step sits out the next n - 1, as long as others have use for them.
+    """A request whose n sequences took a step sits out at least the next n - 1, as long as others have use for them.
 
     Nothing is evicted, since an approximate cache that is rebuilt gives other tokens. So more sequences may hold
     their caches than one step takes.
@@ -62,7 +62,10 @@ class FairSampler(Sampler):
             if self.due[request] < self.clock + len(requests[first]) and self._fits_a_step(batch + requests[request]):
                 taken.append(request)
                 batch += requests[request]
+        tokens = {request: sum(len(sequence.ids) for sequence in own) for request, own in requests.items()}
         for request in taken:
-            self.due[request] = max(self.due[request], self.clock) + len(requests[request])
+            # Long answers count for more, but lone ones never do: those must step together to make a batch.
+            count, by_tokens = len(requests[request]), tokens[request] // min(tokens.values())
+            self.due[request] = max(self.due[request], self.clock) + (max(count, by_tokens) if count > 1 else 1)
         self.clock += 1
         return batch
