@@ -1,6 +1,7 @@
 """Has a model answer requests. Each answer is plain data, and is yielded as soon as it is done."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -10,6 +11,7 @@ from acfg.evals.tasks.task import Request
 from acfg.method.cost import Cost
 from acfg.method.guidance import Guidance
 from acfg.models import Model
+from acfg.models.model import capped_length, encode_text
 from acfg.sampling.answer import ends_at_special_tokens
 from acfg.sampling.plan import settings_for
 from acfg.sampling.prompts import Canvas, check_suffix, make_canvas
@@ -54,8 +56,10 @@ class Answerer:
     def canvas(self, request: Request) -> Canvas:
         prompt, tokenizer = request.prompt, self.model.tokenizer
         if not request.bos and isinstance(prompt, str) and not tokenizer.suffix:  # an encoder needs its framing
-            prompt = tokenizer.encode(prompt)
-        return make_canvas(self.model, prompt, _settings(request))
+            prompt = encode_text(self.model, prompt, is_prompt=True)
+        settings = _settings(request)
+        length = capped_length(self.model, settings.length or self.model.default_length)
+        return make_canvas(self.model, prompt, replace(settings, length=length))
 
     def check_settings(self, request: Request) -> None:
         if request.kind == "generation":

@@ -7,7 +7,7 @@ from acfg.evals.answering import Answerer
 from acfg.evals.tasks.task import Request, Task, blaming
 from acfg.method.builtin import NegativePrompt, WeakModel
 from acfg.method.guidance import Guidance
-from acfg.models.model import check_vocabulary
+from acfg.models.model import check_vocabulary, domain_of
 from acfg.sampling.prompts import check_size
 from acfg.sampling.sequence import check_canvas
 from acfg.scoring.draws import count_draws
@@ -34,7 +34,7 @@ class Checker:
         A prompt is counted by its paragraphs, since a task's prompts share their examples.
         """
         prompt, settings = request.prompt, request.settings
-        if not isinstance(prompt, str) or request.kind == "rolling":
+        if not isinstance(prompt, str) or request.kind == "rolling" or domain_of(self.model).prompt_pattern:
             return None
         if prompt != self._last_prompt[0]:
             check_size(prompt)

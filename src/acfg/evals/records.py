@@ -38,7 +38,10 @@ SETTING_KEYS = (
     *("preset", "instructions", "sampler", "allow_unsafe_code"),
 )
 # These are too, and are stored only where they are set: a run that uses none has the settings that the release stored.
-LATER_KEYS = ("rows", "system", "metric", "seeds", "per_task", "tune", "tune_first", "tune_only", "tune_random")
+LATER_KEYS = (
+    *("rows", "system", "metric", "seeds", "per_task"),
+    *("tune", "tune_first", "tune_only", "tune_random", "held_out_puzzles"),
+)
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

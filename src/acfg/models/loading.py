@@ -13,6 +13,7 @@ from acfg.models.checkpoint.shards import INDEX, SINGLE, weight_files
 from acfg.models.checkpoint.tokenizer_files import generation_config, load_tokenizer
 from acfg.models.checkpoint.variants import resolve_family
 from acfg.models.checkpoint.weights import fill_network
+from acfg.models.domain import Domain
 from acfg.models.hardware import choose_device, choose_dtype, fitting_dtype
 from acfg.models.model import Model, Source
 from acfg.models.native import Native
@@ -38,7 +39,7 @@ def load(
     tokenizer: str | os.PathLike[str] | None = None,
     family: str | None = None,
 ) -> Model:
-    """Load a checkpoint from a folder or the Hugging Face Hub.
+    """Load a checkpoint from a folder or the Hugging Face Hub, or "builtin:puzzles" from the package.
 
     `device="auto"` takes CUDA, then MPS, then the CPU. `dtype="auto"` is bfloat16 on CUDA, and elsewhere float32 if
     that fits. `adapter` names a PEFT LoRA to merge in. `quantize="int8"` is an approximation that saves memory.
@@ -77,7 +78,7 @@ def load(
     source = source._replace(folder=folder, quantize=quantize)
     if lora:
         source = source._replace(adapter=lora.name, adapter_files=lora.files)
-    return _model(name, network, ours, native, source, compile)
+    return _model(name, network, ours, native, config, source, compile)
 
 
 def load_outline(
@@ -92,7 +93,7 @@ def load_outline(
     if native is None:
         return generic.load_generic(name, source, config, torch.device("meta"), torch.float32, trust_remote_code)
     ours = load_tokenizer(source.tokenizer or source.folder, config, native, generation_config(source.folder))
-    return _model(name, _empty_network(native, config), ours, native, source)
+    return _model(name, _empty_network(native, config), ours, native, config, source)
 
 
 def _inspect(
@@ -147,7 +148,13 @@ def _empty_network(family: Family, config: Config) -> Network:
 
 
 def _model(
-    name: str, network: Network, tokenizer: Tokenizer, family: Family, source: Source, compile: bool = False
+    name: str,
+    network: Network,
+    tokenizer: Tokenizer,
+    family: Family,
+    config: Config,
+    source: Source,
+    compile: bool = False,
 ) -> Model:
     if family.blockwise:  # no block could see a closing separator
         tokenizer.suffix = tokenizer.scoring_suffix = []
@@ -161,4 +168,5 @@ def _model(
         max_length=network.arch.context,
         encoder=network.arch.encoder,
         source=source,
+        domain=Domain.of(config),
     )

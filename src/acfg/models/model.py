@@ -9,6 +9,7 @@ from torch import Tensor
 
 from acfg.errors import SettingError, TooLongError
 from acfg.models.blocks import Grid
+from acfg.models.domain import Domain
 from acfg.models.runner import Pass, Runner
 from acfg.models.tokenizer import Tokenizer
 from acfg.settings import DIFFUSION_LENGTH, ENCODER_LENGTH
@@ -65,12 +66,15 @@ class Model:
         max_length: int,
         encoder: bool = False,
         source: Source | None = None,
+        domain: Domain | None = None,
     ) -> None:
         if tokenizer.mask_id >= vocabulary:
             raise ValueError(f"the mask id {tokenizer.mask_id} is beyond the model's {vocabulary} embeddings")
         self.name, self.family, self.tokenizer, self.mask_id = name, family, tokenizer, tokenizer.mask_id
         self.dtype, self.max_length = dtype, max_length
-        self.default_length = ENCODER_LENGTH if encoder and not tokenizer.is_chat else DIFFUSION_LENGTH
+        self._domain = domain or Domain()
+        usual_length = ENCODER_LENGTH if encoder and not tokenizer.is_chat else DIFFUSION_LENGTH
+        self.default_length = self._domain.answer_length or usual_length
         self._runner, self._vocabulary = runner, vocabulary
         self._source = source and source.stamped()
 
@@ -123,6 +127,28 @@ def grid_of(model: Model, block: int | None) -> Grid | None:
 
 def source_of(model: Model) -> Source | None:
     return model._source
+
+
+def domain_of(model: Model) -> Domain:
+    return model._domain
+
+
+def capped_length(model: Model, ceiling: int) -> int:
+    """A task's or a client's answer length is a ceiling. A model trained on shorter answers gets its own."""
+    return min(ceiling, model._domain.answer_length or ceiling)
+
+
+def encode_text(model: Model, text: str, is_prompt: bool = False) -> list[int]:
+    ids = model.tokenizer.encode(text)
+    check_readable(model, text, ids, is_prompt)
+    return ids
+
+
+def check_readable(model: Model, text: str, ids: Sequence[int], is_prompt: bool = False) -> None:
+    """Refuses text, with these ids, that a model trained on one task cannot read."""
+    if not model._domain.can_read(model.tokenizer, ids, is_prompt):
+        shown = text if len(text) <= 80 else f"{text[:40]}...{text[-40:]}"
+        raise ValueError(f"{model.name} cannot read {shown!r}: it reads only {model._domain.reads}")
 
 
 def check_ids(model: Model, ids: Sequence[int]) -> None:

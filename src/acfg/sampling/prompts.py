@@ -13,10 +13,13 @@ from acfg.errors import SettingError, TooLongError
 from acfg.method.guidance import Prompt
 from acfg.method.query import Framing, Query
 from acfg.models import Model, check_fits, check_ids
-from acfg.models.model import check_vocabulary
+from acfg.models.model import capped_length, check_readable, check_vocabulary, encode_text
 from acfg.models.tokenizer import Tokenizer
 from acfg.settings import MAX_PROMPT, Settings
 from acfg.util.checks import as_list, check_integer, is_ids
+from acfg.util.logs import log
+
+_warn_once = lru_cache(log.warning)
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ def _other_prompt(model: Model, lead: list[int], chat: bool, scored: bool, promp
 def _encode_checked(model: Model, prompt: Any) -> list[int]:
     ids = _encode_json(model.tokenizer, json.dumps(prompt))
     check_vocabulary(model, ids)
+    check_readable(model, str(prompt), ids)
     return ids
 
 
@@ -99,11 +103,16 @@ def make_canvas(model: Model, prompt: Prompt, settings: Settings) -> Canvas:
     check_size(prompt)
     if settings.infill:
         return _infill_canvas(model, prompt)
+    if settings.length and settings.length > capped_length(model, settings.length):
+        _warn_once(f"{model.name} was trained on answers of up to {model.default_length} tokens, not {settings.length}")
     length, suffix = settings.length or model.default_length, encode_suffix(tokenizer, settings.suffix)
     if isinstance(prompt, str):
         if not uses_chat(model, settings):
             return Canvas.after(
-                model, [*tokenizer.prefix, *tokenizer.encode(prompt)], length, suffix + tokenizer.suffix
+                model,
+                [*tokenizer.prefix, *encode_text(model, prompt, is_prompt=True)],
+                length,
+                suffix + tokenizer.suffix,
             )
         prompt = [{"role": "user", "content": prompt}]
     elif is_ids(prompt):
@@ -151,9 +160,9 @@ def _encode_with_holes(model: Model, text: str) -> list[int]:
     # A hole takes the space before it, since a word's token begins with that space.
     hole = rf" ?(?:\[MASK(?:\*([0-9]{{1,18}}))?\]|{re.escape(model.tokenizer.mask_token)})"
     first, *rest = re.split(hole, text)
-    ids = model.tokenizer.encode(first)
+    ids = encode_text(model, first)
     for count, piece in zip(rest[::2], rest[1::2], strict=True):
         check_integer("the N of [MASK*N]", int(count or 1))
         check_fits(model, len(ids), int(count or 1))
-        ids += [model.mask_id] * int(count or 1) + model.tokenizer.encode(piece)
+        ids += [model.mask_id] * int(count or 1) + encode_text(model, piece)
     return ids

@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from acfg.models import Model, check_fits
-from acfg.models.model import check_vocabulary
+from acfg.models.model import check_readable, check_vocabulary, encode_text
 from acfg.models.tokenizer import Tokenizer
 from acfg.sampling.prompts import Canvas, check_size, check_suffix, encode_suffix, given_ids, is_messages
 from acfg.settings import ROLLING_WINDOW
@@ -43,7 +43,7 @@ def encode_pair(model: Model, context: Any, answer: Any, chat: bool = False, suf
     if chat and isinstance(context, str):
         context = [{"role": "user", "content": context}]
 
-    ids = tokenizer.encode(answer) if isinstance(answer, str) else given_ids(model, answer)
+    ids = encode_text(model, answer) if isinstance(answer, str) else given_ids(model, answer)
     if isinstance(context, str):
         before, ids = (
             _encode_jointly(model, context, answer) if isinstance(answer, str) else (tokenizer.encode(context), ids)
@@ -61,6 +61,8 @@ def encode_pair(model: Model, context: Any, answer: Any, chat: bool = False, suf
         raise ValueError(f"the answer {answer!r:.80} has no tokens, so there is nothing to score")
     check_fits(model, len(pair.context) + len(pair.suffix), len(pair.answer))
     check_vocabulary(model, pair.answer)
+    if isinstance(context, str):
+        check_readable(model, context, pair.context)
     # From the context alone: where a token straddles the two, the cut depends on the answer.
     own = (
         [*tokenizer.prefix, *_encode_context(tokenizer, context.rstrip())] if isinstance(context, str) else pair.context
@@ -87,7 +89,7 @@ def rolling_pairs(model: Model, text: Any, window: int | None = None) -> list[Pa
     """Pairs whose answers tile the text. After the first, half of each window is the text before it."""
     tokenizer, text = model.tokenizer, as_list(text)
     if isinstance(text, str):
-        prefix, ids, suffix = tokenizer.prefix, tokenizer.encode(text), tokenizer.scoring_suffix
+        prefix, ids, suffix = tokenizer.prefix, encode_text(model, text), tokenizer.scoring_suffix
     elif is_ids(text):
         prefix, ids, suffix = [], text, []
     else:

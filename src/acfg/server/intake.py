@@ -11,7 +11,7 @@ from acfg.method.builtin import NegativePrompt
 from acfg.method.guidance import Guidance
 from acfg.method.options import OPTIONS
 from acfg.models import Model, check_chat
-from acfg.models.model import check_same_vocabulary
+from acfg.models.model import capped_length, check_same_vocabulary
 from acfg.sampling.logprobs import Logprobs
 from acfg.sampling.plan import settings_for
 from acfg.sampling.prompts import Canvas, check_suffix, make_canvas
@@ -204,7 +204,7 @@ class Intake:
         if body.length:
             return body.length
         if caps and min(caps) <= min(limit, room):
-            return min(caps)
+            return capped_length(self.model, min(caps))
         return min(self.config.sampler.get("length", self.model.default_length), limit, room)
 
 

@@ -59,6 +59,7 @@ class Options:
     tune_only: bool = False
     tune_random: bool = False
     item_seed: int | None = None  # set while `seed` is one of `seeds`
+    held_out_puzzles: bool = False  # the generated tasks draw only puzzles that our training leaves out
     has_recipes: bool = True  # False for a folder from when a preset concerned the planning tasks alone
 
     def __post_init__(self) -> None:

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from hashlib import sha256
 from itertools import islice, zip_longest
 from pathlib import Path
 from types import ModuleType
@@ -115,26 +116,47 @@ class Planning(Task):
 
     def _rows(self, level: int) -> list[tuple[str, str]]:
         """The shots, then the puzzles to score, each with its solution."""
-        rules, file = self.puzzle.rules, self.puzzle.file.format(level)
+        rules = self.puzzle.rules
         if self.generated:
             self.source = f"generated with seed {self.options.items_seed}"
             rng = random.Random(f"{self.options.items_seed}/{level}")
-            return list(islice(rules.generate(level, rng), PLANNING_SHOTS + self.puzzle.size))
-        folder = Path(self.options.data_dir, "planning") if self.options.data_dir else None
-        if folder and folder.is_dir():
-            self.source, path = str(folder), tables_in(folder).get(Path(file).stem, folder / file)
-        else:
-            self.source, path = download.BASE_URL, download.fetch(file)
-
-        rows = []
-        for where, fields in read_rows(path, ["input", "output"]):
-            puzzle, solution = fields["input"], fields["output"]
-            if not isinstance(puzzle, str) or not isinstance(solution, str) or rules.level_of(puzzle) != level:
-                raise ValueError(f"{where}: this is not a {self.name} puzzle of level {level} with its solution")
-            rows.append((puzzle, solution))
-        if len(rows) <= PLANNING_SHOTS:
-            raise ValueError(f"{path} has nothing to score: its first {PLANNING_SHOTS} rows are the examples")
+            rows = rules.generate(level, rng)
+            if self.options.held_out_puzzles:
+                self.source += ", among the held-out puzzles"
+                rows = (row for row in rows if is_held_out(row[0]))
+            return list(islice(rows, PLANNING_SHOTS + self.puzzle.size))
+        self.source, rows = read_dream_file(self.name, level, self.options.data_dir)
         return rows
+
+
+def read_dream_file(kind: str, level: int, data_dir: str | None) -> tuple[str, list[tuple[str, str]]]:
+    """Where the file came from, and its puzzles with their solutions."""
+    rules, file = PUZZLES[kind].rules, PUZZLES[kind].file.format(level)
+    folder = Path(data_dir, "planning") if data_dir else None
+    if folder and folder.is_dir():
+        source, path = str(folder), tables_in(folder).get(Path(file).stem, folder / file)
+    else:
+        source, path = download.BASE_URL, download.fetch(file)
+
+    rows = []
+    for where, fields in read_rows(path, ["input", "output"]):
+        puzzle, solution = fields["input"], fields["output"]
+        if not isinstance(puzzle, str) or not isinstance(solution, str) or rules.level_of(puzzle) != level:
+            raise ValueError(f"{where}: this is not a {kind} puzzle of level {level} with its solution")
+        rows.append((puzzle, solution))
+    if len(rows) <= PLANNING_SHOTS:
+        raise ValueError(f"{path} has nothing to score: its first {PLANNING_SHOTS} rows are the examples")
+    return source, rows
+
+
+def canonical(puzzle: str) -> str:
+    """The same text for every order of a Countdown puzzle's numbers, the target among them."""
+    return ",".join(sorted(puzzle.split(",")))
+
+
+def is_held_out(puzzle: str) -> bool:
+    """True for a fixed eighth of all puzzles. `builtin:puzzles` was not trained on them, and is tested on them."""
+    return sha256(canonical(puzzle).encode()).digest()[0] % 8 == 0
 
 
 def _spread(levels: list[list[Item]], options: Options) -> list[Item]:

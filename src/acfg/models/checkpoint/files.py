@@ -1,10 +1,13 @@
-"""Finds a checkpoint's files, in a folder or on the Hugging Face Hub."""
+"""Finds a checkpoint's files, in a folder, in this package or on the Hugging Face Hub."""
 
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from acfg.util.checks import check_choice
+
+BUILT_IN = Path(__file__).parent.parent / "builtin"
 CONFIG = ["config.json"]
 TOKENIZER = [
     "tokenizer*",
@@ -25,6 +28,9 @@ ADAPTER = [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
 def fetch(name: str, revision: str | None, patterns: list[str], noun: str = "model") -> Path:
     """A folder that holds the model's files matching `patterns`."""
     path = Path(name).expanduser()
+    if name.startswith("builtin:") and not path.is_dir():
+        check_choice(noun, name, [f"builtin:{folder.name}" for folder in sorted(BUILT_IN.iterdir())])
+        path = BUILT_IN / name.removeprefix("builtin:")
     if name and path.is_dir():
         if revision is not None:
             raise ValueError(f"revision applies to models on the Hub, and {name} is a folder")

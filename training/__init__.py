@@ -1,0 +1,1 @@
+"""Trains `builtin:puzzles`. docs/puzzle-model.md is its model card."""
