@@ -31,6 +31,13 @@ def outcome(score):
         ),
         ("B", "unparsed", ["A. Rome\nB. Oslo\nAnswer: B", "A: The answer is B"]),
         ("A", "right", ["A. Rome\nQuestion: Next?\nAnswer: B", "A. The answer is a city"]),
+        ("B", "right", ["B. Vitamin C.", "**B. vitamin C.**", "B) Hepatitis A.\nIt is a virus."]),
+        ("B", "unparsed", ["B. No, it is C.", "B. Rome or C.", "B. Vitamin C.\nC. Vitamin D."]),
+        ("1.5", "wrong", ["1.0.5", "1.5.0", "1.05"]),
+        ("10.0.0.1", "wrong", ["10.1", "10.0.1"]),
+        ("1,2,345", "wrong", ["1,2345"]),
+        ("102", "wrong", ["10²"]),
+        ("1234000", "right", ["1,234,000", "1,234,000.00."]),
         ("x", "unparsed", ["x - 1"]),
         ("(D)", "right", ["D", "D. Lisbon", "(D)"]),
         ("D. Lisbon", "unparsed", ["D", "Lisbon"]),
@@ -45,6 +52,14 @@ def test_reading(key, expected, texts):
     for text in texts:
         exact, _ = grade_text(Item("1", [], [key], ""), {"text": text, "finish_reason": "stop"})
         assert outcome(exact) == expected, text
+
+
+@pytest.mark.parametrize("gap", [" ", "\n"])
+@pytest.mark.parametrize("choice", ["John F. Kennedy", "E. coli", "Vitamin C"])
+def test_a_letter_in_a_choices_own_text_is_no_label(gap, choice):
+    item = Item("1", [], ["B"], gap.join(["Which?", "A. This", f"B. {choice}", "C. That"]))
+    assert outcome(grade_text(item, {"text": f"B. {choice}. I am sure."})[0]) == "right"
+    assert outcome(grade_text(item, {"text": f"B. {choice} C. That"})[0]) == "unparsed"
 
 
 @pytest.mark.parametrize("text", ["A city in Spain", "B. It is a city"])

@@ -1,5 +1,6 @@
 """The report's first screen, and what goes into a paper. A scripted model gives known scores."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -38,6 +39,32 @@ def model(tiny):
 def study(model, tmp_path_factory):
     tasks = {"gains_50%": rows(40, 30, 10), "barely": rows(38, 2, 10)}
     return acfg.evaluate(model, tasks, GRID, tmp_path_factory.mktemp("study"), samples=3, metric="acc", tune_first=True)
+
+
+@pytest.mark.parametrize(("name", "is_stored"), [("judged", True), ("math_verify", False)])
+def test_a_rate_is_in_percent_whatever_its_name(study, tmp_path, name, is_stored):
+    """Earlier releases did not store `is_binary`."""
+    shutil.copytree(study.path, tmp_path, dirs_exist_ok=True)
+    for path in (tmp_path / "results.json", tmp_path / "items.jsonl"):
+        text = path.read_text().replace('"acc"', f'"{name}"')
+        path.write_text(text if is_stored else text.replace("is_binary", "other"))
+    for format in ("markdown", "paper-markdown"):
+        renamed, original = (acfg.compare(run).text(format) for run in (tmp_path, study))
+        assert re.findall(r"\d[\d.]*", renamed) == re.findall(r"\d[\d.]*", original)
+
+
+def test_a_run_with_shared_maskings_gets_no_verdict(model, tmp_path):
+    items = [row | {"choices": [" aaa", " bbb"]} for row in rows(0, 12)]
+    old, new = (acfg.evaluate(model, items, GRID[:3:2], tmp_path / name, samples=2).path for name in ("old", "new"))
+    assert acfg.compare(old).answer.startswith("Guidance helps")
+    results = json.loads((old / "results.json").read_text())
+    (old / "results.json").write_text(json.dumps(results | {"revision": 1}))
+    alone, both = acfg.compare(old), acfg.compare(old, new)
+    assert alone.answer.startswith("No verdict") and "same maskings" in alone.cautions[0]
+    assert {c["verdict"] for c in alone.comparisons} == {"cannot tell"}
+    assert {(c["setting"], c["against"]) for c in both.comparisons if c["verdict"] != "cannot tell"} == {
+        ("static w=2 (new)", "none (new)")
+    }
 
 
 def test_the_answer_and_the_papers_table_agree_with_the_items(study):

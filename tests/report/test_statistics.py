@@ -1,9 +1,12 @@
 """Seeded simulations of the intervals, the verdicts and the tuning."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
 import acfg
+from acfg.evals.intervals import summarize
 from acfg.evals.records import guidance_record
 from acfg.method.options import grid
 from acfg.report import paired
@@ -89,6 +92,28 @@ def test_the_items_needed_give_the_stated_power():
     seen = paired.compare([1] * 12 + [0] * 88, [0] * 12 + [1] * 7 + [0] * 81)
     needed, rng = paired.items_needed(seen, comparisons=1), np.random.default_rng(3)
     assert 0.72 <= np.mean([paired.compare(*flips(rng, needed, 0.12, 0.07)).p <= 0.05 for _ in range(400)]) <= 0.88
+
+
+def distinct_2(texts):
+    pairs = [pair for text in texts for pair in pairwise(text)]
+    return len(set(pairs)) / len(pairs)
+
+
+def test_a_score_that_repeats_would_change_has_an_interval_that_covers():
+    corpora = np.random.default_rng(4).zipf(1.5, (150, 20, 6)).tolist()
+    found = [summarize(texts, distinct_2) for texts in corpora]
+    truth = np.mean([value for value, _, _ in found])
+    assert all(0 <= low < value < high <= 1 for value, low, high in found)
+    assert 0.92 <= np.mean([low <= truth <= high for _, low, high in found]) < 1
+    # The same texts under a second seed are neither less distinct nor more certain.
+    assert summarize(corpora[0] * 2, distinct_2, [*range(20)] * 2, [0] * 20 + [1] * 20) == pytest.approx(found[0])
+
+
+def test_an_interval_does_not_cross_zero_if_no_score_does():
+    perplexities = [12, 15, 20, 9000]
+    assert summarize(perplexities)[:2] == (2261.75, 0)
+    assert summarize([-value for value in perplexities])[2] == 0
+    assert summarize([-1, *perplexities])[1] < 0
 
 
 def test_known_values():

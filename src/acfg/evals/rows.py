@@ -43,7 +43,8 @@ def rows_of(task: Task, graded: list[Graded]) -> Iterator[Record]:
 
     for (metric, name, level), cell in cells.items():
         units = [each.unit for _, each in cell]
-        value, low, high = summarize([score.value for score, _ in cell], task.aggregator(metric), units)
+        values, aggregate = [score.value for score, _ in cell], task.aggregator(metric)
+        value, low, high = summarize(values, aggregate, units, [each.item.seed for _, each in cell])
         yield {
             "metric": metric,
             "filter": name,
@@ -53,7 +54,8 @@ def rows_of(task: Task, graded: list[Graded]) -> Iterator[Record]:
             "high": high,
             "n": len({each.item.id for _, each in cell}),
             "units": len(set(units)),
-            "is_mean": task.aggregator(metric) is None,
+            "is_mean": aggregate is None,
+            "is_binary": aggregate is None and all(each in (0, 1) for each in values),
             "higher_is_better": task.higher_is_better(metric),
             "total": task.sizes[level],
             "subset": len({item.id for item in task.items if item.level == level}) < task.sizes[level],

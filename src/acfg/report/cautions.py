@@ -5,7 +5,7 @@ from math import hypot
 from statistics import fmean
 from typing import Any
 
-from acfg.report.labels import RATES, metric_label, sampler_label
+from acfg.report.labels import metric_label, rates_in, sampler_label
 from acfg.report.runs import Run
 
 MARGIN = 0.05
@@ -17,8 +17,9 @@ def cautions(runs: Sequence[Run]) -> list[str]:
     """A task's levels are pooled, as in its comparisons. Its metric with the highest score speaks for it."""
     tasks: dict[str, dict[str, list[dict[str, Any]]]] = {}
     for run in runs:
+        rates = rates_in(row for row in run.results["rows"] if row["higher_is_better"])
         for row in run.results["rows"]:
-            if row["guidance"] == "none" and row["metric"].startswith(RATES) and row["value"] is not None:
+            if row["guidance"] == "none" and (row["task"], metric_label(row)) in rates and row["value"] is not None:
                 name = " ".join(filter(None, [row["task"], sampler_label(row.get("sampler"))]))
                 name += f" in {run.name}" if len(runs) > 1 else ""
                 tasks.setdefault(name, {}).setdefault(metric_label(row), []).append(row)

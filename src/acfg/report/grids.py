@@ -36,6 +36,7 @@ class Grid(NamedTuple):
 
 def grid_of(tuned: Tuned, cells: Sequence[Cell]) -> Grid:
     metric, first = tuned.metric, tuned.grid[0]
+    is_rate = metric in first.rates
     scores = {cell: tuned.score(cell) for cell in tuned.grid}
     unguided = [
         tuned.score(cell)
@@ -50,14 +51,14 @@ def grid_of(tuned: Tuned, cells: Sequence[Cell]) -> Grid:
         ramp = "" if cell.guidance["final_scale"] is None else f" ramp to {cell.guidance['final_scale']:g}"
         column = guidance_label(cell.guidance | {"guidance": "", "scale": None}) + ramp
         entry = Entry(
-            with_interval(metric, scores[cell], None, None), (scores[cell] - centre) / reach, cell is tuned.chosen
+            with_interval(is_rate, scores[cell], None, None), (scores[cell] - centre) / reach, cell is tuned.chosen
         )
         rows.setdefault(cell.guidance["scale"], {})[column.strip()] = entry
     count = len(tuned.common)
     return Grid(
         f"{first.task}, {metric}: {first.name}",
         f"the {count} tuning items" if count == len(tuned.tuning) else f"all {count} items",
-        f"{'no guidance scores' if unguided else 'their mean is'} {with_interval(metric, centre, None, None)}",
+        f"{'no guidance scores' if unguided else 'their mean is'} {with_interval(is_rate, centre, None, None)}",
         list(dict.fromkeys(column for row in rows.values() for column in row)),
         rows,
     )

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from acfg.evals.tasks import task
@@ -13,8 +13,10 @@ from acfg.method.options import OPTIONS
 MAX_SHOWN = 40  # characters of an option's value
 # Choices that go without saying, such as scope=all.
 USUAL = [(name, option.default) for name, option in OPTIONS.items() if isinstance(option.default, str)]
-# Metrics whose names begin so are shown in percent.
-RATES = ("acc", "exact_match", "solved", "contains", "pass", "prompt_level", "inst_level")
+# These are rates even where an item can score between 0 and 1, or where an earlier release wrote the results.
+RATE_NAMES = re.compile(
+    r"\A(acc|exact_match|solved|contains|pass|prompt_level|inst_level|math_verify|em\Z)|_(acc|accuracy|match|rate)\Z"
+)
 
 
 def guidance_label(row: Mapping[str, Any], variant: str = "") -> str:
@@ -62,9 +64,18 @@ def task_label(row: Mapping[str, Any]) -> str:
     return row["task"] if row["level"] is None else f"{row['task']}:{row['level']}"
 
 
-def with_interval(metric: str, value: float | None, low: float | None, high: float | None, sign: str = "") -> str:
+def rates_in(rows: Iterable[Mapping[str, Any]]) -> set[tuple[str, str]]:
+    """The tasks' metrics that are shown in percent. All rows of one must agree, so that they share a scale."""
+    found: dict[tuple[str, str], bool] = {}
+    for row in rows:
+        is_rate = (row.get("is_binary") or RATE_NAMES.search(row["metric"])) and 0 <= (row["value"] or 0) <= 1 + 1e-9
+        key = row["task"], metric_label(row)
+        found[key] = found.get(key, True) and bool(is_rate)
+    return {key for key, is_rate in found.items() if is_rate}
+
+
+def with_interval(is_rate: bool, value: float | None, low: float | None, high: float | None, sign: str = "") -> str:
     if value is None:
         return "not finite"
-    is_rate = metric.startswith(RATES) and abs(value) <= 1
     numbers = [f"{100 * x:{sign}.1f}" if is_rate else f"{x:{sign}.4g}" for x in (value, low, high) if x is not None]
     return "{} [{}, {}]".format(*numbers) if len(numbers) == 3 else numbers[0]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from statistics import fmean
 
-from acfg.report.labels import RATES, with_interval
+from acfg.report.labels import with_interval
 from acfg.report.runs import Cell
 from acfg.report.study import Arm, Final, Study, common_items, cost_ratio
 from acfg.report.tables import Strong, Table
@@ -71,14 +71,14 @@ def _table(title: str, benchmarks: list[_Benchmark], study: Study) -> Table:
         task, metric = each.final.task, each.final.metric
         header.append(task if sum(other.final.task == task for other in benchmarks) == 1 else f"{task} {metric}")
         own_marks = [marks.get((metric, each.cell(arm)), "") for arm in arms]
-        columns.append(_column(metric, list(map(each.score, arms)), each.final.direction, own_marks))
+        columns.append(_column(each.final.is_rate, list(map(each.score, arms)), each.final.direction, own_marks))
 
     notes = _notes(benchmarks, study)
-    if len(firsts) > 1 and all(each.final.metric.startswith(RATES) and each.final.direction == 1 for each in firsts):
+    if len(firsts) > 1 and all(each.final.is_rate and each.final.direction == 1 for each in firsts):
         scores = [[each.score(arm) for each in firsts] for arm in arms]
         header.append("Average")
         averages = [None if None in own else _mean(own) for own in scores]
-        columns.append(_column(firsts[0].final.metric, averages, 1, [""] * len(arms)))
+        columns.append(_column(True, averages, 1, [""] * len(arms)))
         if len(firsts) < len(benchmarks):
             notes.append("The average is of each benchmark's first metric.")
     base = next((arm for arm in arms if arm[1] == study.reference), arms[0])
@@ -105,15 +105,15 @@ def _method(arm: Arm) -> str:
     return f"{NAMES.get(name, name)} ({variant})" if variant else NAMES.get(name, name)
 
 
-def _column(metric: str, scores: list[float | None], direction: int, marks: list[str]) -> list[str]:
+def _column(is_rate: bool, scores: list[float | None], direction: int, marks: list[str]) -> list[str]:
     """Scores that are printed alike are all bold, or none is."""
     present = [direction * score for score in scores if score is not None]
-    best = with_interval(metric, direction * max(present), None, None) if len(present) > 1 else None
+    best = with_interval(is_rate, direction * max(present), None, None) if len(present) > 1 else None
     cells = []
     for score, mark in zip(scores, marks, strict=True):
         if score is None:
             cells.append("")
-        elif (text := with_interval(metric, score, None, None)) == best:
+        elif (text := with_interval(is_rate, score, None, None)) == best:
             cells.append(Strong(text + mark))
         else:
             cells.append(text + mark)

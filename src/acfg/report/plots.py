@@ -13,7 +13,6 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from acfg.report.labels import RATES
 from acfg.report.study import Comparison, Study
 
 COLOURS = {"better": "#15803d", "worse": "#c2410c", "cannot tell": "#566070"}
@@ -67,7 +66,7 @@ def _short(label: str) -> str:
 
 def _unit(comparison: Comparison) -> tuple[int, str]:
     metric = comparison.metric
-    return (100, f"{metric}, points") if metric.startswith(RATES) else (1, metric)
+    return (100, f"{metric}, points") if comparison.is_rate else (1, metric)
 
 
 def differences(study: Study) -> list[Panel]:

@@ -78,7 +78,10 @@ class Report:
         if old := dict.fromkeys(cell.run.name for cell in self.cells if cell.has_old_repeats):
             self.scores[0].notes.append(tables.OLD_REPEATS.format(", ".join(old)))
         self.verdicts = tables.difference_tables(self.runs) + verdicts.study_tables(self.study)
-        self.answer, self.cautions = verdicts.answer(self.study), cautions(self.runs)
+        self.answer, self.cautions = (
+            verdicts.answer(self.study),
+            verdicts.outdated_runs(self.study) + cautions(self.runs),
+        )
         self.models = list(dict.fromkeys(run.results["model"]["name"] for run in self.runs))
         self.comparisons = list(self._comparison_records())
 

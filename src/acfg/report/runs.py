@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from acfg.evals.records import GUIDANCE_KEYS, stored_name, stored_unit, upgraded, with_options
 from acfg.evals.store import ITEMS, MANIFEST, RESULTS, RunFolder
 from acfg.evals.tasks.task import digest
-from acfg.report.labels import guidance_label, metric_label, sampler_label, setting_label
+from acfg.report.labels import guidance_label, metric_label, rates_in, sampler_label, setting_label
 from acfg.settings import TUNE
 from acfg.util.reading import read_json
 
@@ -39,10 +39,11 @@ class Cell:
     tuning: set[str] | None = None  # its tuning items, if the run itself kept them apart
     by_seed: dict[str, dict[int, dict[str, list[float]]]] = field(default_factory=dict)  # by metric, seed and item
     scores: dict[str, dict[str, float]] = field(default_factory=dict)  # by metric, by item
+    rates: set[str] = field(default_factory=set)  # the metrics that are shown in percent
     offsets: dict[str, int] = field(default_factory=dict)  # where each item's line starts in items.jsonl
     prompts: dict[str, int] = field(default_factory=dict)  # each item's, hashed
     levels: set[int | None] = field(default_factory=set)
-    has_sampled: bool = False  # whether any of its likelihoods is an estimate
+    has_shared_draws: bool = False  # whether its likelihoods were estimated with the same maskings for every item
     has_old_repeats: bool = False  # whether its stored intervals took repeated questions for independent ones
 
     def per_item(self, cost: str) -> float | None:
@@ -91,7 +92,9 @@ def read_cells(runs: Sequence[Run]) -> list[Cell]:
     """A setting that several runs hold in the same variant counts once, from the run with the most items."""
     found = [cell for run in runs for cell in _cells_of(run)]
     variants: dict[str, list[Cell]] = {}  # by task, the first cell of each
+    rates = rates_in(row for run in runs for row in run.results["rows"])
     for cell in found:
+        cell.rates = {metric for task, metric in rates if task == cell.task}
         firsts = variants.setdefault(cell.task, [])
         if not any(_are_alike(cell, first) for first in firsts):
             firsts.append(cell)
@@ -124,7 +127,7 @@ def _are_alike(ours: Cell, theirs: Cell) -> bool:
         model, parts = cell.run.results["model"], cell.run.results["tasks"]
         own = [part for part in parts if (part["task"], part.get("sampler")) == (cell.task, cell.cost.get("sampler"))]
         settings = {digest(each) for part in own for each in part["settings"]}
-        revision = max(cell.run.results["revision"], 1 if cell.has_sampled else 2)  # 2 corrected only the draws
+        revision = max(cell.run.results["revision"], 1 if cell.has_shared_draws else 2)  # 2 corrected only the draws
         return [model["fingerprint"], model["dtype"], model.get("quantize"), revision, settings]
 
     if ours.run is theirs.run:  # a cell may have run on the tuning items alone
@@ -170,7 +173,7 @@ def _cells_of(run: Run) -> list[Cell]:
                     cell.tuning.add(item)
             cell.writes = "text" in record["outputs"][0]
             cell.levels.add(record["level"])
-            cell.has_sampled |= any(
+            cell.has_shared_draws |= run.results["revision"] < 2 and any(
                 output.get("stderr", 0) != 0 and "candidate" in output for output in record["outputs"]
             )
             for score in record["scores"]:

@@ -44,6 +44,10 @@ class Final:
     set_aside: set[str]  # the tuning items
     direction: int
 
+    @property
+    def is_rate(self) -> bool:
+        return all(self.metric in cell.rates for cell in self.chosen.values())
+
 
 def cost_ratio(ours: Cell, theirs: Cell) -> float | None:
     for unit in ("network_tokens", "passes"):
@@ -65,8 +69,17 @@ class Comparison:
     items_needed: int | None = None
 
     @property
+    def is_rate(self) -> bool:
+        return self.metric in self.ours.rates
+
+    @property
+    def outdated(self) -> list[Cell]:
+        """Those of the two whose answers, from an earlier release, could make the test find a false difference."""
+        return [cell for cell in (self.ours, self.theirs) if cell.has_shared_draws]
+
+    @property
     def verdict(self) -> str:
-        if self.p > paired.ALPHA:
+        if self.p > paired.ALPHA or self.outdated:
             return "cannot tell"
         return "better" if self.result.difference * self.direction > 0 else "worse"
 
@@ -125,7 +138,7 @@ class Study:
                 self.skipped.append(f"{task}, {metric}: some scores are not finite")
         for comparison, p in zip(self.comparisons, paired.holm([c.result.p for c in self.comparisons]), strict=True):
             comparison.p = p
-            if comparison.verdict == "cannot tell":
+            if p > paired.ALPHA:
                 scored_share = 1 - tune if comparison.held_out else 1
                 comparison.items_needed = paired.items_needed(comparison.result, len(self.comparisons), scored_share)
 

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from acfg.report import paper
-from acfg.report.labels import guidance_label, metric_label, setting_label, task_label, with_interval
+from acfg.report.labels import guidance_label, metric_label, rates_in, setting_label, task_label, with_interval
 from acfg.report.runs import Run, differences, earlier_settings
 
 Row = dict[str, Any]
@@ -49,7 +49,7 @@ def is_figure(text: str) -> bool:
 
 def run_tables(run: Run, named: bool = False) -> list[Table]:
     """Tasks down, guidance across."""
-    results = run.results
+    results, rates = run.results, rates_in(run.results["rows"])
     name = f"{run.name}, {results['model']['name']}" if named else results["model"]["name"]
 
     def describe(row: Row) -> list[str]:
@@ -60,12 +60,13 @@ def run_tables(run: Run, named: bool = False) -> list[Table]:
         ]
 
     def score(row: Row) -> str:
-        lines = [with_interval(row["metric"], row["value"], row["low"], row["high"])]
+        is_rate = (row["task"], metric_label(row)) in rates
+        lines = [with_interval(is_rate, row["value"], row["low"], row["high"])]
         lines.append(", ".join(f"{row[kind]} {kind}" for kind in ("empty", "unparsed") if row[kind]))
         if row.get("cut_off"):
             lines.append(f"{row['cut_off']} wrong at full length")
         if seeds := [value for value in (row.get("by_seed") or {}).values() if value is not None]:
-            ends = (with_interval(row["metric"], end, None, None) for end in (min(seeds), max(seeds)))
+            ends = (with_interval(is_rate, end, None, None) for end in (min(seeds), max(seeds)))
             lines.append("seeds: {} to {}".format(*ends))
         lines.append(f"paper: {figure}" if (figure := paper.paper_figure(results, row)) else "")
         return "\n".join(filter(None, lines))

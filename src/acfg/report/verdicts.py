@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from acfg.evals.intervals import summarize
-from acfg.report.labels import RATES, with_interval
+from acfg.report.labels import with_interval
 from acfg.report.study import Comparison, Study
 from acfg.report.tables import Table
 
@@ -16,7 +16,7 @@ ITEMS_NEEDED = (
     "Items needed: to show a true difference of the size seen (at least 0.01, or 1 point) four times in five."
 )
 SHARED_DRAWS = (
-    "Warning: an earlier acfg made {} with the same maskings for every item, so these verdicts may be false. "
+    "An earlier acfg made {} with the same maskings for every item, which can show a difference where there is none. "
     "Run its `acfg eval` command again, which computes only the sampled likelihoods anew."
 )
 MOST_NAMED = 3  # in a sentence
@@ -30,7 +30,10 @@ def answer(study: Study) -> str:
         if study.has_tuning_items_alone:
             return "No verdict yet: only the tuning items have run."
         return "Nothing to compare: run with --guidance none,adaptive, or report several runs together."
-    main = [c for c in study.comparisons if study.is_main(c)] or study.comparisons
+    valid = [c for c in study.comparisons if not c.outdated]
+    if not valid:
+        return "No verdict: every comparison has outdated answers."
+    main = [c for c in valid if study.is_main(c)] or valid
     against = _listed(dict.fromkeys(c.theirs.name for c in main))
     is_unguided = all(map(study.is_main, main)) and study.reference == "none"
     tasks = len({c.ours.task for c in main})
@@ -58,15 +61,21 @@ def answer(study: Study) -> str:
     return f"{sentence}."
 
 
+def outdated_runs(study: Study) -> list[str]:
+    """Why some comparisons get no verdict, and what to do about it."""
+    names = dict.fromkeys(cell.run.name for c in study.comparisons for cell in c.outdated)
+    return [SHARED_DRAWS.format(", ".join(names))] if names else []
+
+
 def _is_against_acfg(c: Comparison) -> bool:
     return c.theirs.guidance["guidance"] == "adaptive" != c.ours.guidance["guidance"] and c.ours.model == c.theirs.model
 
 
 def _largest(comparisons: list[Comparison], tasks: int) -> str:
     # A rate's difference and a log-likelihood's are not on one scale.
-    c = max(comparisons, key=lambda c: (c.metric.startswith(RATES), abs(c.result.difference)))
-    size = with_interval(c.metric, c.result.difference, c.result.low, c.result.high, sign="+")
-    unit = "points of" if c.metric.startswith(RATES) else "in"
+    c = max(comparisons, key=lambda c: (c.is_rate, abs(c.result.difference)))
+    size = with_interval(c.is_rate, c.result.difference, c.result.low, c.result.high, sign="+")
+    unit = "points of" if c.is_rate else "in"
     where = f" on {c.ours.task}" if tasks > 1 else ""
     lead = "the largest difference" if len(comparisons) > 1 else "the difference"
     return f"{lead} is {size} {unit} {c.metric}, with {c.ours.label}{where}"
@@ -99,9 +108,6 @@ def _notes(study: Study) -> list[str]:
         notes.append("Held out: without the items that chose the settings.")
     if any(c.by_seed for c in study.comparisons):
         notes.append("An item's score is its mean over the seeds. `seeds` is the range of the difference under each.")
-    cells = [cell for c in study.comparisons for cell in (c.ours, c.theirs)]
-    if old := dict.fromkeys(cell.run.name for cell in cells if cell.has_sampled and cell.run.results["revision"] < 2):
-        notes.append(SHARED_DRAWS.format(", ".join(old)))
     return notes + [f"Not compared: {reason}." for reason in dict.fromkeys(study.skipped)]
 
 
@@ -113,9 +119,9 @@ def cost_note(comparisons: Sequence[Comparison]) -> str:
 
 def _comparison(c: Comparison) -> list[str]:
     result, levels = c.result, sorted(filter(None, c.ours.levels & c.theirs.levels))
-    difference = with_interval(c.metric, result.difference, result.low, result.high, sign="+")
+    difference = with_interval(c.is_rate, result.difference, result.low, result.high, sign="+")
     if seeds := c.by_seed.values():
-        ends = (with_interval(c.metric, end, None, None, sign="+") for end in (min(seeds), max(seeds)))
+        ends = (with_interval(c.is_rate, end, None, None, sign="+") for end in (min(seeds), max(seeds)))
         difference += "\nseeds: {} to {}".format(*ends)
     return [
         c.ours.task + (f", {len(levels)} levels pooled" if len(levels) > 1 else "".join(f":{k}" for k in levels)),
@@ -123,7 +129,7 @@ def _comparison(c: Comparison) -> list[str]:
         f"{result.n} held out" if c.held_out else str(result.n),
         c.ours.name,
         c.theirs.name,
-        " vs ".join(with_interval(c.metric, mean, None, None) for mean in c.means),
+        " vs ".join(with_interval(c.is_rate, mean, None, None) for mean in c.means),
         difference,
         f"{len(c.flipped(won=True))}/{len(c.flipped(won=False))}",
         f"{c.p:.2g}",
@@ -134,10 +140,12 @@ def _comparison(c: Comparison) -> list[str]:
 
 
 def _remark(c: Comparison) -> str:
+    if c.outdated:
+        return f"no verdict: {c.outdated[0].run.name} has outdated answers"
     if not (c.result.spread or c.result.difference):
         return "no item changed"
     if c.result.is_negligible:
-        return f"within {'1 point' if c.metric.startswith(RATES) else '0.01'}"
+        return f"within {'1 point' if c.is_rate else '0.01'}"
     if c.is_beyond_benchmark:
         return f"this benchmark cannot tell: about {c.items_needed:,} items needed, and it has {c.ours.total:,}"
     return f"about {c.items_needed:,} items needed" if c.items_needed else ""
@@ -147,15 +155,16 @@ def _tuning(study: Study) -> Table:
     rows = []
     for tuned in study.tuned:
         metric, scores = tuned.metric, tuned.chosen.scores[tuned.metric]
+        is_rate = metric in tuned.chosen.rates
         row = [tuned.chosen.task, metric, f"{len(tuned.tuning)}/{len(tuned.held_out)}"]
         row.append(f"{tuned.chosen.label} (as adaptive)" if tuned.is_control else tuned.chosen.label)
         row.append(str(len(tuned.grid)))
-        row.append(with_interval(metric, fmean(scores[item] for item in tuned.tuning), None, None))
+        row.append(with_interval(is_rate, fmean(scores[item] for item in tuned.tuning), None, None))
         row.append(
-            with_interval(metric, *summarize([scores[item] for item in tuned.held_out])) if tuned.held_out else ""
+            with_interval(is_rate, *summarize([scores[item] for item in tuned.held_out])) if tuned.held_out else ""
         )
         if len(tuned.common) > len(tuned.tuning):
-            best = with_interval(metric, tuned.score(tuned.best), None, None)
+            best = with_interval(is_rate, tuned.score(tuned.best), None, None)
             row.append(f"{best} at {tuned.best.label}")
         rows.append(row)
     header = ["task", "metric", "tuning/held out", "chosen", "settings", "tuning score", "held-out score"]

@@ -12,6 +12,12 @@ LEAD_IN = re.compile(r"\A[\W_]*(the )?(final |correct )?answer( is|[*_]*:)[*_:]*
 LABEL = re.compile(r"[(\[]?([a-z])([.):\]][*_]*( |\Z)|[*_]+ | - (?=[a-z]{2})|\Z)")  # "(d)" or "d. lisbon"; not "a dog"
 OTHER_LABEL = re.compile(r"\s\(?([a-z])[.)](?:\s|\Z)|answer(?: is|:)[\s*_:(]*([a-z])(?![\w'])(?! [a-z])")
 LABELLED_KEY = re.compile(r"\(?([a-z])[.)] (.+)")
+# A letter that ends the first line belongs to a name ("b. vitamin c."), unless the word before it points to a choice.
+POINTERS = "is|be|or|and|but|then|maybe|perhaps|probably|actually|rather|mean|choose|pick|option|choice|answer"
+NAME_ENDING = re.compile(rf"\A(.*\b(?!(?:{POINTERS})\b)\w{{2,}}) [a-z]\.[*_ ]*(?=\n|\Z)")
+DIGITS = re.compile(r"\d+(?:[.,]\d+)*")
+NUMBER = re.compile(r"([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d+)?")  # unlike a version (1.0.5) or a list (1,2,345)
+POWER = re.compile(r"(?<=\d)(?=[\u00b2\u00b3\u00b9\u2070\u2074-\u207b])")
 
 
 def grade_text(item: Item, answer: dict[str, Any]) -> list[Score]:
@@ -27,9 +33,7 @@ def grade_text(item: Item, answer: dict[str, Any]) -> list[Score]:
 
     if not exact and all(re.fullmatch("[a-z]", right) for right in rights):
         if label := LABEL.match(stated):
-            # It may go on to list the other choices, or to settle on one. A next question is no part of the answer.
-            own = re.split(r"\n\W*(?:question|q:)", text.casefold())[0]
-            is_missed = bool({a or b for a, b in OTHER_LABEL.findall(own)} - {label[1]})
+            is_missed = _names_other_choice(text, label[1], item.question)
             exact = contains = label[1] in rights and not is_missed
         elif all(right.isupper() for right in item.target):
             # It may have named the choice by its text. The article "a" is not the choice A.
@@ -42,6 +46,16 @@ def grade_text(item: Item, answer: dict[str, Any]) -> list[Score]:
     ]
 
 
+def _names_other_choice(text: str, label: str, question: str) -> bool:
+    """Whether an answer that begins with `label` goes on to list other choices, or to pick one of them."""
+    own = re.split(r"\n\W*(?:question|q:)", text.strip().casefold())[0]  # a next question is not part of the answer
+    # The choice's own text may hold what looks like a label, as "John F. Kennedy" does.
+    choice = rf"(?m)(?<![^\s(]){label}[.):] +(\S.*?)\.?(?= \(?{chr(ord(label) + 1)}[.):] | *$)"
+    for words in re.findall(choice, question.casefold()):
+        own = re.sub(rf"(?<=[.):*] ){re.escape(words)}(?!\w)", "text", own, count=1)
+    return bool({a or b for a, b in OTHER_LABEL.findall(NAME_ENDING.sub(r"\1", own))} - {label})
+
+
 def holds(text: str, right: str) -> bool:
     """As whole words, and not inside a longer number: 2 is not found in 12, -2 or 2.5."""
     before, after = rf"(?<![{SPACED_LETTER}-])(?<!\d[.,])", rf"(?![{SPACED_LETTER}]|[.,]\d)"
@@ -49,5 +63,10 @@ def holds(text: str, right: str) -> bool:
 
 
 def _plain(words: str) -> str:
-    words = " ".join(unicodedata.normalize("NFKC", words).casefold().split()).rstrip(".。")
-    return re.sub(r"(?<=\d)(,(?=\d{3}\b)|\.0+\b)", "", words)  # 1,000 and 1000.0 are 1000
+    words = unicodedata.normalize("NFKC", POWER.sub("^", words))  # which alone would turn 10² into 102
+    return DIGITS.sub(_plain_number, " ".join(words.casefold().split()).rstrip(".。"))
+
+
+def _plain_number(digits: re.Match[str]) -> str:
+    """1,000 and 1000.0 are 1000."""
+    return re.sub(r",|\.0+\Z", "", digits[0]) if NUMBER.fullmatch(digits[0]) else digits[0]
