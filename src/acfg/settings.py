@@ -23,6 +23,7 @@ BATCH_TOKENS = 16384
 CPU_BATCH_SIZE = 8
 GPU_BATCH_SIZE = 32
 MAX_PROMPT = 1_000_000  # characters
+MAX_GRID = 10_000  # settings in one evaluation
 MAX_STEPS = 100_000
 MAX_TEMPERATURE = 1000
 MAX_SCALE = 1000
@@ -147,6 +148,7 @@ class Settings:
     post_steps: int | None = None
     min_reveal: int | None = None
     exact_cache: bool = True
+    threshold_given: bool = False  # by the user, though `speed` has the same. A model's lower one does not replace it
 
     @property
     def is_parallel(self) -> bool:
@@ -157,7 +159,9 @@ class Settings:
     def of(cls, options: Mapping[str, Any]) -> "Settings":
         for name in options:
             check_choice("option", name, [field.name for field in fields(cls)])
-        return cls(**with_speed(options))
+        settings = with_speed(options)
+        preset = SPEEDS[settings.get("speed", "exact")].get("threshold")
+        return cls(**settings | {"threshold_given": preset is not None and options.get("threshold") == preset})
 
     def __post_init__(self) -> None:
         self._check_values()
@@ -234,6 +238,11 @@ def check_seed(seed: Any) -> None:
 
 def check_samples(samples: Any) -> None:
     check_integer("samples", samples, high=MAX_SAMPLES)
+
+
+def check_grid_size(settings: int) -> None:
+    if settings > MAX_GRID:
+        raise ValueError(f"the lists of values make {settings:,} settings, and acfg's limit is {MAX_GRID:,}")
 
 
 def check_tune(share: Any) -> None:

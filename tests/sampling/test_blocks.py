@@ -157,6 +157,7 @@ def test_each_family_has_its_own_defaults(small):
     settings = {"length": 32, "stop_at_eos": False}
     assert steps("sdar", **settings) == steps("sdar", block=4, threshold=0.85, **settings)
     assert settings_for(small("sdar").model, Settings.of({"speed": "fastest"})).threshold == 0.85
+    assert settings_for(small("sdar").model, Settings.of({"speed": "fastest", "threshold": 0.9})).threshold == 0.9
     assert steps("llada2.0", **settings) == steps("llada2.0", block=32, threshold=0.95, **settings)
     assert len(steps("llada2.0", **settings)) < len(steps("a2d-qwen3-bd3lm", **settings)) == 32
     assert steps("llada2.1", **settings) == steps("llada2.0", edit_threshold=0.9, **settings)

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from secrets import token_hex
 from typing import Any
@@ -42,6 +42,8 @@ def origin_of(model: "acfg.Model", guidance: "acfg.Guidance | None", settings: S
     (guided,) = identify_guidances([guidance], unique)
     # Defaults are left out, so that an option added later leaves stored digests as they are.
     defaults = asdict(Settings())
+    if not model.block:
+        settings = replace(settings, threshold_given=False)  # it changes nothing there
     guided |= {"options": {name: value for name, value in guided["options"].items() if value is not None}}
     origin = {
         "model": weights,

@@ -2,6 +2,7 @@
 
 import ipaddress
 import logging
+import os
 import signal
 import socket
 from asyncio import CancelledError
@@ -76,6 +77,9 @@ def serve(
         shown = f"[{address}]" if ":" in address else address
         note(f"Serving {name or engine.model.name} at http://{shown}:{port}/v1")
         server.run([listener])
+    if engine.thread.is_alive():  # an orderly exit could wait for it, or crash under it
+        note("A step is still running, and is abandoned.")
+        os._exit(0)
 
 
 def _set_up_logs(log_requests: bool) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator
 
+from acfg.method import user_code
 from acfg.method.guidance import Guidance, scale_at
 from acfg.method.passes import PassQueue
 from acfg.method.prediction import Prediction
@@ -27,7 +28,7 @@ def guided_step(x: Query, guidance: Guidance | None, queue: PassQueue) -> Genera
 
     # 4. Mask the ceil(rho * n) with the most doubt in a copy of x. That is `Adaptive.hide`, in builtin.py.
     #    Other guidances differ only here.
-    weakened = guidance.weaken(x.view(visible, doubt, queue.mask_id, queue.device_for(guidance)))
+    weakened = user_code.weaken(guidance, x.view(visible, doubt, queue.mask_id, queue.device_for(guidance)))
     if weakened is None:
         return Prediction(cond, guidance)
 

@@ -1,5 +1,6 @@
 """What a guidance is, and what it sees. No torch at import: the command's flags are derived from guidances."""
 
+import weakref
 from abc import ABC
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -75,13 +76,21 @@ class Weak:
     model: "Model | None" = None
 
 
+_arguments: dict[int, tuple[tuple[Any, ...], dict[str, Any]]] = {}  # by id, so that `vars(guidance)` is the user's own
+
+
 class _KeepsArguments:
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         # A guidance's options are its constructor's arguments, under whatever names the constructor stores them.
         self = super().__new__(cls)
         if cls.__module__ != BUILT_IN_MODULE:
-            vars(self)["_arguments"] = arguments, keywords
+            _arguments[id(self)] = arguments, keywords
+            weakref.finalize(self, _arguments.pop, id(self), None)
         return self
+
+    def __getnewargs_ex__(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The constructor's arguments. `copy` and `pickle` pass them to `__new__`."""
+        return _arguments.get(id(self), ((), {}))
 
 
 class Guidance(_KeepsArguments, ABC):
@@ -110,7 +119,7 @@ class Guidance(_KeepsArguments, ABC):
 
     def hide(self, view: View) -> "Tensor":
         """The positions (int64) to mask in the weak pass. With none, there is no weak pass."""
-        raise GuidanceError(f"`hide` has no default: {type(self).__name__} must choose the positions itself", self)
+        return None  # type: ignore[return-value]  # a subclass may call this, but must choose the positions itself
 
     def weaken(self, view: View) -> Weak | None:
         """The input of the weak pass, or None for no weak pass. By default, the sequence with `hide`'s masks."""
@@ -127,7 +136,7 @@ class Guidance(_KeepsArguments, ABC):
         return default_mix(cond, weak, scale)
 
     def __str__(self) -> str:
-        shown = {name: value for name, value in vars(self).items() if value is not None and name != "_arguments"}
+        shown = {name: value for name, value in vars(self).items() if value is not None}
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
     def __post_init__(self, *_: Any) -> None:

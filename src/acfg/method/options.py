@@ -5,12 +5,14 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from functools import lru_cache
 from inspect import Parameter, signature
 from itertools import product
+from math import prod
 from typing import Any, get_args
 
 from acfg.errors import GuidanceError, SettingError
 from acfg.method.builtin import BUILT_IN, Adaptive
-from acfg.method.guidance import CONTROLS, Guidance, check_guidance
-from acfg.method.importing import import_class
+from acfg.method.guidance import CONTROLS, Guidance, check_guidance, is_built_in
+from acfg.method.importing import import_class, use_neighbours_of
+from acfg.settings import check_grid_size
 from acfg.util.checks import check_choice
 
 Kind = type[Guidance] | None
@@ -72,7 +74,7 @@ def options_of(guidance: Guidance | None) -> dict[str, Any]:
     if guidance is None:
         return {}
     options = {name: getattr(guidance, name, None) for name in parameters(type(guidance))}
-    if "_arguments" in vars(guidance):
+    if not is_built_in(guidance):
         options = _arguments_of(guidance)
     for name in options.keys() & set(CONTROLS):
         is_stored = name in vars(guidance) or options[name] == getattr(guidance, name)
@@ -85,7 +87,7 @@ def options_of(guidance: Guidance | None) -> dict[str, Any]:
 def _arguments_of(guidance: Guidance) -> dict[str, Any]:
     """What its constructor was given, or the attribute of that name where it has been set since."""
     kind: Any = type(guidance)
-    arguments, keywords = vars(guidance)["_arguments"]
+    arguments, keywords = guidance.__getnewargs_ex__()
     found = {name: each.default for name, each in parameters(kind).items() if each.default is not each.empty}
     found |= dict(zip(parameters(kind), arguments, strict=False)) | keywords
     if is_dataclass(kind):
@@ -112,6 +114,7 @@ def build(kind: Kind, given: dict[str, Any]) -> Guidance | None:
     for name, parameter in parameters(kind).items():
         if parameter.default is parameter.empty and name not in options:
             raise SettingError(f"guidance {name_of(kind)!r} needs {_flag_name(parameter)}", "guidance")
+    use_neighbours_of(kind)
     try:
         guidance = kind(**{name: value for name, value in options.items() if name in parameters(kind)})
     except Exception as error:
@@ -139,6 +142,7 @@ def grid(names: Sequence[str], values: dict[str, list[Any]]) -> list[Guidance | 
     cells = []
     for kind in kinds:
         options = [option for option in accepted(kind) if option in values]
+        check_grid_size(len(cells) + prod(len(values[option]) for option in options))
         for combination in product(*(values[option] for option in options)):
             cells.append(build(kind, dict(zip(options, combination, strict=True))))
     return cells

@@ -1,12 +1,13 @@
 """The passes that guided steps ask for, run as one batch through their KV caches."""
 
 from collections.abc import Generator, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from acfg.method import confidence
+from acfg.method import confidence, user_code
 from acfg.method.block_cache import BatchCaches, BlockCache, Prefixes
 from acfg.method.cache import Cache
 from acfg.method.guidance import Guidance, Weak, is_built_in
@@ -91,7 +92,8 @@ class PassQueue:
         return cond.doubts[measure][positions]
 
     def weak_pass(self, x: Query, weak: Weak, guidance: Guidance) -> QueuedPass:
-        check_weak(x, weak, guidance, self.mask_id)
+        with nullcontext() if is_built_in(guidance) else user_code.running(guidance):
+            check_weak(x, weak, guidance, self.mask_id)
         runner = self.runner if weak.model is None else runner_of(weak.model)
         ids, key = weak.ids, None
         if not is_built_in(guidance):

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from numbers import Real
 
 import torch
 
@@ -10,7 +11,7 @@ from acfg.method.block_cache import BatchCaches
 from acfg.method.guidance import CONTROLS, Guidance, is_built_in, scale_at
 from acfg.method.options import name_of
 from acfg.method.passes import PassQueue
-from acfg.method.prediction import Prediction, blaming
+from acfg.method.prediction import Prediction
 from acfg.method.query import Query
 from acfg.models.runner import Runner
 
@@ -24,7 +25,7 @@ def weak_pass_key(guidance: Guidance | None, progress: float | None) -> Hashable
     options = {name: value for name, value in vars(guidance).items() if name not in CONTROLS}
     if options.get("rho") == 0:
         return None
-    return name_of(guidance), *(value if isinstance(value, Hashable) else id(value) for value in options.values())
+    return name_of(guidance), *(value if isinstance(value, str | Real) else id(value) for value in options.values())
 
 
 def weak_passes(guidances: Sequence[Guidance | None], progress: float | None = None) -> list[Guidance]:
@@ -45,18 +46,17 @@ def predict(runner: Runner, queries: Sequence[Query], caches: BatchCaches | None
     steps = {}  # one for each distinct weak pass of a query
     for query, own_keys in zip(queries, keys, strict=True):
         for guidance, key in zip(query.guidances, own_keys, strict=True):
-            steps[query, key] = guidance, guided_step(query, guidance if key else None, queue)
+            steps[query, key] = guided_step(query, guidance if key else None, queue)
 
     done: dict[tuple[Query, Hashable], Prediction] = {}
     while len(done) < len(steps):
-        for name, (guidance, step) in steps.items():
+        for name, step in steps.items():
             if name in done:
                 continue
-            with blaming(guidance):
-                try:
-                    next(step)
-                except StopIteration as returned:
-                    done[name] = returned.value
+            try:
+                next(step)
+            except StopIteration as returned:
+                done[name] = returned.value
         queue.run()
 
     def under(query: Query, guidance: Guidance | None, key: Hashable) -> Prediction:

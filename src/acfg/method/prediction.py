@@ -1,7 +1,6 @@
 """From a step's two passes to its guided logits. They are made when read, since all at once would not fit."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
@@ -10,11 +9,10 @@ from math import inf, log
 import torch
 from torch import Tensor
 
-from acfg.errors import GuidanceError
-from acfg.method.guidance import Guidance, default_mix, is_built_in, overrides
+from acfg.method import user_code
+from acfg.method.guidance import Guidance, default_mix, overrides
 from acfg.method.passes import QueuedPass
 from acfg.models import Runner
-from acfg.models.memory import is_out_of_memory
 from acfg.models.runner import Piece
 from acfg.util.batching import join, upload
 
@@ -82,7 +80,7 @@ class Prediction:
     def _mixed(self, cond: Tensor, weak: Tensor) -> Tensor:
         assert self.guidance
         if overrides(self.guidance, "mix"):
-            guided = _users_mix(self.guidance, cond, weak, self.scale)
+            guided = user_code.mix(self.guidance, cond, weak, self.scale)
         else:
             guided = default_mix(cond, weak, self.scale)
         return _unless(self.absent, cond, guided)
@@ -159,26 +157,3 @@ def _implausible(cond: Tensor, plausibility: float, mask_id: int, known_ids: int
     choosable[:, mask_id : mask_id + 1] = -inf
     floor = torch.minimum(cond.amax(-1) + log(plausibility), choosable.amax(-1))
     return cond < floor[:, None]
-
-
-def _users_mix(guidance: Guidance, cond: Tensor, weak: Tensor, scale: float) -> Tensor:
-    name = f"{type(guidance).__name__}.mix"
-    with blaming(guidance):
-        guided = guidance.mix(cond.clone(), weak, scale)  # it may work in place, and others read `cond` too
-    if not isinstance(guided, Tensor) or guided.shape != cond.shape:
-        found = list(guided.shape) if isinstance(guided, Tensor) else f"{guided!r:.80}"
-        raise GuidanceError(f"{name} must return logits of shape {list(cond.shape)}, not {found}", guidance)
-    if not guided.amax(-1).isfinite().all() and not cond.isnan().any():
-        raise GuidanceError(f"{name} returned NaN or +inf, or ruled out every token", guidance)
-    return guided.to(cond)
-
-
-@contextmanager
-def blaming(guidance: Guidance | None) -> Iterator[None]:
-    """Names a user's guidance in an error from its code."""
-    try:
-        yield
-    except Exception as error:
-        if guidance is None or is_built_in(guidance) or isinstance(error, GuidanceError) or is_out_of_memory(error):
-            raise
-        raise GuidanceError(f"{type(guidance).__name__} failed: {type(error).__name__}: {error}", guidance) from error

@@ -1,6 +1,6 @@
 """`generate` and `stream`: two thin layers over the sampler."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
 
@@ -12,8 +12,9 @@ from acfg.sampling.prompts import Canvas, make_canvas
 from acfg.sampling.sampler import Sampler
 from acfg.sampling.sequence import Denoising, Generation, check_canvas
 from acfg.settings import BATCH_TOKENS, GenerateKeywords, Settings
-from acfg.util.checks import is_ids
+from acfg.util.checks import as_list, is_ids
 from acfg.util.frames import prompts_in
+from acfg.util.logs import log
 
 
 @dataclass(frozen=True)
@@ -57,18 +58,21 @@ def stream(
 ) -> Iterator[Step]:
     """As `generate`, but yields every step. All prompts are checked before this returns."""
     checked = Settings.of(settings)
-    check_sampling(guidance, checked)
+    listed = _listed(prompts)
+    check_sampling(listed, guidance, checked)
     sampler = Sampler(model, batch_size, batch_tokens)
-    canvases = [checked_canvas(model, i, prompt, guidance, checked) for i, prompt in enumerate(_listed(prompts))]
+    canvases = [checked_canvas(model, i, prompt, guidance, checked) for i, prompt in enumerate(listed)]
     sequences = (Denoising(model, canvas, guidance, checked, k) for canvas in canvases for k in range(checked.n))
     return (_snapshot(index, sequence) for index, sequence in sampler.run(enumerate(sequences)))
 
 
-def check_sampling(guidance: Guidance | None, settings: Settings) -> None:
+def check_sampling(prompts: Sequence[Prompt], guidance: Guidance | None, settings: Settings) -> None:
     check_guidance(guidance)
     is_deterministic = guidance is None or (is_built_in(guidance) and not isinstance(guidance, RandomRemask))
     if settings.n > 1 and not settings.temperature and settings.order != "random" and is_deterministic:
         raise ValueError(f"n={settings.n} needs a temperature above 0: greedy samples would all be the same")
+    if (settings.temperature or settings.order == "random") and len({repr(as_list(p)) for p in prompts}) < len(prompts):
+        log.warning("equal prompts get equal samples. For different samples of a prompt, give it once, with n (--n)")
 
 
 def checked_canvas(model: Model, index: int, prompt: Prompt, guidance: Guidance | None, settings: Settings) -> Canvas:

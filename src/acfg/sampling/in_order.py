@@ -23,7 +23,7 @@ def generate_in_order(
     start: int = 0,
 ) -> Iterator[tuple[int, Generation]]:
     """The answers from the index `start` on. A bad prompt raises, on every rank, once all before it are out."""
-    check_sampling(guidance, settings)
+    check_sampling(prompts, guidance, settings)
     faults: dict[int, PromptError] = {}
 
     def sequences() -> Iterator[tuple[int, Denoising]]:

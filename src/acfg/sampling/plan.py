@@ -41,7 +41,8 @@ def settings_for(model: Model, settings: Settings) -> Settings:
     own: dict[str, Any] = {"block": settings.block or blockwise.size}
     if not settings.is_parallel and settings.order == "confidence":
         own["threshold"] = blockwise.threshold
-    if blockwise.threshold and settings.threshold and settings.threshold == SPEEDS[settings.speed].get("threshold"):
+    is_preset = settings.threshold == SPEEDS[settings.speed].get("threshold") and not settings.threshold_given
+    if blockwise.threshold and settings.threshold and is_preset:
         own["threshold"] = min(settings.threshold, blockwise.threshold)  # a speed is never slower than the default
     if all(getattr(settings, name) is None for name in PACES):
         own["edit_threshold"] = blockwise.edit_threshold

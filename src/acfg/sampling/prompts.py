@@ -67,7 +67,7 @@ def _other_prompt(model: Model, lead: list[int], chat: bool, scored: bool, promp
 
 
 def _encode_checked(model: Model, prompt: Any) -> list[int]:
-    ids = _encode_json(model.tokenizer, json.dumps(prompt))
+    ids = _encode_json(model.tokenizer, json.dumps(prompt, default=dict))
     check_vocabulary(model, ids)
     check_readable(model, str(prompt), ids)
     return ids

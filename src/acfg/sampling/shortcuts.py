@@ -50,7 +50,6 @@ class Shortcuts:
         guided = count_passes([self.guidance], query.progress) > 1
         # An unguided step keeps no confidences, so the first guided step after it runs whole.
         is_exact = step == 0 or _is_due(step, settings.refresh) or (guided and not self.was_guided)
-        self.was_guided = guided
         self.reuses = guided and not is_exact and not _is_due(step, settings.weak_every or 1)
 
         if self.doubts and step == 0:  # a block diffusion model's sequence grows with each block
@@ -81,6 +80,7 @@ class Shortcuts:
 
     def complete(self, query: Query, prediction: Prediction) -> Prediction:
         """The prediction for that query, with an earlier step's C - U if it had no weak pass."""
+        self.was_guided = count_passes([self.guidance], query.progress) > 1  # only now: a failed step is tried again
         if self.reuses:
             scale = scale_at(self.guidance, query.progress)
             return replace(prediction, guidance=self.guidance, scale=scale, earlier=self.last_weak_step)

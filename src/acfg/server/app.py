@@ -92,9 +92,8 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        is_alive = engine.thread.is_alive() and not engine.is_broken
-        state = {"status": "ok" if is_alive else "failed", "queue": engine.load, "steps": engine.steps}
-        return json_response(state, 200 if is_alive else 503)
+        state = {"status": engine.status, "queue": engine.load, "steps": engine.steps}
+        return json_response(state, 200 if state["status"] == "ok" else 503)
 
     @app.get("/metrics")
     async def prometheus_metrics() -> Response:
@@ -115,6 +114,8 @@ def _submit(engine: Engine, request: Request, answers: int, **work: Any) -> Asyn
         with suppress(RuntimeError):  # a forced exit has closed the loop
             loop.call_soon_threadsafe(arrived.put_nowait, update)
 
+    if (status := engine.status) != "ok":
+        raise ApiError(503, f"the server cannot take requests: its status is {status!r}")
     if not engine.submit(job := Job(answers, deliver, **work)):
         raise ApiError(429, f"the queue is full ({engine.max_queue} answers): try again shortly", code="queue_full")
 

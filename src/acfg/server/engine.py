@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from acfg.errors import GuidanceError
+from acfg.method import user_code
 from acfg.models import Model
 from acfg.models.memory import is_out_of_memory
 from acfg.sampling.answer import ids_within
@@ -18,6 +18,10 @@ from acfg.sampling.logprobs import TokenLogprobs
 from acfg.sampling.sequence import Denoising
 from acfg.server.sharing import FairSampler
 from acfg.util.logs import log
+
+STUCK_CALL_SECONDS = 10  # in one call of a user's code
+STUCK_STEP_SECONDS = 900  # in one step, which may include compiling
+STOP_SECONDS = 5  # for the last step, once all requests have ended
 
 
 class Update(NamedTuple):
@@ -70,6 +74,7 @@ class Engine:
         self.jobs: list[Job] = []
         self.owners: dict[Denoising, tuple[Job, int]] = {}
         self.steps, self.is_broken = 0, False
+        self.step_started: float | None = None
         self.scoring_turns, self.scoring_lead = 0, 0.0  # the seconds that denoising is owed before the next turn
         self.changed, self.is_stopping = Condition(), False
         self.thread = Thread(target=self._run, name="engine", daemon=True)
@@ -83,7 +88,17 @@ class Engine:
         with self.changed:
             self.is_stopping = True
             self.changed.notify()
-        self.thread.join()
+        self.thread.join(STOP_SECONDS)
+
+    @property
+    def status(self) -> str:
+        """ "ok"; "stuck" while a step hangs; or "failed" for good."""
+        if self.is_broken or not self.thread.is_alive():
+            return "failed"
+        now = time.monotonic()
+        call_started = min(user_code.calls_in_progress.copy().values(), default=now)
+        is_stuck = now - call_started > STUCK_CALL_SECONDS or now - (self.step_started or now) > STUCK_STEP_SECONDS
+        return "stuck" if is_stuck else "ok"
 
     @property
     def load(self) -> int:
@@ -106,7 +121,9 @@ class Engine:
                 self.changed.wait_for(lambda: self.jobs or self.is_stopping)
                 if self.is_stopping:
                     return
+            self.step_started = time.monotonic()
             self._turn()
+            self.step_started = None
 
     def _turn(self) -> None:
         """One step of the sampler, and one batch of one scoring request unless scoring has had more of the time."""
@@ -132,14 +149,14 @@ class Engine:
         texts = {sequence: sequence.text for sequence in self.sampler.running}
         try:
             stepped = self.sampler.step()
-        except Exception as error:  # one sequence that memory cannot hold, or a fault. The server goes on
+        except BaseException as error:  # out of memory, a fault, or even sys.exit(). The server goes on
             failed = [sequence for sequence in self.sampler.batch if sequence in self.owners] or list(self.owners)
-            if isinstance(error, GuidanceError):  # each request has a guidance of its own
-                failed = [sequence for sequence in failed if sequence.guidance is error.guidance] or failed
+            if culprit := getattr(error, "guidance", None):  # each request has a guidance of its own
+                failed = [sequence for sequence in failed if sequence.guidance is culprit] or failed
             for job in {self.owners[sequence][0] for sequence in failed}:
                 self._fail(job, error)
             # A guidance fails between passes, so the others' caches are whole. Rebuilding them could change tokens.
-            if not isinstance(error, GuidanceError):
+            if not culprit:
                 self.sampler.restart(self.sampler.full_size)
             return
         for sequence in (sequence for sequence in stepped if sequence in self.owners):
@@ -153,7 +170,7 @@ class Engine:
         try:
             for index, (likelihood,) in next(job.batches or iter(())):
                 self._deliver(job, Update(index, "", likelihood))
-        except Exception as error:
+        except BaseException as error:
             self._fail(job, error)
 
     def _deliver(self, job: Job, update: Update) -> None:
@@ -165,13 +182,14 @@ class Engine:
             self._retire(job)
         job.deliver(update)
 
-    def _fail(self, job: Job, error: Exception) -> None:
+    def _fail(self, job: Job, error: BaseException) -> None:
         log.error("a request failed: %s", error, exc_info=error.__cause__ if isinstance(error, ValueError) else error)
         self._retire(job)
         # New errors, without the traceback, whose frames hold tensors.
-        job.deliver(
-            MemoryError("the request does not fit in memory") if is_out_of_memory(error) else RuntimeError(str(error))
-        )
+        if is_out_of_memory(error):
+            job.deliver(MemoryError("the request does not fit in memory"))
+        else:
+            job.deliver(RuntimeError(str(error) if isinstance(error, Exception) else f"its code raised {error!r}"))
         if self.model.device.type == "cuda":
             try:
                 torch.cuda.synchronize(self.model.device)

@@ -140,7 +140,7 @@ class Intake:
 
     def scorer(self, body: ScoreBody, guidance: Guidance | None, batch_tokens: int) -> Scorer:
         defaults = self.config.sampler if self.model.block else {}
-        seed = self.config.sampler.get("seed", 0) if body.seed is None else body.seed
+        seed = self._seed(body, is_sampled=False)
         own = {"block": body.block or defaults.get("block"), "exact_cache": defaults.get("exact_cache", True)}
         with _refusing(body):
             return Scorer(self.model, [guidance], body.samples, seed, batch_tokens=batch_tokens, **own)
@@ -187,12 +187,16 @@ class Intake:
         if scheduled or parallel:
             defaults |= dict.fromkeys(PARALLEL_RULES)
         options = defaults | asked | {"chat": chat}
-        if options.get("temperature"):
-            options.setdefault("seed", secrets.randbits(63))
+        options["seed"] = self._seed(body, is_sampled=bool(options.get("temperature")))
         with _refusing(body):
             settings = Settings.of(options)
             settings_for(self.model, settings)
         return settings
+
+    def _seed(self, body: Guided, is_sampled: bool) -> int:
+        """As in other servers, -1 asks for a new seed each time."""
+        seed = self.config.sampler.get("seed", -1 if is_sampled else 0) if body.seed is None else body.seed
+        return secrets.randbits(63) if seed == -1 else seed
 
     def _length(self, body: Sampled, room: int) -> int:
         """A diffusion model needs its answer's length in advance. `room` is what the prompt leaves of the context."""

@@ -1,0 +1,106 @@
+"""What a user's class may do, and what it is warned of."""
+
+import copy
+import pickle
+import sys
+from types import MappingProxyType
+
+import pytest
+import torch
+
+import acfg
+from acfg.method.options import grid, options_of
+
+PROMPT, PAIRS = "A prompt that is long enough", [("A prompt that is long enough", " an answer")]
+
+
+def ids_under(model, guidance):
+    return acfg.generate(model, PROMPT, guidance, length=6, stop_at_eos=False)[0].ids
+
+
+class Stride(acfg.Guidance):
+    def __init__(self, stride=2, scale=3):
+        self.stride, self.scale = stride, scale
+
+    def hide(self, view):
+        return view.visible[:: self.stride]
+
+
+def test_hide_may_call_its_base_and_a_value_may_be_named_weaken(tiny):
+    class Polite(acfg.Guidance):
+        scale, weaken = 3, 0.5
+
+        def hide(self, view):
+            super().hide(view)
+            return view.visible[:: round(1 / self.weaken)]
+
+    assert ids_under(tiny, Polite()) == ids_under(tiny, Stride(2)) != ids_under(tiny, None)
+
+
+def test_vars_holds_only_the_users_attributes_and_copies_keep_their_options():
+    guidance = Stride(5)
+    assert vars(guidance) == {"stride": 5, "scale": 3}
+    for other in (Stride(**vars(guidance)), copy.deepcopy(guidance), pickle.loads(pickle.dumps(guidance))):
+        assert options_of(other) == options_of(guidance) and vars(other) == vars(guidance)
+
+
+@pytest.mark.parametrize("helper", ["helper.py", "helper/__init__.py"])
+@pytest.mark.parametrize(("top", "inner"), [("import helper", "pass"), ("", "import helper")])
+def test_each_file_gets_the_helper_beside_it(tiny, tmp_path, monkeypatch, helper, top, inner):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for name, stride in (("A", 2), ("B", 5)):
+        (tmp_path / name / helper).parent.mkdir(parents=True)
+        (tmp_path / name / helper).write_text(f"STRIDE = {stride}")
+        body = f"    def hide(self, view):\n        {inner}\n        return view.visible[:: helper.STRIDE]\n"
+        (tmp_path / name / "g.py").write_text(f"import acfg\n{top}\nclass {name}(acfg.Guidance):\n{body}")
+    guidances = grid([f"{tmp_path}/A/g.py:A", f"{tmp_path}/B/g.py:B"], {"scale": [3]})
+    found = [acfg.loglikelihood(tiny, PAIRS, guidance, samples=2)[0].value for guidance in guidances * 2]
+    expected = [acfg.loglikelihood(tiny, PAIRS, Stride(stride), samples=2)[0].value for stride in (2, 5)]
+    assert found == pytest.approx(expected * 2) and expected[0] != pytest.approx(expected[1])
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda self, view: setattr(self, "seen", view.progress),
+        lambda self, view: setattr(type(self), "seen", view.progress),
+        lambda self, view: self.seen.append(view.progress),
+        None,
+    ],
+)
+def test_a_class_with_its_own_mix_is_warned_once_of_keeping_state(tiny, caplog, keep):
+    class Ramp(Stride):
+        seen = []  # noqa: RUF012
+
+        def hide(self, view):
+            if keep:
+                keep(self, view)
+            return super().hide(view)
+
+        def mix(self, cond, weak, scale):
+            return cond + scale * (cond - weak)
+
+    acfg.loglikelihood(tiny, PAIRS, Ramp(), samples=4)
+    assert caplog.text.count("Ramp changed its attribute seen") == (1 if keep else 0)
+
+
+@pytest.mark.parametrize("form", [tuple, lambda messages: [MappingProxyType(each) for each in messages]])
+def test_a_negative_prompt_takes_any_sequence_of_messages(tiny_chat, form):
+    messages = [{"role": "user", "content": "No"}]
+    assert ids_under(tiny_chat, acfg.NegativePrompt(form(messages), 3)) == ids_under(
+        tiny_chat, acfg.NegativePrompt(messages, 3)
+    )
+
+
+def test_a_grid_above_the_limit_is_refused_before_it_is_built():
+    values = torch.linspace(0, 1, 1000).tolist()
+    with pytest.raises(ValueError, match="1,000,000 settings, and acfg's limit is 10,000"):
+        grid(["adaptive"], {"scale": values, "rho": values})
+
+
+def test_equal_prompts_under_sampling_point_to_n(tiny, caplog):
+    acfg.generate(tiny, [PROMPT] * 2, length=2)
+    acfg.generate(tiny, [PROMPT, "Another"], length=2, temperature=1, n=2)
+    assert not caplog.text
+    acfg.generate(tiny, [PROMPT] * 2, length=2, temperature=1)
+    assert "give it once, with n" in caplog.text
