@@ -27,9 +27,9 @@ def command(*arguments):
 
 
 def copy_fixtures(source, target, old, new):
-    """Copies a folder, with `new` in place of `old` in its runs."""
+    """Copies a folder, with `new` in place of `old` in its runs and configs."""
     shutil.copytree(source, target, dirs_exist_ok=True)
-    for path in target.glob("folders/**/*.json*"):
+    for path in [*target.glob("folders/**/*.json*"), *target.glob("configs/*.yaml")]:
         path.write_bytes(path.read_bytes().replace(old.encode(), new.encode()))
 
 

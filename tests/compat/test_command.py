@@ -42,8 +42,12 @@ def as_flags(settings):
 
 @pytest.mark.parametrize("name", surface.FLAGS)
 def test_flags_and_defaults(name):
+    assert_keeps_flags(name, surface.FLAGS[name])
+
+
+def assert_keeps_flags(name, flags):
     options = {spelling: each for each in parser_of(name).params for spelling in each.opts + each.secondary_opts}
-    for spellings, (_, default) in surface.FLAGS[name].items():
+    for spellings, (_, default) in flags.items():
         first, *others = spellings.split()
         assert first in options
         assert all(options.get(other) is options[first] for other in others), spellings
@@ -52,9 +56,13 @@ def test_flags_and_defaults(name):
 
 @pytest.mark.parametrize("name", surface.FLAGS)
 def test_released_values_are_accepted(fixtures, name):
+    assert_accepts_values(name, surface.FLAGS[name])
+
+
+def assert_accepts_values(name, flags):
     parser = parser_of(name)
     required = surface.ARGUMENTS.get(name, []) + (["--tasks", "paper"] if name == "eval" else [])
-    for spellings, (value, _) in surface.FLAGS[name].items():
+    for spellings, (value, _) in flags.items():
         for spelling in spellings.split():
             parser.make_context(name, [*required, spelling, *([] if value is None else [value])])
 

@@ -30,8 +30,12 @@ def test_names_are_exported():
 def test_signature(model, name):
     objects = SimpleNamespace(model=model, trace=acfg.Trace([1], (0, 1), 1, "no guidance"))
     owner = objects if name.startswith(("model.", "trace.")) else acfg
-    current = signature(attrgetter(name)(owner)).parameters
-    released = signature(eval(f"lambda {surface.SIGNATURES[name]}: None", vars(surface))).parameters
+    assert_keeps_signature(attrgetter(name)(owner), surface.SIGNATURES[name])
+
+
+def assert_keeps_signature(function, parameters):
+    current = signature(function).parameters
+    released = signature(eval(f"lambda {parameters}: None", vars(surface))).parameters
 
     positional = [each.name for each in released.values() if each.kind is POSITIONAL]
     assert [each.name for each in current.values() if each.kind is POSITIONAL][: len(positional)] == positional

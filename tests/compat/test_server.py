@@ -1,22 +1,15 @@
 """The routes, their fields and their errors, on a server in a process of its own."""
 
-import json
-import os
-import re
-import subprocess
-import sys
 import time
-from contextlib import closing, contextmanager
-from http.client import HTTPConnection
 
 import pytest
 
 import acfg
 
 from . import calls
+from .client import serving
 from .support import RELEASED, assert_keeps
 
-KEY = "test-key"
 FLAGS = "--device cpu --port 0 --name tiny --max-prompt-tokens 200 --max-body-bytes 4096 --max-queue 8"
 CHAT, COMPLETE, SCORE = "/v1/chat/completions", "/v1/completions", "/v1/score"
 MESSAGES = [{"role": "user", "content": calls.PROMPT}]
@@ -72,46 +65,10 @@ ERRORS = [
 ]
 
 
-class Client:
-    def __init__(self, port):
-        self.port = port
-
-    @contextmanager
-    def open(self, route, body=None, key=KEY):
-        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
-        with closing(HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
-            connection.request("POST" if body else "GET", route, body and json.dumps(body), headers)
-            with connection.getresponse() as response:
-                yield response
-
-    def ask(self, route, body=None, key=KEY, status=200):
-        with self.open(route, body, key) as response:
-            reply = json.load(response)
-            assert response.status == status, reply
-            return reply
-
-    def events(self, route, body):
-        with self.open(route, body | {"stream": True, "stream_options": {"include_usage": True}}) as response:
-            assert response.headers.get_content_type() == "text/event-stream"
-            *events, last = re.findall("^data: (.*)$", response.read().decode(), re.MULTILINE)
-        assert last == "[DONE]"
-        return [json.loads(event) for event in events]
-
-
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    log = tmp_path_factory.mktemp("server") / "log"
-    start = [sys.executable, "-c", "from acfg.cli import main; main()", "serve", "--model", RELEASED / "model"]
-    environment = os.environ | {"ACFG_API_KEY": KEY, "OMP_NUM_THREADS": "1"}
-    with log.open("w") as file, subprocess.Popen([*start, *FLAGS.split()], env=environment, stderr=file) as process:
-        try:
-            deadline = time.monotonic() + 120
-            while not (address := re.search(r"http://127\.0\.0\.1:(\d+)/", log.read_text())):
-                assert process.poll() is None and time.monotonic() < deadline, log.read_text()
-                time.sleep(0.05)
-            yield Client(int(address[1]))
-        finally:
-            process.kill()
+    with serving(tmp_path_factory.mktemp("server"), "--model", RELEASED / "model", *FLAGS.split()) as client:
+        yield client
 
 
 @pytest.fixture(scope="module")
