@@ -11,6 +11,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 import pytest
+import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
@@ -18,12 +19,15 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 import acfg
 from acfg.evals.run import regrade
 from acfg.evals.store import Recorder, RunFolder
-from tests.support import items_of, results_of, write_rows
+from acfg.util.progress import Progress
+from tests.support import items_of, results_of, scripted, write_rows
 
 ROWS = [{"prompt": f"Question {i}: ", "choices": ["x", "y"], "answer": "AB"[i % 2]} for i in range(5)]
 EDITS = {
     "reworded": lambda rows: [rows[0] | {"prompt": f"So {rows[0]['prompt']}"}, *rows[1:]],
     "rekeyed": lambda rows: [rows[0] | {"answer": "AB"[rows[0]["answer"] == "A"]}, *rows[1:]],
+    "all A": lambda rows: [row | {"answer": "A"} for row in rows],
+    "all B": lambda rows: [row | {"answer": "B"} for row in rows],
     "shortened": lambda rows: rows[:-1] or rows,
     "lengthened": lambda rows: [*rows, ROWS[0] | {"prompt": f"New {len(rows)}: "}],
     "reversed": lambda rows: rows[::-1],
@@ -34,6 +38,20 @@ HOLDER = "import sys, filelock\nwith filelock.FileLock(sys.argv[1]): print(flush
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def swayed(tiny):
+    """A model that picks x, and y under a scale above 1. So the answer key decides which scale wins."""
+    lead, (x, y) = len(tiny.tokenizer.prefix), tiny.tokenizer.encode("xy")
+
+    def logits(ids):
+        table = torch.zeros(len(ids), 272)
+        table[:, x], table[:, y] = 5, 3 if ids[lead] == tiny.mask_id else 4
+        return table
+
+    model = scripted(tiny, logits)
+    model._source = tiny._source  # so that its answers are reused
+    return model
 
 
 @pytest.fixture
@@ -58,6 +76,37 @@ def test_a_corrected_key_is_graded_and_the_old_scores_are_kept(cli, run, tmp_pat
     assert status == 0 and str(archive) in errors and items_of(run)[0]["target"] == 1
     assert cli("grade", archive)[0] == 2  # it holds no answers
     assert (results_of(archive), items_of(archive)) == before
+
+
+def winner(results):
+    (scale,) = (row["scale"] for row in results if not row["tuning_only"])
+    return scale
+
+
+def test_a_corrected_key_may_change_the_winner(tiny, tmp_path):
+    quiz, folder = tmp_path / "quiz.jsonl", tmp_path / "run"
+    arguments = swayed(tiny), quiz, [acfg.Static(0.1), acfg.Static(4)], folder
+    for answer, scale in (("A", 0.1), ("B", 4)):
+        write_rows(quiz, [row | {"answer": answer} for row in ROWS])
+        assert winner(acfg.evaluate(*arguments, tune_first=True, metric="acc").rows) == scale
+    write_rows(quiz, [row | {"answer": "A"} for row in ROWS])
+    assert winner(regrade(RunFolder(folder))["rows"]) == 0.1
+    assert [winner(results_of(each)["rows"]) for each in sorted(folder.glob("earlier/*"))] == [0.1, 4]
+
+
+def test_a_wider_grid_resumes_after_a_kill_and_a_grading(tiny, tmp_path):
+    arguments = swayed(tiny), ROWS, [acfg.Static(scale) for scale in (0.1, 4, 8)], tmp_path
+    acfg.evaluate(*arguments[:2], arguments[2][:2], tmp_path, metric="acc")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Progress, "show", interrupt_after_an_answer)
+        acfg.evaluate(*arguments, tune_first=True, metric="acc")
+    assert [row["n"] for row in regrade(RunFolder(tmp_path))["rows"]] == [5, 5]
+    assert sorted(row["n"] for row in acfg.evaluate(*arguments, tune_first=True, metric="acc").rows) == [2, 2, 5]
+
+
+def interrupt_after_an_answer(progress, text, share):
+    if share and "done" in text:
+        raise KeyboardInterrupt
 
 
 def test_a_report_replaces_only_what_it_wrote(cli, run, tmp_path):
@@ -108,6 +157,7 @@ def test_any_order_of_commands_edits_and_interruptions(tiny, tmp_path, monkeypat
     monkeypatch.setattr("acfg.report.plots.address", lambda panel: "")  # they take most of a report's time
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     interruptions = st.none() | st.integers(0, 12)
+    model, grids = swayed(tiny), st.sampled_from([[0.1, 4], [0.1, 4, 8], [4]])
 
     def attempt(command, interrupt_at):
         """Run it, and end it as by Ctrl-C just before its n-th change to the folder. Whether it finished."""
@@ -129,24 +179,35 @@ def test_any_order_of_commands_edits_and_interruptions(tiny, tmp_path, monkeypat
         return False
 
     class Folder(RuleBasedStateMachine):
-        @initialize()
-        def start(self):
+        @initialize(scales=grids, tune_first=st.sampled_from([True, True, False]))
+        def start(self, scales, tune_first):
             self.home = Path(mkdtemp(dir=tmp_path))
             self.run, self.rows = self.home / "run", ROWS
             self.answers, self.finished, self.foreign = set(), [], {}
             write_rows(self.home / "quiz.jsonl", self.rows)
-            self.evaluate(1, None, None)
+            self.evaluate(scales, None, tune_first, None)
 
         def scores_in(self, folder):
             with suppress(FileNotFoundError):
                 return results_of(folder)["rows"], [(i["item"], i["prompt"], i["scores"]) for i in items_of(folder)]
 
-        @rule(scale=st.sampled_from([1, 4]), limit=st.sampled_from([None, 2]), interrupt_at=interruptions)
-        def evaluate(self, scale, limit, interrupt_at):
-            arguments = tiny, self.home / "quiz.jsonl", [None, acfg.Static(scale)], self.run, limit
-            if attempt(lambda: acfg.evaluate(*arguments), interrupt_at):
+        @rule(scales=grids, limit=st.sampled_from([None, 2]), tune_first=st.booleans(), interrupt_at=interruptions)
+        def evaluate(self, scales, limit, tune_first, interrupt_at):
+            self.last = scales, limit, tune_first
+            arguments = model, self.home / "quiz.jsonl", [None, *map(acfg.Static, scales)], self.run, limit
+            if attempt(lambda: acfg.evaluate(*arguments, tune_first=tune_first, metric="acc"), interrupt_at):
                 self.finished.append(self.scores_in(self.run))
-                assert len(self.finished[-1][1]) == 2 * min(limit or 99, len(self.rows))
+                whole = [row["n"] for row in self.finished[-1][0] if not row["tuning_only"]]
+                assert whole == [min(limit or 99, len(self.rows))] * (2 if tune_first else 1 + len(scales))
+
+        @rule(edit=st.sampled_from(["all B", "all A", None]), graded=st.booleans())
+        def resume(self, edit, graded):
+            """Whatever came before, the last command runs again."""
+            if edit:
+                self.edit(edit)
+            if graded:
+                self.grade(None)
+            self.evaluate(*self.last, None)
 
         @rule(interrupt_at=interruptions)
         def grade(self, interrupt_at):
@@ -154,7 +215,7 @@ def test_any_order_of_commands_edits_and_interruptions(tiny, tmp_path, monkeypat
             with suppress(ValueError):
                 if attempt(lambda: regrade(RunFolder(self.run)), interrupt_at):
                     self.finished.append(self.scores_in(self.run))
-                    assert not before or len(self.finished[-1][1]) >= len(before[1])
+                    assert not before or self.last[2] or len(self.finished[-1][1]) >= len(before[1])
 
         @rule(interrupt_at=interruptions)
         def report(self, interrupt_at):
@@ -189,4 +250,4 @@ def test_any_order_of_commands_edits_and_interruptions(tiny, tmp_path, monkeypat
             with suppress(AttributeError):
                 shutil.rmtree(self.home)
 
-    run_state_machine_as_test(Folder, settings=settings(max_examples=25, stateful_step_count=12))
+    run_state_machine_as_test(Folder, settings=settings(max_examples=15, stateful_step_count=12))

@@ -9,6 +9,7 @@ import pytest
 import acfg
 from acfg.evals.run import regrade
 from acfg.evals.store import RunFolder
+from acfg.util.progress import Progress
 from tests.support import counting
 
 QUIZ = [{"prompt": f"Question {i}: which?", "choices": ["a", "b", "c"], "answer": "abc"[i % 3]} for i in range(40)]
@@ -47,6 +48,22 @@ def test_tuning_alone_leaves_the_rest_unseen_and_is_reused(tiny, tmp_path, monke
     # A lone setting, picked by the user from the tuning run, is still scored on the other items alone.
     report = acfg.compare(acfg.evaluate(tiny, QUIZ, GRID[:2], tmp_path, tune_first=True))
     assert {(row["n"], row["held_out"]) for row in report.comparisons} == {(28, True)}
+
+
+def test_one_progress_bar_covers_both_stages_of_tuning(tiny, monkeypatch):
+    shown, show = [], Progress.show
+
+    def watched(progress, text, share):
+        show(progress, text, share)
+        if "item runs" in text:
+            shown.append(("first stage" in text, progress.row.completed))
+
+    monkeypatch.setattr(Progress, "show", watched)
+    acfg.evaluate(tiny, QUIZ[:10], GRID[1:4], tune_first=True, metric="acc")
+    shares = [share for _, share in shown]
+    assert shares == sorted(shares) and shares[-1] == pytest.approx(1)
+    # Static guidance takes two passes for any number of scales, and 3 of the 10 items are for tuning.
+    assert max(share for is_first, share in shown if is_first) == pytest.approx(0.3, abs=0.01)
 
 
 def test_seeds_run_the_same_items_and_the_item_stays_the_unit(tiny):

@@ -98,6 +98,58 @@ def test_special_tokens_end_a_reply(tiny_chat, written, settings, text):
         assert settled.text == result.text if settled.finish_reason else result.text.startswith(settled.text)
 
 
+# dllm-hub's ModernBERT chat models are laid out like this.
+PLAIN_TAGS = (
+    "{% for m in messages %}{% set tag = 'Question' if m.role == 'user' else 'Answer' %}"
+    "[{{ tag }}]\n{{ m.content | trim }}\n[/{{ tag }}]\n\n{% endfor %}"
+    "{% if add_generation_prompt %}[Answer]\n{% endif %}"
+)
+PLAIN_ROLES = "{% for m in messages %}{{ m.role | title }}: {{ m.content }}\n\n{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("template", "written", "settings", "text"),
+    [
+        (TEMPLATE, "a<|end_turn|>b", {}, "a"),
+        (TEMPLATE, "a<|end_turn|>b", {"chat": False}, "a"),
+        (TEMPLATE, "a<|end_turn|>b", {"stop_at_eos": False}, None),
+        (TEMPLATE, "a<|turn|>b", {}, "a"),
+        (TEMPLATE, "a<|turn|>b", {"chat": False}, None),
+        (TEMPLATE, "<think>a<|end_turn|>b", {}, "<think>a"),
+        (TEMPLATE, "a\nuser <|end", {}, None),
+        (None, "a<|endoftext|>b", {}, None),
+        (PLAIN_TAGS, "a\n[/Answer]\n\n[Question]", {}, "a"),
+        (PLAIN_TAGS, "a[/Answer]b", {}, "a"),
+        (PLAIN_TAGS, "a [Question]\n[Question]b", {}, "a [Question]"),
+        (PLAIN_ROLES, "a User: b\nUser: c", {}, "a User: b"),
+        (TEMPLATE, "<think>a\n\nb</think>\n\nc\n\nd", {"stop": "\n\n"}, "<think>a\n\nb</think>\n\nc"),
+        (None, " <think>a</think>bt", {"stop": "t"}, " <think>a</think>b"),
+        (None, "<thin air", {"stop": "t"}, "<"),
+        (None, "<think>a.b", {"stop": "."}, None),
+        (None, "<think>a</think>b", {"stop": "</think>"}, "<think>a"),
+        (None, "a <think>b.c", {"stop": "."}, "a <think>b"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_spelled_markers_end_a_reply_and_stop_strings_skip_its_reasoning(template, written, settings, text):
+    tokenizer = with_template(template)
+    ids = tokenizer.encode(written)
+    expected = (written, "length") if text is None else (text, "stop")
+    for known in range(len(ids) + 1):
+        settled = settle(ids[:known] + [MASK] * (len(ids) - known), tokenizer, Settings(**settings))
+        assert expected[0].startswith(settled.text)
+        if settled.finish_reason:
+            assert (settled.text, settled.finish_reason) == expected and tokenizer.decode(settled.ids) == settled.text
+    assert settled.finish_reason
+
+
+def test_reasoning_tags_stay_in_the_text_even_as_special_tokens():
+    backend = byte_tokenizer(260)
+    backend.add_special_tokens(["<think>", "</think>"])
+    tokenizer = Tokenizer(backend, MASK, [256])
+    assert tokenizer.decode(tokenizer._encode_rendered("<think>a</think><|turn|>b")) == "<think>a</think>b"
+
+
 def test_a_stop_string_leaves_its_special_token_out_of_the_ids(tiny):
     assert settle([64, 258, 65], tiny.tokenizer, Settings(stop=["<|turn|>"])) == ("a", [64], "stop")
 

@@ -12,7 +12,7 @@ from acfg.method.cost import Cost
 from acfg.method.guidance import Guidance
 from acfg.models import Model
 from acfg.models.model import capped_length, encode_text
-from acfg.sampling.answer import ends_at_special_tokens
+from acfg.sampling.answer import end_texts, ends_at_special_tokens
 from acfg.sampling.plan import settings_for
 from acfg.sampling.prompts import Canvas, check_suffix, make_canvas
 from acfg.sampling.sampler import Sampler, default_batch_size
@@ -23,8 +23,10 @@ from acfg.scoring.scorer import Scorer, Tally, total
 from acfg.settings import BATCH_TOKENS, Settings, check_batch
 from acfg.util import seeds
 from acfg.util.batching import pack
+from acfg.util.reasoning import OPENING
 
 GREEDY_BATCH = 32  # scored requests that wait to be decoded together
+PROMPT_END = 16  # tokens that are enough to spell an opening tag and the white space after it
 # The request's index, and its answer under each of some guidances, by their indices.
 Answered = tuple[int, dict[int, dict[str, Any]]]
 
@@ -70,6 +72,15 @@ class Answerer:
     def ends_at_special_tokens(self, request: Request) -> bool:
         return ends_at_special_tokens(self.model.tokenizer, _settings(request))
 
+    def is_outdated(self, request: Request, outline: dict[str, Any]) -> bool:
+        """Whether a stored reply ended where it now would not, so that it must be written again."""
+        if request.kind != "generation":
+            return False
+        is_cut = outline["stopped_in_reasoning"] or (outline["lacks_rest"] and request.whole_reply)
+        if is_cut and request.settings.get("stop"):
+            return True
+        return any(end in end_texts(self.model.tokenizer, _settings(request)) for end in outline["ends_inside"])
+
     def pairs(self, request: Request) -> list[Pair]:
         if request.kind == "rolling":
             return rolling_pairs(self.model, request.prompt)
@@ -81,14 +92,23 @@ class Answerer:
         cached = bool(self.model.block) or any("cache" in request.settings for request in requests.values())
         for together in [[g] for g in range(len(guidances))] if cached else [list(range(len(guidances)))]:
             work = (
-                ((index, g), Denoising(self.model, canvas, guidances[g], _settings(request), request.sample))
+                ((index, g, is_whole, is_open), Denoising(self.model, canvas, guidances[g], settings, request.sample))
                 for index, request in requests.items()
-                for canvas in [self.canvas(request)]
+                for canvas, settings, is_whole, is_open in [self._prepared(request)]
                 for g in together
             )
-            for (index, g), sequence in self._sampler(len(together)).run(work):
+            for (index, g, is_whole, is_open), sequence in self._sampler(len(together)).run(work):
                 if sequence.result:
-                    yield index, {g: generation_record(sequence)}
+                    yield index, {g: generation_record(sequence, is_whole, is_open)}
+
+    def _prepared(self, request: Request) -> tuple[Canvas, Settings, bool, bool]:
+        """Its canvas and settings, whether the whole reply is written, and whether the prompt opens the reasoning."""
+        canvas, settings, tokenizer = self.canvas(request), _settings(request), self.model.tokenizer
+        is_open = tokenizer.decode(canvas.ids[: canvas.answer.start][-PROMPT_END:]).rstrip().endswith(OPENING)
+        if is_whole := request.whole_reply or is_open:
+            # A reply's text leaves out special tokens, so only the sampler can stop at those.
+            settings = replace(settings, stop=[stop for stop in settings.stop if tokenizer.spells_special(stop)])
+        return canvas, settings, is_whole, is_open
 
     def _sampler(self, guidances: int) -> Sampler:
         """A prompt's guidances share passes only within a batch, so by default they count as one sequence."""

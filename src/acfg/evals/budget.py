@@ -10,7 +10,7 @@ from acfg.evals.answering import Answerer
 from acfg.evals.records import settings_record
 from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.task import Request, Task, blaming
-from acfg.evals.tuning import tuning_part
+from acfg.evals.tuning import held_out_part, tuning_part
 from acfg.method.guidance import Guidance, is_built_in
 from acfg.method.options import name_of
 from acfg.method.planner import count_passes, weak_passes
@@ -39,6 +39,11 @@ def passes_per_input(kind: str, guidances: Guidances) -> int:
     return sum(map(count_passes, _sharing(kind, guidances)))
 
 
+def one_of_each(guidances: Guidances) -> Guidances:
+    """One setting of each guidance, in place of the winner that tuning has yet to choose."""
+    return [*{name_of(guidance): guidance for guidance in reversed(guidances)}.values()]
+
+
 def estimate_run(
     answerer: Answerer, task: Task, tasks: Sequence[Task], guidances: Guidances, options: Options
 ) -> Budget:
@@ -49,9 +54,7 @@ def estimate_run(
     grid = estimate(answerer, tuning, guidances)
     if options.tune_only:
         return grid
-    ids = {item.id for item in tuning.items}
-    firsts = {name_of(guidance): guidance for guidance in reversed(guidances)}
-    rest = estimate(answerer, task.with_items(item for item in task.items if item.id not in ids), [*firsts.values()])
+    rest = estimate(answerer, held_out_part(task, tuning), one_of_each(guidances))
     return Budget(task.name, task.size, grid.passes + rest.passes, grid.tokens + rest.tokens, grid.is_bound)
 
 

@@ -76,8 +76,11 @@ class Checker:
                 tokens += size
         return tokens
 
-    def check(self, task: Task, guidances: Sequence[Guidance | None]) -> None:
+    def check(self, task: Task, guidances: Sequence[Guidance | None]) -> int:
+        """Returns about how many tokens all its inputs hold."""
+        tokens = 0
         for item in task.items:
+            counted: set[str] = set()
             with blaming(task, item):
-                for request in item.requests:
-                    self.sizes(request, guidances)
+                tokens += sum(self.input_tokens(request, guidances, counted) for request in item.requests)
+        return tokens

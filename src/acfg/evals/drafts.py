@@ -54,8 +54,11 @@ class Draft(Summary):
         super().add_item(json.loads(line))
 
     def check_not_fewer(self, old: Summary, folder: Path) -> None:
+        """A setting that no longer wins the tuning keeps only its tuning items, and that is no loss."""
+        losers = {_cell(row) for row in self.results["rows"] if row["tuning_only"]}
+        winners = {row["task"] for row in self.results["rows"] if not row["tuning_only"]}
         for cell, count in old.counts.items():
-            if self.counts[cell] < count:
+            if self.counts[cell] < count and not (cell in losers and cell[0] in winners):
                 reasons = (row["reason"] for row in self.results["ungraded"] if _cell(row) == cell)
                 raise ValueError(
                     f"{folder} was left as it is: it has results for {count} items of {cell[0]}, and now there would "

@@ -6,13 +6,14 @@ docs/formats.md describes them.
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from numbers import Integral, Real
 from os.path import commonprefix
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
+from acfg.evals.replies import lacks_rest, stopped_in_reasoning
 from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.task import Item, Score, Task, digest
 from acfg.method.builtin import BUILT_IN
@@ -49,9 +50,21 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(value, indent=indent, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
 
 
-def outline(answer: Record) -> Record:
-    """As much of a stored answer as it takes to tell whether it is still right."""
-    return {"tokens": answer["tokens"], "predates_turn_ends": "text" in answer and "stop_string" not in answer}
+def outline(answer: Record, ends: Sequence[str]) -> Record:
+    """As much of a stored answer as it takes to tell whether it is still right. `ends` may end the model's turn."""
+    if "text" not in answer:
+        return {"tokens": answer["tokens"]}
+    return {
+        "predates_turn_ends": "stop_string" not in answer,
+        "lacks_rest": lacks_rest(answer),
+        "stopped_in_reasoning": stopped_in_reasoning(answer),
+        "ends_inside": [end for end in ends if "whole_reply" not in answer and end in answer["text"]],
+    }
+
+
+def precedence(answer: Record) -> int:
+    """Of the answers under one key, the highest counts: a reply that was written again, and then a whole one."""
+    return 1 + answer["whole_reply"] if "whole_reply" in answer else 0
 
 
 def item_unit(item: Item) -> str:
@@ -192,7 +205,7 @@ def cuts_of(manifest: Record, task: Task) -> dict[str, int]:
     return {item: count for part in parts for item, count in part.get("cuts", {}).items()}
 
 
-def generation_record(sequence: "Denoising") -> Record:
+def generation_record(sequence: "Denoising", whole_reply: bool, starts_in_reasoning: bool) -> Record:
     result = sequence.result
     assert result
     following = sequence.ids[sequence.answer][len(result.ids) :][:1].tolist()
@@ -201,6 +214,8 @@ def generation_record(sequence: "Denoising") -> Record:
         "finish_reason": result.finish_reason,
         "stop_string": result.finish_reason == "stop" and sequence.tokenizer.end_ids.isdisjoint(following),
         "tokens": len(result.ids),
+        "whole_reply": whole_reply,
+        **({"starts_in_reasoning": True} if starts_in_reasoning else {}),
     } | cost_record(sequence.cost)
 
 
@@ -212,13 +227,14 @@ def cost_record(cost: "Cost") -> Record:
     return {"passes": cost.passes, "network_tokens": cost.tokens, "seconds": cost.seconds}
 
 
-def item_record(item: Item, answers: list[Record], scores: list[Score]) -> Record:
+def item_record(item: Item, answers: list[Record], as_read: list[Record], scores: list[Score]) -> Record:
     prompt = item.requests[0].prompt
     outputs = [
         ({} if request.prompt == prompt else {"prompt": request.prompt})
         | ({} if request.answer is None else {"candidate": request.answer})
         | answer
-        for request, answer in zip(item.requests, answers, strict=True)
+        | ({} if read.get("text") == answer.get("text") else {"graded_text": read["text"]})
+        for request, answer, read in zip(item.requests, answers, as_read, strict=True)
     ]
     return {
         "item": item.id,

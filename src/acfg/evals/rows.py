@@ -1,38 +1,24 @@
 """From graded items to the rows of results.json."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
 
 from acfg.evals.intervals import summarize
-from acfg.evals.records import Record, item_unit
+from acfg.evals.records import Record
+from acfg.evals.replies import stopped_too_soon
 from acfg.evals.tasks.task import Item, Score, Task
-
-NO_ANSWER_YET = re.compile(r"(?i)\A\Z|([:=]|\b(is|are))\Z|\A(sure|certainly|okay|of course|let me|let's|to solve)\b")
 
 
 class Graded(NamedTuple):
     item: Item
-    answers: list[Record]  # one a request
+    answers: list[Record]  # one a request, as they were read
     scores: list[Score]
     unit: str
 
-    @classmethod
-    def of(cls, item: Item, answers: list[Record], scores: list[Score]) -> "Graded":
-        if _stopped_too_soon(answers):
-            scores = [replace(score, unparsed=True) if score.is_zero else score for score in scores]
-        return cls(item, answers, scores, item_unit(item))
-
 
 Cell = list[tuple[Score, Graded]]
-
-
-def _stopped_too_soon(answers: list[Record]) -> bool:
-    """Whether a stop string of ours came before any answer, as in "\\n\\nParis" or "It is:\\n\\nParis"."""
-    return any(each.get("stop_string") and NO_ANSWER_YET.search(each["text"].strip(" \t\n*_")) for each in answers)
 
 
 def rows_of(task: Task, graded: list[Graded]) -> Iterator[Record]:
@@ -76,7 +62,7 @@ def _troubles(cell: Cell) -> Record:
         is_empty = not any(each["text"].strip() for each in written)
         if is_empty:
             items["empty"].add(graded.item.id)
-        if score.unparsed and (not is_empty or _stopped_too_soon(written)):
+        if score.unparsed and (not is_empty or stopped_too_soon(written)):
             items["unparsed"].add(graded.item.id)
         if score.is_zero and any(each["finish_reason"] == "length" for each in written):
             items["cut_off"].add(graded.item.id)

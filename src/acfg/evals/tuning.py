@@ -28,6 +28,11 @@ def tuning_part(task: Task, tasks: Sequence[Task], settings: Record) -> Task | N
     return task.with_items([item for item in task.items if names[item_unit(item)] in tuning])
 
 
+def held_out_part(task: Task, tuning: Task) -> Task:
+    ids = {item.id for item in tuning.items}
+    return task.with_items(item for item in task.items if item.id not in ids)
+
+
 def choose(guidances: Sequence[Record], scores: Sequence[float], tune_random: bool) -> dict[str, int]:
     """For each guidance's name, the index of its setting with the highest score. Of equals, the first."""
     chosen: dict[str, int] = {}

@@ -11,6 +11,7 @@ import tokenizers
 
 from acfg.models import chat
 from acfg.models.chat import Messages
+from acfg.util import reasoning
 
 # A Unicode non-character. Put inside a message's spelling of a special token, it gets it through a template as text.
 ESCAPE = "\ufdd0"
@@ -44,6 +45,7 @@ class Tokenizer:
         self._special_ids = {token.content: i for i, token in specials.items()}
         self._control_ids = {i for i, token in specials.items() if "unk" not in token.content.lower()}
         self._specials = specials
+        self._reasoning_ids = {i for i in specials if specials[i].content in (reasoning.OPENING, reasoning.CLOSING)}
         longest_first = sorted(self._special_ids, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
@@ -59,7 +61,12 @@ class Tokenizer:
         self.is_chat, end_of_turn = self._inspect_template()
         self.end_ids = frozenset({*end_ids, *end_of_turn, *self.suffix[-1:]} - {mask_id})
         # Tokens that are no end tokens, yet show that a reply is over, such as the one that opens the next turn.
-        self.turn_ids = frozenset(self._between_turns()) - self.end_ids - {mask_id}
+        between = self._between_turns()
+        self.turn_ids = frozenset(self._added_markers(between)) - self.end_ids - {mask_id}
+        # A chat model may also spell either kind in ordinary tokens, or have markers that are plain text.
+        closing, opening = self._plain_markers(between)
+        self.end_texts = (*self._spellings(self.end_ids), *closing) if self.is_chat else ()
+        self.turn_texts = (*self._spellings(self.turn_ids), *opening)
 
     def __deepcopy__(self, memo: object) -> "Tokenizer":
         # The library's own copy drops `encode_special_tokens`, and text would turn into special tokens.
@@ -99,6 +106,8 @@ class Tokenizer:
         return ids
 
     def decode(self, ids: Sequence[int], skip_special: bool = True) -> str:
+        if skip_special and self._reasoning_ids:  # without its tags, reasoning could not be told from the answer
+            ids, skip_special = [i for i in ids if i not in self._specials or i in self._reasoning_ids], False
         return self._backend.decode(list(ids), skip_special_tokens=skip_special)
 
     def spells_special(self, text: str) -> bool:
@@ -170,15 +179,33 @@ class Tokenizer:
         closing = self._special.match(rendered.rpartition(PROBE)[2].lstrip())
         return True, [self._special_ids[closing[0]]] if closing else []
 
-    def _between_turns(self) -> list[int]:
-        """The first two added tokens after a reply: as a rule, one closes its turn and one opens the user's."""
+    def _between_turns(self) -> str:
+        """What the template writes between a reply and the user's next message."""
         if not self.is_chat:
-            return []
+            return ""
         turns = [{"role": role, "content": PROBE} for role in ("user", "assistant", "user")]
         try:
-            between = self._render(turns, add_generation_prompt=False).split(PROBE)[-2]
+            return self._render(turns, add_generation_prompt=False).split(PROBE)[-2]
         except ValueError:
-            return []
+            return ""
+
+    def _plain_markers(self, between: str) -> tuple[list[str], list[str]]:
+        """From the lines before any special token: a closing tag such as `[/Answer]`, and markers such as `User:`.
+
+        Only the closing tag counts in the middle of a line.
+        """
+        lines = [line.strip() for line in self._special.split(between)[0].splitlines()]
+        markers = [f"\n{line}" for line in lines if re.search(r"\w", line) and re.search(r"[^\w\s]", line)]
+        if markers and re.fullmatch(r"\n[<\[].*[>\]]", markers[0]):
+            return [markers[0], markers[0].lstrip()], markers[1:]
+        return [], markers
+
+    def _spellings(self, ids: Iterable[int]) -> list[str]:
+        added = self._backend.get_added_tokens_decoder()
+        return [added[i].content for i in sorted(ids) if i in added and added[i].content.strip()]
+
+    def _added_markers(self, between: str) -> list[int]:
+        """The first two added tokens after a reply: as a rule, one closes its turn and one opens the user's."""
         added = self._backend.get_added_tokens_decoder()
         ids = [i for i in self._encode_rendered(between) if i in added]
         # Some vocabularies add runs of white space, and an unknown token stands for any text.

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from acfg.evals.records import GUIDANCE_KEYS, stored_name, stored_unit, upgraded, with_options
+from acfg.evals.replies import lacks_rest, stopped_in_reasoning
 from acfg.evals.store import ITEMS, MANIFEST, RESULTS, RunFolder
 from acfg.evals.tasks.task import digest
 from acfg.report.labels import guidance_label, metric_label, rates_in, sampler_label, setting_label
 from acfg.settings import TUNE
 from acfg.util.reading import read_json
+from acfg.util.reasoning import without_reasoning
 
 
 class Run(NamedTuple):
@@ -44,6 +46,7 @@ class Cell:
     prompts: dict[str, int] = field(default_factory=dict)  # each item's, hashed
     levels: set[int | None] = field(default_factory=set)
     has_shared_draws: bool = False  # whether its likelihoods were estimated with the same maskings for every item
+    has_old_replies: bool = False  # whether an earlier release ended or read some of its replies by other rules
     has_old_repeats: bool = False  # whether its stored intervals took repeated questions for independent ones
 
     def per_item(self, cost: str) -> float | None:
@@ -106,8 +109,8 @@ def read_cells(runs: Sequence[Run]) -> list[Cell]:
             cell.variant = " ".join(filter(None, [run, sampler_label(first.cost.get("sampler"))]))
         if any(_is_other_version(cell, earlier) for earlier in cells.values()):
             cell.variant = f"{cell.run.name} {sampler_label(cell.cost.get('sampler'))}".strip()
-        if len(cell.offsets) > len(cells.setdefault((cell.task, cell.label), cell).offsets):
-            cells[cell.task, cell.label] = cell
+        both = cells.get((cell.task, cell.label), cell), cell
+        cells[cell.task, cell.label] = max(both, key=lambda each: (len(each.offsets), not each.has_old_replies))
     return list(cells.values())
 
 
@@ -146,6 +149,8 @@ def _cells_of(run: Run) -> list[Cell]:
     firsts: dict[tuple[Cell, str], str] = {}
     repeats: dict[tuple[Cell, str, str], list[float]] = {}
     try:
+        settings = run.results["settings"]
+        has_own_stop = any("stop" in own for own in (settings["sampler"], *settings.get("per_task", {}).values()))
         means = {(row["task"], metric_label(row)) for row in run.results["rows"] if row["is_mean"]}
         for cost in run.results["costs"]:
             cell = Cell(
@@ -176,6 +181,8 @@ def _cells_of(run: Run) -> list[Cell]:
             cell.has_shared_draws |= run.results["revision"] < 2 and any(
                 output.get("stderr", 0) != 0 and "candidate" in output for output in record["outputs"]
             )
+            needs_rest = not isinstance(record["prompt"], str) and not has_own_stop
+            cell.has_old_replies |= any(_is_old_reply(output, needs_rest) for output in record["outputs"])
             for score in record["scores"]:
                 if (cell.task, metric := metric_label(score)) in means:
                     repeats.setdefault((cell, metric, item), []).append(value := float(score["value"]))
@@ -188,6 +195,14 @@ def _cells_of(run: Run) -> list[Cell]:
     if run.results["costs"] and not (cells and all(cell.offsets for cell in cells.values())):
         raise ValueError(f"{run.path / ITEMS} is missing or damaged: `acfg grade` writes it anew")
     return list(cells.values())
+
+
+def _is_old_reply(output: dict[str, Any], needs_rest: bool) -> bool:
+    """Whether it was stopped too soon, or graded with its reasoning."""
+    if "text" not in output:
+        return False
+    was_misread = "graded_text" not in output and without_reasoning(output["text"]) != output["text"]
+    return was_misread or stopped_in_reasoning(output) or (needs_rest and lacks_rest(output))
 
 
 def earlier_settings(run: Run) -> int:

@@ -75,7 +75,8 @@ class Comparison:
     @property
     def outdated(self) -> list[Cell]:
         """Those of the two whose answers, from an earlier release, could make the test find a false difference."""
-        return [cell for cell in (self.ours, self.theirs) if cell.has_shared_draws]
+        cells, is_across_runs = (self.ours, self.theirs), self.ours.run is not self.theirs.run
+        return [cell for cell in cells if cell.has_shared_draws or (cell.has_old_replies and is_across_runs)]
 
     @property
     def verdict(self) -> str:

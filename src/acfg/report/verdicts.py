@@ -19,6 +19,10 @@ SHARED_DRAWS = (
     "An earlier acfg made {} with the same maskings for every item, which can show a difference where there is none. "
     "Run its `acfg eval` command again, which computes only the sampled likelihoods anew."
 )
+OLD_REPLIES = (
+    "An earlier acfg made {}, and ended or read some of its replies by other rules. "
+    "Run its `acfg eval` command again, which writes only the replies that were cut anew."
+)
 MOST_NAMED = 3  # in a sentence
 
 
@@ -63,8 +67,10 @@ def answer(study: Study) -> str:
 
 def outdated_runs(study: Study) -> list[str]:
     """Why some comparisons get no verdict, and what to do about it."""
-    names = dict.fromkeys(cell.run.name for c in study.comparisons for cell in c.outdated)
-    return [SHARED_DRAWS.format(", ".join(names))] if names else []
+    names: dict[str, dict[str, None]] = {}
+    for cell in (cell for c in study.comparisons for cell in c.outdated):
+        names.setdefault(SHARED_DRAWS if cell.has_shared_draws else OLD_REPLIES, {})[cell.run.name] = None
+    return [text.format(", ".join(own)) for text, own in names.items()]
 
 
 def _is_against_acfg(c: Comparison) -> bool:

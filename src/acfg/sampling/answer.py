@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from acfg.models.tokenizer import Tokenizer
 from acfg.settings import Settings
+from acfg.util.reasoning import find_stops, may_open_reasoning
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -25,7 +26,7 @@ def settle(ids: list[int], tokenizer: Tokenizer, settings: Settings) -> Settled:
     reason: str | None = "length"
     if length < len(ids):
         reason = "stop" if ids[length] in ends else None
-    plain, _ = _cut(ids[:length], tokenizer.decode, settings.stop, reason)
+    plain, _ = _cut(ids[:length], tokenizer.decode, settings.stop, end_texts(tokenizer, settings), reason)
     stops = _special_stops(tokenizer, settings)
     if not stops:
         return plain
@@ -33,7 +34,7 @@ def settle(ids: list[int], tokenizer: Tokenizer, settings: Settings) -> Settled:
     # An answer's text leaves special tokens out, so these stop strings are looked for in one that spells them.
     spell = partial(tokenizer.decode, skip_special=False)
     with_end = ids[: length + 1] if reason == "stop" else ids[:length]
-    spelled, found = _cut(with_end, spell, stops, reason)
+    spelled, found = _cut(with_end, spell, (), stops, reason)
     if reason and not found:
         return plain
     kept = ids_within(spelled.text, ids[:length], spell)
@@ -59,6 +60,13 @@ def _ends(tokenizer: Tokenizer, settings: Settings) -> frozenset[int]:
     return tokenizer.end_ids | tokenizer.turn_ids
 
 
+def end_texts(tokenizer: Tokenizer, settings: Settings) -> Sequence[str]:
+    """As `_ends`, but written in ordinary tokens."""
+    if not settings.stop_at_eos or settings.infill:
+        return ()
+    return tokenizer.end_texts if settings.chat is False else tokenizer.end_texts + tokenizer.turn_texts
+
+
 def _special_stops(tokenizer: Tokenizer, settings: Settings) -> list[str]:
     """The stop strings that hold a special token, but for those whose first token ends the answer anyway."""
     stops = [stop for stop in settings.stop if tokenizer.spells_special(stop)]
@@ -68,13 +76,20 @@ def _special_stops(tokenizer: Tokenizer, settings: Settings) -> list[str]:
     return [stop for stop in stops if not any(end and stop.startswith(end) for end in ends)]
 
 
-def _cut(ids: list[int], decode: Decode, stops: Sequence[str], reason: str | None) -> tuple[Settled, bool]:
-    """What comes before the first stop string, and whether there is one. With no `reason`, more ids are to come."""
+def _cut(
+    ids: list[int], decode: Decode, stops: Sequence[str], ends: Sequence[str], reason: str | None
+) -> tuple[Settled, bool]:
+    """What comes before the first of `stops` and `ends`, and whether there is one. Only `ends` count within reasoning.
+
+    With no `reason`, more ids are to come.
+    """
     text = decode(ids)
     if reason is None:
         text = text.rstrip("\ufffd")  # the next token may complete this character
-    pending = len(text) if reason else _unfinished_stop(text, stops)
-    cut = min((at for stop in stops if (at := text.find(stop)) >= 0), default=None)
+    pending = len(text) if reason else _unfinished_stop(text, [*stops, *ends])
+    cut = min([*find_stops(text, stops), *(at for end in ends if (at := text.find(end)) >= 0)], default=None)
+    if cut is not None and not reason and may_open_reasoning(text) and text[: cut + 1].strip():
+        pending, cut = min(pending, cut), None  # the stop string may turn out to be inside the opening tag
     if cut is None or cut > pending:
         return Settled(text[:pending], ids, reason), False
     return Settled(text[:cut], ids_within(text[:cut], ids, decode), "stop"), True

@@ -10,7 +10,7 @@ from acfg.evals.tasks.options import Options, is_file_task
 from acfg.evals.tasks.own import Own
 from acfg.evals.tasks.planning import PUZZLES, Planning, puzzle_of
 from acfg.evals.tasks.seeded import Seeded
-from acfg.evals.tasks.task import Request, Task, digest, with_own_draws
+from acfg.evals.tasks.task import Request, Task, digest, with_own_draws, with_whole_reply
 from acfg.util.checks import check_choice, missing_extra
 
 BLANK_ANSWER = {"value": -1.0, "greedy": False}
@@ -74,7 +74,10 @@ def _built(entry: str, options: Options) -> list[Task]:
 
         tasks = stock_tasks(entry, options)
     for task in tasks:
-        asked = [[_with_system(request, options.system) for request in item.requests] for item in task.items]
+        asked = [
+            [with_whole_reply(_with_system(request, options.system), options.sampler) for request in item.requests]
+            for item in task.items
+        ]
         task.items = [replace(item, requests=own) for item, own in zip(task.items, with_own_draws(asked), strict=True)]
     return tasks
 

@@ -26,7 +26,7 @@ def grade_text(item: Item, answer: dict[str, Any]) -> list[Score]:
     line = _plain(text.strip().partition("\n")[0])
     stated = LEAD_IN.sub("", line).strip(DECORATION)
     exact = line in rights or stated.rstrip(".。!" + DECORATION) in rights
-    contains = exact or any(holds(text, right) for right in rights)
+    contains = exact or any(holds(answer.get("uncut", text), right) for right in rights)
     # A key such as "D. Lisbon" may be answered by either half. But so may "J. Smith" seem to be, so it is only flagged.
     halves = [half for right in rights if (key := LABELLED_KEY.fullmatch(right)) for half in key.groups()]
     is_missed = contains or stated.strip("().") in halves

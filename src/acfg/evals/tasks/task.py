@@ -29,6 +29,7 @@ class Request:
     sample: int = 0  # which of several samples of one prompt
     bos: bool = True
     draws: str | None = None  # what seeds a likelihood's draws, where its prompt cannot: see `with_own_draws`
+    whole_reply: bool = False  # whether its stop strings apply only when the reply is read: see replies.py
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,12 @@ def with_own_draws(items: list[list[Request]]) -> list[list[Request]]:
         return [replace(request, draws=whole) if request.kind == "likelihood" else request for request in requests]
 
     return list(map(seeded, items, asked))
+
+
+def with_whole_reply(request: Request, sampler: Mapping[str, Any]) -> Request:
+    """Marks a chat request whose stop strings are the task's. The user's own, in `sampler`, stop the model itself."""
+    is_chat = request.kind == "generation" and not isinstance(request.prompt, str)
+    return replace(request, whole_reply=True) if is_chat and "stop" not in sampler else request
 
 
 @contextmanager

@@ -1,0 +1,98 @@
+"""Which part of a reply is its answer. Every task, and the model for lm-evaluation-harness, grades what is read here.
+
+Reasoning is never part of the answer. A task's stop strings were written for base models, so a chat model writes its
+whole reply, and they are applied here, where it can be seen what they cut off.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+from acfg.evals.tasks.task import Request, Score, Task
+from acfg.util.reasoning import LEADING_GAP, without_reasoning
+
+Answer = dict[str, Any]
+MARKUP = " \t\n*_#"
+# A greeting, then one sentence that announces the answer. Either may be absent.
+INTRODUCTION = re.compile(
+    r"(?i)((sure|certainly|okay|of course)\b[.,!]* *)?"
+    r"(let(?: me|'s) (think|see)( step by step)?[.!]*|((?![.!?]\s).)*(:|\b(is|are)))?"
+)
+# Looser than INTRODUCTION, since it only raises a doubt.
+NO_ANSWER_YET = re.compile(r"(?i)\A\Z|([:=]|\b(is|are))\Z|\A(sure|certainly|okay|of course|let me|let's|to solve)\b")
+
+
+def read_answer(request: Request, stored: Answer) -> Answer:
+    """The stored answer with the `text` to grade. If a stop string cut something off, `uncut` still holds it."""
+    if "text" not in stored:
+        return stored
+    reply = without_reasoning(stored["text"], stored.get("starts_in_reasoning", False))
+    start, end = _answer_span(reply, request.settings.get("stop", ()), request.whole_reply)
+    answer = stored | {"text": LEADING_GAP.sub("", reply[start:end]) if start else reply[:end]}
+    if end < len(reply):
+        answer |= {"finish_reason": "stop", "stop_string": True}
+    if request.whole_reply and answer["text"].strip() != reply.strip():
+        answer["uncut"] = reply
+    return answer
+
+
+def _answer_span(reply: str, stops: Sequence[str], skips_introduction: bool) -> tuple[int, int]:
+    start = 0
+    for stop in re.finditer("|".join(map(re.escape, stops)), reply) if stops else ():
+        before = reply[start : stop.start()].strip(MARKUP)
+        if not (skips_introduction and INTRODUCTION.fullmatch(before) and reply[stop.end() :].strip()):
+            return start, stop.start()
+        if stop[0].isspace() or (before and stop[0] in ".,"):  # other stop strings, such as "def", begin the answer
+            start = stop.end()
+    return start, len(reply)
+
+
+def stopped_too_soon(answers: list[Answer]) -> bool:
+    """Whether a stop string came before any answer, as in "\\n\\nParis" or "It is:\\n\\nParis"."""
+    return any(each.get("stop_string") and NO_ANSWER_YET.search(each["text"].strip(MARKUP)) for each in answers)
+
+
+def stopped_in_reasoning(stored: Answer) -> bool:
+    """Whether an earlier release's stop string ended the reply before its reasoning was followed by an answer."""
+    if (
+        "text" not in stored
+        or "whole_reply" in stored
+        or not stored.get("stop_string", stored["finish_reason"] == "stop")
+    ):
+        return False
+    return bool(stored["text"].strip()) and not without_reasoning(stored["text"]).strip()
+
+
+def lacks_rest(stored: Answer) -> bool:
+    """Whether a stop string ended the model's writing, so that the rest of the reply is unknown."""
+    return bool(stored.get("stop_string")) and not stored.get("whole_reply")
+
+
+def grade_replies(task: Task, stored: list[list[Answer]]) -> tuple[list[list[Answer]], list[list[Score]]]:
+    """Each item's answers as they were read, and its scores. One that a stop string may have lowered is `unparsed`."""
+    answers = [list(map(read_answer, item.requests, own)) for item, own in zip(task.items, stored, strict=True)]
+    scores = task.grade(answers) if answers else []
+    for i, (item, own) in enumerate(zip(task.items, answers, strict=True)):
+        if stopped_too_soon(own) or (item.requests[0].whole_reply and any(map(lacks_rest, stored[i]))):
+            scores[i] = [replace(score, unparsed=True) if score.is_zero else score for score in scores[i]]
+
+    if cut := [i for i, own in enumerate(answers) if any("uncut" in each for each in own)]:
+        uncut = [[each | {"text": each["uncut"]} if "uncut" in each else each for each in answers[i]] for i in cut]
+        for i, others in zip(cut, task.with_items(task.items[i] for i in cut).grade(uncut), strict=True):
+            by_label = {other.label: other for other in others}
+            scores[i] = [
+                replace(score, unparsed=True)
+                if _may_be_better(task, by_label.get(score.label, score), score)
+                else score
+                for score in scores[i]
+            ]
+    return answers, scores
+
+
+def _may_be_better(task: Task, uncut: Score, score: Score) -> bool:
+    if not (isinstance(uncut.value, Real) and isinstance(score.value, Real)):
+        return task.aggregator(score.metric) is not None  # as with BLEU, an item has no score of its own to compare
+    gain = (float(uncut.value) - float(score.value)) * (1 if task.higher_is_better(score.metric) else -1)
+    return gain > 0 or (uncut.unparsed and score.is_zero)
