@@ -74,14 +74,26 @@ def test_one_file_beside_shards(folder, caplog):
     assert fingerprint(folder) == both
     (folder / "aside").rename(folder / SINGLE)
     rewrite(folder / SINGLE, doubled)
-    with pytest.raises(ValueError, match="two different sets of weights"):
-        logits(folder)
+    assert not caplog.text
+    with_both, changed = logits(folder), fingerprint(folder) != both
+    assert "two different sets of weights" in caplog.text
+    caplog.clear()
     for file in SHARDS:  # as transformers leaves a folder: the old index, without its shards
         (folder / file).unlink()
-    assert not torch.allclose(logits(folder), expected) and not caplog.text
+    of_the_file = logits(folder)
+    assert not torch.allclose(of_the_file, expected) and not caplog.text
+    is_generic = acfg.load(folder).family == "bert"  # transformers takes the file, and our network the shards
+    torch.testing.assert_close(with_both, of_the_file if is_generic else expected)
+    assert changed == is_generic
 
 
-def test_a_tensor_in_two_shards(folder):
+def test_a_damaged_file_beside_the_shards(tiny, copy, caplog):
+    shard(copy)
+    (copy / SINGLE).write_bytes(b"cut short")
+    assert torch.equal(logits(copy), tiny.logits(IDS)) and "The shards run" in caplog.text
+
+
+def test_a_tensor_in_two_shards(folder, caplog):
     expected = logits(folder)
     shard(folder)
     (folder / SINGLE).unlink()
@@ -89,8 +101,11 @@ def test_a_tensor_in_two_shards(folder):
     rewrite(folder / SHARDS[1], lambda weights: weights | {name: value})
     torch.testing.assert_close(logits(folder), expected)
     rewrite(folder / SHARDS[1], lambda weights: weights | {name: value + 1})
-    with pytest.raises(ValueError, match=f"{name} twice"):
-        logits(folder)
+    found = logits(folder)
+    assert f"{name} twice, with different values: {name} in {SHARDS[1]} runs" in caplog.text
+    rewrite(folder / SHARDS[0], lambda weights: weights | {name: value + 1})
+    torch.testing.assert_close(found, logits(folder))
+    assert not torch.allclose(found, expected)
 
 
 @pytest.mark.parametrize(
@@ -116,20 +131,31 @@ def test_weights_that_were_not_gathered(folder):
         logits(folder)
 
 
-def test_a_config_that_names_other_weights(folder):
+def test_a_config_that_names_other_weights(folder, caplog):
+    usual = logits(folder)
+    rewrite(shutil.copy(folder / SINGLE, folder / "ema.safetensors"), doubled)
     edit_json(folder / "config.json", transformers_weights="ema.safetensors")
-    with pytest.raises(ValueError, match="transformers_weights"):
+    before, found = fingerprint(folder), logits(folder)
+    if acfg.load(folder).family == "LLaDA":
+        assert torch.equal(found, usual) and "transformers_weights, which is ignored" in caplog.text
+        return
+    assert not torch.allclose(found, usual) and "ema.safetensors runs" in caplog.text
+    rewrite(folder / "ema.safetensors", doubled)
+    assert fingerprint(folder) != before
+    edit_json(folder / "config.json", transformers_weights="adapter_model.bin")
+    with pytest.raises(ValueError, match="pickled"):
         logits(folder)
 
 
-def test_a_tied_model_that_stores_a_head(copy):
+def test_a_tied_model_that_stores_a_head(copy, caplog):
     edit_json(copy / "config.json", weight_tying=True)
-    with pytest.raises(ValueError, match="a different head"):
-        logits(copy)
+    with_another_head = logits(copy)
+    assert f"a different head, {HEAD}: it is ignored" in caplog.text
+    caplog.clear()
     rewrite(copy / SINGLE, lambda weights: weights | {HEAD: weights[EMBEDDING].clone()})
     expected = logits(copy)
     rewrite(copy / SINGLE, lambda weights: {name: value for name, value in weights.items() if name != EMBEDDING})
-    assert torch.equal(logits(copy), expected)
+    assert torch.equal(logits(copy), expected) and torch.equal(with_another_head, expected) and not caplog.text
 
 
 def test_illadas_unused_head_is_named(small, caplog):
@@ -149,8 +175,8 @@ def test_the_generic_adapter_drops_no_tensor_in_silence(copy, caplog):
     logits(copy)
     assert "such as time.weight" in caplog.text and "a different head, which runs" in caplog.text
     edit_json(copy / "config.json", num_hidden_layers=1)
-    with pytest.raises(ValueError, match=r"beyond what config\.json describes, bert\.encoder\.layer\.1"):
-        logits(copy)
+    logits(copy)
+    assert "such as bert.encoder.layer.1" in caplog.text
 
 
 def test_an_unmerged_adapter_among_the_weights(copy):
@@ -162,16 +188,27 @@ def test_an_unmerged_adapter_among_the_weights(copy):
 @pytest.mark.parametrize(
     ("tensors", "config", "cause"),
     [
-        ({}, {}, "holds no tensors"),
         (factors((0,), (0,)), {}, "ZeRO-3"),
         (factors((32,), (32,)), {}, "FSDP"),
-        (factors(), {"r": 8}, "rank 8, but its tensors have rank 2"),
-        (factors(), {"use_dora": True}, "use_dora"),
     ],
 )
 def test_a_damaged_adapter_gets_its_cause(tiny_folder, tmp_path, tensors, config, cause):
     with pytest.raises(ValueError, match=cause):
         logits(tiny_folder, adapter=write_adapter(tmp_path, tensors, **config))
+
+
+def test_an_empty_adapter_changes_nothing(tiny, tiny_folder, tmp_path, caplog):
+    assert torch.equal(logits(tiny_folder, adapter=write_adapter(tmp_path, {})), tiny.logits(IDS))
+    assert "holds no tensors" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("config", "said"), [({"r": 8}, "rank 8, but its tensors have rank 2"), ({"use_dora": True}, "use_dora")]
+)
+def test_an_adapters_tensors_decide_against_its_config(tiny_folder, tmp_path, caplog, config, said):
+    expected = logits(tiny_folder, adapter=write_adapter(tmp_path))
+    assert torch.equal(logits(tiny_folder, adapter=write_adapter(tmp_path, **config)), expected)
+    assert said in caplog.text
 
 
 def test_an_adapter_that_does_less_than_it_says(tiny_folder, tmp_path, caplog):
@@ -204,9 +241,24 @@ def test_an_adapter_given_as_the_model(tiny, tiny_folder, tmp_path):
         logits(adapter)
 
 
-def test_an_adapter_beside_the_weights_is_refused(folder):
-    with pytest.raises(ValueError, match="both a model and an adapter"):
-        logits(write_adapter(folder))
+def test_an_adapter_beside_the_weights_is_left_out(tiny, tiny_folder, copy, caplog):
+    assert torch.equal(logits(write_adapter(copy)), tiny.logits(IDS))
+    assert "an adapter, which is not applied" in caplog.text and fingerprint(copy) == fingerprint(tiny_folder)
+
+
+def test_transformers_applies_an_adapter_beside_the_weights(copy, caplog):
+    save_transformers_model(copy, "bert")
+    module, before = "bert.encoder.layer.0.attention.self.value", fingerprint(copy)
+    write_adapter(copy, factors((2, 16), (16, 2), module=f"base_model.model.{module}"), target_modules=[module])
+    tensors = {name: torch.randn_like(value) for name, value in load_file(copy / "adapter_model.safetensors").items()}
+    save_file(tensors, copy / "adapter_model.safetensors")
+    found = logits(copy)
+    assert "an adapter, which is applied" in caplog.text and fingerprint(copy) != before
+
+    (copy / "adapter_config.json").unlink()
+    down, up = (tensors[f"base_model.model.{module}.lora_{part}.weight"] for part in "AB")
+    rewrite(copy / SINGLE, lambda each: each | {f"{module}.weight": each[f"{module}.weight"] + 2 * up @ down})
+    torch.testing.assert_close(found, logits(copy), atol=1e-4, rtol=1e-4)
 
 
 def test_an_adapter_beside_the_weights_is_merged_when_asked(tiny_folder, copy, tmp_path):

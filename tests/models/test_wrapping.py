@@ -12,6 +12,7 @@ from torch import nn
 
 import acfg
 from reference.checkpoint import TEMPLATE
+from tests.models.test_checkpoints import fingerprint, logits, write_adapter
 from tests.support import edit_json, plain_ids, random_ids
 
 ROWS = [{"prompt": "Question:", "choices": ["a", "b"], "answer": "a"}]
@@ -159,9 +160,50 @@ def test_trusted_code_runs_though_the_model_type_is_known(copy, tmp_path, monkey
     edit_json(copy / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
     model = acfg.load(copy, device="cpu", trust_remote_code=True)
     assert torch.equal(model.logits(ids), table[ids[:1] + ids[:-1] if shift else ids])
-    if kind != "bert":
-        with pytest.raises(ValueError, match="without trust_remote_code"):
-            acfg.load(copy, trust_remote_code=True, quantize="int8")
+
+
+def add_code(folder, name, code):
+    (folder / f"{name}.py").write_text(code)
+    edit_json(folder / "config.json", auto_map={"AutoConfig": f"{name}.OwnConfig", "AutoModel": f"{name}.OwnModel"})
+
+
+@pytest.mark.parametrize("option", ["quantize", "adapter", "compile"])
+def test_an_option_that_needs_our_network_gets_it_in_spite_of_trusted_code(copy, tmp_path, caplog, monkeypatch, option):
+    monkeypatch.setattr("torch.compile", lambda function, **_: function)
+    options = {option: {"quantize": "int8", "adapter": write_adapter(tmp_path / "lora"), "compile": True}[option]}
+    add_code(copy, "unused", "raise SystemExit")
+    found, expected = (logits(copy, trust_remote_code=trust, **options) for trust in (True, False))
+    assert torch.equal(found, expected) and f"not on its own code, since {option} needs that" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("fault", "old", "new"),
+    [
+        ("import", "import torch", "from transformers import no_such_name"),
+        ("constructor", "self.post_init()", "config.no_such_name"),
+        ("forward", "self.table(input_ids)", "self.config.no_such_name"),
+    ],
+)
+def test_our_network_runs_where_trusted_code_fails(tiny, copy, tmp_path, caplog, monkeypatch, cli, fault, old, new):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    layers = 'self.model = torch.nn.ModuleDict({"transformer": torch.nn.ModuleDict({"ln_f": torch.nn.RMSNorm(32)})})'
+    code = OWN_CODE.format(kind="llada").replace(old, new).replace("self.table = torch.nn.Embedding(272, 272)", layers)
+    add_code(copy, f"fails_in_{fault}", code)
+    model = acfg.load(copy, device="cpu", trust_remote_code=True)
+    assert "runs on acfg's own network, since its own code failed" in caplog.text and "no_such_name" in caplog.text
+    assert acfg.generate(model, "Hi", cache="dual", **SHAPE) == acfg.generate(tiny, "Hi", cache="dual", **SHAPE)
+    assert fingerprint(copy, trust_remote_code=True) == fingerprint(copy)
+    flags = ["--model", copy, "--trust-remote-code", "--cache", "dual", "--limit", 1, "--dry-run"]
+    assert cli("eval", "--tasks", "countdown_generated", *flags)[0] == 0
+
+
+def test_trusted_code_of_a_family_that_acfg_lacks_runs_with_a_warning(copy, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    save_file({"table.weight": (table := torch.randn(272, 272))}, copy / "model.safetensors", {"format": "pt"})
+    add_code(copy, "own_moe", OWN_CODE.format(kind="sdar_moe"))
+    edit_json(copy / "config.json", model_type="sdar_moe")
+    edit_json(copy / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    assert torch.equal(logits(copy, trust_remote_code=True), table[[1, 2, 3]]) and "wrong results" in caplog.text
 
 
 def test_code_that_is_not_trusted_or_not_there_leaves_the_native_network(tiny, copy, caplog):

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
+from acfg.models.checkpoint import files
 from acfg.models.checkpoint.families import Config, find_family
-from acfg.models.checkpoint.shards import open_checkpoint
+from acfg.models.checkpoint.lora import holds_adapter
+from acfg.models.checkpoint.shards import INDEX, SINGLE, Stored, open_checkpoint, weight_files
 from acfg.models.checkpoint.tokenizer_files import ROLES, assemble, generation_config, load_tokenizer
 from acfg.models.foreign import Foreign
 from acfg.models.model import Model, Source
@@ -57,7 +59,12 @@ def load_generic(
     import transformers
 
     folder, family = source.folder, find_family(config)
-    renaming = {} if device.type == "meta" else _renaming(folder)
+    renaming = {}
+    if device.type != "meta":
+        with ExitStack() as stack:
+            tensors = open_checkpoint(stack, folder, prefers_single=True)
+        renaming = _renaming(tensors)
+        source = source._replace(adapter_files=_other_weights(folder, config, tensors))
     own = (config.get("auto_map") or {}) if trust_remote_code else {}
     loader: Any = getattr(transformers, next((loader for loader in LOADERS if loader in own), LOADERS[0]))
     verbosity = transformers.logging.get_verbosity()
@@ -82,7 +89,7 @@ def load_generic(
         raise ValueError(f"transformers could not load {name}: {' '.join(str(error).split())[:300]}") from error
     finally:
         transformers.logging.set_verbosity(verbosity)
-    _check_loaded(name, network, report)
+    _check_loaded(name, report)
     if is_builtin(config) and device.type != "meta":
         _warn_if_untied(name, network)
 
@@ -109,10 +116,29 @@ def load_generic(
     )
 
 
-def _renaming(folder: Path) -> dict[str, str]:
-    """Checks the weights' files, and gives transformers a pattern for each name that holds a wrapper's."""
-    with ExitStack() as stack:
-        keys = {name: tensor.key for name, tensor in open_checkpoint(stack, folder).items()}
+def _other_weights(folder: Path, config: Config, tensors: dict[str, Stored]) -> list[Path]:
+    """The files that transformers reads beyond the usual ones. They are part of the model's fingerprint."""
+    from transformers.utils import is_peft_available
+
+    paths = {tensor.path for tensor in tensors.values()} - set(weight_files(folder))
+    if (named := config.get("transformers_weights")) not in (None, SINGLE, INDEX):
+        if not str(named).endswith((".safetensors", ".safetensors.index.json")):
+            raise ValueError(f"config.json sets transformers_weights to {named!r}: pickled weights are never loaded")
+        log.warning("config.json sets transformers_weights, so %s runs in place of the usual weights", named)
+        paths |= {folder / named, *folder.glob("*.safetensors")}
+    if holds_adapter(folder) and is_peft_available():
+        if not (folder / files.ADAPTER_WEIGHTS).exists():
+            raise ValueError(f"{folder} holds an adapter, and pickled weights are never loaded: move it elsewhere")
+        log.warning("%s also holds an adapter, which is applied. If the weights include it, move it elsewhere", folder)
+        paths |= {folder / name for name in files.ADAPTER}
+    elif holds_adapter(folder):
+        log.warning("%s also holds an adapter, which is not applied: that needs the package peft", folder)
+    return sorted(paths)
+
+
+def _renaming(tensors: dict[str, Stored]) -> dict[str, str]:
+    """Gives transformers a pattern for each name that holds a wrapper's."""
+    keys = {name: tensor.key for name, tensor in tensors.items()}
     # A checkpoint's own code may call a part `module`. DistributedDataParallel's stands before every name.
     is_parallel = all(key.startswith("module.") for key in keys.values())
     renaming = {}
@@ -122,14 +148,10 @@ def _renaming(folder: Path) -> dict[str, str]:
     return renaming
 
 
-def _check_loaded(name: str, network: torch.nn.Module, report: dict[str, Any]) -> None:
+def _check_loaded(name: str, report: dict[str, Any]) -> None:
     if report["missing_keys"]:
         raise ValueError(f"the weights of {name} lack {min(report['missing_keys'])}: it is not a whole masked LM")
     unused = sorted(key for key in report["unexpected_keys"] if not SPARE.search(key))
-    in_any_layer = {re.sub(r"\d+", "", key) for key in network.state_dict()}
-    for key in unused:
-        if re.sub(r"\d+", "", key) in in_any_layer:
-            raise ValueError(f"the weights of {name} hold, beyond what config.json describes, {key}")
     if unused:
         log.warning("the network of %s has no place for %d of its tensors, such as %s", name, len(unused), unused[0])
 

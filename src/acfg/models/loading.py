@@ -1,14 +1,15 @@
 """From a checkpoint's name to a `Model`."""
 
 import os
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import torch
 
 from acfg.models import generic
 from acfg.models.checkpoint import files
-from acfg.models.checkpoint.families import Config, Family, find_family
-from acfg.models.checkpoint.lora import Lora, base_of, check_no_other_adapter
+from acfg.models.checkpoint.families import Config, Family
+from acfg.models.checkpoint.lora import Lora, base_of, warn_of_unused_adapter
 from acfg.models.checkpoint.shards import INDEX, SINGLE, weight_files
 from acfg.models.checkpoint.tokenizer_files import generation_config, load_tokenizer
 from acfg.models.checkpoint.variants import resolve_family
@@ -57,13 +58,20 @@ def load(
         if adapter is not None:
             raise ValueError(f"{name} is itself an adapter, and only one can be merged: name its base, {base}")
         adapter = name
-    if native is None:
-        for option, value in {"adapter": adapter, "quantize": quantize, "compile": compile}.items():
-            if value:
-                advice = ": it runs on one without trust_remote_code" if find_family(config) else ""
-                raise ValueError(f"{option} needs one of acfg's own networks, and {name} is not on one{advice}")
-        folder = _fetch_weights(base, revision, files.CODE if trust_remote_code else [])
-        return generic.load_generic(name, source._replace(folder=folder), config, device, chosen, trust_remote_code)
+    if source.runs_code:
+        asked = [key for key, value in {"adapter": adapter, "quantize": quantize, "compile": compile}.items() if value]
+        if asked and native is None:
+            raise ValueError(f"{asked[0]} needs one of acfg's own networks, and {name} is not on one")
+        if asked:
+            log.warning("%s runs on acfg's own network and not on its own code, since %s needs that", name, asked[0])
+        else:
+            source = source._replace(folder=_fetch_weights(base, revision, files.CODE if trust_remote_code else []))
+            if native is None:
+                return generic.load_generic(name, source, config, device, chosen, trust_remote_code)
+            if model := _on_its_own_code(name, source, config, device, chosen):
+                return model
+        source = source._replace(runs_code=False)
+    assert native
 
     network = _empty_network(native, config)
     if quantize is not None:
@@ -72,13 +80,29 @@ def load(
     if lora:
         lora.warn_of_mismatches(base, source.tokenizer)
     chosen = fitting_dtype(name, network, device, chosen, dtype == "auto", quantize)
-    folder = _fetch_weights(base, revision, [], lora)
+    folder = _fetch_weights(base, revision, [])
+    warn_of_unused_adapter(folder, lora)
+    if config.get("transformers_weights") not in (None, SINGLE, INDEX):
+        log.warning("config.json sets transformers_weights, which is ignored: acfg reads only %s or %s", SINGLE, INDEX)
     ours = load_tokenizer(source.tokenizer or folder, config, native, generation_config(folder))
     fill_network(network, folder, native, device, chosen, lora, quantize or ("plain" if compile else "packed"))
     source = source._replace(folder=folder, quantize=quantize)
     if lora:
         source = source._replace(adapter=lora.name, adapter_files=lora.files)
     return _model(name, network, ours, native, config, source, compile)
+
+
+def _on_its_own_code(
+    name: str, source: Source, config: Config, device: torch.device, dtype: torch.dtype
+) -> Model | None:
+    """None if that code fails, as much that was written for transformers 4 does. Our network reads the same files."""
+    try:
+        model = generic.load_generic(name, source, config, device, dtype, trust_remote_code=True)
+        model.logits([0, model.mask_id])  # some code loads, and fails only when it runs
+    except Exception as error:  # a checkpoint's code may raise anything
+        log.warning("%s runs on acfg's own network, since its own code failed: %s", name, str(error) or repr(error))
+        return None
+    return model
 
 
 def load_outline(
@@ -90,10 +114,12 @@ def load_outline(
 ) -> Model:
     """A model with its tokenizer and limits but no weights, which are not even fetched. It cannot run."""
     _, config, native, source = _inspect(name, revision, trust_remote_code, tokenizer, family)
-    if native is None:
-        return generic.load_generic(name, source, config, torch.device("meta"), torch.float32, trust_remote_code)
-    ours = load_tokenizer(source.tokenizer or source.folder, config, native, generation_config(source.folder))
-    return _model(name, _empty_network(native, config), ours, native, config, source)
+    if native:
+        # A checkpoint's own code has the same tokenizer and limits, and is needed only for a config that we refuse.
+        with suppress(ValueError) if source.runs_code else nullcontext():
+            ours = load_tokenizer(source.tokenizer or source.folder, config, native, generation_config(source.folder))
+            return _model(name, _empty_network(native, config), ours, native, config, source)
+    return generic.load_generic(name, source, config, torch.device("meta"), torch.float32, trust_remote_code)
 
 
 def _inspect(
@@ -105,7 +131,8 @@ def _inspect(
 ) -> tuple[str, Config, Family | None, Source]:
     """Fetch all but the weights.
 
-    The name returned is that of the base, if `name` is an adapter. The family is None if transformers runs the network.
+    The name returned is that of the base, if `name` is an adapter. The family is None if acfg has no network for it.
+    The source's `runs_code` says that transformers is to run the network.
     """
     folder = files.fetch(name, revision, WITHOUT_WEIGHTS + (files.CODE if trust_remote_code else []))
     if base := base_of(name, revision, folder):
@@ -119,25 +146,24 @@ def _inspect(
     config = read_json(folder / "config.json")
     if config.get("quantization_config"):
         raise ValueError("config.json sets quantization_config, which acfg does not implement")
-    if config.get("transformers_weights") not in (None, SINGLE, INDEX):
-        raise ValueError(f"config.json sets transformers_weights, but acfg reads only {SINGLE} or {INDEX}")
-    family = resolve_family(os.path.abspath(name) if os.path.isdir(name) else name, config, variant)
+    path = os.path.abspath(name) if os.path.isdir(name) else name
+    family = resolve_family(path, config, variant, trust_remote_code)
+    runs_code = family is None
     if family is None:
         generic.check_supported(name, config, trust_remote_code)
     elif trust_remote_code and family.blockwise:
         log.warning("%s runs on acfg's own network: its own code would not be given the block mask", name)
-    elif trust_remote_code and generic.brings_code(folder, config):
-        family = None
+    elif trust_remote_code:
+        runs_code = generic.brings_code(folder, config)
     if tokenizer is not None and not isinstance(tokenizer, str | os.PathLike):
         raise ValueError(f"tokenizer must be a folder or a name on the Hub, not {tokenizer!r:.80}")
     elsewhere = None if tokenizer is None else files.fetch(os.fspath(tokenizer), None, files.TOKENIZER, "tokenizer")
-    return name, config, family, Source(folder, runs_code=family is None, tokenizer=elsewhere, variant=variant)
+    return name, config, family, Source(folder, runs_code=runs_code, tokenizer=elsewhere, variant=variant)
 
 
-def _fetch_weights(name: str, revision: str | None, code: list[str], lora: Lora | None = None) -> Path:
+def _fetch_weights(name: str, revision: str | None, code: list[str]) -> Path:
     folder = files.fetch(name, revision, WITHOUT_WEIGHTS + files.WEIGHTS + files.ADAPTER + code)
     weight_files(folder)  # refuses a folder without weights, before anything is said of what lies beside them
-    check_no_other_adapter(folder, lora)
     return folder
 
 

@@ -74,7 +74,7 @@ class Lora:
         """Assign each of its tensors to one of the checkpoint's. None may be left over."""
         tensors = open_tensors(stack, [self.folder / WEIGHTS])
         if not tensors:
-            raise ValueError(f"{self.folder / WEIGHTS} holds no tensors, so the adapter would change nothing")
+            log.warning("%s holds no tensors, so the adapter changes nothing", self.folder / WEIGHTS)
         for key, tensor in tensors.items():
             name, role = key.removeprefix("base_model.model.").replace(".base_layer.", "."), "whole"
             for ending in ROLES:
@@ -84,6 +84,24 @@ class Lora:
                 raise ValueError(f"the adapter changes {name}, which this model does not have (or ties to another)")
             self.parts.setdefault(name, {})[role] = tensor.read()
         self._warn_of_idle_parts(stored)
+        self._warn_of_a_wrong_config()
+
+    def _warn_of_a_wrong_config(self) -> None:
+        """Where the config and the tensors disagree, the tensors decide."""
+        for name, parts in self.parts.items():
+            down = parts.get("down", parts.get("embedding_down"))
+            if down is None or down.ndim != 2:
+                continue
+            module = name.removesuffix(".weight")
+            declared = self._setting(module, "rank_pattern", self.config.get("r", len(down)))
+            if declared != len(down):
+                problem = f"gives {module} rank {declared}, but its tensors have rank {len(down)}"
+            elif ("magnitude" in parts) != bool(self.config.get("use_dora")):
+                problem = f"has a use_dora that does not agree with the tensors for {module}"
+            else:
+                continue
+            log.warning("%s %s: the adapter is merged as its tensors say", self.folder / CONFIG, problem)
+            return
 
     def _warn_of_idle_parts(self, stored: Collection[str]) -> None:
         # PEFT starts one factor of each product at zero.
@@ -128,16 +146,11 @@ class Lora:
             raise ValueError(f"the adapter holds {', '.join(sorted(roles))} for {name}, which acfg cannot merge")
         if up.ndim != 2 or down.ndim != 2:
             raise ValueError(f"the adapter's factors for {name} are not matrices, as when FSDP saves one rank's part")
-        if ("magnitude" in parts) != bool(self.config.get("use_dora")):
-            raise ValueError(f"use_dora in {self.folder / CONFIG} does not agree with the tensors for {name}")
         if up.shape[1] != len(down) or (len(up), down.shape[1]) != base.shape:
             raise ValueError(f"the adapter does not fit {name} {list(base.shape)}: it was made for another model")
         return up, down
 
     def _scale(self, module: str, rank: int) -> float:
-        declared = self._setting(module, "rank_pattern", self.config.get("r", rank))
-        if declared != rank:
-            raise ValueError(f"{self.folder / CONFIG} gives {module} rank {declared}, but its tensors have rank {rank}")
         alpha = self._setting(module, "alpha_pattern", self.config.get("lora_alpha", 8))
         check_number("the adapter's lora_alpha", alpha)
         return alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
@@ -166,16 +179,15 @@ def base_of(name: str, revision: str | None, folder: Path) -> str | None:
     return base
 
 
-def check_no_other_adapter(folder: Path, lora: Lora | None) -> None:
-    """transformers applies an adapter that lies beside the weights, yet they may have been merged with it already."""
-    if not (folder / CONFIG).exists() or not any(folder.glob("adapter_model.*")):
-        return
-    if lora and lora.folder.samefile(folder):
-        return
-    if folder.parent.name == "snapshots":  # of the Hub's cache, where the user can move nothing
-        log.warning("this repository also holds an adapter, which is not applied: give it as adapter= (--adapter)")
-    else:
-        raise ValueError(
-            f"{folder} holds both a model and an adapter, which its weights may or may not include: to apply the "
-            "adapter, give it as adapter= (--adapter), and to run without it, move it out of the folder"
+def holds_adapter(folder: Path) -> bool:
+    return (folder / CONFIG).exists() and any(folder.glob("adapter_model.*"))
+
+
+def warn_of_unused_adapter(folder: Path, lora: Lora | None) -> None:
+    """An adapter beside the weights is merged only when asked, since the weights may include it already."""
+    if holds_adapter(folder) and not (lora and lora.folder.samefile(folder)):
+        log.warning(
+            "%s also holds an adapter, which is not applied. If the weights do not include it already, "
+            "give it as adapter= (--adapter)",
+            folder,
         )

@@ -1,4 +1,4 @@
-"""Which files hold a checkpoint's weights, and which tensors are in them. Two candidates for one place are refused."""
+"""Which files hold a checkpoint's weights, and which tensors are in them. Those that do not run get a warning."""
 
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
@@ -59,26 +59,35 @@ def _indexed_files(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def open_checkpoint(stack: ExitStack, folder: Path) -> dict[str, Stored]:
-    """The tensors that are to run, once it is sure that the folder means no others."""
+def open_checkpoint(stack: ExitStack, folder: Path, prefers_single: bool = False) -> dict[str, Stored]:
+    """The tensors that run. If a folder holds both shards and one file, transformers takes the file, and we do not."""
     paths, single = weight_files(folder), folder / SINGLE
-    tensors = open_tensors(stack, paths)
-    if single.exists() and single not in paths:
-        others = open_tensors(stack, [single])
-        if others.keys() != tensors.keys() or not all(others[name].equals(tensors[name]) for name in tensors):
-            raise ValueError(
-                f"{folder} holds two different sets of weights, {SINGLE} and the shards that {INDEX} lists: "
-                "remove the one that is not meant"
-            )
     for stray in sorted(set(folder.glob("model*.safetensors")) - {single, *paths}):
         log.warning("%s is not used: the weights that run are those of %s", stray, SINGLE if single in paths else INDEX)
+    if single.exists() and single not in paths and not _hold_the_same(paths, [single]):
+        paths = [single] if prefers_single else paths
+        log.warning(
+            f"{folder} holds two different sets of weights, {SINGLE} and the shards that {INDEX} lists. "
+            f"{'The file runs' if prefers_single else 'The shards run'}: remove the set that is not meant"
+        )
+    tensors = open_tensors(stack, paths)
     warn_of_newer_pickles(folder, "pytorch_model*.bin", paths)
     return tensors
 
 
+def _hold_the_same(paths: list[Path], others: list[Path]) -> bool:
+    with ExitStack() as stack:
+        try:
+            first, second = open_tensors(stack, paths), open_tensors(stack, others)
+        except ValueError:  # a damaged file matters only if it is the one that runs
+            return False
+        return first.keys() == second.keys() and all(first[name].equals(second[name]) for name in first)
+
+
 def open_tensors(stack: ExitStack, paths: list[Path]) -> dict[str, Stored]:
-    """By their names without any wrapper's."""
+    """By their names without any wrapper's. Of two with one name, the later runs, unless only it has a wrapper's."""
     tensors: dict[str, Stored] = {}
+    repeated = []
     for path in paths:
         file = stack.enter_context(open_weights(path))
         for key in file.keys():  # noqa: SIM118 (not a dict)
@@ -91,10 +100,15 @@ def open_tensors(stack: ExitStack, paths: list[Path]) -> dict[str, Stored]:
                 )
             first = tensors.setdefault(name, tensor)
             if first is not tensor and not first.equals(tensor):
-                raise ValueError(
-                    f"{path.parent} holds {name} twice, with different values: as {first.key} in {first.path.name}, "
-                    f"and as {key} in {path.name}"
-                )
+                repeated.append(name)
+                if key == name or first.key != name:
+                    tensors[name] = tensor
+    if repeated:
+        used, more = tensors[repeated[0]], f" (and {len(repeated) - 1} more)" if len(repeated) > 1 else ""
+        log.warning(
+            f"{used.path.parent} holds {repeated[0]} twice{more}, with different values: "
+            f"{used.key} in {used.path.name} runs"
+        )
     return tensors
 
 

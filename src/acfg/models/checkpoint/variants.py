@@ -20,11 +20,15 @@ REFUSED = {
 LLADA22 = "LLaDA2.2, which routes its experts by block, and inserts and deletes tokens"
 
 
-def resolve_family(name: str, config: Config, asked: str | None) -> Family | None:
+def resolve_family(name: str, config: Config, asked: str | None, trust_remote_code: bool = False) -> Family | None:
     """`name` is the checkpoint's on the Hub, or its whole path. `asked` overrides what that suggests."""
     kind = str(config.get("model_type")).lower()
     if kind in REFUSED or (kind.startswith("llada2_moe") and config.get("expert_capacity") is not None):
-        raise ValueError(f"acfg does not run {name}: it is {REFUSED.get(kind, LLADA22)}")
+        reason = REFUSED.get(kind, LLADA22)
+        if not (trust_remote_code and config.get("auto_map")):
+            raise ValueError(f"acfg does not run {name}: it is {reason}")
+        log.warning("%s is %s. Its own code runs as a plain masked model, so expect wrong results", name, reason)
+        return None
     if kind not in VARIANTS:
         if asked is not None:
             raise ValueError(f"family tells LLaDA2's or A2D's variants apart, and {name} has model_type {kind!r}")

@@ -53,7 +53,7 @@ def fill_network(
         if tied and head in tensors:
             stored_head = tensors.pop(head)
             tensors.setdefault(embedding, stored_head)  # of two names for one tensor, safetensors keeps either
-            _check_tied(tensors[embedding], stored_head, family)
+            _warn_of_unused_head(tensors[embedding], stored_head, family)
         _check_names(folder, set(tensors), sources)
         if lora:
             lora.open(stack, tensors.keys() - ({embedding} if tied else set()))
@@ -88,13 +88,14 @@ def _install(network: Network, name: str, value: Tensor, layout: str) -> None:
         setattr(module, attribute, nn.Parameter(value, requires_grad=False))
 
 
-def _check_tied(embedding: Stored, head: Stored, family: Family) -> None:
+def _warn_of_unused_head(embedding: Stored, head: Stored, family: Family) -> None:
     if head is embedding or head.equals(embedding):
         return
     problem = f"config.json ties the head to the embedding, but {head.path} holds a different head, {head.key}"
-    if not family.stores_unused_head:
-        raise ValueError(f"{problem}: turn the tying off in config.json to run that head, or remove the tensor")
-    log.warning("%s: it is ignored, as in %s's own code", problem, family.name)
+    if family.stores_unused_head:
+        log.warning("%s: it is ignored, as in %s's own code", problem, family.name)
+    else:
+        log.warning("%s: it is ignored. To run that head, turn the tying off in config.json", problem)
 
 
 def _check_names(folder: Path, stored: set[str], sources: dict[str, list[str]]) -> None:
