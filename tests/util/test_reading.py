@@ -55,10 +55,9 @@ def test_files_as_people_save_them(tmp_path, name, encoding, line_end):
         ("a.txt", b"\r" * 2_000_001, "more than 2,000,000 lines"),
         ("a.csv", b"question\na\n", "no header row that names prompt"),
         ("a.csv", b"id,prompt\n1,a, b\n", "line 2: more cells than columns"),
-        ("a.tsv", b'prompt\n"Go on\ntwo\nthree"\n', "lines 2 to 4 could be one quoted cell, or rows"),
         ("a.tsv", b'id\tprompt\n1\t"cut\nshort', "line 2: this is not valid CSV"),
         ("a.json", b'{"id": [1], "prompt": ["a", "b"]}', "the columns differ in their rows"),
-        ("a.yaml", b"- prompt: a\n", "does not read .yaml files"),
+        ("a.xlsx", b"PK\3\4\0\0", "does not read .xlsx files"),
         ("a.parquet", b"PAR1 cut short", "cannot be read as Parquet"),
         ("a.csv", b'prompt\n"never closed\nb\n', "line 2: this is not valid CSV"),
     ],
@@ -123,6 +122,13 @@ def prompts_of(path):
         ("a.tsv", 'id\tprompt\n1\t"Go on\n2\ttwo\n3\tthree"\n', ['"Go on', "two", 'three"'], "read as text"),
         ("a.tsv", 'prompt\n"Go on\n"Hi," I said\n', ['"Go on', '"Hi," I said'], ""),
         ("a.tsv", 'id\tprompt\n1\t"two\nlines"\n', ["two\nlines"], ""),
+        ("a.tsv", 'prompt\n"two\nlines"\nb\n', ["two\nlines", "b"], "lines 2 to 3 are read as one quoted cell"),
+        ("a.tsv", 'id\tprompt\n1\t"a\nb\nc\td"\n', ["a\nb\nc\td"], "lines 2 to 4 are read as one quoted cell"),
+        ("a.xml", "<a>\n<b>\n", ["<a>", "<b>"], "does not read .xml files"),
+        ("a.txt", 'Prompt\n"Hi" I said\n', ["Prompt", '"Hi" I said'], "not read as a table"),
+        ("a.txt", "Hi, prompt\nb\n", ["Hi, prompt", "b"], "line 2: no field named 'prompt'"),
+        ("a.txt", "Prompt\n", ["Prompt"], ""),
+        ("a.json", '{"prompt": [1, 2], "tags": ["a"]}', [[1, 2]], ""),
         ("a.csv", 'prompt\nDear friend,\nHello, world\n"a, ""b"""\n', ["Dear friend,", "Hello, world", 'a, "b"'], ""),
         ("a.csv", 'prompt\n"a, b",\n', ["a, b"], "line 2: a closing ','"),
         ("a.csv", "id,prompt\n1,Dear friend,\n", ["Dear friend"], "line 2: a closing ','"),
@@ -141,6 +147,14 @@ def test_what_a_file_means_and_the_word_where_it_is_in_doubt(tmp_path, caplog, n
     (tmp_path / name).write_text(content)
     assert prompts_of(tmp_path / name) == prompts
     assert warning in caplog.text and bool(warning) == bool(caplog.text)
+
+
+@given(st.lists(st.text('a ,"\t\n').filter(lambda text: text.strip(" ,\t\n")), min_size=1))
+def test_one_column_is_read_back_as_pandas_writes_it(tmp_path_factory, prompts):
+    for name, separator in (("column.tsv", "\t"), ("column.csv", ",")):
+        path = tmp_path_factory.getbasetemp() / name
+        pd.DataFrame({"prompt": prompts}).to_csv(path, sep=separator, index=False)
+        assert prompts_of(path) == prompts
 
 
 def test_conversations_and_gaps_as_pandas_saves_them(tmp_path):

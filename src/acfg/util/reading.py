@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from acfg.util.cells import is_conversation
+from acfg.util.checks import is_ids
 from acfg.util.frames import rows_of
 from acfg.util.logs import log
 from acfg.util.parquet import is_parquet, parquet_rows
@@ -20,7 +21,7 @@ MAX_LINE = 2**24  # characters
 MAX_DEPTH = 64
 SHEET_ENDINGS = (".csv", ".tsv")
 TABLE_ENDINGS = (".jsonl", ".ndjson", ".json", *SHEET_ENDINGS, ".parquet")
-# Of tables that acfg does not read, and must not take for lines of text.
+# Of tables that acfg does not read. One that holds text is read as any other text is, with a warning.
 OTHER_TABLE_ENDINGS = (".xlsx", ".xls", ".ods", ".arrow", ".feather", ".yaml", ".yml", ".toml", ".xml", ".gz", ".zip")
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # Python writes an empty cell as NaN
 
@@ -32,11 +33,11 @@ def read_rows(path: Path, required: Sequence[str]) -> list[Row]:
 
     A line of plain text, or a JSON value that is not an object, is the value of the first required field.
     """
-    if path.suffix.lower() in OTHER_TABLE_ENDINGS:
-        raise ValueError(f"{path}: acfg does not read {path.suffix} files; save it as CSV, JSON Lines or Parquet")
     data = _read_bytes(path)
     if path.suffix.lower() == ".parquet" or is_parquet(data):
         found: Found = _numbered("row", parquet_rows(path, data, MAX_LINES))
+    elif path.suffix.lower() in OTHER_TABLE_ENDINGS:
+        found = _text_rows(path, _text_of_other_table(path, data), required)
     else:
         found = _text_rows(path, _decode(path, data), required)
     rows = [as_row(f"{path}, {place}", value, required) for place, value in found]
@@ -102,6 +103,16 @@ def _decode(path: Path, data: bytes) -> str:
     return text
 
 
+def _text_of_other_table(path: Path, data: bytes) -> str:
+    problem, advice = f"{path}: acfg does not read {path.suffix} files", "save it as CSV, JSON Lines or Parquet"
+    try:
+        text = _decode(path, data)
+    except ValueError:
+        raise ValueError(f"{problem}; {advice}") from None
+    log.warning(f"{problem}, so this one is read as a .txt file is. If it is a table, {advice}")
+    return text
+
+
 def _text_rows(path: Path, text: str, required: Sequence[str]) -> Found:
     ending = path.suffix.lower()
     for number, line in _lines(text) if ending != ".json" else ():
@@ -109,9 +120,11 @@ def _text_rows(path: Path, text: str, required: Sequence[str]) -> Found:
             raise ValueError(f"{path}, line {number} is longer than {MAX_LINE:,} characters")
     if ending not in TABLE_ENDINGS:
         ending = _ending_by_content(path, text, required)
+        if ending == ".csv" and (rows := _rows_under_a_header(path, text, required)):
+            return rows
     if ending == ".json":
         return _json_rows(path, text, required)
-    if ending in SHEET_ENDINGS:
+    if path.suffix.lower() in SHEET_ENDINGS:
         return sheet_rows(path, text, required)
     if ending in (".jsonl", ".ndjson"):
         return _json_rows(path, text, required) if _is_array_of_rows(text) else _json_lines(path, text)
@@ -130,11 +143,24 @@ def _ending_by_content(path: Path, text: str, required: Sequence[str]) -> str:
         return ".jsonl"
     header = find_header(path, text, required)
     if header and header.line == number and not first_line.startswith("|"):  # Markdown's tables begin with a bar
-        log.warning(f"{path} is read as a table, since its first line is a header: {first_line!r:.80}")
         return ".csv"
     if header or looks_like_sheet(text) or re.match(r"""\s*(\[\s*)?\{\s*["']""", text):
         log.warning(f"{path} looks like a table, but each whole line is read as text. If it is one, give it its ending")
     return ".txt"
+
+
+def _rows_under_a_header(path: Path, text: str, required: Sequence[str]) -> list[tuple[str, Any]]:
+    """There are none if the text is no valid table: its first line may be a header only by chance."""
+    try:
+        rows = list(sheet_rows(path, text, required))
+        for place, fields in rows:
+            as_row(f"{path}, {place}", fields, required)
+    except ValueError as error:
+        log.warning(f"{error}. So this is not read as a table, and each whole line is text")
+        return []
+    if rows:
+        log.warning(f"{path} is read as a table, since its first line is a header: {next(_lines(text))[1]!r:.80}")
+    return rows
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
@@ -200,5 +226,7 @@ def _holds_columns(content: Any, required: Sequence[str]) -> bool:
     if not isinstance(content, dict) or not has_names(list(content), required):
         return False
     if any(is_conversation(column) or not isinstance(column, dict | list) for column in content.values()):
+        return False
+    if is_ids(content.get("prompt")):
         return False
     return any(isinstance(column, dict) or str in map(type, column) for column in content.values())

@@ -114,6 +114,7 @@ def _tab_records(path: Path, table: str, header: Header) -> list[_Record]:
         if all(len(cells) == header.width for _, cells in unquoted if cells != [""]):
             return unquoted
         raise
+    doubtful = []
     for line, cells in records:
         start = line - header.line
         spanned = unquoted[start : start + 1 + "".join(cells).count("\n")]
@@ -125,10 +126,9 @@ def _tab_records(path: Path, table: str, header: Header) -> list[_Record]:
         if header.width > 1 and all(len(each.cells) == header.width and each.cells[0] for each in spanned):
             log.warning(f"{path}, lines {line} to {spanned[-1].line} each fill the columns, so quotes are read as text")
             return unquoted
-        raise ValueError(
-            f"{path}, lines {line} to {spanned[-1].line} could be one quoted cell, or rows whose quotes are text: "
-            "save the file as CSV or JSON Lines"
-        )
+        doubtful.append(f"lines {line} to {spanned[-1].line}")
+    if doubtful:
+        log.warning(f"{path}, {doubtful[0]} are read as one quoted cell. If the quotes are text, save the file as CSV")
     return records
 
 
