@@ -76,6 +76,34 @@ def test_each_task_and_guidance_has_its_settings(run):
     assert [(each["stride"], each["word"]) for each in options] == [(2, "1"), (3, "1")]
 
 
+@pytest.mark.parametrize(
+    ("config", "meant"),
+    [
+        ("scale: 0,5", "0.5"),
+        ("final-scale: '1,25'", "1.25"),
+        ("scale: 0,5, 1,5", "0.5"),
+        ("scale: [1, 1,5]", "1.5"),
+        ("scale:\n- 1\n- 2,5", "2.5"),
+        ("tasks:\n  piqa:\n    plausibility: 0,1", "0.1"),
+        ("guidance:\n  mine.py:Stride:\n    share: 0,3", "0.3"),
+        ("option: share=0,3", "0.3"),
+        ("steps: 1,024", "1024"),
+        *[(f"scale: {text}", None) for text in ("0.5", "0.5,1", "1,2.5", "0, 5", "1,2,4", "[1,2]", "[1, 2]  # 0,5")],
+        *[(text, None) for text in ("steps: 64,128", "seeds: 1,2", "interval: 0,1", "suffix: 0,5")],
+    ],
+)
+def test_a_number_with_a_comma_is_pointed_out(tmp_path, caplog, config, meant):
+    (tmp_path / "study.yaml").write_text(f"system: Café\n{config}", encoding="utf-8")
+    read_config(tmp_path / "study.yaml", FLAGS)
+    assert [text.rpartition("write ")[2] for text in caplog.messages] == ([meant] if meant else [])
+
+
+def test_a_decimal_comma_still_makes_a_grid(run, caplog):
+    results = run("tasks: quiz.jsonl\nlimit: 1\nscale: 0,5")
+    assert {row["scale"] for row in results["rows"]} == {0, 5}
+    assert "line 3: 0,5 in scale is not read as one number" in caplog.text
+
+
 def test_a_flag_wins_over_all_that_the_config_says(run):
     flags = ["--tasks", "quiz.jsonl", "--guidance", "static", "--guidance", "adaptive", "--limit", 1, "--scale", 2]
     results = run(STUDY, *flags)

@@ -1,6 +1,7 @@
 """Reads `--config`: YAML whose keys are the flags' Python names, and whose values are read as the flags' are."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,10 +9,11 @@ from typing import Any, NamedTuple
 import yaml
 
 from acfg.cli import options as o
-from acfg.cli.guidance import GRID, parsed_word
+from acfg.cli.guidance import GRID, NUMBERS, parsed_word
 from acfg.evals.tasks.options import PER_TASK
 from acfg.settings import SamplerKeywords
 from acfg.util.checks import check_choice
+from acfg.util.logs import log
 from acfg.util.reading import read_text
 
 MAX_CHARACTERS = 2**20
@@ -20,7 +22,10 @@ TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 NULLS = ("", "~", "null", "Null", "NULL")
 OF_A_TASK = (*PER_TASK, *SamplerKeywords.__annotations__, *GRID)
 OF_A_GUIDANCE = tuple(name for name in GRID if name != "guidance")
-
+# In these settings a comma separates values, so one number that is written with a comma would become two.
+DECIMAL_COMMA, THOUSANDS_COMMA = r"\d+,\d+", r"\d{1,3},0\d\d"
+COMMAS = {name: DECIMAL_COMMA if kind is float else THOUSANDS_COMMA for name, kind in NUMBERS.items()}
+COMMAS |= {"steps": THOUSANDS_COMMA, "seeds": THOUSANDS_COMMA, "option": DECIMAL_COMMA}
 
 Pairs = dict[str, tuple[yaml.Node, yaml.Node]]  # by its text, a key and its value
 
@@ -44,7 +49,7 @@ def read_config(path: Path, flags: o.Flags) -> dict[str, Any]:
         root = yaml.compose(text, yaml.BaseLoader)
         if root is None:
             raise ValueError(f"{path} is empty")
-        reader = _Reader(path, flags)
+        reader = _Reader(path, text, flags)
         settings = reader.settings(root, reader.at_top, "setting")
         return {name: value for name, value in settings.items() if value is not None}
     except RecursionError:
@@ -62,12 +67,22 @@ def read_config(path: Path, flags: o.Flags) -> dict[str, Any]:
 class _Reader:
     """Works on YAML's nodes, which know their lines, and keep `no`, `1e3` and `0123` as they were written."""
 
-    def __init__(self, path: Path, flags: o.Flags) -> None:
-        self.path, self.flags, self.values_read = path, flags, 0
+    def __init__(self, path: Path, source: str, flags: o.Flags) -> None:
+        self.path, self.source, self.flags, self.values_read = path, source, flags, 0
         self.at_top = [name for name in flags if name != "config"]
 
     def fault(self, node: yaml.Node, cause: object) -> ValueError:
         return ValueError(f"{self.path}, line {node.start_mark.line + 1}: {cause}")
+
+    def warn_of_comma(self, name: str, node: yaml.Node, pattern: str) -> None:
+        """It reads the text as written, since YAML has already split `[0,5, 1,5]` into four values."""
+        written = re.sub(r"#.*", "", self.source[node.start_mark.index : node.end_mark.index])
+        if isinstance(node, yaml.SequenceNode) and re.fullmatch(r"\[[\d,]*\]", written):
+            return  # such as [1,2], a usual way to write a list
+        if found := re.search(rf"(?<![\w.,]){pattern}(?![\w.]|,\d)", written):
+            number = found[0].replace(",", "." if pattern == DECIMAL_COMMA else "")
+            cause = f"{found[0]} in {name} is not read as one number. If one is meant, write {number}"
+            log.warning("%s", self.fault(node, cause))
 
     def settings(self, node: yaml.Node, allowed: Sequence[str], noun: str, is_open: bool = False) -> dict[str, Any]:
         """With `is_open`, any other key is an option of a user's class."""
@@ -117,6 +132,8 @@ class _Reader:
             return [self.option(key, value) for key, (_, value) in self.pairs(node).items()]
         if name == "instruction" and isinstance(node, yaml.MappingNode):
             return [f"{key}={self.text(value, key)}" for key, (_, value) in self.pairs(node).items()]
+        if name in COMMAS:
+            self.warn_of_comma(name, node, COMMAS[name])
         kind = o.kind_of(self.flags[name])
         if kind == list[str]:
             return self.texts(node, name)
@@ -144,6 +161,7 @@ class _Reader:
     def option(self, name: str, node: yaml.Node) -> str:
         """As `--option` would spell it."""
         values = self.data(node)
+        self.warn_of_comma(name, node, DECIMAL_COMMA)
         return f"{name}={json.dumps(values if isinstance(values, list) else [values])[1:-1]}"
 
     def data(self, node: yaml.Node) -> Any:
