@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from training import puzzles as task
+from training.muon import Muon
 from training.network import Network
 
 SHAPE = {"d_model": 128, "n_layers": 5, "n_heads": 4, "mlp_hidden_size": 256, "rope_theta": 100.0, "rms_norm_eps": 1e-5}
@@ -65,7 +66,7 @@ def save_checkpoint(folder: Path, network: Network, config: dict[str, Any], toke
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
 
 
-def train(out: Path, steps: int, seed: int, data_dir: str | None, fast: bool) -> None:
+def train(out: Path, steps: int, seed: int, data_dir: str | None, compiled: bool) -> None:
     tokenizer, data = task.build_tokenizer(), task.Data(data_dir)
     mask_id = tokenizer.token_to_id(task.MASK)
     config = build_config(tokenizer)
@@ -78,10 +79,10 @@ def train(out: Path, steps: int, seed: int, data_dir: str | None, fast: bool) ->
     matrices = [weight for weight in network.blocks.parameters() if weight.ndim == 2]
     others = [weight for weight in network.parameters() if all(weight is not matrix for matrix in matrices)]
     optimizers = [
-        torch.optim.Muon(matrices, MUON_RATE, weight_decay=0.02),
+        Muon(matrices, MUON_RATE, weight_decay=0.02),
         torch.optim.AdamW(others, ADAM_RATE, betas=(0.9, 0.98), weight_decay=0),
     ]
-    forward = torch.compile(network, dynamic=True) if fast else network
+    forward = torch.compile(network, dynamic=True) if compiled else network
 
     first_step, state_file = 0, out / "state.pt"
     if state_file.exists():
@@ -97,9 +98,8 @@ def train(out: Path, steps: int, seed: int, data_dir: str | None, fast: bool) ->
         for pairs in data.batches(rng):
             ids, prompt_length = encode(tokenizer, pairs, rng)
             masked = draw_masks(*ids.shape, prompt_length)
-            with torch.autocast("cpu", torch.bfloat16, enabled=fast):
-                logits = forward(ids.masked_fill(masked, mask_id))
-            loss = F.cross_entropy(logits[masked].float(), ids[masked], reduction="sum")
+            logits = forward(ids.masked_fill(masked, mask_id))
+            loss = F.cross_entropy(logits[masked], ids[masked], reduction="sum")
             loss.backward()
             losses.append(loss.item() / len(ids))
         history.append(losses)
@@ -128,5 +128,5 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--data-dir", help="as for acfg eval: Dream's puzzles are read only to be left out")
-    parser.add_argument("--fast", action="store_true", help="bfloat16 and torch.compile, for a CPU with AVX512-BF16")
+    parser.add_argument("--compiled", action="store_true", help="use torch.compile, which needs a C++ compiler")
     train(**vars(parser.parse_args()))
