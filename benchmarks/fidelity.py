@@ -2,8 +2,8 @@
 
 import argparse
 import json
-from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,7 +11,7 @@ import torch
 import acfg
 from acfg.evals.tasks.task import digest
 from acfg.sampling.fidelity import ExactStep, Fidelity, exact_run, follow
-from acfg.sampling.prompts import make_canvas
+from acfg.sampling.prompts import make_layout
 from acfg.settings import MODEL, Settings
 from benchmarks.modes import ADAPTIVE, ALL, Mode
 from benchmarks.workloads import PARTS, few_shot_prompts
@@ -20,27 +20,30 @@ SHAPE = {"length": 32, "stop_at_eos": False}
 MODES = [name for name in ALL if name not in ("exact", "no guidance")]
 
 
-def stored_steps(model: acfg.Model, prompt: str, folder: Path) -> Iterator[ExactStep]:
+def stored_steps(model: acfg.Model, prompt: str, folder: Path) -> list[ExactStep]:
     """The exact run takes minutes, so its hidden rows are kept. Delete them if the model or the exact path changes."""
-    path, settings = folder / f"{digest([model.name, prompt])}.pt", Settings(**SHAPE)
+    path, settings = folder / f"{digest([model.name, prompt, 'steps'])}.pt", Settings(**SHAPE)
     if not path.exists():
         steps = [
-            {"tokens": tokens, "guided": prediction.rows.clone(), "unguided": prediction.cond.rows.clone()}
-            for tokens, prediction in exact_run(model, make_canvas(model, prompt, settings), (ADAPTIVE, settings))
+            (p.positions, p._count, tokens, torch.stack([p._passes.rows, p._passes.cond.rows]))
+            for p, tokens in exact_run(model, make_layout(model, prompt, settings), (ADAPTIVE, settings))
         ]
         folder.mkdir(parents=True, exist_ok=True)
-        torch.save(steps, partial := path.with_suffix(".part"))
-        partial.rename(path)
-    for step in torch.load(path, model.device):
-        yield ExactStep(step["tokens"], model._runner.head(step["guided"]), model._runner.head(step["unguided"]))
+        torch.save(steps, unfinished := path.with_suffix(".part"))
+        unfinished.rename(path)
+
+    def logits(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(map(model._runner.head, rows.to(model.device)))
+
+    return [ExactStep(*step, partial(logits, rows)) for *step, rows in torch.load(path)]
 
 
 def measure(model: acfg.Model, prompts: list[str], modes: dict[str, Mode], folder: Path) -> dict[str, Fidelity]:
     checked = {name: (guidance, Settings.of(SHAPE | options)) for name, (guidance, options) in modes.items()}
     runs = []
     for prompt in prompts:
-        canvas = make_canvas(model, prompt, Settings(**SHAPE))
-        runs.append(follow(model, canvas, checked, stored_steps(model, prompt, folder)))
+        layout = make_layout(model, prompt, Settings(**SHAPE))
+        runs.append(follow(model, layout, checked, stored_steps(model, prompt, folder)))
         print(f"{len(runs)} of {len(prompts)} prompts", flush=True)
     return {name: Fidelity.over([run[name] for run in runs]) for name in modes}
 

@@ -13,7 +13,7 @@ from acfg.evals.tasks.building import build_tasks
 from acfg.evals.tasks.options import Options
 from acfg.method.planner import predict
 from acfg.method.query import Query
-from acfg.sampling.prompts import make_canvas
+from acfg.sampling.prompts import make_layout
 from acfg.settings import MODEL, Settings
 from benchmarks.meters import interleaved, ratio
 
@@ -36,7 +36,7 @@ def observe(model: acfg.Model, ids: Tensor, guidances: list[acfg.Guidance | None
 
 def follow(exact: acfg.Model, others: dict[str, acfg.Model], prompt: str) -> dict[str, list[float]]:
     """Along the float32 run's tokens: each one's mean KL, top-token agreement and re-mask overlap."""
-    ids, found = torch.tensor(make_canvas(exact, prompt, Settings(length=LENGTH)).ids), defaultdict(list)
+    ids, found = torch.tensor(make_layout(exact, prompt, Settings(length=LENGTH)).ids), defaultdict(list)
     for _ in range(STEPS):
         (truth, hidden), unguided = observe(exact, ids, [acfg.Adaptive(), None])
         guesses = {name: observe(model, ids, [acfg.Adaptive()])[0] for name, model in others.items()}

@@ -50,7 +50,7 @@ def workplace(tiny_chat, small, monkeypatch, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     for name, text in re.findall(r"cat > (\S+) <<'EOF'\n(.*?)^EOF", "".join(map(Path.read_text, PAGES)), re.S | re.M):
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr("sys.path", [*sys.path, str(tmp_path)])
+    monkeypatch.setattr("sys.path", [str(tmp_path), *sys.path])
     monkeypatch.chdir(tmp_path)
     for name in ("acfg.load", "acfg.models.loading.load_outline"):
         monkeypatch.setattr(name, lambda named="", *_, **__: block_model if BLOCK_MODEL.search(named) else tiny_chat)

@@ -14,6 +14,8 @@ _LAZY_MODULES = (
     "models",
     "sampling.guided_logits",
     "sampling.trace",
+    "sampling.canvas",
+    "sampling.prediction",
     "sampling.generation",
     "scoring.likelihood",
 )
@@ -31,18 +33,24 @@ __all__ = [
 __all__ += ["Model", "guided_logits", "load", "wrap"]
 __all__ += ["Report", "Run", "compare", "evaluate", "open_run"]
 __all__ += ["Choice", "Generation", "Step", "Trace", "TraceStep", "generate", "stream"]
+__all__ += ["Block", "Canvas", "Prediction", "Request"]
 __all__ += ["Likelihood", "loglikelihood", "rolling_loglikelihood"]
 
 if TYPE_CHECKING:
     from acfg.api import Report, Run, compare, evaluate, open_run
     from acfg.models import Model, load, wrap
+    from acfg.sampling.canvas import Canvas, Request
     from acfg.sampling.generation import Generation, Step, generate, stream
     from acfg.sampling.guided_logits import guided_logits
+    from acfg.sampling.plan import Block
+    from acfg.sampling.prediction import Prediction
     from acfg.sampling.trace import Choice, Trace, TraceStep
     from acfg.scoring.likelihood import Likelihood, loglikelihood, rolling_loglikelihood
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "samplers":
+            return import_module("acfg.samplers")
         if name in __all__:
             for module in _LAZY_MODULES:
                 if value := getattr(import_module(f"acfg.{module}"), name, None):

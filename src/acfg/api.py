@@ -96,10 +96,11 @@ def evaluate(
     `tasks` is a task's name, a file, rows in memory (dicts or a DataFrame), a dict from names to such rows, or a list
     of these. Work that `out` already holds is reused. Without `out`, the run is kept as long as the result is.
     `per_task` maps a task's name to its own `guidances`, `limit`, `shots`, `samples`, `chat`, `system`, `metric` and
-    settings of the sampler. `steps`, `speed` and `cache` may be lists.
+    settings of the sampler. `steps`, `speed`, `cache`, `sampler` and each of `sampler_options` may be lists.
     """
     from acfg.evals import run
     from acfg.evals.answering import Answerer
+    from acfg.evals.identity import with_identified_samplers
     from acfg.models import runner_of
 
     runner_of(model)
@@ -118,7 +119,7 @@ def evaluate(
         chat=chat,
         system=system,
         seeds=as_list(seeds),
-        per_task=own,
+        per_task={name: with_identified_samplers(each, sampler) for name, each in own.items()},
         metric=metric,
         tune=tune,
         tune_first=tune_first,
@@ -126,7 +127,7 @@ def evaluate(
         tune_random=tune_random,
         preset=preset,
         instructions=instructions or {},
-        sampler=dict(sampler),
+        sampler=with_identified_samplers(sampler),
         allow_unsafe_code=allow_unsafe_code,
     )
     lineup = Lineup(_guidances(guidances), own_guidances)

@@ -32,6 +32,10 @@ class GuidanceError(ValueError):
         self.guidance = guidance
 
 
+class SamplerError(ValueError):
+    """A mistake in a user's sampler. Its message ends with their line, and the error itself is the `__cause__`."""
+
+
 class NanError(ValueError):
     def __str__(self) -> str:
         return "the model returned NaN: check its weights, and avoid float16, which can overflow"

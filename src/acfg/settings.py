@@ -1,7 +1,7 @@
 """Defaults and limits that several parts share, and the sampler's settings. No torch: `acfg --help` reads this."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from os.path import abspath
 from typing import Annotated, Any, TypedDict
@@ -32,6 +32,7 @@ TUNE = 0.3  # the share of the items that choose a setting from a grid
 SCOPES = ("all", "answer", "prompt")
 MEASURES = ("max", "token", "entropy", "margin")
 ORDERS = ("confidence", "margin", "entropy", "random", "sequential")
+BUILT_IN_SAMPLERS = ("default", "remdm", "smc", "speculative")
 SCHEDULES = ("even", "dream")
 CACHES = ("none", "weak", "prefix", "dual", "near")
 CONDITIONAL_CACHES = ("prefix", "dual", "near")  # these cache the conditional pass too
@@ -95,12 +96,20 @@ class SamplerKeywords(_CommonKeywords, total=False):
     steps: Annotated[int | None, "Denoising steps.  [default: one a token]"]
     speed: Annotated[str, f"A named set of approximations: {' | '.join(SPEEDS)}"]
     cache: Annotated[str, f"An approximation: {' | '.join(CACHES)}"]
+    sampler: Annotated[str | Callable[..., Any], f"The denoising loop: {' | '.join(BUILT_IN_SAMPLERS)}"]
+    sampler_options: Annotated[Mapping[str, Any] | None, "The sampler's keyword arguments."]
+
+
+# Those whose values are plain data. The command and the server each have their own way to name a sampler.
+PLAIN_KEYWORDS = {name: kind for name, kind in SamplerKeywords.__annotations__.items() if "sampler" not in name}
 
 
 class EvaluateKeywords(_CommonKeywords, total=False):
     steps: int | Sequence[int] | None
     speed: str | Sequence[str]
     cache: str | Sequence[str]
+    sampler: str | Callable[..., Any] | Sequence[str | Callable[..., Any]]
+    sampler_options: Mapping[str, Any] | None
 
 
 class GenerateKeywords(SamplerKeywords, total=False):
@@ -149,6 +158,19 @@ class Settings:
     min_reveal: int | None = None
     exact_cache: bool = True
     threshold_given: bool = False  # by the user, though `speed` has the same. A model's lower one does not replace it
+    sampler: str | Callable[..., Any] = "default"
+    sampler_options: Mapping[str, Any] | None = None
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.temperature) or self.order == "random"
+
+    @property
+    def reused_work(self) -> str | None:
+        """The first setting by which a step approximates, with the work of earlier ones."""
+        if self.cache != "none":
+            return "cache"
+        return "weak_every" if self.weak_every else "weak_lag" if self.weak_lag else None
 
     @property
     def is_parallel(self) -> bool:
@@ -160,8 +182,8 @@ class Settings:
         for name in options:
             check_choice("option", name, [field.name for field in fields(cls)])
         settings = with_speed(options)
-        preset = SPEEDS[settings.get("speed", "exact")].get("threshold")
-        return cls(**settings | {"threshold_given": preset is not None and options.get("threshold") == preset})
+        settings["threshold_given"] = has_given_threshold(options)
+        return cls(**settings)
 
     def __post_init__(self) -> None:
         self._check_values()
@@ -193,6 +215,8 @@ class Settings:
         check_choice("order", self.order, ORDERS)
         check_choice("schedule", self.schedule, SCHEDULES)
         check_choice("cache", self.cache, CACHES)
+        if not isinstance(self.sampler_options, Mapping | None):
+            raise SettingError(f"sampler_options must be a dict, not {self.sampler_options!r:.80}", "sampler_options")
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or ()
         if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
             raise SettingError(f"stop must be a list of non-empty strings, not {self.stop!r}", "stop")
@@ -224,6 +248,12 @@ def with_speed(options: Mapping[str, Any]) -> dict[str, Any]:
     if any(options.get(rule) is not None for rule in PARALLEL_RULES):
         named = {name: value for name, value in named.items() if name not in PARALLEL_RULES}
     return named | dict(options)
+
+
+def has_given_threshold(options: Mapping[str, Any]) -> bool:
+    """Whether they repeat the threshold of their `speed`."""
+    preset = SPEEDS[options.get("speed", "exact")].get("threshold")
+    return preset is not None and options.get("threshold") == preset
 
 
 def weak_model_arguments(name: str, main: Any, loading: Mapping[str, Any]) -> dict[str, Any]:

@@ -67,7 +67,7 @@ def test_a_setting_that_the_model_cannot_take_is_refused_before_any_work(cli, co
 
 
 def test_greedy_matching_agrees_with_the_likelihoods_own_passes(small):
-    from acfg.sampling.sampler import Sampler
+    from acfg.sampling.scheduler import Scheduler
     from acfg.scoring.greedy import greedy_matches
     from acfg.scoring.pairs import encode_pair
     from acfg.scoring.scorer import Scorer
@@ -76,7 +76,10 @@ def test_greedy_matching_agrees_with_the_likelihoods_own_passes(small):
     first = int(model.logits([*prompt, model.mask_id])[7, : model.mask_id].argmax())
     second = int(model.logits([*prompt, first, *[model.mask_id] * 4])[8, : model.mask_id].argmax())
     pairs = [encode_pair(model, prompt, answer) for answer in ([first, second], [first, second + 1])]
-    assert [match.matched for (match,) in greedy_matches(Sampler(model), pairs, Scorer(model, [None]))] == [True, False]
+    assert [match.matched for (match,) in greedy_matches(Scheduler(model), pairs, Scorer(model, [None]))] == [
+        True,
+        False,
+    ]
 
 
 def test_generate_score_chat_and_speed(cli, small, monkeypatch):

@@ -10,8 +10,8 @@ import torch
 import acfg
 from acfg.method.planner import predict
 from acfg.method.query import Query
-from acfg.sampling.prompts import make_canvas
-from acfg.sampling.sampler import Sampler
+from acfg.sampling.prompts import make_layout
+from acfg.sampling.scheduler import Scheduler
 from acfg.sampling.sequence import Denoising
 from acfg.settings import CACHES, Settings
 from reference import plain
@@ -85,8 +85,8 @@ def test_generation_equals_the_formula(world, name):
 def test_all_of_them_in_one_batch_equal_their_formulas(world, cache):
     model, guidances, formula = world
     settings, cases = Settings(stop_at_eos=False, **SHAPE, **cache), [(n, p) for p in PROMPTS for n in NAMES]
-    sequences = [Denoising(model, make_canvas(model, p, settings), guidances[name], settings) for name, p in cases]
-    sampler = Sampler(model, batch_size=len(cases))
+    sequences = [Denoising(model, make_layout(model, p, settings), guidances[name], settings) for name, p in cases]
+    sampler = Scheduler(model, batch_size=len(cases))
     list(sampler.run(enumerate(sequences)))
     assert [sequence.result.ids for sequence in sequences] == [plain_answer(formula, *case) for case in cases]
     assert not sampler.pool.slots and not (sampler.pool.next and sampler.pool.next.slots)

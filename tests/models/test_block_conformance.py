@@ -11,8 +11,8 @@ import acfg
 from acfg.models.checkpoint.variants import resolve_family
 from acfg.models.checkpoint.weights import stored_names
 from acfg.models.network.transformer import Network
-from acfg.sampling.prompts import make_canvas
-from acfg.sampling.sampler import Sampler
+from acfg.sampling.prompts import make_layout
+from acfg.sampling.scheduler import Scheduler
 from acfg.sampling.sequence import Denoising
 from acfg.scoring.pairs import encode_pair
 from acfg.scoring.scorer import Scorer
@@ -97,8 +97,8 @@ def test_samplers_in_one_batch(family, exact_cache):
     model, cases, work = upstream(family)[0], list(cases_of(family)) * 2, []  # the second of each shares its prompt
     for case, guidance, options in cases:
         settings = Settings(stop_at_eos=False, exact_cache=exact_cache, **options)
-        work.append((case, Denoising(model, make_canvas(model, case["prompt_ids"], settings), guidance, settings)))
-    results = [(case, each.result.ids) for case, each in Sampler(model, len(cases) - 3).run(work) if each.result]
+        work.append((case, Denoising(model, make_layout(model, case["prompt_ids"], settings), guidance, settings)))
+    results = [(case, each.result.ids) for case, each in Scheduler(model, len(cases) - 3).run(work) if each.result]
     assert len(results) == len(cases)
     for case, ids in results:
         assert ids[: len(case["canvas_ids"])] == case["canvas_ids"][: len(ids)]

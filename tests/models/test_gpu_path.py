@@ -11,14 +11,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import acfg
-from acfg.method.passes import HOST
 from acfg.models.network import attention, operators
 from acfg.models.network.compiled import compiled_stages
 from acfg.models.network.graphs import Graphs
 from acfg.models.pool import Pool
-from acfg.sampling import sampler
-from acfg.sampling.reveal import propose
-from acfg.sampling.sampler import Sampler
+from acfg.sampling import scheduler
+from acfg.sampling.candidates import propose
+from acfg.sampling.scheduler import Scheduler
 from acfg.scoring.pairs import encode_pair
 from acfg.scoring.scorer import Scorer
 from acfg.settings import Settings
@@ -97,7 +96,7 @@ def test_caches_are_admitted_against_free_memory(tiny, monkeypatch):
     prompts = [random_ids(10, seed=i) for i in range(6)]
     expected = acfg.generate(tiny, prompts, cache="dual", **SHAPE)
     two = 2 * 2 * 20 * tiny._runner.cache_row_bytes  # sequences, passes, tokens
-    monkeypatch.setattr(sampler, "free_bytes", lambda device: two / sampler.CACHE_SHARE)
+    monkeypatch.setattr(scheduler, "free_bytes", lambda device: two / scheduler.CACHE_SHARE)
     steps = list(acfg.stream(tiny, prompts, cache="dual", **SHAPE))
     assert [step.result for step in steps if step.result] == expected
     assert {step.index for step in steps[:20]} == {0, 1}
@@ -152,7 +151,11 @@ class Device(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         options = options or {}
-        if operator is torch.ops.aten._to_copy.default and arguments[0].is_meta and options.get("device") == HOST:
+        if (
+            operator is torch.ops.aten._to_copy.default
+            and arguments[0].is_meta
+            and options.get("device") == torch.device("cpu")
+        ):
             self.waits += 1
             return torch.zeros(arguments[0].shape, dtype=arguments[0].dtype)
         result = operator(*arguments, **options)
@@ -164,7 +167,7 @@ class Device(TorchDispatchMode):
 def without_data(like, name, monkeypatch):
     monkeypatch.setattr(attention, "_has_flash", lambda like, head_size: True)
     monkeypatch.setattr(attention, "Looped", attention.Padded)
-    for owner, method in ((Sampler, "_advance"), (Scorer, "_score")):  # inference mode would hide composite operators
+    for owner, method in ((Scheduler, "_predict"), (Scorer, "_score")):  # inference mode would hide composite operators
         monkeypatch.setattr(owner, method, getattr(owner, method).__wrapped__)
     return random_model(like, name, torch.bfloat16, "meta")
 

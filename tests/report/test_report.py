@@ -225,3 +225,32 @@ def test_the_trace_page(cli, tiny, tiny_folder, tmp_path, browser):
         assert page.text_content("#tokens").startswith("Café 北京 😀")
     status, _, errors = cli("generate", "Hi", "--trace", tmp_path / "missing/t.html", "--model", "./not-loaded")
     assert status == 2 and "cannot be written" in errors
+
+
+def test_the_trace_page_shows_what_a_sampler_took_back_and_which_fork_won(tiny, tmp_path, browser):
+    a, b, c = tiny.tokenizer.encode("abc")
+
+    def changes_its_mind(x):
+        yield x.predict()
+        x.write(x.answer[:2], a)
+        loser, winner = x.fork(), x.fork()
+        yield [loser.predict(), winner.predict(x.answer)]
+        loser.write(loser.masks, c)
+        winner.write(x.answer[:2], [x.mask_id, b])
+        winner.insert(x.answer[2], 1)
+        yield winner.predict()
+        winner.write(winner.masks, c)
+        return winner
+
+    (result,) = acfg.generate(tiny, [[a]], sampler=changes_its_mind, length=3, trace=True)
+    changes = [(step.fork, step.masked_again, step.replaced, step.inserted) for step in result.trace.steps]
+    assert (result.text, changes) == ("cbcc", [(0, [], [], []), (2, [1], [2], [3]), (2, [], [], [])])
+    result.trace.save(tmp_path / "t.html")
+    with opened(browser, tmp_path / "t.html") as page:
+        assert "changes_its_mind. Fork 2 became the answer" in page.inner_text("#about")
+        assert page.locator("#tokens > span:visible").count() == 4
+        page.click("#forward")
+        assert page.locator("#tokens del").all_inner_texts() == ["a", "a"]
+        assert page.locator("#tokens .inserted:visible").count() == 1
+        page.click("#forward")
+        assert page.text_content("#tokens") == "acbcc"

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import acfg
 from acfg.models.pool import SCRATCH_ROW, Pool
-from acfg.sampling.prompts import make_canvas
-from acfg.sampling.sampler import Sampler
+from acfg.sampling.prompts import make_layout
+from acfg.sampling.scheduler import Scheduler
 from acfg.sampling.sequence import Denoising
 from acfg.settings import CACHES, Settings
 from acfg.util.batching import bucket
@@ -110,8 +110,8 @@ def test_the_last_layer_computes_only_rows_that_are_read(tiny):
 def test_any_settings_share_a_batch_and_give_what_they_give_alone(tiny, guidance):
     variants = [{"cache": cache} | rule for cache in CACHES for rule in RULES]
     jobs = [(PROMPTS[i % 3], SHAPE | variant) for i, variant in enumerate(variants)]
-    sequences = [Denoising(tiny, make_canvas(tiny, p, Settings(**s)), guidance, Settings(**s)) for p, s in jobs]
-    sampler = Sampler(tiny, batch_size=5)
+    sequences = [Denoising(tiny, make_layout(tiny, p, Settings(**s)), guidance, Settings(**s)) for p, s in jobs]
+    sampler = Scheduler(tiny, batch_size=5)
     assert len(list(sampler.run(enumerate(sequences)))) > len(jobs) and not sampler.pool.slots
     assert [sequence.result for sequence in sequences] == [acfg.generate(tiny, [p], guidance, **s)[0] for p, s in jobs]
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import acfg
 from acfg.errors import PromptError, SettingError, TooLongError
-from acfg.sampling.schedule import plan_blocks
+from acfg.sampling.plan import plan_blocks
 from acfg.settings import GenerateKeywords, Settings
 from reference.checkpoint import write_checkpoint
 from tests.support import FAMILIES, random_ids, reciting, scripted, upstream
@@ -27,8 +27,10 @@ def start_of(model, prompt, **settings):
 
 
 @given(st.integers(1, 60), st.integers(1, 80), st.integers(1, 70), st.sampled_from(["even", "dream"]))
-def test_any_schedule_reveals_everything_with_no_idle_step(length, steps, block, schedule):
-    blocks = plan_blocks(list(range(length)), Settings(steps=steps, block=block, schedule=schedule))
+def test_any_schedule_reveals_everything_with_no_idle_step(tiny, length, steps, block, schedule):
+    blocks = plan_blocks(
+        tiny, list(range(length)), slice(0, length), Settings(steps=steps, block=block, schedule=schedule), None
+    )
     assert [position for b in blocks for position in b.positions] == list(range(length))
     assert all(sum(b.counts) == len(b.positions) and min(b.counts) >= 1 for b in blocks)
     if schedule == "even":
@@ -245,7 +247,7 @@ def test_bad_input_names_its_cause(tiny, prompt, settings, cause):
 
 
 def test_the_typed_keywords_are_the_settings():
-    assert GenerateKeywords.__annotations__.keys() == {field.name for field in fields(Settings)}
+    assert GenerateKeywords.__annotations__.keys() == {field.name for field in fields(Settings)} - {"threshold_given"}
 
 
 def test_errors_say_which_prompt_and_setting_in_fields(tiny):

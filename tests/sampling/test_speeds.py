@@ -9,8 +9,8 @@ import acfg
 from acfg.evals.run import regrade
 from acfg.evals.store import RunFolder
 from acfg.sampling import fidelity, frontier
-from acfg.sampling.prompts import make_canvas
-from acfg.sampling.schedule import plan_blocks
+from acfg.sampling.plan import plan_blocks
+from acfg.sampling.prompts import make_layout
 from acfg.server.bodies import CompletionBody
 from acfg.server.config import Config
 from acfg.server.intake import Intake
@@ -110,10 +110,10 @@ def test_released_speeds_keep_their_settings():
     assert {name: SPEEDS[name] for name in released} == released
 
 
-def test_what_is_given_lies_over_a_speed():
+def test_what_is_given_lies_over_a_speed(tiny):
     assert Settings.of({"speed": "exact"}) == Settings()
     for given, sizes in (({}, [32, 8]), ({"block": 40}, [40])):
-        blocks = plan_blocks(list(range(40)), Settings.of({"speed": "fast"} | given))
+        blocks = plan_blocks(tiny, list(range(40)), slice(0, 40), Settings.of({"speed": "fast"} | given), None)
         assert [len(block.positions) for block in blocks] == sizes
     other = Settings.of({"speed": "fastest", "cache": "dual", "factor": 1})
     assert (other.cache, other.lookback_every, other.threshold, other.factor) == ("dual", None, None, 1)
@@ -144,8 +144,8 @@ def test_an_evaluation_sweeps_speeds(tiny, tmp_path):
 
 def test_a_parallel_mode_skips_along_the_exact_run(tiny):
     model, exact = reciting(tiny, [40, 41, 42, 43], [9.0, 3.0, 12.0, 12.0]), (None, Settings(length=4))
-    canvas, modes = make_canvas(model, "Hi", exact[1]), {"rule": (None, Settings(length=4, threshold=0.9))}
-    (found,) = fidelity.follow(model, canvas, modes, fidelity.exact_steps(model, canvas, exact)).values()
+    layout, modes = make_layout(model, "Hi", exact[1]), {"rule": (None, Settings(length=4, threshold=0.9))}
+    (found,) = fidelity.follow(model, layout, modes, fidelity.exact_steps(model, layout, exact)).values()
     assert (found.counts, found.kl, found.same_written) == ([3, 1], [0] * 5, [True] * 4)
 
 

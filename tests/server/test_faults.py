@@ -6,7 +6,7 @@ from queue import SimpleQueue
 import pytest
 
 import acfg
-from acfg.sampling.prompts import make_canvas
+from acfg.sampling.prompts import make_layout
 from acfg.sampling.sequence import Denoising
 from acfg.server.engine import Engine, Job
 from acfg.settings import Settings
@@ -53,8 +53,8 @@ class FailsInMix(acfg.Static):
 def test_a_neighbours_fault_changes_no_token(tiny, faulty, options):
     options, guidance = options | {"length": 8, "stop_at_eos": False}, acfg.Adaptive(3, interval=(0.375, 1))
     prompts, settings, arrived = [f"{PROMPT} {i}" for i in range(6)], Settings(**options), SimpleQueue()
-    good = [Denoising(tiny, make_canvas(tiny, prompt, settings), guidance, settings) for prompt in prompts]
-    bad = Denoising(tiny, make_canvas(tiny, "Other", settings), faulty, Settings(length=8, stop_at_eos=False))
+    good = [Denoising(tiny, make_layout(tiny, prompt, settings), guidance, settings) for prompt in prompts]
+    bad = Denoising(tiny, make_layout(tiny, "Other", settings), faulty, Settings(length=8, stop_at_eos=False))
     engine = Engine(tiny, 8)
     for sequences in ([bad], good):
         engine.submit(Job(len(sequences), arrived.put, sequences))

@@ -18,12 +18,12 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 import acfg
-from acfg.sampling.prompts import make_canvas
+from acfg.sampling.prompts import make_layout
 from acfg.sampling.sequence import Denoising
 from acfg.server.config import Config
 from acfg.server.engine import Engine, Job
 from acfg.server.guard import Guard
-from acfg.server.sharing import FairSampler
+from acfg.server.sharing import FairScheduler
 from acfg.settings import Settings
 from tests.support import cramped, random_ids, reciting, running, scripted, wait_for
 
@@ -277,7 +277,7 @@ def submit(stack, model, prompts, **settings):
     """Jobs that start in one batch, and the queue of each one's updates."""
     engine, settings, queues = Engine(model, 8), Settings(**settings), [SimpleQueue() for _ in prompts]
     for prompt, queue in zip(prompts, queues, strict=True):
-        sequence = Denoising(model, make_canvas(model, prompt, settings), acfg.Adaptive(), settings)
+        sequence = Denoising(model, make_layout(model, prompt, settings), acfg.Adaptive(), settings)
         engine.submit(Job(1, queue.put, [sequence], stream=True))
     return stack.enter_context(engine), queues
 
@@ -299,7 +299,7 @@ def test_one_failing_request_harms_no_other_and_an_idle_engine_holds_no_cache(ti
         assert good.get(timeout=30).result == acfg.generate(tiny, [random_ids(5)], length=1)[0]
         engine, (queue,) = submit(stack, tiny, ["Go"], length=1, cache="dual")
         assert queue.get(timeout=30).result
-        wait_for(lambda: not engine.sampler.pool.layers and not engine.owners, seconds=30)
+        wait_for(lambda: not engine.scheduler.pool.layers and not engine.owners, seconds=30)
 
 
 def test_a_failing_guidance_leaves_anothers_approximate_cache_as_it_was(tiny):
@@ -311,8 +311,8 @@ def test_a_failing_guidance_leaves_anothers_approximate_cache_as_it_was(tiny):
     options, prompt = {"length": 24, "cache": "dual", "stop_at_eos": False}, random_ids(9)
     engine, queues = Engine(tiny, 8), [SimpleQueue(), SimpleQueue()]
     for guidance, queue in zip((acfg.Adaptive(), Late()), queues, strict=True):
-        canvas = make_canvas(tiny, prompt, Settings(**options))
-        engine.submit(Job(1, queue.put, [Denoising(tiny, canvas, guidance, Settings(**options))]))
+        layout = make_layout(tiny, prompt, Settings(**options))
+        engine.submit(Job(1, queue.put, [Denoising(tiny, layout, guidance, Settings(**options))]))
     with engine:
         assert "Late failed" in str(queues[1].get(timeout=30))
         assert [queues[0].get(timeout=30).result] == acfg.generate(tiny, [prompt], **options)
@@ -322,8 +322,8 @@ def test_a_request_too_large_for_memory_leaves_the_batch_as_it_was(tiny, monkeyp
     prompts = [random_ids(90), random_ids(3), random_ids(4)]
     expected = acfg.generate(tiny, prompts[1:], length=1, cache="dual")
     cramped(tiny, monkeypatch, tokens=60)
-    sizes, admit = [], FairSampler._admit
-    monkeypatch.setattr(FairSampler, "_admit", lambda self: (admit(self), sizes.append(len(self.running))))
+    sizes, admit = [], FairScheduler._admit
+    monkeypatch.setattr(FairScheduler, "_admit", lambda self: (admit(self), sizes.append(len(self.running))))
     with ExitStack() as stack:
         _, (large, *small) = submit(stack, tiny, prompts, length=1, cache="dual")
         assert isinstance(large.get(timeout=30), MemoryError)

@@ -7,21 +7,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import acfg
-from acfg.sampling.prompts import make_canvas
+from acfg.sampling.prompts import make_layout
 from acfg.sampling.sequence import Denoising
-from acfg.server.sharing import FairSampler
+from acfg.server.sharing import FairScheduler
 from acfg.settings import Settings
 
 
 class Requests:
     def __init__(self, model, **batch):
         self.model, self.owners = model, {}
-        self.sampler = FairSampler(model, self.owners.__getitem__, **batch)
+        self.sampler = FairScheduler(model, self.owners.__getitem__, **batch)
 
     def add(self, name, n, **options):
         checked = Settings(temperature=1.0, stop_at_eos=False, chat=False, **options)
-        canvas = make_canvas(self.model, name, checked)
-        sequences = [Denoising(self.model, canvas, acfg.Adaptive(), checked, sample) for sample in range(n)]
+        layout = make_layout(self.model, name, checked)
+        sequences = [Denoising(self.model, layout, acfg.Adaptive(), checked, sample) for sample in range(n)]
         self.owners.update(dict.fromkeys(sequences, name))
         self.sampler.waiting.extend(sequences)
         return sequences

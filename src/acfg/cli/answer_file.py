@@ -34,14 +34,16 @@ DIFFERENCES = {
 
 def origin_of(model: "acfg.Model", guidance: "acfg.Guidance | None", settings: Settings, team: Ranks) -> dict[str, Any]:
     """All that an answer depends on, but its row."""
-    from acfg.evals.identity import identify_guidances, model_digest
+    from acfg.evals.identity import identify_guidances, identify_sampler, model_digest
     from acfg.evals.records import REVISION
+    from acfg.sampling.choosing import sampler_of
 
     unique = team.exchange(token_hex(16))[0]
     weights = model_digest(model, unique)
     (guided,) = identify_guidances([guidance], unique)
     # Defaults are left out, so that an option added later leaves stored digests as they are.
     defaults = asdict(Settings())
+    settings = replace(settings, sampler=identify_sampler(sampler_of(settings), unique))
     if not model.block:
         settings = replace(settings, threshold_given=False)  # it changes nothing there
     guided |= {"options": {name: value for name, value in guided["options"].items() if value is not None}}

@@ -11,6 +11,7 @@ from acfg.cli import live
 from acfg.cli import options as o
 from acfg.cli.guidance import MENU, Selection
 from acfg.cli.prompts import Chat
+from acfg.cli.samplers import ONE_SAMPLER, one_sampler
 from acfg.cli.terminal import note, note_users_traceback, visible
 from acfg.errors import PromptError, TooLongError
 from acfg.method.guidance import Guidance
@@ -25,12 +26,12 @@ HELP = """\
 Ctrl-C stops an answer. End a line with \\ to go on in the next, and begin with // to send a /."""
 
 
-@o.sharing(o.MODEL | MENU | o.SAMPLER)
+@o.sharing(o.MODEL | MENU | o.SAMPLER | ONE_SAMPLER)
 def chat(
     system: Annotated[str | None, Option(help="A system message.")] = None, chat: Chat = None, **flags: Any
 ) -> None:
     """Talk with a chat model, and watch each answer being denoised."""
-    options, menu = o.sampler_options(flags), Selection(flags, offers_all=True).menu()
+    options, menu = o.sampling_settings(flags, **one_sampler(flags)), Selection(flags, offers_all=True).menu()
     model = o.load_model(flags)
 
     from acfg.models import check_chat

@@ -10,8 +10,9 @@ import yaml
 
 from acfg.cli import options as o
 from acfg.cli.guidance import GRID, NUMBERS, parsed_word
+from acfg.cli.samplers import SAMPLER_LIST
 from acfg.evals.tasks.options import PER_TASK
-from acfg.settings import SamplerKeywords
+from acfg.settings import PLAIN_KEYWORDS
 from acfg.util.checks import check_choice
 from acfg.util.logs import log
 from acfg.util.reading import read_text
@@ -20,7 +21,7 @@ MAX_CHARACTERS = 2**20
 MAX_VALUES = 100_000  # with aliases, a small file can stand for any number
 TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 NULLS = ("", "~", "null", "Null", "NULL")
-OF_A_TASK = (*PER_TASK, *SamplerKeywords.__annotations__, *GRID)
+OF_A_TASK = (*PER_TASK, *PLAIN_KEYWORDS, *SAMPLER_LIST, *GRID)
 OF_A_GUIDANCE = tuple(name for name in GRID if name != "guidance")
 # In these settings a comma separates values, so one number that is written with a comma would become two.
 DECIMAL_COMMA, THOUSANDS_COMMA = r"\d+,\d+", r"\d{1,3},0\d\d"
@@ -31,14 +32,14 @@ Pairs = dict[str, tuple[yaml.Node, yaml.Node]]  # by its text, a key and its val
 
 
 class Named(NamedTuple):
-    """An entry of `tasks` or `guidance`."""
+    """An entry of `tasks`, `guidance` or `sampler`."""
 
     name: str
     settings: dict[str, Any]
 
 
 def read_config(path: Path, flags: o.Flags) -> dict[str, Any]:
-    """Each value is what its flag would give, but those of `tasks` and `guidance` are lists of `Named`.
+    """Each value is what its flag would give, but those of `tasks`, `guidance` and `sampler` are lists of `Named`.
 
     Under a task, None undoes the run's setting.
     """
@@ -85,7 +86,7 @@ class _Reader:
             log.warning("%s", self.fault(node, cause))
 
     def settings(self, node: yaml.Node, allowed: Sequence[str], noun: str, is_open: bool = False) -> dict[str, Any]:
-        """With `is_open`, any other key is an option of a user's class."""
+        """With `is_open`, any other key is an option of a user's class or of a sampler."""
         found: dict[str, Any] = {}
         options = []
         for written, (key, value) in self.pairs(node).items():
@@ -128,7 +129,9 @@ class _Reader:
             return self.named(node, OF_A_TASK, "setting of one task")
         if name == "guidance":
             return self.named(node, OF_A_GUIDANCE, "option of a guidance")
-        if name == "option" and isinstance(node, yaml.MappingNode):
+        if name == "sampler":
+            return self.named(node, (), "option of a sampler")
+        if name in ("option", "sampler_option") and isinstance(node, yaml.MappingNode):
             return [self.option(key, value) for key, (_, value) in self.pairs(node).items()]
         if name == "instruction" and isinstance(node, yaml.MappingNode):
             return [f"{key}={self.text(value, key)}" for key, (_, value) in self.pairs(node).items()]
@@ -154,8 +157,8 @@ class _Reader:
         for name, (key, value) in self.pairs(node).items():
             if name in allowed and isinstance(value, yaml.ScalarNode | yaml.SequenceNode) and not _is_null(value):
                 raise self.fault(key, f"{name} must be indented under the name that it belongs to")
-            is_class = allowed is OF_A_GUIDANCE and ":" in name
-            found.append(Named(name, {} if _is_null(value) else self.settings(value, allowed, noun, is_class)))
+            is_open = not allowed or (allowed is OF_A_GUIDANCE and ":" in name)
+            found.append(Named(name, {} if _is_null(value) else self.settings(value, allowed, noun, is_open)))
         return found
 
     def option(self, name: str, node: yaml.Node) -> str:

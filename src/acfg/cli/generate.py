@@ -14,6 +14,7 @@ from acfg.cli import options as o
 from acfg.cli.answer_file import STAMP, AnswerFile, opened, origin_of
 from acfg.cli.guidance import ONE, Selection
 from acfg.cli.prompts import Chat, Input, read_prompts
+from acfg.cli.samplers import ONE_SAMPLER, one_sampler
 from acfg.cli.terminal import note, print_json, visible
 from acfg.errors import PromptError
 from acfg.settings import Settings
@@ -26,7 +27,7 @@ from acfg.util.writing import check_writable
 MAX_TRACES = 64
 
 
-@o.sharing(o.MODEL | ONE | o.SAMPLER | o.BATCH)
+@o.sharing(o.MODEL | ONE | o.SAMPLER | ONE_SAMPLER | o.BATCH)
 def generate(
     prompt: Annotated[str | None, Argument(help="The text to answer or continue.  [default: standard input]")] = None,
     input: Input = None,
@@ -39,7 +40,7 @@ def generate(
     **flags: Any,
 ) -> None:
     """Write text with a masked diffusion model, under guidance."""
-    options = o.sampler_options(flags, infill=infill, chat=chat, n=n, trace=bool(trace))
+    options = o.sampling_settings(flags, **one_sampler(flags), infill=infill, chat=chat, n=n, trace=bool(trace))
     batch = o.batch_options(flags)
     if ranks.is_launched() and prompt is None and str(input or "-") == "-":
         raise ValueError("under torchrun, give --input a file: the ranks cannot share standard input")
@@ -56,11 +57,13 @@ def generate(
     if trace and ranks.is_lead():
         check_writable(trace)
 
+    from acfg.sampling.choosing import sampler_of
     from acfg.sampling.in_order import generate_in_order
     from acfg.sampling.prompts import uses_chat
     from acfg.sampling.trace import save_page
 
     selection, settings = Selection(flags), Settings.of(options)
+    sampler_of(settings)  # before the model loads
     with opened(out) if out and ranks.is_lead() else nullcontext() as file, ranks.joined() as team:
         guidance, model = selection.one(), o.load_model(flags)
         templated = uses_chat(model, settings)

@@ -93,10 +93,18 @@ def option_values(flags: Mapping[str, Any]) -> dict[str, list[Any]]:
             values[name] = o.split(name, given)
         else:
             values[name] = list(given)
-    for text in flags.get("option") or ():
+    for name, listed in assignments("option", flags.get("option") or ()).items():
+        values.setdefault(name, []).extend(listed)
+    return values
+
+
+def assignments(flag: str, texts: Sequence[str]) -> dict[str, list[Any]]:
+    """From texts such as `stride=2,3`."""
+    values: dict[str, list[Any]] = {}
+    for text in texts:
         name, equals, listed = text.partition("=")
         if not equals:
-            raise ValueError(f"--option must be NAME=VALUE, not {text!r}")
+            raise ValueError(f"--{flag} must be NAME=VALUE, not {text!r}")
         values.setdefault(name.strip().replace("-", "_"), []).extend(_parsed(listed))
     return values
 

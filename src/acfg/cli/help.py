@@ -19,6 +19,7 @@ GROUPS = {
     "Tuning": "tune tune_first tune_only tune_random",
     "Server": "name max_tokens max_prompt_tokens max_body_bytes max_queue drain_seconds log_requests",
     "Guidance": "scale rho scope measure keep negative_prompt weak_model interval final_scale plausibility option",
+    "Sampler": "sampler sampler_option",
     "Sampling": "length steps block temperature top_k top_p seed order schedule stop stop_at_eos defer_eos suffix",
     "Approximations, one by one": "speed cache refresh refresh_first lookback lookback_every weak_every weak_lag "
     "threshold factor entropy_bound",
@@ -36,7 +37,7 @@ VALUES = {
     "TEXT": "system stop suffix negative_prompt api_key",
     "PATH": "input out trace config data_dir include_path",
     "START,END": "interval",
-    "NAME=VALUE": "option instruction",
+    "NAME=VALUE": "option instruction sampler_option",
 }
 LLADA = "--model GSAI-ML/LLaDA-8B-Instruct"
 EXAMPLES = {

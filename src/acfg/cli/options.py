@@ -9,7 +9,7 @@ from typer import Context, Option
 import acfg
 from acfg import settings as defaults
 from acfg.cli.terminal import note
-from acfg.settings import SamplerKeywords, Settings
+from acfg.settings import PLAIN_KEYWORDS, Settings
 
 Flags = dict[str, tuple[Any, Any]]  # by name, the annotation and the default
 LISTED = "Comma-separated, or repeated."
@@ -72,8 +72,7 @@ MODEL: Flags = {
 }
 SEED: Flags = {"seed": flag(int, "The seed of all randomness.", 0)}
 SAMPLER: Flags = SEED | {
-    name: described(name, annotation, getattr(Settings, name))
-    for name, annotation in SamplerKeywords.__annotations__.items()
+    name: described(name, annotation, getattr(Settings, name)) for name, annotation in PLAIN_KEYWORDS.items()
 }
 BATCH: Flags = {
     "batch_size": flag(int, "The most sequences that run together."),
@@ -85,7 +84,7 @@ Chat = Annotated[bool, Option("--chat/--no-chat", help="Apply the chat template.
 Json = Annotated[bool, Option("--json", help="Print one JSON object a line.")]
 
 
-def sampler_options(flags: Mapping[str, Any], **more: Any) -> dict[str, Any]:
+def sampling_settings(flags: Mapping[str, Any], **more: Any) -> dict[str, Any]:
     """The sampler's settings among a command's flags, checked before any model loads."""
     options = {name: flags[name] for name in SAMPLER} | more
     options = {name: value for name, value in options.items() if value not in (None, [])}

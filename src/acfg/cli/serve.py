@@ -16,6 +16,7 @@ from typer import Option
 from acfg.cli import options as o
 from acfg.cli.guidance import MENU, Selection
 from acfg.cli.prompts import Chat
+from acfg.cli.samplers import SAMPLER_LIST, samplers_of
 from acfg.cli.terminal import note
 from acfg.method.options import Menu
 from acfg.server.config import Config
@@ -24,7 +25,7 @@ from acfg.util.checks import check_integer, missing_extra
 SEED: o.Flags = {"seed": o.flag(int, "For requests without one.  [default: a new one for each that samples]")}
 
 
-@o.sharing(o.MODEL | MENU | o.SAMPLER | SEED | o.BATCH)
+@o.sharing(o.MODEL | MENU | o.SAMPLER | SAMPLER_LIST | SEED | o.BATCH)
 def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 takes any free one.")] = 8000,
@@ -49,7 +50,7 @@ def serve(
         raise missing_extra("acfg serve", "FastAPI, uvicorn and prometheus-client", "serve")
     limits = max_tokens, max_prompt_tokens, max_body_bytes, max_queue
     selection = Selection(flags, offers_all=True)
-    config = Config(name, Menu(), o.sampler_options(flags), api_key, *limits, chat=chat, ignore_tools=ignore_tools)
+    config = Config(name, Menu(), o.sampling_settings(flags), api_key, *limits, chat=chat, ignore_tools=ignore_tools)
     batch = o.batch_options(flags)
 
     import uvicorn
@@ -60,7 +61,7 @@ def serve(
 
     with ExitStack() as stack:
         listener = stack.enter_context(_bind(host, port))
-        config = replace(config, menu=selection.menu())  # this loads the weak models
+        config = replace(config, menu=selection.menu(), samplers=samplers_of(flags))  # this loads the weak models
         engine = stack.enter_context(Engine(o.load_model(flags), config.max_queue, **batch))
         keep_freed_pages()
         app = create_app(engine, config)

@@ -8,14 +8,15 @@ from typing import Any
 import acfg
 from acfg.cli import options as o
 from acfg.cli.config_file import Named
-from acfg.cli.guidance import numbers, option_values
+from acfg.cli.guidance import assignments, numbers, option_values
+from acfg.cli.samplers import SAMPLER_LIST, samplers_of
 from acfg.evals.lineup import Entrants, Lineup, Unscaled
 from acfg.evals.tasks.options import PER_TASK, Options
 from acfg.evals.tasks.planning import puzzle_of
 from acfg.evals.tasks.presets import SUITES
 from acfg.method.builtin import Static
 from acfg.method.options import accepted, check_applicable, find, grid
-from acfg.settings import SamplerKeywords
+from acfg.settings import PLAIN_KEYWORDS
 
 Flags = Mapping[str, Any]
 OF_THE_RUN = ("seed", "preset", "allow_unsafe_code", "tune", "tune_first", "tune_only", "tune_random")
@@ -76,9 +77,10 @@ class Study:
 
     def _options(self, own: Mapping[str, Flags]) -> Options:
         flags = self.flags
-        general = _task_settings({**self.config, **self.given})
+        general = _task_settings({**self.config, **self.given}) | self._samplers({})
         per_task = {
             name: {key: value for key, value in _task_settings(each).items() if key not in self.given}
+            | (self._samplers(each) if each.keys() & SAMPLER_LIST.keys() else {})
             for name, each in own.items()
         }
         return Options(
@@ -92,6 +94,25 @@ class Study:
             **{key: value for key, value in general.items() if key in PER_TASK},
             **{key: flags[key] for key in OF_THE_RUN},
         )
+
+    def _samplers(self, task: Flags) -> dict[str, Any]:
+        """As a setting. A bare name among the flags keeps the options that the config gives it."""
+        flags = {**self.config, **task}
+        named = flags.get("sampler") or []
+        if "sampler" in self.given:
+            names = o.split("sampler", self.given["sampler"])
+            named = [each for name in names for each in [e for e in named if e.name == name] or [Named(name, {})]]
+        if "sampler_option" in self.given:  # they override a sampler's own
+            given = assignments("sampler-option", self.given["sampler_option"])
+            for i, (name, own) in enumerate(named := list(named)):
+                kept = [text for text in own.get("option", ()) if not assignments("", [text]).keys() & given.keys()]
+                named[i] = Named(name, {"option": kept})
+        if not (samplers := samplers_of(flags | dict(self.given) | {"sampler": named})):
+            return {}
+
+        from acfg.evals.identity import with_identified_samplers
+
+        return with_identified_samplers({"sampler": samplers})
 
     def _arms(self, task: Flags) -> Iterator[_Arm]:
         shared = self.config.get("guidance", [Named("adaptive", {})])
@@ -142,7 +163,7 @@ def _named(entry: Named, earlier: list[tuple[Named, bool]]) -> list[tuple[Named,
 
 
 def _task_settings(flags: Flags) -> dict[str, Any]:
-    settings = {key: value for key, value in flags.items() if key in (*PER_TASK, *SamplerKeywords.__annotations__)}
+    settings = {key: value for key, value in flags.items() if key in (*PER_TASK, *PLAIN_KEYWORDS)}
     if settings.get("steps"):
         settings["steps"] = numbers("steps", settings["steps"], int)
     for name in ("cache", "speed"):

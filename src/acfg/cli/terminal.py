@@ -11,7 +11,7 @@ from typing import Any
 
 from rich.console import Console
 
-from acfg.errors import GuidanceError
+from acfg.errors import GuidanceError, SamplerError
 from acfg.util.frames import plain
 from acfg.util.ranks import is_lead
 from acfg.util.writing import UNSAFE, visible
@@ -28,12 +28,14 @@ def note(text: str) -> None:
 
 
 def note_users_traceback(error: BaseException) -> None:
-    """Where in their own code a user's guidance failed, without acfg's frames."""
-    if not isinstance(error, GuidanceError) or error.__cause__ is None:
+    """Where in their own code a user's guidance or sampler failed, without acfg's frames."""
+    if not isinstance(error, GuidanceError | SamplerError) or error.__cause__ is None:
         return
     ours = (str(Path(__file__).parents[1]), contextlib.__file__, importlib.__file__, "<frozen")
     report = TracebackException.from_exception(error.__cause__)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    if not report.stack and isinstance(error, SamplerError):
+        return  # its message has the line
     print(visible("".join(report.format(chain=False))), end="", file=sys.stderr, flush=True)
 
 

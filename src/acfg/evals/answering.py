@@ -13,9 +13,10 @@ from acfg.method.guidance import Guidance
 from acfg.models import Model
 from acfg.models.model import capped_length, encode_text
 from acfg.sampling.answer import end_texts, ends_at_special_tokens
+from acfg.sampling.choosing import sampler_of
 from acfg.sampling.plan import settings_for
-from acfg.sampling.prompts import Canvas, check_suffix, make_canvas
-from acfg.sampling.sampler import Sampler, default_batch_size
+from acfg.sampling.prompts import Layout, check_suffix, make_layout
+from acfg.sampling.scheduler import Scheduler, default_batch_size
 from acfg.sampling.sequence import Denoising
 from acfg.scoring.greedy import Match, greedy_matches
 from acfg.scoring.pairs import Pair, encode_pair, rolling_pairs
@@ -39,7 +40,8 @@ class Answerer:
     def answer(self, requests: Sequence[Request], guidances: Sequence[Guidance | None]) -> Iterator[Answered]:
         groups: dict[object, dict[int, Request]] = {}
         for index, request in enumerate(requests):
-            shared = () if request.kind == "generation" else request.settings.items()  # the sampler mixes any settings
+            # Generation needs no groups: the scheduler mixes any settings.
+            shared = () if request.kind == "generation" else request.settings.items()
             groups.setdefault((request.kind, request.greedy, *shared), {})[index] = request
         for group in groups.values():
             first = next(iter(group.values()))
@@ -55,17 +57,18 @@ class Answerer:
         samples = settings["samples"] or 1  # with none, only the greedy match is wanted
         return Scorer(self.model, guidances, samples, settings["seed"], *self.batch, request.greedy, **own)
 
-    def canvas(self, request: Request) -> Canvas:
+    def layout(self, request: Request) -> Layout:
         prompt, tokenizer = request.prompt, self.model.tokenizer
         if not request.bos and isinstance(prompt, str) and not tokenizer.suffix:  # an encoder needs its framing
             prompt = encode_text(self.model, prompt, is_prompt=True)
         settings = _settings(request)
         length = capped_length(self.model, settings.length or self.model.default_length)
-        return make_canvas(self.model, prompt, replace(settings, length=length))
+        return make_layout(self.model, prompt, replace(settings, length=length))
 
     def check_settings(self, request: Request) -> None:
         if request.kind == "generation":
-            settings_for(self.model, _settings(request))
+            settings_for(self.model, settings := _settings(request))
+            sampler_of(settings)
         else:
             check_suffix(self.model, request.settings.get("suffix", ""))
 
@@ -92,34 +95,34 @@ class Answerer:
         cached = bool(self.model.block) or any("cache" in request.settings for request in requests.values())
         for together in [[g] for g in range(len(guidances))] if cached else [list(range(len(guidances)))]:
             work = (
-                ((index, g, is_whole, is_open), Denoising(self.model, canvas, guidances[g], settings, request.sample))
+                ((index, g, is_whole, is_open), Denoising(self.model, layout, guidances[g], settings, request.sample))
                 for index, request in requests.items()
-                for canvas, settings, is_whole, is_open in [self._prepared(request)]
+                for layout, settings, is_whole, is_open in [self._prepared(request)]
                 for g in together
             )
-            for (index, g, is_whole, is_open), sequence in self._sampler(len(together)).run(work):
+            for (index, g, is_whole, is_open), sequence in self._scheduler(len(together)).run(work):
                 if sequence.result:
                     yield index, {g: generation_record(sequence, is_whole, is_open)}
 
-    def _prepared(self, request: Request) -> tuple[Canvas, Settings, bool, bool]:
-        """Its canvas and settings, whether the whole reply is written, and whether the prompt opens the reasoning."""
-        canvas, settings, tokenizer = self.canvas(request), _settings(request), self.model.tokenizer
-        is_open = tokenizer.decode(canvas.ids[: canvas.answer.start][-PROMPT_END:]).rstrip().endswith(OPENING)
+    def _prepared(self, request: Request) -> tuple[Layout, Settings, bool, bool]:
+        """Its layout and settings, whether the whole reply is written, and whether the prompt opens the reasoning."""
+        layout, settings, tokenizer = self.layout(request), _settings(request), self.model.tokenizer
+        is_open = tokenizer.decode(layout.ids[: layout.answer.start][-PROMPT_END:]).rstrip().endswith(OPENING)
         if is_whole := request.whole_reply or is_open:
             # A reply's text leaves out special tokens, so only the sampler can stop at those.
             settings = replace(settings, stop=[stop for stop in settings.stop if tokenizer.spells_special(stop)])
-        return canvas, settings, is_whole, is_open
+        return layout, settings, is_whole, is_open
 
-    def _sampler(self, guidances: int) -> Sampler:
+    def _scheduler(self, guidances: int) -> Scheduler:
         """A prompt's guidances share passes only within a batch, so by default they count as one sequence."""
         size, tokens = self.batch
-        return Sampler(self.model, size or default_batch_size(self.model) * guidances, tokens)
+        return Scheduler(self.model, size or default_batch_size(self.model) * guidances, tokens)
 
     def _match(self, requests: dict[int, Request], scorer: Scorer) -> Iterator[Answered]:
         """For requests whose likelihood no score reads."""
         for batch in pack(requests, lambda _: 1, GREEDY_BATCH):
             pairs = [self.pairs(requests[index])[0] for index in batch]
-            found = greedy_matches(self._sampler(len(scorer.guidances)), pairs, scorer)
+            found = greedy_matches(self._scheduler(len(scorer.guidances)), pairs, scorer)
             for index, pair, matches in zip(batch, pairs, found, strict=True):
                 records = [{"greedy": m.matched, "tokens": len(pair.answer)} | cost_record(m.cost) for m in matches]
                 yield index, dict(enumerate(records))
@@ -145,8 +148,8 @@ class Answerer:
 
         def decode(indices: list[int]) -> Iterator[Answered]:
             pairs = [self.pairs(requests[index])[0] for index in indices]
-            sampler = self._sampler(len(scorer.guidances))
-            return map(finish, indices, greedy_matches(sampler, pairs, scorer))
+            scheduler = self._scheduler(len(scorer.guidances))
+            return map(finish, indices, greedy_matches(scheduler, pairs, scorer))
 
         undecoded: list[int] = []
         for tally in chain.from_iterable(scorer.tallies(work())):

@@ -5,21 +5,24 @@ from dataclasses import replace
 from typing import Any
 
 from acfg.evals.tasks.task import Request, Task
-from acfg.settings import Settings
+from acfg.settings import Settings, has_given_threshold
 
 BLOCK_SCORING = ("block", "exact_cache")
 BLOCK_SAMPLING = ("steps",)  # elsewhere, as many steps as tokens is the default
 
 
-def for_block_model(request: Request, sampler: Mapping[str, Any]) -> Request:
+def for_block_model(request: Request, sampler: Mapping[str, Any], marks_threshold: bool = True) -> Request:
     names = BLOCK_SAMPLING if request.kind == "generation" else BLOCK_SCORING
     defaults = {name: getattr(Settings, name) for name in names}
     own = {name: sampler[name] for name, default in defaults.items() if sampler.get(name, default) is not default}
+    if marks_threshold and request.kind == "generation" and has_given_threshold(sampler):
+        own["threshold_given"] = True
     return replace(request, settings=request.settings | own)
 
 
-def with_block_settings(task: Task, sampler: Mapping[str, Any]) -> Task:
+def with_block_settings(task: Task, sampler: Mapping[str, Any], marks_threshold: bool = True) -> Task:
     sampler = {**sampler, **task.variant}
     return task.with_items(
-        replace(item, requests=[for_block_model(request, sampler) for request in item.requests]) for item in task.items
+        replace(item, requests=[for_block_model(request, sampler, marks_threshold) for request in item.requests])
+        for item in task.items
     )

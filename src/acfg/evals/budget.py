@@ -14,9 +14,8 @@ from acfg.evals.tuning import held_out_part, tuning_part
 from acfg.method.guidance import Guidance, is_built_in
 from acfg.method.options import name_of
 from acfg.method.planner import count_passes, weak_passes
-from acfg.sampling.plan import Plan, plan_answer, plan_as_scored
-from acfg.sampling.prompts import Canvas
-from acfg.sampling.sequence import weak_length
+from acfg.sampling.plan import Plan, plan_answer, plan_as_scored, weak_length
+from acfg.sampling.prompts import Layout
 from acfg.settings import Settings
 
 Guidances = Sequence[Guidance | None]
@@ -64,46 +63,47 @@ def estimate(answerer: Answerer, task: Task, guidances: Guidances) -> Budget:
     passes = tokens = 0
     for item in task.items:
         with blaming(task, item):
-            lengths: dict[tuple[int, ...], int] = {}  # of the weak passes, which depend only on a canvas's shape
-            for canvas, kind, progress, count in _inputs(answerer, item.requests):
+            lengths: dict[tuple[int, ...], int] = {}  # of the weak passes, which depend only on a layout's shape
+            for layout, kind, progress, count in _inputs(answerer, item.requests):
                 for weak in weak_groups(kind, progress):
-                    shapes = [(id(guidance), canvas.answer.start, len(canvas.ids)) for guidance in weak]
+                    shapes = [(id(guidance), layout.answer.start, len(layout.ids)) for guidance in weak]
                     for shape, guidance in zip(shapes, weak, strict=True):
                         if shape not in lengths:
-                            lengths[shape] = weak_length(answerer.model, canvas, guidance)
+                            lengths[shape] = weak_length(answerer.model, layout, guidance)
                     passes += count * (1 + sum(bool(lengths[shape]) for shape in shapes))
-                    tokens += count * (len(canvas.ids) + sum(lengths[shape] for shape in shapes))
+                    tokens += count * (len(layout.ids) + sum(lengths[shape] for shape in shapes))
     is_bound = any(request.kind == "generation" or request.greedy for item in task.items for request in item.requests)
     is_bound |= any(guidance and not is_built_in(guidance) for guidance in guidances)
     return Budget(task.name, task.size, passes, tokens, is_bound or bool(answerer.model.block))
 
 
-def _inputs(answerer: Answerer, requests: list[Request]) -> Iterator[tuple[Canvas, str, float, int]]:
-    """The distinct inputs, by their canvas, their kind and the share of the answer that is revealed: how many each."""
+def _inputs(answerer: Answerer, requests: list[Request]) -> Iterator[tuple[Layout, str, float, int]]:
+    """The distinct inputs, by their layout, their kind and the share of the answer that is revealed: how many each."""
     model = answerer.model
     for (kind, settings), group in groupby(requests, lambda request: (request.kind, request.settings)):
         alike = list(group)
         if kind == "generation":
-            for canvas in map(answerer.canvas, alike):
-                yield from _steps(canvas, plan_answer(model, canvas, Settings(**settings)))
+            for layout in map(answerer.layout, alike):
+                yield from _steps(layout, plan_answer(model, layout, Settings(**settings)))
             continue
         scorer = answerer.scorer(alike[0], [None])
         if settings["samples"]:
             inputs = scorer.inputs((None, pair) for request in alike for pair in answerer.pairs(request))
             for (_, size, progress), run in groupby(inputs, lambda x: (x.pair.frame(), x.size, x.progress)):
                 first, *rest = run
-                canvas = first.pair.canvas(model)
-                yield replace(canvas, ids=(canvas.ids + [model.mask_id] * size)[:size]), kind, progress, 1 + len(rest)
+                layout = first.pair.layout(model)
+                yield replace(layout, ids=(layout.ids + [model.mask_id] * size)[:size]), kind, progress, 1 + len(rest)
         for pair in (answerer.pairs(request)[0] for request in alike if request.greedy or not settings["samples"]):
             if len(pair.answer) > 1 or not settings["samples"]:  # one token's match is read from its likelihood's pass
-                canvas = pair.canvas(model)
-                yield from _steps(canvas, plan_as_scored(model, canvas, Settings(), scorer.grid))
+                layout = pair.layout(model)
+                yield from _steps(layout, plan_as_scored(model, layout, Settings(), scorer.grid))
 
 
-def _steps(canvas: Canvas, plan: Plan) -> Iterator[tuple[Canvas, str, float, int]]:
+def _steps(layout: Layout, plan: Plan) -> Iterator[tuple[Layout, str, float, int]]:
     length, done = sum(len(block.positions) for block in plan.blocks), 0
     for block in plan.blocks:
-        size, seen = len(block.positions), replace(canvas, ids=plan.ids[: block.stop])
+        stop = plan.grid and plan.grid.stop_of(int(block.positions[0]))
+        size, seen = len(block.positions), replace(layout, ids=plan.ids[:stop])
         is_scheduled = not plan.settings.is_parallel and plan.settings.edit_threshold is None
         starts = [0, *accumulate(block.counts[:-1])] if is_scheduled else range(size)
         for start in [*(start for start in starts if start < size), *[size] * (plan.settings.post_steps or 0)]:

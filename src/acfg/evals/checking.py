@@ -8,8 +8,8 @@ from acfg.evals.tasks.task import Request, Task, blaming
 from acfg.method.builtin import NegativePrompt, WeakModel
 from acfg.method.guidance import Guidance
 from acfg.models.model import check_vocabulary, domain_of
+from acfg.sampling.plan import check_layout
 from acfg.sampling.prompts import check_size
-from acfg.sampling.sequence import check_canvas
 from acfg.scoring.draws import count_draws
 from acfg.settings import Settings
 
@@ -52,13 +52,13 @@ class Checker:
         if not may_not_fit and (size := self.rough_size(request)):
             return [size]
         if request.kind == "generation":
-            canvases, settings = [self.answerer.canvas(request)], Settings(**request.settings)
+            layouts, settings = [self.answerer.layout(request)], Settings(**request.settings)
         else:
-            canvases = [pair.canvas(self.model) for pair in self.answerer.pairs(request)]
+            layouts = [pair.layout(self.model) for pair in self.answerer.pairs(request)]
             settings = Settings(block=request.settings.get("block"))
-        for canvas in canvases:
-            check_canvas(self.model, canvas, guidances if may_not_fit else [], settings)
-        return [(len(canvas.ids), canvas.answer.stop - canvas.answer.start) for canvas in canvases]
+        for layout in layouts:
+            check_layout(self.model, layout, guidances if may_not_fit else [], settings)
+        return [(len(layout.ids), layout.answer.stop - layout.answer.start) for layout in layouts]
 
     def input_tokens(self, request: Request, guidances: Sequence[Guidance | None], counted: set[str]) -> int:
         """About how many tokens all its inputs hold.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from acfg.evals.tasks.options import Options
 from acfg.method.builtin import Static
 from acfg.method.guidance import Guidance
+from acfg.settings import check_grid_size
 
 
 class Unscaled(NamedTuple):
@@ -28,6 +29,7 @@ class Lineup:
         found = {}
         for entry, names in options.entries().items():
             entrants = next((own[name] for name in reversed(names) if name in own), self.shared)
+            check_grid_size(len(entrants))
             found[entry] = [_scaled(each, options.recipe(entry).static_scale) for each in entrants]
         return found
 

@@ -208,11 +208,11 @@ def cuts_of(manifest: Record, task: Task) -> dict[str, int]:
 def generation_record(sequence: "Denoising", whole_reply: bool, starts_in_reasoning: bool) -> Record:
     result = sequence.result
     assert result
-    following = sequence.ids[sequence.answer][len(result.ids) :][:1].tolist()
+    following = sequence.answer_ids[len(result.ids) :][:1]
     return {
         "text": result.text,
         "finish_reason": result.finish_reason,
-        "stop_string": result.finish_reason == "stop" and sequence.tokenizer.end_ids.isdisjoint(following),
+        "stop_string": result.finish_reason == "stop" and sequence.model.tokenizer.end_ids.isdisjoint(following),
         "tokens": len(result.ids),
         "whole_reply": whole_reply,
         **({"starts_in_reasoning": True} if starts_in_reasoning else {}),

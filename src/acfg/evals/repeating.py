@@ -31,7 +31,17 @@ def config_of(manifest: Record) -> tuple[Record, list[str]]:
     def entries(indices: list[int]) -> list[Any]:
         return _guidance_entries([settings["guidances"][i] for i in indices], loading["classes"])
 
-    own = {name: dict(options.per_task.get(name, {})) for name in (*options.tasks, *options.per_task)}
+    def with_samplers(sampling: Record) -> Record:
+        labels = sampling.get("sampler", [])
+        found = [loading["samplers"][label] for label in ([labels] if isinstance(labels, str) else labels)]
+        return sampling | ({"sampler": list(map(_sampler_entry, found))} if found else {})
+
+    for label, each in loading.get("samplers", {}).items():
+        if each["name"] is None or None in each["options"].values():
+            gaps.append(
+                f"The sampler {label} or one of its options was a Python object: save it to a file, and name that."
+            )
+    own = {name: with_samplers(dict(options.per_task.get(name, {}))) for name in (*options.tasks, *options.per_task)}
     for name, indices in settings.get("guidances_of", {}).items():
         own.setdefault(name, {})["guidance"] = entries(indices)
     is_shared = not options.entries().keys() <= settings.get("guidances_of", {}).keys()
@@ -47,11 +57,20 @@ def config_of(manifest: Record) -> tuple[Record, list[str]]:
         "allow_unsafe_code": options.allow_unsafe_code or None,
         **{name: settings.get(name) for name in ("system", "metric", "seeds")},
         **{name: settings.get(name) for name in ("tune", "tune_first", "tune_only", "tune_random")},
-        **options.sampler,
+        **with_samplers(options.sampler),
         "guidance": entries(list(range(len(settings["guidances"])))) if is_shared else None,
         "tasks": [{name: each} if each else name for name, each in own.items()],
     }
     return _given(config), gaps
+
+
+def _sampler_entry(sampler: Record) -> Any:
+    name, options = sampler["name"] or "FILE.py:function", _given(sampler["options"])
+    return (
+        {name: {option: [value] if isinstance(value, list) else value for option, value in options.items()}}
+        if options
+        else name
+    )
 
 
 def _given(settings: Record) -> Record:

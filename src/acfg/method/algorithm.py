@@ -4,12 +4,12 @@ from collections.abc import Generator
 
 from acfg.method import user_code
 from acfg.method.guidance import Guidance, scale_at
+from acfg.method.mixing import GuidedPasses
 from acfg.method.passes import PassQueue
-from acfg.method.prediction import Prediction
 from acfg.method.query import Query
 
 
-def guided_step(x: Query, guidance: Guidance | None, queue: PassQueue) -> Generator[None, None, Prediction]:
+def guided_step(x: Query, guidance: Guidance | None, queue: PassQueue) -> Generator[None, None, GuidedPasses]:
     """The guided prediction for the sequence x, under the model M.
 
     Passes of M are queued here. planner.py runs them, batched with other sequences', when this yields or returns.
@@ -18,7 +18,7 @@ def guided_step(x: Query, guidance: Guidance | None, queue: PassQueue) -> Genera
     cond = queue.conditional_pass(x)
     w = scale_at(guidance, x.progress)
     if guidance is None or w == 0:
-        return Prediction(cond, guidance)
+        return GuidedPasses(cond, guidance)
 
     # 2. The positions that can be re-masked are the n that hold no mask.
     visible = x.visible(queue.mask_id, guidance.scope)
@@ -28,12 +28,12 @@ def guided_step(x: Query, guidance: Guidance | None, queue: PassQueue) -> Genera
 
     # 4. Mask the ceil(rho * n) with the most doubt in a copy of x. That is `Adaptive.hide`, in builtin.py.
     #    Other guidances differ only here.
-    weakened = user_code.weaken(guidance, x.view(visible, doubt, queue.mask_id, queue.device_for(guidance)))
+    weakened = user_code.weaken(guidance, x, visible, doubt, queue.runner)
     if weakened is None:
-        return Prediction(cond, guidance)
+        return GuidedPasses(cond, guidance)
 
     # 5. U = M(copy), the weak pass.
     uncond = queue.weak_pass(x, weakened, guidance)
 
     # 6. The guided logits are U + (w + 1)(C - U). That is `Guidance.mix`, applied when they are read.
-    return Prediction(cond, guidance, uncond, w)
+    return GuidedPasses(cond, guidance, uncond, w)

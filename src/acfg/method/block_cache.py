@@ -6,41 +6,37 @@ sequence that begins with the same blocks.
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from acfg.method.cache import Cache
 from acfg.models.blocks import Grid
-from acfg.models.pool import Pool, Slot
+from acfg.models.pool import Pool
 from acfg.models.runner import Pass, Runner
+
+Lender = tuple["BlockCache", int] | None  # the cache whose doubts another is to copy, and how many
 
 
 @dataclass(eq=False)
-class BlockCache:
-    """What one sequence keeps for its conditional pass, or its weak one."""
+class BlockCache(Cache):
+    """With a window it approximates: it recomputes only the last block and the tokens that changed."""
 
-    pool: Pool
     guidance: object = None  # whose weak pass it serves, where a sweep's guidances copy from each other
-    room: int = 0  # for the tokens that the sequence will grow by
-    is_loose: bool = False  # the approximation: recompute only the last block and the tokens that changed
-    slot: Slot | None = None
     grid: Grid | None = None
-    seen: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.int64))
     exact: int = 0  # so many first tokens have exact keys and values
-    doubts: dict[str, Tensor] = field(default_factory=dict)  # measure -> [n]
-    measured: dict[str, Tensor] = field(default_factory=dict)  # measure -> [n] bool: where those doubts are final
-    lender: "tuple[BlockCache, int] | None" = None  # whose doubts it is to copy, and how many
-    spared: int = 0  # the tokens that it copied from other guidances alone, and would by itself have computed
+    measured: dict[str, Tensor] = field(default_factory=dict)  # measure -> [n] bool: where the doubts are final
+    lender: Lender = None
 
-    def release(self) -> None:
-        if self.slot:
-            self.slot.pool.release(self.slot)
-        self.slot, self.exact = None, 0
+    def aim(self, window: slice | None, lookback: int = 0) -> None:
+        self.window = window
 
-    def plan(self, runner: Runner, ids: Tensor, read: Tensor, grid: Grid, prefixes: "Prefixes") -> Pass:
-        pool, length, slot = self.pool.for_runner(runner), len(ids), self.slot
-        work = Pass(ids.clone(), read, slot, grid=grid)  # the sequence writes to its own ids
+    def serves(self, runner: Runner) -> bool:
+        return runner.blockwise is not None  # a weak model may see the whole sequence
+
+    def plan(self, work: Pass, runner: Runner, offset: int, prefixes: "Prefixes") -> None:
+        pool, length, slot, grid = self.pool.for_runner(runner), len(work.ids), self.slot, work.grid
+        assert grid
         # A weak pass may change its length, or its model, from one step to the next.
         is_filled = bool(slot and slot.pool is pool and slot.stop - slot.start >= length and grid == self.grid)
         if is_filled:
@@ -48,21 +44,20 @@ class BlockCache:
             self._keep_doubts(self, kept, length)
         else:
             self.release()
-            work.slot = self.slot = pool.take(length + self.room)
-            work.borrowed, self.lender, self.spared = prefixes.find(pool, work.ids, grid, self.guidance)
+            self.slot = pool.take(length + self.room)
+            work.borrowed, self.lender, self.shared_prefix_tokens = prefixes.find(pool, work.ids, grid, self.guidance)
             kept = 0 if work.borrowed is None else len(work.borrowed)
             self._keep_doubts(*(self.lender or (self, 0)), length)
 
-        if self.is_loose and is_filled and len(self.seen) == length:
+        if self.window and is_filled and len(self.seen) == length:
             work.stale = work.ids != self.seen
             work.stale[grid.start_of(length - 1) :] = True
             self.exact = min(kept, grid.start_of(length - 1))
         else:
             work.stale = torch.arange(length) >= kept if kept else None
             self.exact = length
-        self.seen, self.grid = work.ids, grid
+        work.slot, self.seen, self.grid = self.slot, work.ids, grid
         prefixes.add(self)
-        return work
 
     def _unchanged(self, ids: Tensor, grid: Grid) -> int:
         """How many first tokens have exact keys and values for these ids."""
@@ -78,26 +73,19 @@ class BlockCache:
             measured[measure][:count] = source.measured[measure][:count]
         self.measured = measured
 
-    def to_measure(self, ranked: Tensor) -> Tensor:
-        """Of the positions [n] whose doubts are wanted, those that the pass just planned must measure."""
+    def to_measure(self, ranked: Tensor, work: Pass) -> Tensor:
         missing = ranked & ~torch.stack(list(self.measured.values())).all(0)
         for measured in self.measured.values():
             measured |= missing
         return missing
 
-    def copy_lent_doubts(self) -> None:
-        """Once the pass has run: its lender's may have run only with it."""
+    def after_pass(self) -> None:
+        """Copy the lender's doubts only now, since its pass may have run in the same call."""
         if self.lender:
             (source, count), self.lender = self.lender, None
             for measure in self.doubts.keys() & source.measured.keys():
                 own = self.doubts[measure][:count]
                 own.copy_(source.doubts[measure][:count].where(source.measured[measure][:count], own))
-
-
-class Found(NamedTuple):
-    rows: Tensor | None  # of the pool, for as many first blocks as any cache holds
-    lender: tuple[BlockCache, int] | None
-    spared: int
 
 
 @dataclass
@@ -120,21 +108,23 @@ class Prefixes:
     def add(self, cache: BlockCache) -> None:
         self.unlisted.append(cache)
 
-    def find(self, pool: Pool, ids: Tensor, grid: Grid, guidance: object) -> Found:
+    def find(self, pool: Pool, ids: Tensor, grid: Grid, guidance: object) -> tuple[Tensor | None, Lender, int]:
+        """The pool's rows for the first blocks that any cache holds, who has their doubts, and how many of those
+        tokens only other guidances hold."""
         for cache in self.unlisted:
             self._list(cache)
         self.unlisted = []
         node, tokens, rows, lender = self.roots.get(pool), ids.tolist(), list[int](), None
-        spared, own = 0, {id(None), id(guidance)}
+        shared, own = 0, {id(None), id(guidance)}
         for span in grid.spans(0, len(tokens)):
             node = node and node.next.get(tuple(tokens[span.start : span.stop]))
             if node is None:
                 break
             rows += node.rows
-            spared += len(span) if own.isdisjoint(node.guidances) else 0
+            shared += len(span) if own.isdisjoint(node.guidances) else 0
             if node.ranker:
                 lender = node.ranker, span.stop
-        return Found(torch.tensor(rows) if rows else None, lender, spared)
+        return torch.tensor(rows) if rows else None, lender, shared
 
     def _list(self, cache: BlockCache) -> None:
         if not cache.slot or not cache.grid or not cache.exact:
@@ -162,7 +152,7 @@ class BatchCaches:
         self.by_owner: dict[object, list[BlockCache]] = {}
 
     def take(self, owner: object, guidance: object = None) -> BlockCache:
-        self.by_owner.setdefault(owner, []).append(cache := BlockCache(self.pool, guidance))
+        self.by_owner.setdefault(owner, []).append(cache := BlockCache(self.pool, guidance=guidance))
         return cache
 
     def held(self) -> list[BlockCache]:

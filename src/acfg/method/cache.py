@@ -1,45 +1,61 @@
-"""The KV cache rule: a pass recomputes its window and every token that differs from what its cache last saw."""
+"""A KV cache. A pass recomputes its window, and every token that differs from what the cache last saw."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from acfg.models.pool import Pool, Slot
 from acfg.models.runner import Pass, Runner
 
 
-@dataclass
+@dataclass(eq=False)
 class Cache:
-    """The keys and values that one sequence keeps for its conditional pass, or its weak one."""
+    """What one sequence keeps for its conditional pass, or its weak one. `BlockCache` has the same interface."""
 
     pool: Pool
+    room: int = 0  # for the tokens that the sequence will grow by
     slot: Slot | None = None
-    window: slice = field(default_factory=lambda: slice(0, 0))  # in the sequence's own positions
+    window: slice | None = None  # in the sequence's own positions. None asks for an exact pass
     lookback: int = 0  # tokens before the window that are recomputed for their keys and values alone
-    seen: Tensor | None = None  # [n] on the host; None makes the next pass a whole one
+    seen: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.int64))  # the last pass's ids
+    doubts: dict[str, Tensor] = field(default_factory=dict)  # measure -> [n]
+    shared_prefix_tokens: int = 0  # copied from other guidances' caches, which it would have computed by itself
 
-    def aim(self, window: slice, whole: bool, lookback: int = 0) -> None:
+    def aim(self, window: slice | None, lookback: int = 0) -> None:
         """Say what the next pass recomputes."""
         self.window, self.lookback = window, lookback
-        if whole:
-            self.seen = None
+        if window is None:
+            self.seen = self.seen[:0]
 
     def release(self) -> None:
         if self.slot:
             self.slot.pool.release(self.slot)
-        self.slot = self.seen = None
+        self.slot = None
 
-    def plan(self, runner: Runner, ids: Tensor, read: Tensor, offset: int) -> Pass:
-        pool = self.pool.for_runner(runner)
+    def serves(self, runner: Runner) -> bool:
+        return True
+
+    def plan(self, work: Pass, runner: Runner, offset: int, prefixes: Any) -> None:
+        """Give the pass its slot, and mark what it recomputes."""
+        pool, ids = self.pool.for_runner(runner), work.ids
         # A weak pass may change its length, or its model, from one step to the next.
         if self.slot is None or self.slot.pool is not pool or self.slot.stop - self.slot.start != len(ids):
             self.release()
             self.slot = pool.take(len(ids))
-        ids = ids.clone()  # the sequence writes to its own
-        stale = None
-        if self.seen is not None:
-            stale = ids != self.seen
+        elif self.window and len(self.seen):
+            work.stale = ids != self.seen
             stop = None if self.window.stop is None else self.window.stop + offset
-            stale[max(self.window.start - self.lookback + offset, 0) : stop] = True
-        self.seen = ids
-        return Pass(ids, read, self.slot, stale)
+            work.stale[max(self.window.start - self.lookback + offset, 0) : stop] = True
+        work.slot, self.seen = self.slot, ids
+
+    def to_measure(self, ranked: Tensor, work: Pass) -> Tensor:
+        """Of the positions [n] whose doubts are wanted, those that the pass measures. The others keep theirs."""
+        if self.window and work.stale is not None:
+            ranked = ranked & work.stale
+            ranked[: self.window.start] = False
+        return ranked
+
+    def after_pass(self) -> None:
+        pass

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from acfg.method.prediction import Prediction
+from acfg.method.mixing import GuidedPasses
 
 
 @dataclass(frozen=True)
@@ -13,14 +13,15 @@ class Cost:
     seconds: float = 0.0
 
     @classmethod
-    def of(cls, prediction: Prediction, seconds_a_token: float) -> "Cost":
-        tokens = sum(each.tokens for each in prediction.passes)
-        return cls(len(prediction.passes), tokens, tokens * seconds_a_token)
+    def of(cls, steps: Iterable[GuidedPasses], seconds_a_token: float) -> "Cost":
+        passes = [each for step in steps for each in step.passes]
+        tokens = sum(each.tokens for each in passes)
+        return cls(len(passes), tokens, tokens * seconds_a_token)
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(self.passes + other.passes, self.tokens + other.tokens, self.seconds + other.seconds)
 
 
-def tokens_run(predictions: Iterable[Prediction]) -> int:
+def tokens_run(predictions: Iterable[GuidedPasses]) -> int:
     """A shared pass counts once."""
     return sum(each.tokens for each in {shared for prediction in predictions for shared in prediction.passes})

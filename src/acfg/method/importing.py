@@ -66,11 +66,11 @@ def _use_folder(folder: str) -> None:
 
 def reference_to(code: Any) -> str | None:
     """What a class or function is imported by. A script's or a notebook's has none: importing would run the study."""
-    module = sys.modules.get(code.__module__)
+    module, name = sys.modules.get(getattr(code, "__module__", "")), getattr(code, "__name__", "")
     file = getattr(module, "__file__", None)
-    if not file or code.__module__ == "__main__" or getattr(module, code.__name__, None) is not code:
+    if not file or code.__module__ == "__main__" or getattr(module, name, None) is not code:
         return None
-    return f"{code.__module__ if getattr(module, '__package__', None) else Path(file).absolute()}:{code.__name__}"
+    return f"{code.__module__ if getattr(module, '__package__', None) else Path(file).absolute()}:{name}"
 
 
 def _run_file(path: Path) -> ModuleType:

@@ -139,7 +139,7 @@ def grid(names: Sequence[str], values: dict[str, list[Any]]) -> list[Guidance | 
     """Each guidance at every combination of the values that apply to it."""
     kinds = [find(name) for name in dict.fromkeys(names)]
     check_applicable(kinds, list(values))
-    cells = []
+    cells: list[Guidance | None] = []
     for kind in kinds:
         options = [option for option in accepted(kind) if option in values]
         check_grid_size(len(cells) + prod(len(values[option]) for option in options))

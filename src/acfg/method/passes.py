@@ -1,23 +1,20 @@
 """The passes that guided steps ask for, run as one batch through their KV caches."""
 
 from collections.abc import Generator, Hashable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from acfg.method import confidence, user_code
-from acfg.method.block_cache import BatchCaches, BlockCache, Prefixes
+from acfg.method import confidence
+from acfg.method.block_cache import BatchCaches, Prefixes
 from acfg.method.cache import Cache
 from acfg.method.guidance import Guidance, Weak, is_built_in
-from acfg.method.query import Query, check_weak
+from acfg.method.query import Query
 from acfg.models import runner_of
 from acfg.models.blocks import Grid
 from acfg.models.runner import Pass, Runner
 from acfg.util.batching import join, upload
-
-HOST = torch.device("cpu")
 
 
 @dataclass(eq=False)
@@ -25,7 +22,7 @@ class QueuedPass:
     runner: Runner
     ids: Tensor  # [n]
     targets: Tensor  # [t]
-    cache: Cache | BlockCache | None
+    cache: Cache | None
     grid: Grid | None = None
     offset: int = 0  # position p of the sequence is p + offset here
     ranked: Tensor | None = None  # [n] bool: the positions whose doubt is wanted
@@ -35,24 +32,17 @@ class QueuedPass:
     tokens: int = 0  # how many went through the network: under a cache, fewer than n
 
     def plan(self, prefixes: Prefixes) -> Pass:
-        cache, ranked = self.cache, self.ranked
-        if isinstance(cache, BlockCache):
-            assert self.grid
-            work = cache.plan(self.runner, self.ids, self.targets, self.grid, prefixes)
-            if ranked is not None:
-                ranked = cache.to_measure(ranked)
-        elif cache:
-            work = cache.plan(self.runner, self.ids, self.targets, self.offset)
-            if ranked is not None and work.stale is not None:  # tokens outside the window keep their cached doubt
-                ranked &= work.stale
-                ranked[: cache.window.start] = False
-        else:
-            work = Pass(self.ids, self.targets, grid=self.grid)
+        work, ranked = Pass(self.ids, self.targets, grid=self.grid), self.ranked
+        if self.cache:
+            self.cache.plan(work, self.runner, self.offset, prefixes)
         if ranked is not None:
+            ranked = self.cache.to_measure(ranked, work) if self.cache else ranked
             work.read = torch.cat([work.read, ranked.nonzero()[:, 0]])
-        self.tokens = len(self.ids) if work.stale is None else int(work.stale.index_fill(0, work.read, True).sum())
-        if isinstance(cache, BlockCache):  # each guidance is charged what it would take alone
-            self.tokens = min(self.tokens + cache.spared, len(self.ids))
+        self.tokens = len(self.ids)
+        if self.cache and work.stale is not None:  # each guidance is charged what it would take alone
+            self.tokens = min(
+                int(work.stale.index_fill(0, work.read, True).sum()) + self.cache.shared_prefix_tokens, self.tokens
+            )
         return work
 
 
@@ -63,17 +53,11 @@ class PassQueue:
         self.queued: list[QueuedPass] = []
         self.shared: dict[Hashable, QueuedPass] = {}
 
-    def device_for(self, guidance: Guidance) -> torch.device:
-        """Where its view lies. The built-in ones choose on the host, so that a sequence costs the device nothing."""
-        return HOST if is_built_in(guidance) else self.device
-
     def conditional_pass(self, x: Query) -> QueuedPass:
         """All of a query's guidances get the same one."""
         if x not in self.shared:
             cache = self.caches.take(x) if self.caches else x.cond_cache
-            doubts = {} if x.doubts is None else x.doubts
-            if isinstance(cache, BlockCache):
-                doubts = cache.doubts
+            doubts = cache.doubts if cache else {} if x.doubts is None else x.doubts
             self.shared[x] = QueuedPass(self.runner, x.ids, x.targets, cache, x.grid, doubts=doubts, lags=x.lags)
             self.queued.append(self.shared[x])
         return self.shared[x]
@@ -92,19 +76,16 @@ class PassQueue:
         return cond.doubts[measure][positions]
 
     def weak_pass(self, x: Query, weak: Weak, guidance: Guidance) -> QueuedPass:
-        with nullcontext() if is_built_in(guidance) else user_code.running(guidance):
-            check_weak(x, weak, guidance, self.mask_id)
         runner = self.runner if weak.model is None else runner_of(weak.model)
         ids, key = weak.ids, None
         if not is_built_in(guidance):
             # Nothing says which of its options its weak input depends on, so equal inputs are found by comparing.
-            ids = ids.to("cpu", copy=True)
             key = x, runner, weak.offset, tuple(ids.tolist())
         if key in self.shared:
             return self.shared[key]
         targets = (x.targets + weak.offset).clamp_(0, len(ids) - 1)
         cache = self.caches.take(x, guidance) if self.caches else x.weak_cache
-        if isinstance(cache, BlockCache) and not runner.blockwise:  # a weak model that sees the whole sequence
+        if cache and not cache.serves(runner):
             cache = None
         queued = QueuedPass(runner, ids, targets, cache, x.grid and x.grid.moved(weak.offset), weak.offset)
         self.queued.append(queued)
@@ -119,7 +100,7 @@ class PassQueue:
 
     def _run_on(self, runner: Runner, batch: list[QueuedPass]) -> None:
         # Empty caches go last, to copy from the others.
-        batch.sort(key=lambda queued: isinstance(queued.cache, BlockCache) and queued.cache.slot is None)
+        batch.sort(key=lambda queued: bool(queued.grid and queued.cache and not queued.cache.slot))
         plans = [queued.plan(self.prefixes) for queued in batch]
         ranked = []
         for queued, work, rows in zip(batch, plans, runner.trunk(plans), strict=True):
@@ -131,8 +112,8 @@ class PassQueue:
         if ranked:
             self._measure(*zip(*ranked, strict=True))
         for queued in batch:
-            if isinstance(queued.cache, BlockCache):
-                queued.cache.copy_lent_doubts()
+            if queued.cache:
+                queued.cache.after_pass()
 
     def _measure(self, batch: Sequence[QueuedPass], positions: Sequence[Tensor], rows: Sequence[Tensor]) -> None:
         """Fill in each pass's doubts at its positions [r], from the rows [r, d] that predict them."""

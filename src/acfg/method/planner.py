@@ -3,16 +3,18 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from numbers import Real
+from typing import Any
 
 import torch
 
 from acfg.method.algorithm import guided_step
 from acfg.method.block_cache import BatchCaches
 from acfg.method.guidance import CONTROLS, Guidance, is_built_in, scale_at
+from acfg.method.mixing import GuidedPasses
 from acfg.method.options import name_of
 from acfg.method.passes import PassQueue
-from acfg.method.prediction import Prediction
 from acfg.method.query import Query
+from acfg.method.user_code import Faults, collecting
 from acfg.models.runner import Runner
 
 
@@ -25,7 +27,8 @@ def weak_pass_key(guidance: Guidance | None, progress: float | None) -> Hashable
     options = {name: value for name, value in vars(guidance).items() if name not in CONTROLS}
     if options.get("rho") == 0:
         return None
-    return name_of(guidance), *(value if isinstance(value, str | Real) else id(value) for value in options.values())
+    values: list[Any] = [value if isinstance(value, str | Real) else id(value) for value in options.values()]
+    return name_of(guidance), *values
 
 
 def weak_passes(guidances: Sequence[Guidance | None], progress: float | None = None) -> list[Guidance]:
@@ -39,8 +42,10 @@ def count_passes(guidances: Sequence[Guidance | None], progress: float | None = 
 
 
 @torch.no_grad()
-def predict(runner: Runner, queries: Sequence[Query], caches: BatchCaches | None = None) -> list[list[Prediction]]:
-    """For each query, its prediction under each of its guidances."""
+def predict(
+    runner: Runner, queries: Sequence[Query], caches: BatchCaches | None = None, faults: Faults | None = None
+) -> list[list[GuidedPasses]]:
+    """For each query, its passes under each of its guidances. With `faults`, one that fails there is left unguided."""
     queue = PassQueue(runner, caches)
     keys = [[weak_pass_key(guidance, query.progress) for guidance in query.guidances] for query in queries]
     steps = {}  # one for each distinct weak pass of a query
@@ -48,18 +53,19 @@ def predict(runner: Runner, queries: Sequence[Query], caches: BatchCaches | None
         for guidance, key in zip(query.guidances, own_keys, strict=True):
             steps[query, key] = guided_step(query, guidance if key else None, queue)
 
-    done: dict[tuple[Query, Hashable], Prediction] = {}
+    done: dict[tuple[Query, Hashable], GuidedPasses] = {}
     while len(done) < len(steps):
         for name, step in steps.items():
             if name in done:
                 continue
-            try:
-                next(step)
-            except StopIteration as returned:
-                done[name] = returned.value
+            with collecting(faults):
+                try:
+                    next(step)
+                except StopIteration as returned:  # one that has failed returns None
+                    done[name] = returned.value or GuidedPasses(queue.conditional_pass(name[0]))
         queue.run()
 
-    def under(query: Query, guidance: Guidance | None, key: Hashable) -> Prediction:
+    def under(query: Query, guidance: Guidance | None, key: Hashable) -> GuidedPasses:
         return replace(done[query, key], guidance=guidance, scale=scale_at(guidance, query.progress))
 
     return [
@@ -67,14 +73,14 @@ def predict(runner: Runner, queries: Sequence[Query], caches: BatchCaches | None
     ]
 
 
-def predict_each(runner: Runner, queries: Sequence[Query]) -> list[Prediction]:
+def predict_each(runner: Runner, queries: Sequence[Query], faults: Faults) -> list[GuidedPasses]:
     """For queries of one guidance each. Those that differ in nothing else run as one."""
     alike: dict[Hashable, list[Query]] = {}
-    for query in queries:
-        state = query.seed, query.framing.chat, query.grid, tuple(query.ids.tolist()), tuple(query.targets.tolist())
-        alike.setdefault(query if query.has_history else state, []).append(query)
+    for x in queries:
+        state = x.seed, x.framing.chat, x.grid, x.progress, tuple(x.ids.tolist()), tuple(x.targets.tolist())
+        alike.setdefault(x if x.has_history else state, []).append(x)
     merged = [replace(group[0], guidances=[query.guidances[0] for query in group]) for group in alike.values()]
-    found: dict[Query, Prediction] = {}
-    for group, predictions in zip(alike.values(), predict(runner, merged), strict=True):
+    found: dict[Query, GuidedPasses] = {}
+    for group, predictions in zip(alike.values(), predict(runner, merged, faults=faults), strict=True):
         found.update(zip(group, predictions, strict=True))
     return [found[query] for query in queries]

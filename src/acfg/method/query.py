@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from acfg.errors import GuidanceError, TooLongError
-from acfg.method.block_cache import BlockCache
 from acfg.method.cache import Cache
 from acfg.method.guidance import Guidance, Prompt, View, Weak, is_built_in
 from acfg.models.blocks import Grid
@@ -37,8 +36,8 @@ class Query:
     guidances: Sequence[Guidance | None]
     seed: int
     progress: float = 0.0
-    cond_cache: Cache | BlockCache | None = None
-    weak_cache: Cache | BlockCache | None = None  # serves one guidance only
+    cond_cache: Cache | None = None
+    weak_cache: Cache | None = None  # serves one guidance only
     framing: Framing = Framing()  # noqa: RUF009 (a tuple)
     doubts: dict[str, Tensor] | None = None  # measure -> [n], where the sequence keeps them from step to step
     lags: bool = False  # whether the guidance is shown those, and so need not wait for the conditional pass
@@ -91,7 +90,7 @@ def check_weak(x: Query, weak: Weak, guidance: Guidance, mask_id: int) -> None:
             check_same_vocabulary(x.framing.model, weak.model)
         elif weak.model.mask_id != mask_id:
             raise refuse(f"gave a model whose mask is {weak.model.mask_id}, not {mask_id}")
-        if isinstance(x.weak_cache, Cache):
+        if x.weak_cache and not x.grid:
             check_cacheable(weak.model)
 
     if model := weak.model or x.framing.model:

@@ -20,10 +20,13 @@ function spell(ids, { pieces, mask_id }) {
 
 function showTokens() {
   const ids = [...trace.ids];
-  for (const { choices } of trace.steps.slice(0, step + 1)) {
+  let before;
+  for (const { choices, masked_again } of trace.steps.slice(0, step + 1)) {
+    before = [...ids];
     for (const choice of choices) if (choice.revealed) ids[choice.position] = choice.token;
+    for (const position of masked_again) ids[position] = trace.mask_id;
   }
-  const { confidence, remasked, choices } = trace.steps[step];
+  const { confidence, remasked, choices, masked_again, replaced, inserted } = trace.steps[step];
   const spans = spell(ids, trace).map((text, position) => {
     const span = element("span", text, ids[position] === trace.mask_id ? "mask" : "");
     span.classList.toggle("given", trace.ids[position] !== trace.mask_id);
@@ -34,6 +37,11 @@ function showTokens() {
   for (const choice of choices) {
     spans[choice.position].classList.add(isChanged(choice) ? "changed" : choice.revealed ? "revealed" : "instead");
   }
+  for (const position of inserted) spans[position].classList.add("inserted");
+  for (const position of [...masked_again, ...replaced]) {
+    spans[position].prepend(element("del", trace.pieces[before[position]]));
+  }
+  for (const later of trace.steps.slice(step + 1)) for (const position of later.inserted) spans[position].hidden = true;
   $("tokens").replaceChildren(...spans);
   // The step that ends a block's editing changes nothing.
   if (choices.length) $("tokens").scrollTop = spans[choices[0].position].offsetTop - $("tokens").clientHeight / 2;
@@ -93,14 +101,17 @@ function showHeat() {
   cells.getContext("2d").putImageData(image, 0, 0);
   pen.imageSmoothingEnabled = false;
   pen.drawImage(cells, AREA.left, AREA.top, AREA.width, AREA.height);
-  pen.fillStyle = "#f59e0b";
   const radius = Math.max(1.5, Math.min(5, AREA.height / rows / 2));
-  trace.steps.forEach(({ choices }, column) => {
-    for (const { position } of choices.filter((choice) => choice.revealed)) {
-      pen.beginPath();
-      pen.arc(across(column + 0.5), AREA.top + ((position - start + 0.5) / rows) * AREA.height, radius, 0, 7);
-      pen.fill();
-    }
+  const dot = (column, position, colour) => {
+    if (position >= stop) return; // a block diffusion model also fills the rest of its last block
+    pen.fillStyle = colour;
+    pen.beginPath();
+    pen.arc(across(column + 0.5), AREA.top + ((position - start + 0.5) / rows) * AREA.height, radius, 0, 7);
+    pen.fill();
+  };
+  trace.steps.forEach(({ choices, masked_again, replaced }, column) => {
+    for (const { position, revealed } of choices) if (revealed) dot(column, position, "#f59e0b");
+    for (const position of [...masked_again, ...replaced]) dot(column, position, "#e5243b");
   });
   markStep(pen);
 }
@@ -127,11 +138,13 @@ function showLines() {
 function go(to) {
   step = Math.max(0, Math.min(to, trace.steps.length - 1));
   const changed = trace.steps.filter(({ choices }) => choices.some(isChanged)).length;
-  const { scale, remasked } = trace.steps[step];
+  const { scale, remasked, fork } = trace.steps[step];
   $("slider").value = step;
   $("counter").textContent = `Step ${step + 1} of ${trace.steps.length}`;
   $("about").textContent = `${trace.guidance}. Guidance changed ${changed} of ${trace.steps.length} steps. ` +
-    `This step: scale ${+scale.toFixed(3)}, ${remasked.length} tokens re-masked.`;
+    `This step: scale ${+scale.toFixed(3)}, ${remasked.length} tokens re-masked for the weak pass.` +
+    (trace.sampler === "default" ? "" : ` Sampler: ${trace.sampler}.`) +
+    (trace.fork ? ` Fork ${trace.fork} became the answer. This step was taken by fork ${fork}.` : "");
   for (const show of [showTokens, showChoices, showHeat, showLines]) show();
 }
 

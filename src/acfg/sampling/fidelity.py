@@ -3,33 +3,32 @@
 It is made to follow the exact run's tokens, so that both predict the same masks from the same text.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import fmean, stdev
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from acfg.method.cost import Cost
 from acfg.method.guidance import Guidance
-from acfg.method.planner import predict_each
-from acfg.method.prediction import Prediction, logit_chunks
-from acfg.models import Model, runner_of
-from acfg.models.pool import Pool
-from acfg.sampling import reveal
-from acfg.sampling.prompts import Canvas
+from acfg.models import Model
+from acfg.sampling.canvas import Canvas
+from acfg.sampling.prediction import Prediction
+from acfg.sampling.prompts import Layout
+from acfg.sampling.samplers.default import Loop, default
+from acfg.sampling.scheduler import Scheduler
 from acfg.sampling.sequence import Denoising
 from acfg.settings import Settings
-from acfg.util.batching import join
 
 Mode = tuple[Guidance | None, Settings]
 
 
 class ExactStep(NamedTuple):
-    tokens: dict[int, int]  # what it revealed: position -> id
-    guided: Tensor  # [t, V] logits at the block's masks
-    unguided: Tensor
+    positions: Tensor  # [t] that it asked about
+    scheduled: int  # how many of them the schedule had it reveal
+    tokens: dict[int, int]  # what it wrote: position -> id
+    logits: Callable[[], tuple[Tensor, Tensor]]  # guided and unguided [t, V]. All steps' at once would not fit
 
 
 @dataclass
@@ -67,78 +66,69 @@ class Fidelity:
         return cls(fmean(kls), share, stderr, fmean(same_top), fmean(written or [0]), fmean(counts))
 
 
-@torch.inference_mode()
-def exact_run(model: Model, canvas: Canvas, mode: Mode) -> Iterator[tuple[dict[int, int], Prediction]]:
-    """Each step's tokens, and the prediction that they were chosen from."""
-    sequence = Denoising(model, canvas, *mode)
-    sequence.begin(Pool())
-    while not sequence.result:
-        prediction, tokens = _step(model, sequence)
-        yield tokens, prediction
-        sequence.reveal(tokens, Cost())
+def exact_run(model: Model, layout: Layout, mode: Mode) -> list[tuple[Prediction, dict[int, int]]]:
+    """Each step's prediction, and the tokens that it wrote."""
+    steps = []
+
+    def recording(x: Canvas) -> Loop:
+        loop: Any = default(x)
+        request = next(loop)
+        while request:
+            p = yield request
+            try:
+                request = loop.send(p)
+            except StopIteration:
+                request = None
+            steps.append((p, {at: int(x.ids[at]) for at in p.positions.tolist() if x.ids[at] != p._ids[at]}))
+        return x
+
+    _run(model, layout, mode, recording)
+    return steps
 
 
-@torch.inference_mode()
-def exact_steps(model: Model, canvas: Canvas, mode: Mode) -> Iterator[ExactStep]:
-    for tokens, prediction in exact_run(model, canvas, mode):
-        yield ExactStep(tokens, _logits(prediction), _logits(Prediction(prediction.cond)))
+def exact_steps(model: Model, layout: Layout, mode: Mode) -> list[ExactStep]:
+    steps = exact_run(model, layout, mode)
+    return [ExactStep(p.positions, p._count or 0, tokens, partial(_both_logits, p)) for p, tokens in steps]
 
 
-class _Follower:
-    def __init__(self, model: Model, canvas: Canvas, mode: Mode, pool: Pool) -> None:
-        self.model, self.sequence = model, Denoising(model, canvas, *mode)
-        self.sequence.begin(pool)
-        self.distances = Distances()
-        self.chosen: list[tuple[int, int]] = []
-        # Where its step would reveal n tokens, it takes the exact run's next n instead. On a block diffusion model the
-        # exact run has steps of any size, so it takes one of those.
-        self.taken: dict[int, int] = {}
-
-    def follow(self, exact: ExactStep) -> None:
-        if not self.taken:
-            prediction, tokens = _step(self.model, self.sequence)
-            logits, found = _logits(prediction), self.distances
-            found.kl += _kl(exact.guided, logits)
-            found.yardstick += _kl(exact.guided, exact.unguided)
-            found.same_top += (logits.argmax(-1) == exact.guided.argmax(-1)).tolist()
-            found.counts.append(len(tokens))
-            self.chosen += tokens.items()
-        self.taken |= exact.tokens
-        if self.sequence.grid or len(self.taken) >= self.distances.counts[-1]:
-            self.sequence.reveal(self.taken, Cost())
-            self.taken = {}
-
-
-@torch.inference_mode()
-def follow(model: Model, canvas: Canvas, modes: Mapping[str, Mode], exact: Iterable[ExactStep]) -> dict[str, Distances]:
+def follow(model: Model, layout: Layout, modes: Mapping[str, Mode], exact: list[ExactStep]) -> dict[str, Distances]:
     """The modes must have the exact run's blocks and stops."""
-    pool, answer = runner_of(model).lasting_pool or Pool(), {}
-    followers = {name: _Follower(model, canvas, mode, pool) for name, mode in modes.items()}
-    try:
-        for step in exact:
-            answer.update(step.tokens)
-            for follower in followers.values():
-                follower.follow(step)
-    finally:
-        for follower in followers.values():
-            follower.sequence.pause()
-    for follower in followers.values():
+    found = {name: Distances() for name in modes}
+    for name, mode in modes.items():
+        _run(model, layout, mode, partial(_following, exact=exact, found=found[name]))
+    return found
+
+
+def _following(x: Canvas, exact: list[ExactStep], found: Distances) -> Loop:
+    answer = {at: token for step in exact for at, token in step.tokens.items()}
+    steps: Iterator[ExactStep] = iter(exact)
+    for step in steps:
+        p = yield x.predict(step.positions)
+        (guided, unguided), logits, chosen = step.logits(), p._logits(), p.choose(step.scheduled)
+        found.kl += _kl(guided, logits)
+        found.yardstick += _kl(guided, unguided)
+        found.same_top += (logits.argmax(-1) == guided.argmax(-1)).tolist()
+        found.counts.append(len(chosen))
         # An answer that stops early leaves masks, so not every choice can be judged.
-        follower.distances.same_written = [answer[at] == token for at, token in follower.chosen if at in answer]
-    return {name: follower.distances for name, follower in followers.items()}
+        own = zip(p.positions[chosen].tolist(), p.tokens[chosen].tolist(), strict=True)
+        found.same_written += [answer[at] == token for at, token in own if at in answer]
+        # Where it would reveal n tokens, it takes the exact run's next n instead. On a block diffusion model the exact
+        # run has steps of any size, so it takes one of those.
+        tokens = step.tokens
+        while len(tokens) < len(chosen) and not x.is_blockwise and (later := next(steps, None)):
+            tokens = tokens | later.tokens
+        x.write(list(tokens), list(tokens.values()))
+    return x
 
 
-def _step(model: Model, sequence: Denoising) -> tuple[Prediction, dict[int, int]]:
-    """The sequence's next prediction, and what it would reveal."""
-    runner, query = runner_of(model), sequence.next_query()
-    prediction = sequence.shortcuts.complete(query, predict_each(runner, [query])[0])
-    (candidates,) = reveal.candidates_for(runner, [sequence], [prediction], [query.seed])
-    return prediction, reveal.written(sequence, candidates)
+def _run(model: Model, layout: Layout, mode: Mode, sampler: Callable[[Canvas], Loop]) -> None:
+    guidance, settings = mode
+    list(Scheduler(model).run([(None, Denoising(model, layout, guidance, replace(settings, sampler=sampler)))]))
 
 
-def _logits(prediction: Prediction) -> Tensor:
+def _both_logits(p: Prediction) -> tuple[Tensor, Tensor]:
     """Without a plausibility cut, which would make the KL infinite."""
-    return join([logits for _, logits in logit_chunks(prediction.cond.runner, [prediction])])
+    return p._logits(), p._logits(is_guided=False)
 
 
 def _kl(truth: Tensor, guess: Tensor) -> list[float]:

@@ -9,8 +9,8 @@ from typing import Any
 from acfg.method.guidance import Guidance, Prompt
 from acfg.method.planner import count_passes
 from acfg.models import Model
-from acfg.sampling.fidelity import ExactStep, Fidelity, exact_steps, follow
-from acfg.sampling.generation import checked_canvas, stream
+from acfg.sampling.fidelity import Fidelity, exact_steps, follow
+from acfg.sampling.generation import checked_layout, stream
 from acfg.settings import SPEEDS, Settings
 
 NO_EFFECT = "errors are measured as a share of the guidance's effect, and {} has none on these prompts"
@@ -36,17 +36,14 @@ def measure(
     if count_passes([guidance]) == 1:
         raise ValueError(NO_EFFECT.format(guidance or "`none`"))
     modes = {speed: (guidance, Settings.of({**options, "speed": speed})) for speed in SPEEDS}
-    canvases = [checked_canvas(model, i, prompt, *modes["fast"]) for i, prompt in enumerate(prompts)]
+    layouts = [checked_layout(model, i, prompt, *modes["fast"]) for i, prompt in enumerate(prompts)]
     exact = modes.pop("exact")
     parts, runs, counts = len(prompts) * (1 + rounds), [], []
 
-    def counted(step: ExactStep) -> ExactStep:
-        counts.append(len(step.tokens))
-        return step
-
-    for i, canvas in enumerate(canvases):  # this also warms the device up
+    for i, layout in enumerate(layouts):  # this also warms the device up
         show(f"fidelity on prompt {i + 1} of {len(prompts)}", i / parts)
-        runs.append(follow(model, canvas, modes, map(counted, exact_steps(model, canvas, exact))))
+        runs.append(follow(model, layout, modes, steps := exact_steps(model, layout, exact)))
+        counts += [len(step.tokens) for step in steps]
     fidelities = {speed: Fidelity.over([run[speed] for run in runs]) for speed in modes}
     fidelities["exact"] = Fidelity(0, 0, None, same_top=1, same_written=1, tokens_a_step=fmean(counts))
     if fidelities["fast"].share is None:

@@ -1,16 +1,19 @@
-"""`generate` and `stream`: two thin layers over the sampler."""
+"""`generate` and `stream`: two thin layers over the scheduler."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any, Unpack
 
 from acfg.errors import PromptError, SettingError
 from acfg.method.builtin import DEFAULT, RandomRemask
 from acfg.method.guidance import Guidance, Prompt, check_guidance, is_built_in
 from acfg.models import Model
-from acfg.sampling.prompts import Canvas, make_canvas
-from acfg.sampling.sampler import Sampler
-from acfg.sampling.sequence import Denoising, Generation, check_canvas
+from acfg.sampling.choosing import sampler_of
+from acfg.sampling.plan import check_layout
+from acfg.sampling.prompts import Layout, make_layout
+from acfg.sampling.scheduler import Scheduler
+from acfg.sampling.sequence import Denoising, Generation
 from acfg.settings import BATCH_TOKENS, GenerateKeywords, Settings
 from acfg.util.checks import as_list, is_ids
 from acfg.util.frames import prompts_in
@@ -42,8 +45,8 @@ def generate(
     A prompt is text, a list of ids (used as they are) or a list of chat messages. `prompts` may also be a table
     with a `prompt` or `messages` column. docs/generation.md has the settings.
     """
-    steps = stream(model, prompts, guidance, batch_size=batch_size, batch_tokens=batch_tokens, **settings)
-    results = {step.index: step.result for step in steps if step.result}
+    steps = _run(model, prompts, guidance, batch_size, batch_tokens, settings)
+    results = {index: sequence.result for index, sequence in steps if sequence.result}
     return [results[index] for index in range(len(results))]
 
 
@@ -57,33 +60,42 @@ def stream(
     **settings: Unpack[GenerateKeywords],
 ) -> Iterator[Step]:
     """As `generate`, but yields every step. All prompts are checked before this returns."""
-    checked = Settings.of(settings)
+    return _snapshots(_run(model, prompts, guidance, batch_size, batch_tokens, settings))
+
+
+def _run(
+    model: Model, prompts: Any, guidance: Guidance | None, batch_size: int | None, batch_tokens: int, settings: Any
+) -> Iterator[tuple[int, Denoising]]:
     listed = _listed(prompts)
-    check_sampling(listed, guidance, checked)
-    sampler = Sampler(model, batch_size, batch_tokens)
-    canvases = [checked_canvas(model, i, prompt, guidance, checked) for i, prompt in enumerate(listed)]
-    sequences = (Denoising(model, canvas, guidance, checked, k) for canvas in canvases for k in range(checked.n))
-    return (_snapshot(index, sequence) for index, sequence in sampler.run(enumerate(sequences)))
+    checked = checked_settings(listed, guidance, Settings.of(settings))
+    scheduler = Scheduler(model, batch_size, batch_tokens)
+    layouts = [checked_layout(model, i, prompt, guidance, checked) for i, prompt in enumerate(listed)]
+    sequences = (Denoising(model, layout, guidance, checked, k) for layout in layouts for k in range(checked.n))
+    return scheduler.run(enumerate(sequences))
 
 
-def check_sampling(prompts: Sequence[Prompt], guidance: Guidance | None, settings: Settings) -> None:
+def checked_settings(prompts: Sequence[Prompt], guidance: Guidance | None, settings: Settings) -> Settings:
+    """With its sampler imported."""
     check_guidance(guidance)
+    settings = replace(settings, sampler=sampler_of(settings), sampler_options=None)
     is_deterministic = guidance is None or (is_built_in(guidance) and not isinstance(guidance, RandomRemask))
-    if settings.n > 1 and not settings.temperature and settings.order != "random" and is_deterministic:
+    is_deterministic &= not settings.is_random and settings.sampler in ("default", "speculative")
+    if settings.n > 1 and is_deterministic:
         raise ValueError(f"n={settings.n} needs a temperature above 0: greedy samples would all be the same")
-    if (settings.temperature or settings.order == "random") and len({repr(as_list(p)) for p in prompts}) < len(prompts):
+    if settings.is_random and len({repr(as_list(p)) for p in prompts}) < len(prompts):
         log.warning("equal prompts get equal samples. For different samples of a prompt, give it once, with n (--n)")
+    return settings
 
 
-def checked_canvas(model: Model, index: int, prompt: Prompt, guidance: Guidance | None, settings: Settings) -> Canvas:
+def checked_layout(model: Model, index: int, prompt: Prompt, guidance: Guidance | None, settings: Settings) -> Layout:
     try:
-        canvas = make_canvas(model, prompt, settings)
-        check_canvas(model, canvas, [guidance], settings)
+        layout = make_layout(model, prompt, settings)
+        check_layout(model, layout, [guidance], settings)
     except SettingError:
         raise  # no fault of this prompt's
     except ValueError as error:
         raise PromptError(index, error) from None
-    return canvas
+    return layout
 
 
 def _listed(given: Any) -> list[Prompt]:
@@ -97,7 +109,17 @@ def _listed(given: Any) -> list[Prompt]:
     return prompts
 
 
-def _snapshot(index: int, sequence: Denoising) -> Step:
-    answer = sequence.answer  # a block diffusion model also fills the rest of its last block
-    revealed = [position - answer.start for position in sequence.revealed if position < answer.stop]
-    return Step(index, sequence.ids[answer].tolist(), revealed, sequence.text, sequence.result)
+def _snapshots(steps: Iterator[tuple[int, Denoising]]) -> Iterator[Step]:
+    shown: dict[int, tuple[list[int], int]] = {}  # each running sequence's last ids, and their number of inserts
+    for index, sequence in steps:
+        canvas, mask_id, ids = sequence.canvas, sequence.model.mask_id, sequence.answer_ids
+        before, inserts = shown.pop(index, (sequence.shared.plan.ids[sequence.first_span], 0))
+        for position, count in canvas._inserts[inserts:]:
+            at = position - canvas._span.start
+            before = [*before[:at], *[mask_id] * count, *before[at:]]
+        pairs = enumerate(zip_longest(ids, before[: len(ids)], fillvalue=mask_id))
+        changed = [(old != mask_id, i) for i, (new, old) in pairs if new not in (old, mask_id)]
+        revealed = [i for _, i in sorted(changed)]  # edits come last
+        if not sequence.result:
+            shown[index] = list(ids), len(canvas._inserts)
+        yield Step(index, ids, revealed, sequence.shared.committed.text, sequence.result)

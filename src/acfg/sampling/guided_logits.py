@@ -9,8 +9,8 @@ from torch import Tensor
 
 from acfg.errors import NanError
 from acfg.method.guidance import Guidance, check_guidance
+from acfg.method.mixing import whole_logits
 from acfg.method.planner import predict
-from acfg.method.prediction import whole_logits
 from acfg.method.query import Framing, Query
 from acfg.models import Model, check_ids, runner_of
 from acfg.models.foreign import Foreign

@@ -6,8 +6,8 @@ from typing import Any
 from acfg.errors import PromptError
 from acfg.method.guidance import Guidance, Prompt
 from acfg.models import Model
-from acfg.sampling.generation import check_sampling, checked_canvas
-from acfg.sampling.sampler import Sampler
+from acfg.sampling.generation import checked_layout, checked_settings
+from acfg.sampling.scheduler import Scheduler
 from acfg.sampling.sequence import Denoising, Generation
 from acfg.settings import Settings
 from acfg.util.ranks import Ranks
@@ -23,7 +23,7 @@ def generate_in_order(
     start: int = 0,
 ) -> Iterator[tuple[int, Generation]]:
     """The answers from the index `start` on. A bad prompt raises, on every rank, once all before it are out."""
-    check_sampling(prompts, guidance, settings)
+    settings = checked_settings(prompts, guidance, settings)
     faults: dict[int, PromptError] = {}
 
     def sequences() -> Iterator[tuple[int, Denoising]]:
@@ -33,14 +33,14 @@ def generate_in_order(
                 return
             number, sample = divmod(index, settings.n)
             try:
-                canvas = checked_canvas(model, number, prompts[number], guidance, settings)
+                layout = checked_layout(model, number, prompts[number], guidance, settings)
             except PromptError as error:
                 faults[index] = error
                 return
-            yield index, Denoising(model, canvas, guidance, settings, sample)
+            yield index, Denoising(model, layout, guidance, settings, sample)
 
     def outcomes() -> Iterator[tuple[int, Generation | PromptError]]:
-        for index, sequence in Sampler(model, **batch).run(sequences()):
+        for index, sequence in Scheduler(model, **batch).run(sequences()):
             if sequence.result:
                 yield index, sequence.result
         yield from list(faults.items())

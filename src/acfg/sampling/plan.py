@@ -1,21 +1,43 @@
 """How one answer will be filled. A block diffusion model's blocks, and its defaults, are those of its own sampler."""
 
-from dataclasses import replace
-from math import ceil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from acfg.errors import SettingError
+from acfg.method.guidance import Guidance, is_built_in, overrides
+from acfg.method.options import name_of
+from acfg.method.planner import weak_passes
+from acfg.method.query import Query, check_weak
 from acfg.models import Model, runner_of
-from acfg.models.blocks import Blockwise, Grid
+from acfg.models.blocks import Grid
 from acfg.models.model import check_cacheable
-from acfg.sampling.prompts import Canvas, check_suffix
-from acfg.sampling.schedule import Block, even_counts, plan_blocks
-from acfg.settings import EDITING, PACES, POST_STEPS, SPEEDS, Settings
+from acfg.sampling.prompts import Layout, check_suffix, framing_of
+from acfg.sampling.schedule import blockwise_counts, full_attention_counts
+from acfg.settings import EDITING, PACES, POST_STEPS, SPEED_BLOCK, SPEEDS, Settings
+
+DEFAULTS = Settings()
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """A part of the answer that the default sampler fills before the next."""
+
+    positions: Tensor  # ascending
+    counts: list[int]  # how many masks each of its steps reveals
+
+    def count(self, step: int) -> int:
+        """The count for a step, from 0. The last one stands for any further steps."""
+        return self.counts[min(step, len(self.counts) - 1)]
 
 
 class Plan(NamedTuple):
     settings: Settings  # with the model's defaults
-    ids: list[int]  # the canvas, and the masks that complete its last block
+    ids: list[int]  # the layout's, and the masks that complete its last block
     blocks: list[Block]
     grid: Grid | None = None
 
@@ -56,63 +78,79 @@ def settings_for(model: Model, settings: Settings) -> Settings:
     return settings
 
 
-def plan_answer(model: Model, canvas: Canvas, settings: Settings) -> Plan:
+def plan_answer(model: Model, layout: Layout, settings: Settings) -> Plan:
     settings, blockwise = settings_for(model, settings), runner_of(model).blockwise
-    holes = [position for position, token in enumerate(canvas.ids) if token == model.mask_id]
-    if blockwise is None:
-        return Plan(settings, canvas.ids, plan_blocks(holes, settings))
-
-    assert settings.block
-    ids, grid = canvas.ids, Grid(settings.block, holes[0] if blockwise.counts_from_answer else None)
-    if settings.infill:
-        _check_infill(model, ids, grid.stop_of(holes[0]))
-    elif not blockwise.counts_from_answer:
-        ids = with_whole_last_block(model, ids, grid)
-    spans, blocks = grid.spans(holes[0], len(ids)), []
-    for span in spans:
-        positions = [position for position in span if ids[position] == model.mask_id]
-        blocks.append(Block(positions, _counts(blockwise, settings, len(positions), len(holes), len(spans)), span.stop))
-    return Plan(settings, ids, blocks, grid)
+    ids, first, grid = layout.ids, layout.ids.index(model.mask_id), None
+    if blockwise:
+        grid = Grid(settings.block or blockwise.size, first if blockwise.counts_from_answer else None)
+        if settings.infill and any(token != model.mask_id for token in ids[grid.stop_of(first) :]):
+            raise ValueError(
+                f"infill across blocks is not possible: {model.name} is a block diffusion model, so a mask cannot see "
+                f"the text in later blocks. The first mask's block ends after {grid.stop_of(first)} of these "
+                f"{len(ids)} tokens"
+            )
+        if not settings.infill and not blockwise.counts_from_answer:
+            ids = with_whole_last_block(model, ids, grid)
+    answer = [position for position, token in enumerate(ids) if token == model.mask_id]
+    return Plan(settings, ids, plan_blocks(model, answer, layout.answer, settings, grid), grid)
 
 
-def plan_as_scored(model: Model, canvas: Canvas, settings: Settings, grid: Grid | None) -> Plan:
+def plan_blocks(model: Model, answer: list[int], span: slice, settings: Settings, grid: Grid | None) -> list[Block]:
+    """Those of the `answer`'s positions that lie beyond `span` only complete the last block."""
+    if grid and (blockwise := runner_of(model).blockwise):
+        groups = [list(group) for _, group in groupby(answer, grid.stop_of)]
+        length = sum(position < span.stop for position in answer)
+        counts = blockwise_counts(list(map(len, groups)), length, settings, blockwise)
+    else:
+        size = settings.block or (len(answer) if settings.speed == "exact" else SPEED_BLOCK)
+        groups = [answer[start : start + size] for start in range(0, len(answer), size)]
+        counts = full_attention_counts(list(map(len, groups)), settings)
+    return list(map(Block, map(torch.tensor, groups), counts))
+
+
+def plan_as_scored(model: Model, layout: Layout, settings: Settings, grid: Grid | None) -> Plan:
     """One token a step, on the sequences that the answer's likelihood is read from."""
     if grid is None:
-        return plan_answer(model, canvas, settings)
-    ids = with_whole_last_block(model, canvas.ids, grid)
-    spans = grid.spans(canvas.answer.start, canvas.answer.stop)
-    return Plan(settings, ids, [Block(list(span), [1] * len(span), grid.stop_of(span.start)) for span in spans], grid)
+        return plan_answer(model, layout, settings)
+    blocks = [
+        Block(torch.tensor(span), [1] * len(span)) for span in grid.spans(layout.answer.start, layout.answer.stop)
+    ]
+    return Plan(settings, with_whole_last_block(model, layout.ids, grid), blocks, grid)
 
 
 def with_whole_last_block(model: Model, ids: list[int], grid: Grid) -> list[int]:
     return [*ids, *[model.mask_id] * (min(grid.stop_of(len(ids) - 1), model.max_length) - len(ids))]
 
 
-def _check_infill(model: Model, ids: list[int], first_stop: int) -> None:
-    if any(token != model.mask_id for token in ids[first_stop:]):
-        raise ValueError(
-            f"infill across blocks is not possible: {model.name} is a block diffusion model, so a mask cannot see the "
-            f"text in later blocks. The first mask's block ends after {first_stop} of these {len(ids)} tokens"
+def check_layout(
+    model: Model, layout: Layout, guidances: Sequence[Guidance | None], settings: Settings = DEFAULTS
+) -> None:
+    """Refuse, before any work, what could not be run on this layout."""
+    settings_for(model, settings)
+    if model.block:
+        layout = replace(layout, ids=plan_answer(model, layout, settings).ids)
+    # Those that only mask cannot fail, and a sweep has many of them.
+    for guidance in weak_passes([each for each in guidances if overrides(each, "weaken")]):
+        weak_length(model, layout, guidance, settings.cache)
+
+
+def weak_length(model: Model, layout: Layout, guidance: Guidance, cache: str = "none") -> int:
+    """The tokens in its weak pass, and 0 for none. A user's guidance may keep state, so it is not asked."""
+    if not is_built_in(guidance) or not overrides(guidance, "weaken"):
+        return len(layout.ids)
+    ids = torch.tensor(layout.ids)
+    given = ids != model.mask_id
+    x = Query(ids, given, (~given).nonzero()[:, 0], [], 0, framing=framing_of(model, layout.ids, layout.chat))
+    try:
+        weak = guidance.weaken(
+            x.view(x.visible(model.mask_id, guidance.scope), torch.empty(0), model.mask_id, ids.device)
         )
-
-
-def _counts(blockwise: Blockwise, settings: Settings, masks: int, length: int, blocks: int) -> list[int]:
-    """The fewest tokens that each step reveals, in a block with so many masks."""
-    if settings.min_reveal:
-        return [settings.min_reveal]
-    if settings.steps:
-        return _spread(masks, ceil(settings.steps / blocks))
-    assert settings.block
-    # Counted on a whole block, even where the prompt fills a part of this one.
-    size = masks if blockwise.counts_from_answer else settings.block
-    steps = min(settings.steps_per_block or size, size)
-    return even_counts(size, min(steps, length) if blockwise.steps_within_length else steps)[:masks]
-
-
-def _spread(masks: int, steps: int) -> list[int]:
-    """A2D's schedule: each step takes its share of the masks that are left."""
-    counts = []
-    for steps_left in range(min(steps, masks), 0, -1):
-        counts.append(round(masks / steps_left))
-        masks -= counts[-1]
-    return counts
+    except ValueError as error:
+        error.args = (f"guidance {name_of(guidance)!r}: {error}",)
+        raise
+    if weak is None:
+        return 0
+    check_weak(x, weak, guidance, model.mask_id)
+    if cache != "none":
+        check_cacheable(weak.model or model)
+    return len(weak.ids)

@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, cast
 
-import torch
-
 from acfg.errors import SettingError, TooLongError
 from acfg.method.guidance import Prompt
-from acfg.method.query import Framing, Query
+from acfg.method.query import Framing
 from acfg.models import Model, check_fits, check_ids
 from acfg.models.model import capped_length, check_readable, check_vocabulary, encode_text
 from acfg.models.tokenizer import Tokenizer
@@ -23,7 +21,7 @@ _warn_once = lru_cache(log.warning)
 
 
 @dataclass(frozen=True)
-class Canvas:
+class Layout:
     ids: list[int]  # given tokens, and masks to fill
     answer: slice  # the part that the result reports
     chat: bool = False  # whether the prompt went through the chat template
@@ -31,19 +29,13 @@ class Canvas:
     @classmethod
     def after(
         cls, model: Model, prompt: Sequence[int], length: int, suffix: Sequence[int] = (), chat: bool = False
-    ) -> "Canvas":
+    ) -> "Layout":
         check_fits(model, len(prompt) + len(suffix), length)
         check_vocabulary(model, [*prompt, *suffix])
         return cls([*prompt, *[model.mask_id] * length, *suffix], slice(len(prompt), len(prompt) + length), chat)
 
-    def with_length(self, model: Model, length: int) -> "Canvas":
+    def with_length(self, model: Model, length: int) -> "Layout":
         return self.after(model, self.ids[: self.answer.start], length, self.ids[self.answer.stop :], self.chat)
-
-    def query(self, model: Model) -> Query:
-        """Its first step's, for checks."""
-        ids = torch.tensor(self.ids)
-        given = ids != model.mask_id
-        return Query(ids, given, (~given).nonzero()[:, 0], [], 0, framing=framing_of(model, self.ids, self.chat))
 
 
 def framing_of(model: Model, ids: list[int], chat: bool, scored: bool = False) -> Framing:
@@ -98,17 +90,17 @@ def check_size(prompt: Any) -> None:
         raise TooLongError(f"the input is too long: {size:,} characters exceed acfg's limit of {MAX_PROMPT:,}")
 
 
-def make_canvas(model: Model, prompt: Prompt, settings: Settings) -> Canvas:
+def make_layout(model: Model, prompt: Prompt, settings: Settings) -> Layout:
     prompt, tokenizer = as_list(prompt), model.tokenizer
     check_size(prompt)
     if settings.infill:
-        return _infill_canvas(model, prompt)
+        return _infill_layout(model, prompt)
     if settings.length and settings.length > capped_length(model, settings.length):
         _warn_once(f"{model.name} was trained on answers of up to {model.default_length} tokens, not {settings.length}")
     length, suffix = settings.length or model.default_length, encode_suffix(tokenizer, settings.suffix)
     if isinstance(prompt, str):
         if not uses_chat(model, settings):
-            return Canvas.after(
+            return Layout.after(
                 model,
                 [*tokenizer.prefix, *encode_text(model, prompt, is_prompt=True)],
                 length,
@@ -116,12 +108,12 @@ def make_canvas(model: Model, prompt: Prompt, settings: Settings) -> Canvas:
             )
         prompt = [{"role": "user", "content": prompt}]
     elif is_ids(prompt):
-        return Canvas.after(model, given_ids(model, prompt), length, suffix)
+        return Layout.after(model, given_ids(model, prompt), length, suffix)
     elif not is_messages(prompt):
         raise ValueError(f"a prompt is text, a list of ids or a list of chat messages, not {prompt!r:.80}")
     elif settings.chat is False:
         raise ValueError("chat messages need the chat template, which chat=False (--no-chat) turns off")
-    return Canvas.after(model, tokenizer.encode_chat(prompt), length, suffix, chat=True)
+    return Layout.after(model, tokenizer.encode_chat(prompt), length, suffix, chat=True)
 
 
 def check_suffix(model: Model, suffix: str) -> None:
@@ -141,7 +133,7 @@ def uses_chat(model: Model, settings: Settings) -> bool:
     return not settings.infill and (model.tokenizer.is_chat if settings.chat is None else settings.chat)
 
 
-def _infill_canvas(model: Model, prompt: Any) -> Canvas:
+def _infill_layout(model: Model, prompt: Any) -> Layout:
     tokenizer = model.tokenizer
     if isinstance(prompt, str):
         prefix, body, suffix = tokenizer.prefix, _encode_with_holes(model, prompt), tokenizer.suffix
@@ -153,7 +145,7 @@ def _infill_canvas(model: Model, prompt: Any) -> Canvas:
         raise ValueError("infill found no mask to fill: write [MASK] for one token, or [MASK*8] for eight")
     ids = [*prefix, *body, *suffix]
     check_ids(model, ids)
-    return Canvas(ids, slice(len(prefix), len(prefix) + len(body)))
+    return Layout(ids, slice(len(prefix), len(prefix) + len(body)))
 
 
 def _encode_with_holes(model: Model, text: str) -> list[int]:

@@ -1,28 +1,42 @@
-"""Which positions form each block, and how many of them each step reveals."""
+"""How many masks each step of a block reveals."""
 
 import heapq
-from dataclasses import dataclass
+from math import ceil
 
-from acfg.settings import SPEED_BLOCK, Settings
-
-
-@dataclass(frozen=True)
-class Block:
-    positions: list[int]
-    counts: list[int]  # one per step, none of them 0. The last stands for any further steps
-    stop: int | None = None  # a block diffusion model sees the sequence up to here
+from acfg.models.blocks import Blockwise
+from acfg.settings import Settings
 
 
-def plan_blocks(holes: list[int], settings: Settings) -> list[Block]:
-    size = settings.block or (len(holes) if settings.speed == "exact" else SPEED_BLOCK)
-    groups = [holes[start : start + size] for start in range(0, len(holes), size)]
-    steps = settings.steps or len(holes)
-    shares = _share([len(group) for group in groups], steps if settings.schedule == "dream" else min(steps, len(holes)))
-    counts = _dream_counts if settings.schedule == "dream" else even_counts
-    return [
-        Block(group, [count for count in counts(len(group), share) if count])
-        for group, share in zip(groups, shares, strict=True)
-    ]
+def full_attention_counts(sizes: list[int], settings: Settings) -> list[list[int]]:
+    """For blocks with so many masks. A step that would reveal nothing is left out."""
+    steps = settings.steps or sum(sizes)
+    shares = _share(sizes, steps if settings.schedule == "dream" else min(steps, sum(sizes)))
+    counts = _dream_counts if settings.schedule == "dream" else _even_counts
+    return [[count for count in counts(size, share) if count] for size, share in zip(sizes, shares, strict=True)]
+
+
+def blockwise_counts(sizes: list[int], length: int, settings: Settings, blockwise: Blockwise) -> list[list[int]]:
+    """The same on a block diffusion model, where a threshold may reveal more. `length` is what the user asked for."""
+    if settings.min_reveal:
+        return [[settings.min_reveal] for _ in sizes]
+    if settings.steps:
+        return [_spread(masks, ceil(settings.steps / len(sizes))) for masks in sizes]
+    counts = []
+    for masks in sizes:
+        # Counted on a whole block, even where the prompt fills a part of this one.
+        size = masks if blockwise.counts_from_answer else settings.block or blockwise.size
+        steps = min(settings.steps_per_block or size, size, length if blockwise.steps_within_length else size)
+        counts.append(_even_counts(size, steps)[:masks])
+    return counts
+
+
+def _spread(masks: int, steps: int) -> list[int]:
+    """A2D's schedule: each step takes its share of the masks that are left."""
+    counts = []
+    for steps_left in range(min(steps, masks), 0, -1):
+        counts.append(round(masks / steps_left))
+        masks -= counts[-1]
+    return counts
 
 
 def _share(sizes: list[int], steps: int) -> list[int]:
@@ -36,7 +50,7 @@ def _share(sizes: list[int], steps: int) -> list[int]:
     return shares
 
 
-def even_counts(size: int, steps: int) -> list[int]:
+def _even_counts(size: int, steps: int) -> list[int]:
     return [size // steps + (step < size % steps) for step in range(steps)]
 
 

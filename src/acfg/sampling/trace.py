@@ -1,14 +1,12 @@
 """The record of one answer's denoising, and the page that shows it."""
 
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
 from typing import Any
 
 from acfg.models import Model
-from acfg.models.tokenizer import Tokenizer
 from acfg.pages import render
 from acfg.util.writing import write_text
 
@@ -36,8 +34,12 @@ class TraceStep:
     mean_confidence: float  # over the answer's positions
     min_confidence: float
     scale: float  # 0 if there was no weak pass
-    remasked: list[int]
+    remasked: list[int]  # for the weak pass alone
     choices: list[Choice]
+    masked_again: list[int] = field(default_factory=list)  # by the sampler
+    replaced: list[int] = field(default_factory=list)  # those of `choices` that held another token before
+    inserted: list[int] = field(default_factory=list)  # new masks, at positions that earlier steps lacked
+    fork: int = 0  # the canvas that took this step: 0 for the first, and forks in the order in which they were made
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Trace:
     steps: list[TraceStep] = field(default_factory=list)
     pieces: dict[int, str] = field(default_factory=dict)  # the text of each id; part of a character is like \xe5
     model: str = ""
+    sampler: str = "default"
+    fork: int = 0  # the one that became the answer. The steps are its own and those of the forks that it came from
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a self-contained HTML page that steps through it."""
@@ -64,21 +68,19 @@ class Trace:
 # The page's format. It is released: keys may be added, and never renamed or removed.
 FORMAT_VERSION = 1
 STORED_KEYS = {
-    Trace: "ids answer mask_id guidance steps pieces model",
-    TraceStep: "confidence mean_confidence min_confidence scale remasked choices",
+    Trace: "ids answer mask_id guidance steps pieces model sampler fork",
+    TraceStep: "confidence mean_confidence min_confidence scale remasked choices masked_again replaced inserted fork",
     Choice: "position token confidence revealed unguided_token unguided_confidence unguided_revealed",
 }
 
 
-def begin_trace(model: Model, ids: list[int], answer: slice, guidance: object) -> Trace:
-    label = str(guidance or "no guidance")
-    trace = Trace(list(ids), (answer.start, answer.stop), model.mask_id, label, model=model.name)
-    spell(trace, model.tokenizer, ids)
-    return trace
-
-
-def spell(trace: Trace, tokenizer: Tokenizer, ids: Iterable[int]) -> None:
-    trace.pieces.update({token: tokenizer.piece(token) for token in set(ids) - trace.pieces.keys()})
+def make_trace(
+    model: Model, ids: list[int], answer: slice, steps: list[TraceStep], guidance: str, sampler: str, fork: int
+) -> Trace:
+    chosen = {token for step in steps for each in step.choices for token in (each.token, each.unguided_token)}
+    pieces = {token: model.tokenizer.piece(token) for token in {*ids, *chosen}}
+    span = answer.start, answer.stop
+    return Trace(list(ids), span, model.mask_id, guidance, steps, pieces, model.name, sampler, fork)
 
 
 def save_page(traces: list[Trace], path: Path) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from acfg.method.cost import Cost
 from acfg.sampling.plan import plan_as_scored
-from acfg.sampling.sampler import Sampler
+from acfg.sampling.scheduler import Scheduler
 from acfg.sampling.sequence import Denoising
 from acfg.scoring.pairs import Pair
 from acfg.scoring.scorer import Scorer
@@ -18,7 +18,7 @@ class Match:
     cost: Cost = Cost()  # noqa: RUF009 (frozen)
 
 
-def greedy_matches(sampler: Sampler, pairs: list[Pair], scorer: Scorer) -> list[list[Match]]:
+def greedy_matches(scheduler: Scheduler, pairs: list[Pair], scorer: Scorer) -> list[list[Match]]:
     """By pair, by guidance. Answers of one length to one context share a decoding, until it contradicts them all."""
     guidances = scorer.guidances
     candidates: dict[object, list[int]] = {}
@@ -28,17 +28,19 @@ def greedy_matches(sampler: Sampler, pairs: list[Pair], scorer: Scorer) -> list[
     def work() -> Iterator[tuple[tuple[list[int], int], Denoising]]:
         settings = Settings(seed=scorer.seed, stop_at_eos=False, exact_cache=scorer.exact_cache)
         for indices in candidates.values():
-            canvas = pairs[indices[0]].canvas(sampler.model)
-            plan = plan_as_scored(sampler.model, canvas, settings, scorer.grid)
+            layout = pairs[indices[0]].layout(scheduler.model)
+            plan = plan_as_scored(scheduler.model, layout, settings, scorer.grid)
             for g, guidance in enumerate(guidances):
-                yield (indices, g), Denoising(sampler.model, canvas, guidance, settings, plan=plan)
+                yield (indices, g), Denoising(scheduler.model, layout, guidance, settings, plan=plan)
 
     matches = [[Match() for _ in guidances] for _ in pairs]
-    for (indices, g), sequence in sampler.run(work()):
-        (position,) = sequence.revealed
+    for (indices, g), sequence in scheduler.run(work()):
+        written, mask_id = sequence.answer_ids, sequence.model.mask_id
         for i in indices:
-            matches[i][g].matched &= pairs[i].answer[position - sequence.answer.start] == int(sequence.ids[position])
+            matches[i][g].matched &= all(
+                own in (mask_id, true) for own, true in zip(written, pairs[i].answer, strict=True)
+            )
         matches[indices[0]][g].cost = sequence.cost
         if not any(matches[i][g].matched for i in indices):
-            sampler.leave(sequence)
+            scheduler.leave(sequence)
     return matches

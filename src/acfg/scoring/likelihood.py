@@ -7,7 +7,7 @@ from acfg.errors import PromptError, SettingError
 from acfg.method.builtin import DEFAULT
 from acfg.method.guidance import Guidance, Prompt, check_guidance
 from acfg.models import Model
-from acfg.sampling.sequence import check_canvas
+from acfg.sampling.plan import check_layout
 from acfg.scoring.pairs import Pair, encode_pair, rolling_pairs
 from acfg.scoring.scorer import Likelihood, Scorer, total
 from acfg.settings import BATCH_TOKENS, SAMPLES, Settings
@@ -73,7 +73,7 @@ def _encode(
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise ValueError(f"each pair is (context, answer), unlike {pair!r:.80}")
         encoded = encode_pair(model, pair[0], pair[1], chat, suffix)
-        check_canvas(model, encoded.canvas(model), [guidance], Settings(block=block))
+        check_layout(model, encoded.layout(model), [guidance], Settings(block=block))
         return encoded
     except SettingError:
         raise  # no fault of this pair's

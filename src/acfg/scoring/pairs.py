@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from acfg.models import Model, check_fits
 from acfg.models.model import check_readable, check_vocabulary, encode_text
 from acfg.models.tokenizer import Tokenizer
-from acfg.sampling.prompts import Canvas, check_size, check_suffix, encode_suffix, given_ids, is_messages
+from acfg.sampling.prompts import Layout, check_size, check_suffix, encode_suffix, given_ids, is_messages
 from acfg.settings import ROLLING_WINDOW
 from acfg.util import seeds
 from acfg.util.checks import as_list, check_integer, is_ids
@@ -24,8 +24,8 @@ class Pair(NamedTuple):
     def size(self) -> int:
         return len(self.context) + len(self.answer) + len(self.suffix)
 
-    def canvas(self, model: Model) -> Canvas:
-        return Canvas.after(model, self.context, len(self.answer), self.suffix, self.chat)
+    def layout(self, model: Model) -> Layout:
+        return Layout.after(model, self.context, len(self.answer), self.suffix, self.chat)
 
     def frame(self) -> tuple[tuple[int, ...], int, tuple[int, ...]]:
         """Everything but the answer's tokens. Only pairs with equal frames can have an input in common."""

@@ -14,14 +14,14 @@ from acfg.errors import NanError
 from acfg.method.block_cache import BatchCaches
 from acfg.method.cost import Cost, tokens_run
 from acfg.method.guidance import Guidance
+from acfg.method.mixing import GuidedPasses, logit_chunks
 from acfg.method.planner import count_passes, predict
-from acfg.method.prediction import Prediction, logit_chunks
 from acfg.method.query import Query
 from acfg.models import Model, runner_of
 from acfg.models.memory import can_halve
 from acfg.models.model import grid_of
+from acfg.sampling.candidates import writable
 from acfg.sampling.prompts import framing_of
-from acfg.sampling.reveal import writable
 from acfg.scoring.draws import Draw, estimate, plan_block_draws, plan_draws
 from acfg.scoring.pairs import Pair
 from acfg.settings import BATCH_TOKENS, SAMPLES, check_batch, check_samples, check_seed
@@ -201,9 +201,9 @@ class Scorer:
         for noisy, each, by_reader in zip(batch, predictions, log_probs, strict=True):
             for tally, by_guidance in zip(noisy.readers, by_reader, strict=True):
                 tally.log_probs[noisy.hidden] = by_guidance
-            noisy.readers[0].costs.append([Cost.of(prediction, seconds_a_token) for prediction in each])
+            noisy.readers[0].costs.append([Cost.of([prediction], seconds_a_token) for prediction in each])
 
-    def _log_probs(self, batch: list[_Input], predictions: list[list[Prediction]]) -> list[list[list[float]]]:
+    def _log_probs(self, batch: list[_Input], predictions: list[list[GuidedPasses]]) -> list[list[list[float]]]:
         """By input, reader and guidance: the true tokens' log-probabilities, summed over the masks."""
         count = len(self.guidances)
         places, values = [], []  # of each true token: its input, reader and guidance, and its log-probability
@@ -225,7 +225,7 @@ class Scorer:
             sums[i][reader][g] += value
         return sums
 
-    def _match(self, batch: list[_Input], predictions: list[list[Prediction]]) -> None:
+    def _match(self, batch: list[_Input], predictions: list[list[GuidedPasses]]) -> None:
         single = [i for i, noisy in enumerate(batch) if len(noisy.pair.answer) == 1]
         if not single:
             return

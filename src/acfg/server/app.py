@@ -41,12 +41,12 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
     card = {"id": intake.name, "object": "model", "created": int(time.time()), "owned_by": "acfg"}
 
     async def answer(request: Request, body: Sampled, sequences: list[Denoising], leads: list[str]) -> Response:
-        prompt_tokens = sum(int(sequence.given.sum()) for sequence in sequences[:: body.n])
+        prompt_tokens = sum(sequence.prompt_tokens for sequence in sequences[:: body.n])
         reply = Reply(intake.name, engine.model.tokenizer, isinstance(body, ChatBody), prompt_tokens, leads)
         updates = _submit(engine, request, len(sequences), sequences=sequences, stream=body.stream)
         request.state.usage = lambda: {  # the work done, though the client may not have read it
             "prompt_tokens": prompt_tokens,
-            "completion_tokens": sum(len(sequence.final_ids) for sequence in sequences),
+            "completion_tokens": sum(len(sequence.shared.committed.ids) for sequence in sequences),
             "passes": sum(sequence.cost.passes for sequence in sequences),
         }
         if not body.stream:
@@ -69,7 +69,7 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
     async def score(request: Request, body: ScoreBody) -> Response:
         guidance = await run_in_threadpool(intake.guidance, body)
         pairs = await run_in_threadpool(intake.pairs, body, guidance)
-        scorer = intake.scorer(body, guidance, min(engine.sampler.batch_tokens, SCORING_TOKENS))
+        scorer = intake.scorer(body, guidance, min(engine.scheduler.batch_tokens, SCORING_TOKENS))
         batches = scorer.batches(enumerate(pairs))
         found = {update.answer: update.result async for update in _submit(engine, request, len(pairs), batches=batches)}
         request.state.usage = lambda: {"passes": sum(result.passes for result in found.values())}

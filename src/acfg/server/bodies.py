@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 from acfg.method.options import OPTIONS
 from acfg.server import idle
 from acfg.server.config import MAX_ANSWERS, MAX_SAMPLES, MAX_TOP_LOGPROBS
-from acfg.settings import SAMPLES, SamplerKeywords
+from acfg.settings import PLAIN_KEYWORDS, SAMPLES
 
 Count = Annotated[int, Field(ge=1)]
 Ceiling = Annotated[Count | None, Field(description="The answer's length if that fits, and otherwise a ceiling.")]
@@ -75,7 +75,7 @@ GuidanceOptions: Any = _optional(
     "GuidanceOptions",
     {name: option.annotation for name, option in OPTIONS.items() if option.default is not option.empty},
 )
-SamplerOptions: Any = _optional("SamplerOptions", SamplerKeywords.__annotations__)
+SamplerOptions: Any = _optional("SamplerOptions", PLAIN_KEYWORDS)
 
 
 class Guided(GuidanceOptions):
@@ -94,6 +94,8 @@ class Sampled(Guided, SamplerOptions):
     max_tokens: Ceiling = None
     length: Count | None = Field(None, description="The answer's length, which a diffusion model needs in advance.")
     stop: str | list[str] | None = None
+    sampler: str | None = Field(None, description="A built-in's name, or a function that the operator named.")
+    sampler_options: dict[str, bool | int | float | str] | None = Field(None, description="Its keyword arguments.")
 
     @model_validator(mode="before")
     @classmethod

@@ -1,16 +1,21 @@
 """A server's defaults and limits."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from acfg.method.options import Menu
 from acfg.util.checks import check_integer
+
+if TYPE_CHECKING:
+    from acfg.sampling.choosing import Sampler
 
 MAX_ANSWERS = 128  # of one request: prompts times n, or choices to score
 MAX_SAMPLES = 1024
 MAX_SCORED = 2**22  # the choices' tokens times their samples, all planned before the first is scored
 BODY_SECONDS = 60
 MAX_POST_STEPS = 64
+MAX_STEPS_A_TOKEN = 4  # times --max-tokens, for a sampler other than the default
 MAX_STOPS = 16
 MAX_TOP_LOGPROBS = 20
 MAX_STOP_LENGTH = 256
@@ -28,6 +33,7 @@ class Config:
     max_queue: int = 512
     chat: bool | None = None  # whether the model's template is to be used; None leaves it to the model
     ignore_tools: bool = False
+    samplers: Sequence["Sampler"] = ()  # that the operator named; the first is the default
 
     def __post_init__(self) -> None:
         for name in ("max_tokens", "max_prompt_tokens", "max_body_bytes", "max_queue"):

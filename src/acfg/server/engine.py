@@ -1,4 +1,4 @@
-"""The one thread that runs the model. Requests join and leave its sampler between steps."""
+"""The one thread that runs the model. Requests join and leave its scheduler between steps."""
 
 import ctypes
 import time
@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from acfg.errors import SamplerError
 from acfg.method import user_code
 from acfg.models import Model
 from acfg.models.memory import is_out_of_memory
 from acfg.sampling.answer import ids_within
-from acfg.sampling.logprobs import TokenLogprobs
+from acfg.sampling.history import TokenLogprobs
 from acfg.sampling.sequence import Denoising
-from acfg.server.sharing import FairSampler
+from acfg.server.sharing import FairScheduler
 from acfg.util.logs import log
 
 STUCK_CALL_SECONDS = 10  # in one call of a user's code
@@ -57,20 +58,21 @@ def _seconds(run: Callable[[], None]) -> float:
 
 
 def _final_logprobs(sequence: Denoising) -> list[TokenLogprobs] | None:
-    if sequence.logprobs is None:
+    shared, (text, ids, _) = sequence.shared, sequence.shared.committed
+    if shared.committed_logprobs is None:
         return None
-    ids, decode = sequence.final_ids, sequence.tokenizer.decode
     if not sequence.result:
-        ids = ids_within(sequence.text, ids, decode)
+        decode = sequence.model.tokenizer.decode
+        ids = ids_within(text, ids, decode)
         while ids and not decode(ids[-1:]):  # a special token, which may yet begin a stop string
             ids.pop()
-    return [sequence.logprobs.at[sequence.answer.start + i] for i in range(len(ids))]
+    return [shared.committed_logprobs[sequence.first_span.start + i] for i in range(len(ids))]
 
 
 class Engine:
     def __init__(self, model: Model, max_queue: int, **batch: Any) -> None:
         self.model, self.max_queue = model, max_queue
-        self.sampler = FairSampler(model, lambda sequence: self.owners[sequence][0], **batch)
+        self.scheduler = FairScheduler(model, lambda sequence: self.owners[sequence][0], **batch)
         self.jobs: list[Job] = []
         self.owners: dict[Denoising, tuple[Job, int]] = {}
         self.steps, self.is_broken = 0, False
@@ -126,14 +128,14 @@ class Engine:
             self.step_started = None
 
     def _turn(self) -> None:
-        """One step of the sampler, and one batch of one scoring request unless scoring has had more of the time."""
+        """One step of the scheduler, and one batch of one scoring request unless scoring has had more of the time."""
         for job in list(self.jobs):
             if job.is_cancelled:
                 self._retire(job)
             elif not job.is_started:
                 job.is_started = True
                 self.owners |= {sequence: (job, i) for i, sequence in enumerate(job.sequences)}
-                self.sampler.waiting.extend(job.sequences)
+                self.scheduler.waiting.extend(job.sequences)
         if self.owners:
             self.scoring_lead -= _seconds(self._denoise)
         scoring = [job for job in list(self.jobs) if job.batches]
@@ -142,29 +144,25 @@ class Engine:
             self.scoring_lead = _seconds(lambda: self._score(scoring[self.scoring_turns % len(scoring)]))
         self.steps += 1
         # An idle server gives its caches' memory back, unless CUDA graphs were recorded for those addresses.
-        if not self.jobs and not self.sampler.runner.lasting_pool:
-            self.sampler.restart(self.sampler.full_size)
+        if not self.jobs and not self.scheduler.runner.lasting_pool:
+            self.scheduler.restart(self.scheduler.full_size)
 
     def _denoise(self) -> None:
-        texts = {sequence: sequence.text for sequence in self.sampler.running}
+        texts = {sequence: sequence.shared.committed.text for sequence in self.scheduler.running}
         try:
-            stepped = self.sampler.step()
-        except BaseException as error:  # out of memory, a fault, or even sys.exit(). The server goes on
-            failed = [sequence for sequence in self.sampler.batch if sequence in self.owners] or list(self.owners)
-            if culprit := getattr(error, "guidance", None):  # each request has a guidance of its own
-                failed = [sequence for sequence in failed if sequence.guidance is culprit] or failed
+            stepped = self.scheduler.step()
+        except BaseException as error:  # one sequence that memory cannot hold, or a fault. The server goes on
+            failed = [sequence for sequence in self.scheduler.batch if sequence in self.owners] or list(self.owners)
             for job in {self.owners[sequence][0] for sequence in failed}:
                 self._fail(job, error)
-            # A guidance fails between passes, so the others' caches are whole. Rebuilding them could change tokens.
-            if not culprit:
-                self.sampler.restart(self.sampler.full_size)
+            self.scheduler.restart(self.scheduler.full_size)
             return
         for sequence in (sequence for sequence in stepped if sequence in self.owners):
-            job, index = self.owners[sequence]
+            (job, index), text = self.owners[sequence], sequence.shared.committed.text
             if sequence.error:
                 self._fail(job, sequence.error)
-            elif sequence.result or (job.stream and sequence.text != texts.get(sequence, "")):
-                self._deliver(job, Update(index, sequence.text, sequence.result, _final_logprobs(sequence)))
+            elif sequence.result or (job.stream and text != texts.get(sequence, "")):
+                self._deliver(job, Update(index, text, sequence.result, _final_logprobs(sequence)))
 
     def _score(self, job: Job) -> None:
         try:
@@ -189,7 +187,9 @@ class Engine:
         if is_out_of_memory(error):
             job.deliver(MemoryError("the request does not fit in memory"))
         else:
-            job.deliver(RuntimeError(str(error) if isinstance(error, Exception) else f"its code raised {error!r}"))
+            cause = str(error) if isinstance(error, Exception) else f"its code raised {error!r}"
+            # A sampler's error ends with the operator's own file and line, which are for the log.
+            job.deliver(RuntimeError(cause.partition("\n  ")[0] if isinstance(error, SamplerError) else cause))
         if self.model.device.type == "cuda":
             try:
                 torch.cuda.synchronize(self.model.device)
@@ -199,6 +199,6 @@ class Engine:
     def _retire(self, job: Job) -> None:
         for sequence in job.sequences:
             if self.owners.pop(sequence, None):
-                self.sampler.leave(sequence)
+                self.scheduler.leave(sequence)
         with self.changed:
             self.jobs.remove(job)

@@ -12,17 +12,25 @@ from acfg.method.guidance import Guidance
 from acfg.method.options import OPTIONS
 from acfg.models import Model, check_chat
 from acfg.models.model import capped_length, check_same_vocabulary
-from acfg.sampling.logprobs import Logprobs
-from acfg.sampling.plan import settings_for
-from acfg.sampling.prompts import Canvas, check_suffix, make_canvas
-from acfg.sampling.sequence import Denoising, check_canvas, weak_length
+from acfg.sampling.choosing import DEFAULT, Sampler, check_applicable, choose, name_of, sampler_of
+from acfg.sampling.plan import check_layout, settings_for, weak_length
+from acfg.sampling.prompts import Layout, check_suffix, make_layout
+from acfg.sampling.sequence import Denoising
 from acfg.scoring.pairs import Pair, encode_pair
 from acfg.scoring.scorer import Scorer
 from acfg.server.bodies import ChatBody, CompletionBody, Guided, Message, Sampled, ScoreBody
-from acfg.server.config import MAX_ANSWERS, MAX_POST_STEPS, MAX_SCORED, MAX_STOP_LENGTH, MAX_STOPS, Config
+from acfg.server.config import (
+    MAX_ANSWERS,
+    MAX_POST_STEPS,
+    MAX_SCORED,
+    MAX_STEPS_A_TOKEN,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+    Config,
+)
 from acfg.server.errors import ApiError
-from acfg.settings import APPROXIMATIONS, CACHES_TAKING, EDITING, PACES, PARALLEL_RULES, Settings
-from acfg.util.checks import check_text, is_ids
+from acfg.settings import APPROXIMATIONS, BUILT_IN_SAMPLERS, CACHES_TAKING, EDITING, PACES, PARALLEL_RULES, Settings
+from acfg.util.checks import check_choice, check_text, is_ids
 
 
 @contextmanager
@@ -43,6 +51,9 @@ class Intake:
         self.most_answers = min(MAX_ANSWERS, config.max_queue)
         for weak in config.menu.values.get("weak_model", ()):
             check_same_vocabulary(model, weak)
+        self.samplers = {name: choose(name, {}) for name in BUILT_IN_SAMPLERS}
+        for sampler in reversed(config.samplers):  # of several settings of one, the first is its default
+            self.samplers[name_of(sampler.function)] = sampler
         settings_for(model, Settings.of(config.sampler))
 
     def check_name(self, name: str | None) -> None:
@@ -77,13 +88,13 @@ class Intake:
             raise ApiError(400, f"weak_model must be one that this server was started with: {[*offered]}", "weak_model")
         return offered[name]
 
-    def _checked_weak_length(self, body: Guided, canvas: Canvas, guidance: Guidance | None, settings: Settings) -> int:
+    def _checked_weak_length(self, body: Guided, layout: Layout, guidance: Guidance | None, settings: Settings) -> int:
         """The tokens in a negative prompt's weak pass. No other built-in's is longer than the canvas."""
         with _refusing(body, "negative_prompt" if body.negative_prompt is not None else None):
-            check_canvas(self.model, canvas, [guidance], settings)
+            check_layout(self.model, layout, [guidance], settings)
             if not isinstance(guidance, NegativePrompt):
                 return 0
-            tokens, rest = weak_length(self.model, canvas, guidance), len(canvas.ids) - canvas.answer.start
+            tokens, rest = weak_length(self.model, layout, guidance), len(layout.ids) - layout.answer.start
             _check_size("the negative prompt", tokens - rest, self.config.max_prompt_tokens)
             return tokens
 
@@ -133,7 +144,7 @@ class Intake:
                     len(pair.context) + len(self.model.tokenizer.encode(body.suffix)),
                     self.config.max_prompt_tokens,
                 )
-            self._checked_weak_length(body, pair.canvas(self.model), guidance, settings)
+            self._checked_weak_length(body, pair.layout(self.model), guidance, settings)
         if sum(len(pair.answer) for pair in pairs) * body.samples > MAX_SCORED:
             raise ApiError(400, f"the choices' tokens times samples may be at most {MAX_SCORED:,}", "samples")
         return pairs
@@ -148,18 +159,15 @@ class Intake:
     def _sequences(
         self, body: Sampled, prompt: Any, guidance: Guidance | None, settings: Settings, top_logprobs: int | None
     ) -> list[Denoising]:
-        shortest = make_canvas(self.model, prompt, replace(settings, length=1))
+        shortest = make_layout(self.model, prompt, replace(settings, length=1))
         _check_size("the prompt", len(shortest.ids) - 1, self.config.max_prompt_tokens)
         longest_pass = max(len(shortest.ids), self._checked_weak_length(body, shortest, guidance, settings))
         if self.model.block and longest_pass > len(shortest.ids):  # it also has the masks that complete the last block
             longest_pass = min(longest_pass + (settings.block or self.model.block) - 1, self.model.max_length)
         settings = replace(settings, length=self._length(body, room=self.model.max_length - longest_pass + 1))
-        canvas = shortest.with_length(self.model, settings.length or 0)
-        self._checked_weak_length(body, canvas, guidance, settings)
-        sequences = [Denoising(self.model, canvas, guidance, settings, sample) for sample in range(settings.n)]
-        for sequence in sequences if top_logprobs is not None else ():
-            sequence.logprobs = Logprobs(top_logprobs or 0)
-        return sequences
+        layout = shortest.with_length(self.model, settings.length or 0)
+        self._checked_weak_length(body, layout, guidance, settings)
+        return [Denoising(self.model, layout, guidance, settings, k, None, top_logprobs) for k in range(settings.n)]
 
     def _settings(self, body: Sampled, chat: bool, prompts: int) -> Settings:
         if prompts * body.n > self.most_answers:
@@ -189,9 +197,28 @@ class Intake:
         options = defaults | asked | {"chat": chat}
         options["seed"] = self._seed(body, is_sampled=bool(options.get("temperature")))
         with _refusing(body):
-            settings = Settings.of(options)
+            settings = Settings.of(options | {"sampler": self._sampler(body), "sampler_options": None})
             settings_for(self.model, settings)
+            # The default sampler skips the steps that would reveal nothing. Another may take them all.
+            limit = max(MAX_STEPS_A_TOKEN * self.config.max_tokens, self.config.sampler.get("steps", 0))
+            if sampler_of(settings) is not DEFAULT and (settings.steps or 0) > limit:
+                raise SettingError(f"steps is above this server's limit of {limit}", "steps")
         return settings
+
+    def _sampler(self, body: Sampled) -> Sampler:
+        """A request chooses among the built-in samplers and the operator's. It can load nothing."""
+        name = name_of([*self.config.samplers, DEFAULT][0].function) if body.sampler is None else body.sampler
+        check_choice("sampler", name, list(self.samplers))
+        sampler, options = self.samplers[name], body.sampler_options or {}
+        check_applicable([sampler], options)
+        for option, value in options.items():
+            listed = [each.options.get(option) for each in self.config.samplers]
+            is_safe_text = value in listed or (sampler.is_built_in and option == "variant")
+            if isinstance(value, str) and not is_safe_text:  # it could be taken for a file to load
+                raise SettingError(f"{option:.80} must be a number, or text that this server lists", "sampler_options")
+            if sampler.is_built_in and option in ("particles", "depth") and value * body.n > self.most_answers:  # type: ignore[operator]
+                raise SettingError(f"{option} times n may be at most {self.most_answers}", "sampler_options")
+        return choose(sampler, options)
 
     def _seed(self, body: Guided, is_sampled: bool) -> int:
         """As in other servers, -1 asks for a new seed each time."""

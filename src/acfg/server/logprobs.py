@@ -3,7 +3,7 @@
 from typing import Any
 
 from acfg.models.tokenizer import Tokenizer
-from acfg.sampling.logprobs import TokenLogprobs
+from acfg.sampling.history import TokenLogprobs
 
 LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 

@@ -28,7 +28,7 @@ class Metrics:
         self.usage = {name: Counter(f"acfg_{name}", f"As in usage.{name}.", registry=registry) for name in COUNTED}
         Gauge("acfg_queue", "Answers in progress or waiting.", registry=registry).set_function(lambda: engine.load)
         running = Gauge("acfg_running", "Answers being denoised.", registry=registry)
-        running.set_function(lambda: len(engine.sampler.running))
+        running.set_function(lambda: len(engine.scheduler.running))
 
 
 class Monitor:

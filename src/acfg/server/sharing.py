@@ -1,15 +1,15 @@
-"""A sampler whose steps are shared between requests, however many answers each asks for."""
+"""A scheduler whose steps are shared between requests, however many answers each asks for."""
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from acfg.models import Model
-from acfg.sampling.sampler import Sampler
+from acfg.sampling.scheduler import Scheduler
 from acfg.sampling.sequence import Denoising
 
 
-class FairSampler(Sampler):
+class FairScheduler(Scheduler):
     """A request whose n sequences took a step sits out at least the next n - 1, as long as others have use for them.
 
     Nothing is evicted, since an approximate cache that is rebuilt gives other tokens. So more sequences may hold
@@ -30,7 +30,6 @@ class FairSampler(Sampler):
             request = self.request_of(newcomer)
             self.waiting.remove(newcomer)
             self.waiting = deque(sorted(self.waiting, key=lambda sequence: self.request_of(sequence) == request))
-            newcomer.begin(self.pool)
             self.running.append(newcomer)
 
     def _next_newcomer(self) -> Denoising | None:
@@ -62,7 +61,7 @@ class FairSampler(Sampler):
             if self.due[request] < self.clock + len(requests[first]) and self._fits_a_step(batch + requests[request]):
                 taken.append(request)
                 batch += requests[request]
-        tokens = {request: sum(len(sequence.ids) for sequence in own) for request, own in requests.items()}
+        tokens = {request: sum(sequence.tokens for sequence in own) for request, own in requests.items()}
         for request in taken:
             # Long answers count for more, but lone ones never do: those must step together to make a batch.
             count, by_tokens = len(requests[request]), tokens[request] // min(tokens.values())

@@ -99,4 +99,9 @@ def _is_library(name: str | None) -> bool:
     file = getattr(sys.modules[name], "__file__", None)
     if not file:
         return name.partition(".")[0] in {*sys.stdlib_module_names, "torch"}
+    return is_library_file(file)
+
+
+def is_library_file(file: str) -> bool:
+    """Of Python itself, an installed package or acfg."""
     return file.startswith(LIBRARY_FOLDERS) or bool({"site-packages", "dist-packages"} & set(Path(file).parts))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import product
+from math import prod
 from os.path import abspath, expanduser
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from acfg.settings import (
     SAMPLES,
     SamplerKeywords,
     Settings,
+    check_grid_size,
     check_samples,
     check_seed,
     check_tune,
@@ -25,7 +27,7 @@ from acfg.settings import (
 from acfg.util.checks import check_choice, check_flag, check_integer, check_text
 from acfg.util.reading import TABLE_ENDINGS
 
-SWEPT = ("steps", "cache", "speed")  # the sampler's settings that may be lists
+SWEPT = ("steps", "cache", "speed", "sampler")  # the sampler's settings that may be lists
 PER_TASK = ("limit", "shots", "samples", "chat", "system", "metric")  # and the sampler's settings
 
 
@@ -151,6 +153,7 @@ class Options:
     def variants(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
         """Each combination of the sampler's lists, and the sampler's settings under it."""
         lists = {name: self.sampler[name] for name in SWEPT if isinstance(self.sampler.get(name), list)}
+        check_grid_size(prod(map(len, lists.values())))
         for values in product(*lists.values()):
             variant = dict(zip(lists, values, strict=True))
             sampler = self.sampler | variant
@@ -160,6 +163,11 @@ class Options:
                         sampler.pop(name, None)
             Settings.of(sampler)
             yield variant, sampler
+
+    def samplers(self) -> list[Any]:
+        """All that the run and its tasks name."""
+        named = [own["sampler"] for own in (self.sampler, *self.per_task.values()) if "sampler" in own]
+        return [one for each in named for one in (each if isinstance(each, list) else [each])]
 
     @property
     def items_seed(self) -> int:
@@ -179,7 +187,7 @@ class Options:
         """Only what differs from the defaults, so that a setting added later leaves stored keys as they are."""
         settings = with_speed(preset | self.sampler | {"seed": self.seed})
         checked, defaults = Settings.of(settings), Settings()
-        if checked.steps == checked.length:
+        if checked.steps == checked.length and checked.sampler == "default":
             settings.pop("steps", None)
         return {name: value for name, value in settings.items() if getattr(checked, name) != getattr(defaults, name)}
 

@@ -1,44 +1,46 @@
-"""The one sampling loop. Sequences with any lengths and settings join and leave between its steps."""
+"""Batches the requests of all running samplers. Sequences with any settings join and leave between its steps."""
 
 import math
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from acfg.method.cost import Cost, tokens_run
 from acfg.method.planner import predict_each
+from acfg.method.user_code import collecting
 from acfg.models import Model, runner_of
 from acfg.models.memory import can_halve, free_bytes
 from acfg.models.pool import Pool
-from acfg.sampling import reveal, tracing
+from acfg.sampling.candidates import Wanted, candidates_for
 from acfg.sampling.sequence import Denoising
 from acfg.settings import BATCH_TOKENS, CPU_BATCH_SIZE, GPU_BATCH_SIZE, check_batch
 
 Tag = TypeVar("Tag")
 CACHE_SHARE = 0.5  # of the free memory. A pool is rounded up by as much as half, and the passes need room too
-CALM_STEPS = 256  # a batch that memory forced down grows by one after this many steps
+OOM_RECOVERY_STEPS = 256  # a batch that memory forced down grows by one after this many steps
 
 
 def default_batch_size(model: Model) -> int:
     return CPU_BATCH_SIZE if model.device.type == "cpu" else GPU_BATCH_SIZE
 
 
-class Sampler:
+class Scheduler:
     def __init__(self, model: Model, batch_size: int | None = None, batch_tokens: int = BATCH_TOKENS) -> None:
         check_batch(batch_size, batch_tokens)
         self.runner = runner_of(model)
         self.model, self.batch_tokens = model, batch_tokens
         self.full_size = batch_size or default_batch_size(model)
-        self.batch_size, self.calm_steps = self.full_size, 0
+        self.batch_size, self.steps_since_oom = self.full_size, 0
         self.waiting: deque[Denoising] = deque()  # append a sequence here, and it joins when there is room
         self.running: list[Denoising] = []
         self.batch: list[Denoising] = []  # those that took the last step, or failed in it
         self.pool = self.runner.lasting_pool or Pool()
-        self.cache_limit: float | None = None  # in rows; measured when first needed after the sampler was idle
+        self.cache_limit: float | None = None  # in rows; measured when first needed after an idle time
 
     def run(self, work: Iterable[tuple[Tag, Denoising]]) -> Iterator[tuple[Tag, Denoising]]:
         """Yield each sequence, with its tag, after each of its steps. `work` is read only a batch ahead."""
@@ -62,8 +64,8 @@ class Sampler:
 
     def step(self) -> list[Denoising]:
         """Let sequences join, advance them by one step, and return them. Those with a result or an error leave."""
-        self.calm_steps += 1
-        if self.calm_steps % CALM_STEPS == 0:
+        self.steps_since_oom += 1
+        if self.steps_since_oom % OOM_RECOVERY_STEPS == 0:
             self.batch_size = min(self.batch_size + 1, self.full_size)
         while True:
             self._admit()
@@ -81,12 +83,12 @@ class Sampler:
             self.leave(sequence)
             self.waiting.appendleft(sequence)
         self.pool.free()
-        self.batch_size, self.calm_steps = batch_size, 0
+        self.batch_size, self.steps_since_oom = batch_size, 0
 
     def leave(self, sequence: Denoising) -> None:
         if sequence in self.running:
             self.running.remove(sequence)
-            sequence.pause()
+            sequence.caches.release()
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
@@ -98,8 +100,7 @@ class Sampler:
             twins = list(takewhile(lambda s: s.seed == self.waiting[0].seed, islice(self.waiting, self.batch_size)))
             if not self._has_room(twins):
                 return
-            for sequence in takewhile(lambda twin: self._has_room([twin]), twins):
-                sequence.begin(self.pool)
+            for _ in takewhile(lambda twin: self._has_room([twin]), twins):
                 self.running.append(self.waiting.popleft())
 
     def _next_batch(self) -> list[Denoising]:
@@ -110,7 +111,7 @@ class Sampler:
         return not self.running or (self._fits_a_step([*self.running, *newcomers]) and self._fits_the_cache(newcomers))
 
     def _fits_a_step(self, batch: list[Denoising]) -> bool:
-        return len(batch) <= self.batch_size and sum(len(sequence.ids) for sequence in batch) <= self.batch_tokens
+        return len(batch) <= self.batch_size and sum(sequence.tokens for sequence in batch) <= self.batch_tokens
 
     def _fits_the_cache(self, newcomers: list[Denoising]) -> bool:
         if not any(sequence.cache_rows for sequence in newcomers):
@@ -124,32 +125,36 @@ class Sampler:
             self.cache_limit = room / self.runner.cache_row_bytes
         return self.cache_limit
 
-    @torch.inference_mode()
     def _advance(self, batch: list[Denoising]) -> list[Denoising]:
-        started = time.perf_counter()
-        queries = [sequence.next_query() for sequence in batch]
-        predictions = [
-            sequence.shortcuts.complete(query, prediction)
-            for sequence, query, prediction in zip(batch, queries, predict_each(self.runner, queries), strict=True)
-        ]
-        proposed = reveal.candidates_for(self.runner, batch, predictions, [query.seed for query in queries])
-        unguided = [
-            tracing.observe(self.runner, *each) if each[0].trace else None
-            for each in zip(batch, queries, predictions, strict=True)
-        ]
-        seconds_a_token = (time.perf_counter() - started) / tokens_run(predictions)
-
-        # Nothing from here on runs on the device, so a step that ran out of memory has changed no sequence.
-        for sequence, prediction, candidates, seen in zip(batch, predictions, proposed, unguided, strict=True):
-            try:
-                tokens = reveal.written(sequence, candidates)
-                if seen:
-                    tracing.record(sequence, seen, candidates, tokens)
-                if sequence.logprobs:
-                    sequence.logprobs.keep(sequence.targets, [each.logprobs for each in candidates], tokens)
-                sequence.reveal(tokens, Cost.of(prediction, seconds_a_token))
-            except ValueError as error:
-                sequence.error = error
+        """One step: run the network for all requests, then let each sampler go on to its next ones."""
+        with torch.inference_mode(False):  # so that a sampler can take gradients
+            for sequence in batch:
+                if sequence.loop is None:
+                    sequence.resume([])
+            active = [sequence for sequence in batch if not (sequence.result or sequence.error)]
+            for sequence, wanted, candidates, cost in self._predict(active):
+                sequence.finish_step(wanted, candidates, cost)
+        for sequence in batch:
             if sequence.result or sequence.error:
                 self.leave(sequence)
         return batch
+
+    @torch.inference_mode()
+    def _predict(self, batch: list[Denoising]) -> list[tuple[Denoising, list[Wanted], list[Tensor], Cost]]:
+        """It changes no canvas, so a step that runs out of memory can be tried again."""
+        started, faults = time.perf_counter(), dict[int, BaseException]()
+        queries = [query for sequence in batch for query in sequence.queries(self.pool)]
+        passes = dict(zip(queries, predict_each(self.runner, queries, faults), strict=True))
+        wanted = {sequence: sequence.wanted(passes) for sequence in batch}
+        while True:  # a guidance's fault ends its own sequences, and no other's passes run again
+            for sequence in batch:
+                sequence.error = faults.get(id(sequence.guidance))
+            wanted = {sequence: own for sequence, own in wanted.items() if not sequence.error}
+            with collecting(faults):
+                candidates = iter(candidates_for(self.model, list(chain(*wanted.values()))))
+                break
+        seconds_a_token = (time.perf_counter() - started) / max(tokens_run(passes.values()), 1)
+        return [
+            (sequence, own, list(islice(candidates, len(own))), Cost.of({each.passes for each in own}, seconds_a_token))
+            for sequence, own in wanted.items()
+        ]

@@ -24,19 +24,19 @@ def _project(queued: QueuedPass) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Prediction:
+class GuidedPasses:
     cond: QueuedPass
     guidance: Guidance | None = None
     uncond: QueuedPass | None = None
     scale: float = 0
-    earlier: "Prediction | None" = None  # with no weak pass of its own, the step whose C - U it reuses
+    earlier: "GuidedPasses | None" = None  # with no weak pass of its own, the step whose C - U it reuses
 
     @property
-    def steered_by(self) -> "Prediction":
+    def steered_by(self) -> "GuidedPasses":
         return self.earlier or self
 
     @property
-    def rows_there(self) -> Tensor:
+    def indices_in_reused_step(self) -> Tensor:
         """[t] where its targets are among those of `steered_by`."""
         return torch.searchsorted(self.steered_by.cond.targets, self.cond.targets)
 
@@ -71,7 +71,7 @@ class Prediction:
         elif self.earlier and self.earlier.uncond:
             then = project(self.earlier.cond)
             difference = _difference(then, _fitted(project(self.earlier.uncond), then))
-            guided = self._mixed(cond, cond - difference[upload(self.rows_there, cond.device)])
+            guided = self._mixed(cond, cond - difference[upload(self.indices_in_reused_step, cond.device)])
         if choosing_among and self.guidance and self.guidance.plausibility:
             implausible = _implausible(cond, self.guidance.plausibility, self.cond.runner.mask_id, choosing_among)
             guided = guided.masked_fill(implausible, -inf)
@@ -101,7 +101,7 @@ def _unless(absent: Tensor, cond: Tensor, guided: Tensor) -> Tensor:
     return torch.where(upload(absent, cond.device)[:, None], cond, guided) if absent.any() else guided
 
 
-def _guided_rows(predictions: Sequence[Prediction], chunk: list[Piece]) -> Tensor:
+def _guided_rows(predictions: Sequence[GuidedPasses], chunk: list[Piece]) -> Tensor:
     """The default mix of a chunk's hidden rows, by the same few operators however many sequences it holds."""
     owned = [(piece, predictions[piece.group]) for piece in chunk]
     cond = join([piece.of(each.cond.rows) for piece, each in owned]).float()
@@ -116,18 +116,20 @@ def _guided_rows(predictions: Sequence[Prediction], chunk: list[Piece]) -> Tenso
     return _unless(join([piece.of(each.absent) for piece, each in owned]), cond, guided)
 
 
-def _differences(owned: list[tuple[Piece, Prediction]]) -> Tensor:
+def _differences(owned: list[tuple[Piece, GuidedPasses]]) -> Tensor:
     """C - U for each of a chunk's rows, from the last step at which its weak pass ran."""
     sources = [each.steered_by for _, each in owned]
     cond = join([source.cond.rows for source in sources]).float()
     weak = join([(source.uncond or source.cond).rows for source in sources]).float()
     starts = accumulate((len(source.cond.rows) for source in sources), initial=0)
-    rows = join([start + piece.of(each.rows_there) for (piece, each), start in zip(owned, starts, strict=False)])
+    rows = join(
+        [start + piece.of(each.indices_in_reused_step) for (piece, each), start in zip(owned, starts, strict=False)]
+    )
     return _difference(cond, weak)[upload(rows, cond.device)]
 
 
 def logit_chunks(
-    runner: Runner, predictions: Sequence[Prediction], choosing_among: int | None = None
+    runner: Runner, predictions: Sequence[GuidedPasses], choosing_among: int | None = None
 ) -> Iterator[tuple[list[Piece], Tensor]]:
     """Yield the guided logits [rows, V] of some pieces of the predictions' targets, each one's pieces in order.
 
@@ -145,7 +147,7 @@ def logit_chunks(
             yield [piece._replace(group=i)], piece.of(logits)
 
 
-def whole_logits(runner: Runner, predictions: Sequence[Prediction], choosing_among: int) -> Tensor:
+def whole_logits(runner: Runner, predictions: Sequence[GuidedPasses], choosing_among: int) -> Tensor:
     if any(prediction.needs_both_logits(choosing=True) for prediction in predictions):
         return join([prediction.logits(choosing_among) for prediction in predictions])
     return runner.head(torch.cat([prediction.rows for prediction in predictions]))

@@ -1,0 +1,51 @@
+"""The flags that choose samplers, and the samplers that they choose."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from acfg.cli import options as o
+from acfg.cli.guidance import assignments
+from acfg.settings import BUILT_IN_SAMPLERS
+
+if TYPE_CHECKING:
+    from acfg.sampling.choosing import Sampler
+
+CHOICES = f"The denoising loop: {' | '.join(BUILT_IN_SAMPLERS)} | FILE.py:function"
+OPTION = "An argument of the sampler, such as particles=8"
+ONE_SAMPLER: o.Flags = {
+    "sampler": o.flag(str, f"{CHOICES}  [default: default]"),
+    "sampler_option": o.flag(list[str], f"{OPTION}. May be repeated."),
+}
+SAMPLER_LIST: o.Flags = {
+    "sampler": o.flag(list[str], f"{CHOICES}. {o.LISTED}  [default: default]"),
+    "sampler_option": o.flag(list[str], f"{OPTION}, or a list of values: particles=4,8. May be repeated."),
+}
+
+
+def samplers_of(flags: Mapping[str, Any]) -> list["Sampler"]:
+    """Each sampler at every combination of its options; none if the flags are silent.
+
+    A config's `sampler` is a list of names, each with options of its own, which override the shared ones.
+    """
+    named, shared = flags.get("sampler"), assignments("sampler-option", flags.get("sampler_option") or ())
+    if not named and not shared:
+        return []
+
+    from acfg.sampling.choosing import check_applicable, sweep
+
+    if not named or isinstance(named[0], str):
+        named = [(name, {}) for name in o.split("sampler", named or "default")]
+    found = []
+    for name, own in named:
+        values = assignments("sampler-option", own.get("option") or ())
+        found += (swept := sweep(name, shared | values))
+        check_applicable(swept, values)
+    check_applicable(found, shared)
+    return found
+
+
+def one_sampler(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """As a setting."""
+    if len(samplers := samplers_of(flags)) > 1:
+        raise ValueError("this command takes one sampler, and one value for each option: `acfg eval` takes lists")
+    return {"sampler": samplers[0]} if samplers else {}

@@ -1,0 +1,120 @@
+"""From guided logits to a candidate token for each position, for all the requests of a step at once."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from acfg.method import confidence
+from acfg.method.mixing import GuidedPasses, logit_chunks
+from acfg.models import Model, runner_of
+from acfg.settings import Settings
+from acfg.util import seeds
+from acfg.util.batching import join
+
+Generators = Sequence[tuple[int, torch.Generator | None]]  # for each request, its number of rows and its generator
+SMALLEST_DRAW = 2**-25  # the middle of the lowest step of a float32 uniform number
+
+
+class Wanted(NamedTuple):
+    """One request's candidates."""
+
+    passes: GuidedPasses
+    positions: Tensor  # [t] among the passes' targets, in any order
+    settings: Settings
+    seed: int
+
+
+def candidates_for(model: Model, wanted: Sequence[Wanted]) -> list[Tensor]:
+    """For each request, [t, 4] on the host: see `propose`."""
+    runner, known_ids = runner_of(model), len(model.tokenizer)
+    softmax = runner.blockwise.confidence if runner.blockwise else "plain"
+    rng_of = cache(lambda i: seeds.generator(wanted[i].seed, "sampling", runner.device))
+    pieces, proposals = [], []
+    for chunk, logits in logit_chunks(runner, [each.passes for each in wanted], choosing_among=known_ids):
+        # Batch adjacent requests that have the same sampling settings.
+        runs = [list(run) for _, run in groupby(chunk, lambda piece: _sampling(wanted[piece.group].settings))]
+        for run, own in zip(runs, logits.split([sum(piece.size for piece in run) for run in runs]), strict=True):
+            settings = wanted[run[0].group].settings
+            rngs = [(piece.size, rng_of(piece.group)) for piece in run] if settings.is_random else []
+            proposals.append(propose(own, settings, runner.mask_id, known_ids, rngs, softmax))
+        pieces += chunk
+
+    fetched = join(proposals).cpu() if proposals else torch.empty(0, 4)  # the host waits for the device
+    parts: list[list[Tensor]] = [[] for _ in wanted]
+    for piece, rows in zip(pieces, fetched.split([piece.size for piece in pieces]), strict=True):
+        parts[piece.group].append(rows)
+    return [
+        join(own)[torch.searchsorted(each.passes.cond.targets, each.positions)]
+        for own, each in zip(parts, wanted, strict=True)
+    ]
+
+
+def _sampling(settings: Settings) -> tuple[object, ...]:
+    rules = settings.is_parallel, settings.entropy_bound is None
+    return settings.temperature, settings.top_k, settings.top_p, settings.order, settings.schedule, *rules
+
+
+def propose(
+    logits: Tensor, settings: Settings, mask_id: int, known_ids: int, rngs: Generators = (), softmax: str = "plain"
+) -> Tensor:
+    """Logits [rows, V] to [rows, 4], so that one transfer fetches all: the token, its doubt, its rank by `order`
+    (the lowest is revealed first), and the position's entropy if the settings bound that."""
+    allowed = writable(logits, mask_id, known_ids)
+    if settings.temperature:
+        # The Gumbel race, unlike an inverse CDF, gives the same token when rounding moves the logits a little.
+        noise = _drawn(torch.empty_like(allowed), Tensor.exponential_, rngs)
+        noise.masked_fill_(noise == 0, SMALLEST_DRAW)  # on MPS it can be 0, which would win whatever its logit
+        allowed = _sharpen(allowed, settings).sub_(noise.log_())
+    tokens = allowed.argmax(-1)
+
+    if settings.schedule == "dream" and not settings.is_parallel:
+        logits = _sharpen(logits, settings)
+    elif settings.temperature and softmax != "plain":
+        logits = _sharpen(logits, settings) if softmax == "filtered" else _tempered(logits, settings.temperature)
+    doubt = confidence.token_doubt(logits, tokens)
+    if settings.order == "confidence":
+        rank = doubt
+    elif settings.order == "random":
+        rank = _drawn(torch.empty_like(doubt), Tensor.uniform_, rngs)
+    elif settings.order == "sequential":
+        rank = torch.zeros_like(doubt)  # a tie goes to the earlier position
+    else:
+        rank = confidence.doubt(settings.order, logits, tokens)
+    entropy = torch.zeros_like(doubt) if settings.entropy_bound is None else confidence.entropy_doubt(logits)
+    return torch.stack([tokens.float(), doubt, rank, entropy], dim=1)  # float32 holds ids up to 2^24 exactly
+
+
+def _drawn(empty: Tensor, fill: Callable[..., Tensor], rngs: Generators) -> Tensor:
+    """Each sequence's rows come from its own generator, so that its result does not depend on the batch."""
+    for rows, (_, rng) in zip(empty.split([size for size, _ in rngs]), rngs, strict=True):
+        fill(rows, generator=rng)
+    return empty
+
+
+def writable(logits: Tensor, mask_id: int, known_ids: int) -> Tensor:
+    """A copy, without the mask and the ids that the tokenizer lacks."""
+    allowed = logits[:, :known_ids].clone()
+    allowed[:, mask_id] = -torch.inf
+    return allowed
+
+
+def _tempered(logits: Tensor, temperature: float) -> Tensor:
+    return (logits - logits.amax(-1, keepdim=True)).div_(max(temperature, 1e-20))
+
+
+def _sharpen(logits: Tensor, settings: Settings) -> Tensor:
+    """Temperature, top-p and top-k. Top-p keeps a token if the mass ranked above it is at most top_p."""
+    if settings.temperature:
+        logits = _tempered(logits, settings.temperature)
+    top_p = 1 if settings.top_p is None else settings.top_p
+    if settings.top_k is None and top_p == 1:
+        return logits
+    best, tokens = logits.topk(min(settings.top_k or logits.shape[-1], logits.shape[-1]))
+    if top_p < 1:
+        mass = (best - logits.logsumexp(-1, keepdim=True)).exp_().cumsum_(-1)
+        best[:, 1:].masked_fill_(mass[:, :-1] > top_p, -torch.inf)
+    return torch.full_like(logits, -torch.inf).scatter_(-1, tokens, best)

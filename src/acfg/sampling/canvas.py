@@ -1,0 +1,217 @@
+"""What a sampler works on: one prompt with its answer. docs/own-sampler.md describes the interface."""
+
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+
+from acfg.models import Model, check_fits
+from acfg.models.model import check_vocabulary
+from acfg.sampling.answer import Settled, settle
+from acfg.sampling.history import History, TokenLogprobs
+from acfg.sampling.plan import Block, Plan, plan_blocks
+from acfg.util import seeds
+from acfg.util.checks import as_list, is_ids
+
+MAX_CALLS = 100_000  # of a canvas's methods between two steps: a loop that never yields ends here
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """What `Canvas.predict` returns. Yield it, alone or in a list, to get its `Prediction`."""
+
+    ids: Tensor  # [n] the canvas when the request was made
+    positions: Tensor  # [t]
+    _canvas: "Canvas"
+    _given: Tensor  # [n] bool
+    _progress: float
+    _seed: int
+
+
+@dataclass
+class Shared:
+    """What all forks of one canvas have in common."""
+
+    model: Model
+    plan: Plan
+    committed_ids: list[int]  # from the answer's start, the tokens that can no longer change
+    committed: Settled
+    committed_logprobs: Mapping[int, TokenLogprobs] | None = None  # by position, where they are kept
+    forks: int = 0
+    calls: int = 0  # since the last step
+
+
+class Canvas:
+    """One prompt and its answer, which a sampler fills. Its tensors are on the host.
+
+    It also has `mask_id`, `tokenizer`, `is_blockwise` (true on a block diffusion model) and `settings`, which holds the
+    run's settings under their usual names.
+    """
+
+    def __init__(self, shared: Shared, span: slice, seed: int, history: History | None) -> None:
+        self.mask_id, self.tokenizer, self.settings = shared.model.mask_id, shared.model.tokenizer, shared.plan.settings
+        self.is_blockwise = shared.plan.grid is not None
+        self._shared, self._span, self._history = shared, span, history  # the span is what the result reports
+        self._seed, self._requests, self._forks, self._number = seed, 0, 0, 0
+        self._inserts: tuple[tuple[int, int], ...] = ()
+        # These are replaced and never changed in place, so forks and requests share them without copies.
+        self._set_ids(torch.tensor(shared.plan.ids))
+        self._given = self._ids != self.mask_id
+        self._set_blocks(shared.plan.blocks)
+
+    @property
+    def ids(self) -> Tensor:
+        """[n] the whole sequence. Change it through `write`."""
+        return self._ids
+
+    @property
+    def answer(self) -> Tensor:
+        """The positions that are not given, ascending."""
+        return self._answer.clone()
+
+    @property
+    def masks(self) -> Tensor:
+        """The answer's positions that hold a mask."""
+        return self.masks_in(self._answer)
+
+    def masks_in(self, positions: Tensor) -> Tensor:
+        """Those of the positions that hold a mask."""
+        self._count_call()
+        return positions[self._ids[positions] == self.mask_id]
+
+    @property
+    def blocks(self) -> list[Block]:
+        """The answer in blocks from left to right, as the settings `block`, `steps` and `schedule` divide it."""
+        return [Block(block.positions.clone(), block.counts) for block in self._blocks]
+
+    @cached_property
+    def rng(self) -> Generator:
+        """A CPU generator for this prompt, sample and fork."""
+        return seeds.generator(self._seed, "sampler")
+
+    @property
+    def prompt(self) -> str:
+        """The text before the answer."""
+        return self.tokenizer.decode(self._ids[: self._answer[0]].tolist())
+
+    @property
+    def text(self) -> str:
+        """The answer's text, up to its first mask, end token or stop string."""
+        return self._settled().text
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether no mask is left before the answer's end, which an end token or stop string may set."""
+        return self._settled().finish_reason is not None
+
+    def predict(self, positions: Any = None) -> Request:
+        """A request for the guided prediction at any of the answer's positions. By default, at its masks."""
+        masks = self.masks
+        if self._ids._version != self._ids_version:
+            raise ValueError("x.ids was changed in place: use x.write(positions, tokens)")
+        wanted = masks if positions is None else torch.tensor(self._checked(positions), dtype=torch.int64)
+        progress = (len(self._answer) - len(masks)) / len(self._answer)
+        self._requests += 1
+        return Request(self._ids, wanted, self, self._given, progress, seeds.derive(self._seed, self._requests - 1))
+
+    def write(self, positions: Any, tokens: Any) -> None:
+        """Put tokens at positions of the answer: tensors, lists or ints. A token may be the mask or replace another."""
+        self._count_call()
+        places, values = self._checked(positions), _integers("tokens", tokens)
+        values = values * len(places) if len(values) == 1 else values
+        if len(values) != len(places):
+            raise ValueError(f"write got {len(places)} positions and {len(values)} tokens")
+        check_vocabulary(self._shared.model, values)
+        self._check_not_committed(min(places, default=len(self._ids)))
+        if self._history:
+            self._history.write(self._ids, dict(zip(places, values, strict=True)), self._number)
+        if places:
+            self._set_ids(self._ids.index_put((torch.tensor(places),), torch.tensor(values)))
+
+    def insert(self, position: Any, count: Any) -> None:
+        """Add `count` masks to the answer, before that position. Later positions move up."""
+        (position,), (count,) = _integers("position", position), _integers("count", count)
+        first, stop, span = int(self._answer[0]), int(self._answer[-1]) + 1, self._span
+        if not first <= position <= stop or count < 0:
+            raise ValueError(f"insert takes a position from {first} to {stop} and a count, not {position} and {count}")
+        self._check_not_committed(position)
+        check_fits(self._shared.model, len(self._ids) - len(self._answer), len(self._answer) + count)
+        if not count:
+            return
+
+        def with_gap(values: Tensor, fill: int | bool) -> Tensor:
+            return torch.cat([values[:position], values.new_full((count,), fill), values[position:]])
+
+        self._set_ids(with_gap(self._ids, self.mask_id))
+        self._given = with_gap(self._given, False)
+        self._span = slice(span.start, max(span.stop, position) + count)
+        self._inserts += ((position, count),)
+        answer = (~self._given).nonzero()[:, 0].tolist()
+        self._set_blocks(plan_blocks(self._shared.model, answer, self._span, self.settings, self._shared.plan.grid))
+        if self._history:
+            self._history.insert(position, count, self.mask_id)
+
+    def fork(self) -> "Canvas":
+        """An independent copy, with random draws of its own."""
+        self._count_call()
+        self._forks += 1
+        self._shared.forks += 1
+        other = copy(self)
+        other._seed, other._number = seeds.derive(self._seed, "fork", self._forks), self._shared.forks
+        other._history = copy(self._history)
+        vars(other).pop("rng", None)
+        return other
+
+    def commit(self) -> None:
+        """Promise that the tokens before the first mask will not change, so that a stream can send them now."""
+        ids, shared = self._ids[self._span].tolist(), self._shared
+        if ids[: len(shared.committed_ids)] != shared.committed_ids:
+            raise ValueError("this fork does not begin with the tokens that were committed")
+        shared.committed_ids = ids[: ids.index(self.mask_id)] if self.mask_id in ids else ids
+        shared.committed = self._settled()
+        if self._history and self._history.top_logprobs is not None:
+            shared.committed_logprobs = self._history.logprobs
+
+    def _set_ids(self, ids: Tensor) -> None:
+        self._ids, self._ids_version = ids, ids._version
+        self._known_end: Settled | None = None
+
+    def _set_blocks(self, blocks: list[Block]) -> None:
+        self._blocks, self._answer = blocks, torch.cat([block.positions for block in blocks])
+        self._writable = frozenset(self._answer.tolist())
+
+    def _settled(self) -> Settled:
+        self._count_call()
+        self._known_end = self._known_end or settle(self._ids[self._span].tolist(), self.tokenizer, self.settings)
+        return self._known_end
+
+    def _checked(self, positions: Any) -> list[int]:
+        places = _integers("positions", positions)
+        if not self._writable.issuperset(places):
+            wrong = min(set(places) - self._writable)
+            cause = "holds a given token" if 0 <= wrong < len(self._ids) else f"is outside the {len(self._ids)} tokens"
+            raise ValueError(f"position {wrong} {cause}: positions count from the prompt's start, as in x.answer")
+        return places
+
+    def _check_not_committed(self, position: int) -> None:
+        if position < self._span.start + len(self._shared.committed_ids):
+            raise ValueError(f"position {position} was committed, so it cannot change")
+
+    def _count_call(self) -> None:
+        self._shared.calls += 1
+        if self._shared.calls > MAX_CALLS:
+            raise ValueError(f"it used its canvas {MAX_CALLS:,} times without a step: does a loop lack its `yield`?")
+
+
+def _integers(name: str, given: Any) -> list[int]:
+    if isinstance(given, Tensor) and given.dtype == torch.int64 and given.ndim == 1:
+        return given.tolist()
+    values = as_list(given)
+    values = [as_list(value) for value in values] if isinstance(values, list | tuple | range) else [values]
+    if not is_ids(values):
+        raise ValueError(f"{name} must be whole numbers, as an int, a list or a 1-D tensor, not {given!r:.80}")
+    return values

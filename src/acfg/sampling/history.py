@@ -1,0 +1,143 @@
+"""Records what happens to one canvas, for a trace or for the server's log-probabilities. It changes no token."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from acfg.method import confidence
+from acfg.method.mixing import GuidedPasses
+from acfg.models import Pass
+from acfg.sampling.candidates import Wanted, candidates_for, writable
+from acfg.sampling.prediction import Prediction
+from acfg.sampling.trace import Choice, TraceStep
+
+
+class TokenLogprobs(NamedTuple):
+    """Under the guided logits of the step that wrote the token, before any temperature."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest tokens at its position
+
+
+@dataclass
+class History:
+    """A fork gets a shallow copy, so values are replaced and never changed in place."""
+
+    first_ids: list[int]  # before the first step
+    span: slice
+    is_traced: bool
+    top_logprobs: int | None  # None keeps no log-probabilities
+    last_step: list[tuple[Prediction, int]] = field(default_factory=list)  # with their seeds; shared by all forks
+    steps: tuple[TraceStep, ...] = ()
+    logprobs: Mapping[int, TokenLogprobs] = field(default_factory=dict)  # by position
+    source: Prediction | None = None  # what the next writes are based on
+    rows: Mapping[int, int] = field(default_factory=dict)  # for each of its positions, the index into it
+    unguided: Prediction | None = None  # from its conditional pass and its random numbers
+
+    @torch.no_grad()
+    def begin_step(self, p: Prediction, seed: int, fork: int) -> None:
+        if (passes := p._passes) is None:
+            return
+        self.source, self.rows = p, {position: row for row, position in enumerate(p.positions.tolist())}
+        if not self.is_traced:
+            return
+        cond, weak, runner = passes.cond, passes.steered_by.uncond, passes.cond.runner
+        (found,) = candidates_for(p._model, [Wanted(GuidedPasses(cond), p.positions, p._settings, seed)])
+        self.unguided = Prediction(p._model, p._settings, p._ids, p.positions, None, found)
+        # A pass of its own: reading every position from the step's would change what a cache recomputes.
+        (rows,) = runner.trunk([Pass(p._ids, torch.arange(len(p._ids)), grid=cond.grid)])
+        doubt = torch.cat([confidence.max_doubt(runner.head(part)) for part in rows.split(runner.head_rows)])
+        sure = _rounded(doubt.cpu().neg().sigmoid())
+        hidden = _unseen(cond.ids.tolist(), weak.ids.tolist(), weak.offset, runner.mask_id) if weak else []
+        scale, answer = passes.scale if weak else 0, sure[self.span]
+        self.steps += (TraceStep(sure, fmean(answer), min(answer), scale, hidden, [], fork=fork),)
+
+    @torch.no_grad()
+    def write(self, ids: Tensor, tokens: dict[int, int], fork: int) -> None:
+        """`ids` are those before the write."""
+        # Another fork may have asked about these very ids, as a draft of speculative sampling does.
+        same = next((each for each in self.last_step if each[0]._ids.equal(ids)), None)
+        if same and not (self.source and self.source._ids.equal(ids)):
+            self.begin_step(*same, fork)
+        if self.top_logprobs is not None:
+            self.logprobs = {**self.logprobs, **{at: self._logprobs(at, token) for at, token in tokens.items()}}
+        if self.steps:
+            self.steps = (*self.steps[:-1], self._with_writes(self.steps[-1], ids.tolist(), tokens))
+        else:
+            self.first_ids = [tokens.get(at, token) for at, token in enumerate(self.first_ids)]
+
+    def _logprobs(self, position: int, token: int) -> TokenLogprobs:
+        if self.source is None or position not in self.rows:
+            return TokenLogprobs(token, 0.0, [])  # the sampler forced it
+        model, row = self.source._model, self.source.logits[self.rows[position], None].log_softmax(-1)
+        allowed = writable(row, model.mask_id, len(model.tokenizer))[0]
+        values, tokens = allowed.topk(min(self.top_logprobs or 0, len(allowed) - 1))
+        return TokenLogprobs(token, float(row[0, token]), list(zip(tokens.tolist(), values.tolist(), strict=True)))
+
+    def _with_writes(self, step: TraceStep, before: list[int], tokens: dict[int, int]) -> TraceStep:
+        p, unguided = self.source, self.unguided
+        assert p and unguided
+        mask_id = p._model.mask_id
+        changed = {at: token for at, token in tokens.items() if token != before[at]}
+        written = {at: token for at, token in changed.items() if token != mask_id}
+        masked = changed.keys() - written.keys()
+        # What no guidance would have written is known only where the sampler used the settings' rule.
+        rows = None if p._count is None else unguided.choose(p._count).tolist()
+        instead = written.keys() if rows is None else {at for at, row in self.rows.items() if row in rows}
+
+        choices = {choice.position: choice for choice in step.choices}
+        for at in written.keys() | (instead - choices.keys()):
+            if (row := self.rows.get(at)) is None:  # the sampler forced it
+                choices[at] = Choice(at, written[at], 1.0, True, written[at], 1.0, True)
+                continue
+            token = written.get(at, int(p.tokens[row]))
+            own = p.confidence[row] if token == p.tokens[row] else p.logits[row].softmax(-1)[token].cpu()
+            ours, theirs = _rounded(torch.stack([own, unguided.confidence[row]]))
+            choices[at] = Choice(at, token, ours, at in written, int(unguided.tokens[row]), theirs, at in instead)
+        return replace(
+            step,
+            choices=[choices[at] for at in sorted(choices)],
+            masked_again=sorted(masked | (set(step.masked_again) - written.keys())),
+            replaced=sorted({*step.replaced, *(at for at in written if before[at] != mask_id)}),
+        )
+
+    def insert(self, position: int, count: int, mask_id: int) -> None:
+        """Everything recorded so far moves up, so that a trace has one set of positions for all its steps."""
+
+        def moved(at: int) -> int:
+            return at + count * (at >= position)
+
+        def moved_step(step: TraceStep) -> TraceStep:
+            lists = ("remasked", "masked_again", "replaced", "inserted")
+            return replace(
+                step,
+                confidence=step.confidence[:position] + [0.0] * count + step.confidence[position:],
+                choices=[replace(choice, position=moved(choice.position)) for choice in step.choices],
+                **{name: list(map(moved, getattr(step, name))) for name in lists},  # type: ignore[arg-type]
+            )
+
+        self.first_ids = self.first_ids[:position] + [mask_id] * count + self.first_ids[position:]
+        self.span = slice(self.span.start, max(self.span.stop, position) + count)
+        self.rows = {moved(at): row for at, row in self.rows.items()}
+        self.logprobs = {moved(at): each for at, each in self.logprobs.items()}
+        if self.steps:
+            *earlier, last = map(moved_step, self.steps)
+            inserted = sorted([*last.inserted, *range(position, position + count)])
+            self.steps = (*earlier, replace(last, inserted=inserted))
+
+
+def _unseen(ids: list[int], weak: list[int], offset: int, mask_id: int) -> list[int]:
+    """The positions whose tokens the weak pass lacks, because they were masked, replaced or cut."""
+    moved = {position - offset: token for position, token in enumerate(weak)}
+    if ids[0] == weak[0]:  # such as a BOS, which stays in front
+        moved[0] = moved.pop(-offset)
+    return [position for position, token in enumerate(ids) if token not in (mask_id, moved.get(position))]
+
+
+def _rounded(probabilities: Tensor) -> list[float]:
+    return [round(value, 5) for value in probabilities.tolist()]

@@ -1,0 +1,120 @@
+"""What a sampler gets back for a request, and the settings' rule for which of its candidates to write."""
+
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from acfg.method.mixing import GuidedPasses, logit_chunks
+from acfg.models import Model
+from acfg.settings import Settings
+from acfg.util.batching import join, upload
+from acfg.util.checks import as_list, check_integer
+
+
+class Prediction:
+    """The guided prediction at t `positions`. All but the logits are on the host."""
+
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        ids: Tensor,
+        positions: Tensor,
+        passes: GuidedPasses | None,  # None where no position was asked for
+        candidates: Tensor,  # [t, 4] token, doubt, rank and entropy
+    ) -> None:
+        self._model, self._settings, self._ids, self._passes = model, settings, ids, passes
+        self._count: int | None = None  # what `choose` was last asked for
+        self.positions, self._candidates = positions, candidates
+
+    @cached_property
+    def tokens(self) -> Tensor:
+        """[t] a candidate for each position, under the run's temperature and filters."""
+        return self._candidates[:, 0].long()
+
+    @cached_property
+    def doubt(self) -> Tensor:
+        """[t] log((1 - c) / c) for each confidence c. It tells sure candidates apart where c rounds to 1."""
+        return self._candidates[:, 1].clone()
+
+    @cached_property
+    def confidence(self) -> Tensor:
+        """[t] each candidate's probability."""
+        return self._candidates[:, 1].neg().sigmoid()
+
+    @cached_property
+    def logits(self) -> Tensor:
+        """[t, V] the guided logits, in float32 on the model's device. They are computed only if read."""
+        return self._logits(choosing_among=len(self._model.tokenizer))
+
+    @cached_property
+    def unguided(self) -> Tensor:
+        """[t, V] the same, from the conditional pass alone."""
+        return self._logits(is_guided=False)
+
+    @property
+    def ranking(self) -> Tensor:
+        """[t] indices into this prediction, best first, by the settings `order` and `defer_eos`."""
+        return torch.tensor([i for _, _, i in sorted(self._sort_keys())], dtype=torch.int64)
+
+    def choose(self, count: int, among: Any = None) -> Tensor:
+        """The indices that the default sampler would write: the `count` best masks, or what `threshold`, `factor` or
+        `entropy_bound` takes; and what `edit_threshold` replaces. `among` limits them to some positions."""
+        check_integer("count", count := as_list(count), low=0)
+        self._count, settings, mask_id = count, self._settings, self._model.mask_id
+        standing, rows = self._ids[self.positions].tolist(), self._candidates.tolist()
+        keys = self._sort_keys()
+        if among is not None:
+            allowed = set(as_list(among))
+            keys = [key for key, position in zip(keys, self.positions.tolist(), strict=True) if position in allowed]
+        masks = sorted(key for key in keys if standing[key[2]] == mask_id)
+        chosen = [i for _, _, i in masks[:count]]
+        if settings.is_parallel and masks:
+            order = [i for is_deferred, _, i in masks if is_deferred == masks[0][0]]
+            chosen = _by_parallel_rule(order, rows, settings, chosen if self._model.block else None)
+        if settings.edit_threshold is not None:
+            limit = _doubt_at(settings.edit_threshold)
+            chosen += [i for _, _, i in keys if standing[i] not in (mask_id, rows[i][0]) and rows[i][1] < limit]
+        return torch.tensor(sorted(chosen), dtype=torch.int64)
+
+    def _sort_keys(self) -> list[tuple[bool, float, int]]:
+        """For each candidate: whether it is a deferred end token, its rank, and its index, which breaks ties."""
+        deferred = self._model.tokenizer.end_ids if self._settings.defer_eos else ()
+        return [(token in deferred, rank, i) for i, (token, _, rank, _) in enumerate(self._candidates.tolist())]
+
+    @torch.no_grad()
+    def _logits(self, is_guided: bool = True, choosing_among: int | None = None) -> Tensor:
+        if self._passes is None:
+            return torch.empty(0, self._model._vocabulary, device=self._model.device)
+        passes = self._passes if is_guided else GuidedPasses(self._passes.cond)
+        logits = join([chunk for _, chunk in logit_chunks(passes.cond.runner, [passes], choosing_among)])
+        # Indexing also makes a copy, with which a sampler can take gradients.
+        return logits[upload(torch.searchsorted(passes.cond.targets, self.positions), logits.device)]
+
+
+def _by_parallel_rule(
+    order: list[int], rows: list[list[float]], settings: Settings, scheduled: list[int] | None
+) -> list[int]:
+    """`order` holds the masks' indices, best first. A block diffusion model writes at least the `scheduled` ones."""
+    if settings.threshold is not None:
+        limit = _doubt_at(settings.threshold)
+        if scheduled is None:
+            return [order[0], *(i for i in order[1:] if rows[i][1] <= limit)]
+        sure = [i for i in order if rows[i][1] < limit]
+        return sure if len(sure) >= len(scheduled) else scheduled
+    if settings.factor is not None:
+        # Fast-dLLM's rule: the largest n with (n + 1)(1 - c) < factor, for c the n-th highest confidence.
+        order = sorted(order, key=lambda i: rows[i][1])
+        misses = torch.tensor([rows[i][1] for i in order], dtype=torch.float64).sigmoid().tolist()  # 1 - c
+        return order[: max((n for n, miss in enumerate(misses, 1) if (n + 1) * miss < settings.factor), default=1)]
+    # After arXiv 2505.24857: the longest run whose entropies, less their largest, sum to at most the bound.
+    entropies = [rows[i][3] for i in order]
+    runs = enumerate(zip(accumulate(entropies), accumulate(entropies, max), strict=True), 1)
+    return order[: max(n for n, (total, largest) in runs if total - largest <= (settings.entropy_bound or 0))]
+
+
+def _doubt_at(confidence: float) -> float:
+    return torch.tensor(1 - confidence, dtype=torch.float64).logit().item()

@@ -1,0 +1,39 @@
+"""The built-in samplers. They use only the public interface, so each can be copied and changed."""
+
+from typing import Any
+
+from acfg.errors import SettingError
+from acfg.sampling.samplers.default import default
+from acfg.sampling.samplers.remdm import ETA_TIMES_STEPS, remdm
+from acfg.sampling.samplers.smc import smc
+from acfg.sampling.samplers.speculative import speculative
+from acfg.settings import EDITING, PARALLEL_RULES, Settings
+from acfg.util.checks import check_choice, check_integer, check_number
+
+__all__ = ["default", "remdm", "smc", "speculative"]
+MAX_FORKS = 256
+
+
+def check(name: str, options: dict[str, Any], settings: Settings) -> None:
+    """Before any work: their options, and the settings that they cannot follow."""
+    unused: tuple[str, ...] = ()
+    if name == "remdm":
+        unused = (*PARALLEL_RULES, *EDITING, "steps_per_block")
+        check_choice("variant", options.get("variant", "cap"), ETA_TIMES_STEPS)
+        check_number("eta", options.get("eta") or 0, high=1)
+    if name == "smc":
+        unused = EDITING
+        check_integer("particles", options.get("particles", 1), high=MAX_FORKS)
+        check_integer("every", options.get("every", 0), low=0)
+        check_number("strength", options.get("strength", 0))
+        if not settings.is_random:
+            raise SettingError("sampler smc needs a temperature above 0: greedy particles are all the same", "sampler")
+    if name == "speculative":
+        check_integer("depth", options.get("depth", 1), high=MAX_FORKS)
+        if settings.is_random:
+            raise SettingError("sampler speculative is greedy: it takes no temperature and no random order", "sampler")
+    refused = [setting for setting in unused if getattr(settings, setting) is not None]
+    if name in ("smc", "speculative") and settings.reused_work:
+        refused.append(settings.reused_work)
+    if refused:
+        raise SettingError(f"{refused[0]} does not work with sampler {name}", refused[0])

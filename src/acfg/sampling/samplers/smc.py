@@ -1,0 +1,61 @@
+"""Sequential Monte Carlo, after Feynman-Kac steering (arXiv 2501.06848) and github.com/Algolzw/self-rewarding-smc."""
+
+from collections.abc import Callable
+from inspect import signature
+from math import isfinite
+
+import torch
+import torch.nn.functional as F
+
+from acfg.sampling.canvas import Canvas
+from acfg.sampling.prediction import Prediction
+from acfg.sampling.samplers.default import Loop
+
+
+def smc(
+    x: Canvas, particles: int = 4, reward: Callable[..., float] | None = None, strength: float = 1.0, every: int = 4
+) -> Loop:
+    """Denoise `particles` forks side by side, and return the one with the highest score.
+
+    The score is `reward(text)` of the predicted answer, which also gets `prompt` if it has such a parameter. Without
+    a reward it is the log-probability of the fork's own tokens. Every `every` steps the forks are weighed by
+    exp(`strength` times their gain in score), and drawn anew if the effective number is below half. With `every=0`
+    that never happens, which is best-of-n.
+    """
+    forks, steps = [x.fork() for _ in range(particles)], 0
+    log_probs, last_scores = torch.zeros(2, particles, dtype=torch.float64)
+    for block in x.blocks:
+        step = 0
+        while active := [i for i, f in enumerate(forks) if len(f.masks_in(block.positions)) and not f.is_finished]:
+            step, steps = step + 1, steps + 1
+            is_due = every and steps % every == 0
+            # A reward reads the whole predicted answer. A block diffusion model cannot predict beyond its block.
+            reach = x.answer if reward and is_due and not x.is_blockwise else block.positions
+            predictions = yield [forks[i].predict(forks[i].masks_in(reach)) for i in active]
+            for i, p in zip(active, predictions, strict=True):
+                chosen = p.choose(block.count(step - 1), among=forks[i].masks_in(block.positions))
+                forks[i].write(p.positions[chosen], p.tokens[chosen])
+                log_probs[i] -= F.softplus(p.doubt[chosen]).sum()
+            if not is_due:
+                continue
+
+            latest = dict(zip(active, predictions, strict=True))
+            scores = _rewards(reward, forks, latest) if reward else log_probs
+            weights = (strength * (scores - last_scores)).softmax(0)
+            if 1 / weights.square().sum() < particles / 2:
+                drawn = torch.multinomial(weights, particles, replacement=True, generator=x.rng)
+                forks, log_probs, last_scores = [forks[i].fork() for i in drawn], log_probs[drawn], scores[drawn]
+    return forks[(_rewards(reward, forks, {}) if reward else log_probs).argmax()]
+
+
+def _rewards(reward: Callable[..., float], forks: list[Canvas], predictions: dict[int, Prediction]) -> torch.Tensor:
+    more = {"prompt": forks[0].prompt} if "prompt" in signature(reward).parameters else {}
+    values = []
+    for i, fork in enumerate(forks):
+        if p := predictions.get(i):
+            fork = fork.fork()
+            fork.write(p.positions, p.tokens)
+        values.append(float(reward(fork.text, **more)))
+        if not isfinite(values[-1]):
+            raise ValueError(f"its reward must be a finite number, and is {values[-1]} for {fork.text!r:.80}")
+    return torch.tensor(values, dtype=torch.float64)
