@@ -19,6 +19,7 @@ SECTIONS = {
     "Models": "load wrap Model",
     "Guidances": "Adaptive Static RandomRemask ShortContext NegativePrompt WeakModel Guidance View Weak guided_logits",
     "Generation": "generate stream Generation Step Trace TraceStep Choice",
+    "Samplers": "Canvas Request Prediction Block",
     "Likelihood": "loglikelihood rolling_loglikelihood Likelihood",
     "Evaluation": "evaluate open_run Run compare Report",
     "lm-evaluation-harness": "harness.DiffusionLM harness.load_tasks",

@@ -1,0 +1,26 @@
+"""Prophet (Li et al., arXiv 2508.19982): once the model is sure of the answer, write all the rest in one step.
+
+acfg generate "The history of the city begins" --sampler examples/samplers/prophet.py:prophet
+"""
+
+
+def prophet(x, early=7.5, middle=5.0, late=2.5, last=None):
+    """It stops when the mean gap between the two best logits reaches the threshold for this third of the denoising.
+
+    The gap is read at all remaining masks. The authors read it where the final answer will stand: `last` limits it to
+    that many positions at the end.
+    """
+    for block in x.blocks:
+        step = 0
+        while len(in_block := x.masks_in(block.positions)) and not x.is_finished:
+            p = yield x.predict()  # every mask, also in later blocks
+            best, second = p.logits.topk(2).values.cpu().T
+            watched = p.positions >= x.answer[-min(last or len(x.answer), len(x.answer))]
+            third = 3 * (len(x.answer) - len(x.masks)) // len(x.answer)
+            if not watched.any() or (best - second)[watched].mean() >= (early, middle, late)[third]:
+                x.write(p.positions, p.tokens)
+                return
+
+            chosen = p.choose(block.count(step), among=in_block)  # otherwise, a step of the default sampler
+            x.write(p.positions[chosen], p.tokens[chosen])
+            step += 1
