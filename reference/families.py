@@ -128,6 +128,7 @@ def write_family(folder: Path, family: str, std: float = 0.25, **sizes: int) -> 
         rows = network(torch.as_tensor(ids)[None], attention_mask=mask).logits[0]
         return torch.cat([rows[:1], rows[:-1]]) if family == "dream" else rows
 
+    logits.layers = network.model.layers  # for `skipping`
     return logits
 
 

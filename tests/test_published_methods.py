@@ -13,6 +13,7 @@ from tests.support import random_ids
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 AdaCAD = runpy.run_path(str(EXAMPLES / "adacad.py"))["AdaCAD"]
+ARAM = runpy.run_path(str(EXAMPLES / "aram.py"))["ARAM"]
 InstructiveDecoding = runpy.run_path(str(EXAMPLES / "instructive_decoding.py"))["InstructiveDecoding"]
 
 MASK, KEEP = 257, 4
@@ -33,6 +34,18 @@ def adacad(network, start):
     return guided
 
 
+def aram(network, start):
+    def guided(x):
+        logits, prior = network(x), network(x.masked_fill(torch.arange(len(x)) < start - KEEP, MASK))
+        for i in range(start, len(x)) if start > KEEP else ():
+            p, q = (torch.distributions.Categorical(logits=each[i]) for each in (logits, prior))
+            signal = torch.distributions.kl_divergence(p, q) + torch.distributions.kl_divergence(q, p)
+            logits[i] = prior[i] + 3 * torch.tanh(0.5 * signal / (p.entropy() + 1e-6)) * (logits[i] - prior[i])
+        return logits
+
+    return guided
+
+
 def instructive(network, start):
     size = max(start - KEEP, 0)
     left = torch.randperm(size, generator=torch.Generator().manual_seed(0))[: size * 6 // 10]
@@ -47,8 +60,8 @@ def instructive(network, start):
 
 each_method = pytest.mark.parametrize(
     ("guidance", "formula"),
-    [(AdaCAD(keep=KEEP), adacad), (InstructiveDecoding(keep=KEEP), instructive)],
-    ids=["adacad", "instructive"],
+    [(AdaCAD(keep=KEEP), adacad), (InstructiveDecoding(keep=KEEP), instructive), (ARAM(3, keep=KEEP), aram)],
+    ids=["adacad", "instructive", "aram"],
 )
 
 

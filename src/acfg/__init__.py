@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from acfg.method.builtin import Adaptive, NegativePrompt, RandomRemask, ShortContext, Static, WeakModel
+from acfg.method.builtin import Adaptive, NegativePrompt, RandomRemask, Shallow, ShortContext, Static, WeakModel
 from acfg.method.guidance import Guidance, View, Weak
 from acfg.settings import VERSION
 
@@ -24,6 +24,7 @@ __all__ = [
     "Guidance",
     "NegativePrompt",
     "RandomRemask",
+    "Shallow",
     "ShortContext",
     "Static",
     "View",

@@ -13,6 +13,7 @@ VERSION = "0.2.0"
 MODEL = "answerdotai/ModernBERT-base"
 SCALE = 0.5
 RHO = 0.7
+DEPTH = 0.75
 KEEP = 8
 SAMPLES = 128
 MAX_SAMPLES = 100_000

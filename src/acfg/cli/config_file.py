@@ -23,6 +23,7 @@ TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 NULLS = ("", "~", "null", "Null", "NULL")
 OF_A_TASK = (*PER_TASK, *PLAIN_KEYWORDS, *SAMPLER_LIST, *GRID)
 OF_A_GUIDANCE = tuple(name for name in GRID if name != "guidance")
+OF_A_CLASS = tuple(name for name in OF_A_GUIDANCE if name != "depth")  # a class's own depth need not be a float
 # In these settings a comma separates values, so one number that is written with a comma would become two.
 DECIMAL_COMMA, THOUSANDS_COMMA = r"\d+,\d+", r"\d{1,3},0\d\d"
 COMMAS = {name: DECIMAL_COMMA if kind is float else THOUSANDS_COMMA for name, kind in NUMBERS.items()}
@@ -157,8 +158,9 @@ class _Reader:
         for name, (key, value) in self.pairs(node).items():
             if name in allowed and isinstance(value, yaml.ScalarNode | yaml.SequenceNode) and not _is_null(value):
                 raise self.fault(key, f"{name} must be indented under the name that it belongs to")
-            is_open = not allowed or (allowed is OF_A_GUIDANCE and ":" in name)
-            found.append(Named(name, {} if _is_null(value) else self.settings(value, allowed, noun, is_open)))
+            is_class = allowed is OF_A_GUIDANCE and ":" in name
+            keys, is_open = OF_A_CLASS if is_class else allowed, is_class or not allowed
+            found.append(Named(name, {} if _is_null(value) else self.settings(value, keys, noun, is_open)))
         return found
 
     def option(self, name: str, node: yaml.Node) -> str:

@@ -54,7 +54,7 @@ class Selection:
         self.names = o.split("guidance", flags["guidance"] or ["adaptive"])
         self.kinds = [find(name) for name in self.names]
         # A server's requests may choose any built-in guidance, so its flags may prepare one that it does not name.
-        prepared = [name for name in self.values if offers_all and name in (*TEXTS, "keep")]
+        prepared = [name for name in self.values if offers_all and name in (*TEXTS, "keep", "depth")]
         check_applicable(self.kinds, [name for name in self.values if name not in prepared])
         for name, kind in zip(self.names, self.kinds, strict=True):
             own = {option: each for option, each in self.values.items() if option in accepted(kind)}

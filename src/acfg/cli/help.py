@@ -18,7 +18,8 @@ GROUPS = {
     "Measuring": "limit rounds",
     "Tuning": "tune tune_first tune_only tune_random",
     "Server": "name max_tokens max_prompt_tokens max_body_bytes max_queue drain_seconds log_requests",
-    "Guidance": "scale rho scope measure keep negative_prompt weak_model interval final_scale plausibility option",
+    "Guidance": "scale rho scope measure keep depth negative_prompt weak_model interval final_scale plausibility "
+    "option",
     "Sampler": "sampler sampler_option",
     "Sampling": "length steps block temperature top_k top_p seed order schedule stop stop_at_eos defer_eos suffix",
     "Approximations, one by one": "speed cache refresh refresh_first lookback lookback_every weak_every weak_lag "

@@ -7,6 +7,7 @@ from typing import Any
 from acfg.evals.records import Record, read_settings, upgraded
 from acfg.evals.tasks.planning import puzzle_of
 from acfg.method.builtin import BUILT_IN
+from acfg.method.guidance import CONTROLS
 from acfg.method.options import OPTIONS, accepted, parameters
 
 
@@ -95,11 +96,11 @@ def _flags(name: str, grid: dict[str, list[Any]]) -> Record:
     kind, flags = BUILT_IN.get(name), {}
     flag_of = {option: alias for alias, option in accepted(kind).items() if alias in OPTIONS}
     for option, values in grid.items():
-        if values == [None] and (kind or option in OPTIONS):
+        if values == [None] and (kind or option in CONTROLS):
             continue
         is_plain = all(isinstance(value, str | int | float) for value in values) or option == "interval"
         if option in flag_of and is_plain and None not in values:
-            if values != [parameters(kind)[option].default] or option in ("scale", "rho", "keep"):
+            if values != [parameters(kind)[option].default] or option in ("scale", "rho", "keep", "depth"):
                 flags[flag_of[option]] = values if len(values) > 1 else values[0]
         else:
             flags.setdefault("option", []).append(f"{option}={json.dumps(values, ensure_ascii=False)[1:-1]}")

@@ -35,6 +35,7 @@ class BlockCache(Cache):
         return runner.blockwise is not None  # a weak model may see the whole sequence
 
     def plan(self, work: Pass, runner: Runner, offset: int, prefixes: "Prefixes") -> None:
+        self.keep_if_alike(work)
         pool, length, slot, grid = self.pool.for_runner(runner), len(work.ids), self.slot, work.grid
         assert grid
         # A weak pass may change its length, or its model, from one step to the next.
@@ -45,7 +46,7 @@ class BlockCache(Cache):
         else:
             self.release()
             self.slot = pool.take(length + self.room)
-            work.borrowed, self.lender, self.shared_prefix_tokens = prefixes.find(pool, work.ids, grid, self.guidance)
+            work.borrowed, self.lender, self.shared_prefix_tokens = prefixes.find(self, work.ids, grid)
             kept = 0 if work.borrowed is None else len(work.borrowed)
             self._keep_doubts(*(self.lender or (self, 0)), length)
 
@@ -103,19 +104,20 @@ class Prefixes:
 
     def __init__(self, caches: Iterable[BlockCache] = ()) -> None:
         self.unlisted = list(caches)  # most steps have no newcomer, and never build the trie
-        self.roots: dict[Pool, _Node] = {}
+        self.roots: dict[tuple[Pool, object], _Node] = {}  # by pool and variant
 
     def add(self, cache: BlockCache) -> None:
         self.unlisted.append(cache)
 
-    def find(self, pool: Pool, ids: Tensor, grid: Grid, guidance: object) -> tuple[Tensor | None, Lender, int]:
+    def find(self, asking: BlockCache, ids: Tensor, grid: Grid) -> tuple[Tensor | None, Lender, int]:
         """The pool's rows for the first blocks that any cache holds, who has their doubts, and how many of those
         tokens only other guidances hold."""
         for cache in self.unlisted:
             self._list(cache)
         self.unlisted = []
-        node, tokens, rows, lender = self.roots.get(pool), ids.tolist(), list[int](), None
-        shared, own = 0, {id(None), id(guidance)}
+        assert asking.slot
+        node, tokens = self.roots.get((asking.slot.pool, asking.variant)), ids.tolist()
+        rows, lender, shared, own = list[int](), None, 0, {id(None), id(asking.guidance)}
         for span in grid.spans(0, len(tokens)):
             node = node and node.next.get(tuple(tokens[span.start : span.stop]))
             if node is None:
@@ -129,11 +131,8 @@ class Prefixes:
     def _list(self, cache: BlockCache) -> None:
         if not cache.slot or not cache.grid or not cache.exact:
             return
-        node, tokens, start = (
-            self.roots.setdefault(cache.slot.pool, _Node(range(0))),
-            cache.seen.tolist(),
-            cache.slot.start,
-        )
+        node = self.roots.setdefault((cache.slot.pool, cache.variant), _Node(range(0)))
+        tokens, start = cache.seen.tolist(), cache.slot.start
         for span in cache.grid.spans(0, cache.exact):
             block = tuple(tokens[span.start : span.stop])
             if block not in node.next:

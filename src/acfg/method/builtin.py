@@ -7,11 +7,11 @@ fields, stored keys and labels are derived from them. torch is imported late, si
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from fractions import Fraction
-from math import ceil
+from math import ceil, floor
 from typing import TYPE_CHECKING, Annotated, Any
 
 from acfg.method.guidance import Guidance, Prompt, View, Weak
-from acfg.settings import KEEP, MEASURES, RHO, SCALE, SCOPES
+from acfg.settings import DEPTH, KEEP, MEASURES, RHO, SCALE, SCOPES
 from acfg.util.checks import as_list, check_choice, check_integer, check_number
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ Interval = Annotated[Sequence[float] | None, "Guide only in this part of the den
 FinalScale = Annotated[float | None, "The scale ramps from --scale to this as the answer is revealed."]
 Plausibility = Annotated[float | None, "Choose no token whose unguided probability is below this times the largest."]
 Keep = Annotated[int, "For short: the tokens before the answer that the weak pass keeps."]
+Depth = Annotated[float, "For shallow: the share of the layers in which the weak pass has attention."]
 OtherPrompt = Annotated[Prompt, "For negative: the prompt to steer away from.", "negative_prompt"]
 OtherModel = Annotated["Model", "For model: the weak model, as a folder or a name on the Hub.", "weak_model"]
 
@@ -123,6 +124,30 @@ class ShortContext(Guidance):
 
 
 @dataclass(frozen=True)
+class Shallow(Guidance):
+    """The weak pass has attention only in the first `depth` of the layers, which it shares with the conditional pass.
+
+    Only the predicted rows go through the other layers again, so it costs almost nothing. Its relatives are DoLa
+    (Chuang et al., arXiv 2309.03883) and perturbed-attention guidance (Ahn et al., arXiv 2403.17377).
+    """
+
+    scale: Scale = SCALE
+    depth: Depth = DEPTH
+    _: KW_ONLY
+    interval: Interval = None
+    final_scale: FinalScale = None
+    plausibility: Plausibility = None
+
+    def __post_init__(self, *_: Any) -> None:
+        super().__post_init__()
+        check_number("depth", self.depth, high=1)
+
+    def weaken(self, view: View) -> Weak | None:
+        late = range(floor(Fraction(str(self.depth)) * view.layers), view.layers)
+        return Weak(view.ids, skip_attention=late) if late else None
+
+
+@dataclass(frozen=True)
 class NegativePrompt(Guidance):
     """The weak pass sees the answer so far after another prompt: text, ids or chat messages."""
 
@@ -179,6 +204,7 @@ BUILT_IN: dict[str, type[Guidance]] = {
     "adaptive": Adaptive,
     "random": RandomRemask,
     "short": ShortContext,
+    "shallow": Shallow,
     "negative": NegativePrompt,
     "model": WeakModel,
 }

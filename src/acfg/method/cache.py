@@ -21,6 +21,7 @@ class Cache:
     lookback: int = 0  # tokens before the window that are recomputed for their keys and values alone
     seen: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.int64))  # the last pass's ids
     doubts: dict[str, Tensor] = field(default_factory=dict)  # measure -> [n]
+    variant: object = None  # which layers the last pass ran. Another's keys and values would be wrong, or missing
     shared_prefix_tokens: int = 0  # copied from other guidances' caches, which it would have computed by itself
 
     def aim(self, window: slice | None, lookback: int = 0) -> None:
@@ -37,8 +38,14 @@ class Cache:
     def serves(self, runner: Runner) -> bool:
         return True
 
+    def keep_if_alike(self, work: Pass) -> None:
+        if self.variant != (work.start, work.skips):
+            self.release()
+        self.variant = work.start, work.skips
+
     def plan(self, work: Pass, runner: Runner, offset: int, prefixes: Any) -> None:
         """Give the pass its slot, and mark what it recomputes."""
+        self.keep_if_alike(work)
         pool, ids = self.pool.for_runner(runner), work.ids
         # A weak pass may change its length, or its model, from one step to the next.
         if self.slot is None or self.slot.pool is not pool or self.slot.stop - self.slot.start != len(ids):

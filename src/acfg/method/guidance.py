@@ -2,7 +2,7 @@
 
 import weakref
 from abc import ABC
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, ids or chat messages
 BUILT_IN_MODULE = "acfg.method.builtin"
 CONTROLS = ("scale", "interval", "final_scale", "plausibility")  # the options that every guidance has
+NO_LAYERS = (
+    "this model's layers cannot be skipped, as `shallow`, `skip_layers` and `skip_attention` need: that works on "
+    "acfg's own networks, and on transformers' models in BERT's layout"
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,21 @@ class View:
     lead: int = 0  # 1 if the sequence begins with a BOS or CLS token, else 0
     _prompt: "tuple[Tensor, int] | None" = None
     _encode: Callable[[Prompt], list[int]] | None = None
+    _layers: int | None = None
+    _positions: "Tensor | None" = None
+
+    @property
+    def layers(self) -> int:
+        """The model's number of layers."""
+        if self._layers is None:
+            raise ValueError(NO_LAYERS)
+        return self._layers
+
+    @property
+    def positions(self) -> "Tensor":
+        """[t] the positions being predicted. In `mix`, they are those of the logits' rows."""
+        assert self._positions is not None
+        return self._positions.to(self.ids.device, copy=True, non_blocking=self.ids.is_cuda)
 
     @property
     def given(self) -> "Tensor":
@@ -74,6 +93,8 @@ class Weak:
     ids: "Tensor"  # [any length] int64
     offset: int = 0
     model: "Model | None" = None
+    skip_layers: Collection[int] = ()  # counted from 0: these layers pass their input on
+    skip_attention: Collection[int] = ()  # in these the attention's output is zero, and the feed-forward part runs
 
 
 _arguments: dict[int, tuple[tuple[Any, ...], dict[str, Any]]] = {}  # by id, so that `vars(guidance)` is the user's own
@@ -96,7 +117,7 @@ class _KeepsArguments:
 class Guidance(_KeepsArguments, ABC):
     """A guidance says what the weak prediction is, in `hide` or `weaken`, and may say how it is mixed in, in `mix`.
 
-    Set `measure` to be told how unsure the model is of each token.
+    A class with `mix` alone has no weak pass. Set `measure` to be told how unsure the model is of each token.
     """
 
     scale: float = SCALE
@@ -132,7 +153,10 @@ class Guidance(_KeepsArguments, ABC):
         return Weak(ids.index_fill_(0, hidden.to(ids.device), view.mask_id))
 
     def mix(self, cond: "Tensor", weak: "Tensor", scale: float) -> "Tensor":
-        """The guided logits, from both passes' float32 logits [t, V] at the positions being predicted."""
+        """The guided logits, from both passes' float32 logits [t, V] at the positions being predicted.
+
+        Add a parameter named `view` to get the `View`. In a class with `mix` alone, `weak` is None.
+        """
         return default_mix(cond, weak, scale)
 
     def __str__(self) -> str:
@@ -159,6 +183,10 @@ def overrides(guidance: Guidance | None, method: str) -> bool:
     return callable(own) and getattr(own, "__func__", None) is not getattr(Guidance, method)
 
 
+def has_weak_pass(guidance: Guidance | None) -> bool:
+    return overrides(guidance, "hide") or overrides(guidance, "weaken")
+
+
 def _check_positions(guidance: Guidance, hidden: Any, length: int) -> None:
     import torch
 
@@ -174,8 +202,8 @@ def check_guidance(guidance: object) -> None:
         return
     if not isinstance(guidance, Guidance):
         raise ValueError(f"guidance must be None or a Guidance such as acfg.Adaptive(), not {guidance!r}")
-    if not overrides(guidance, "hide") and not overrides(guidance, "weaken"):
-        raise GuidanceError(f"{type(guidance).__name__} needs a method `hide` or `weaken`", guidance)
+    if not has_weak_pass(guidance) and not overrides(guidance, "mix"):
+        raise GuidanceError(f"{type(guidance).__name__} needs a method `hide` or `weaken`, or `mix`", guidance)
     check_number("scale", guidance.scale, high=MAX_SCALE)
     check_choice("scope", guidance.scope, SCOPES)
     if guidance.measure is not None:

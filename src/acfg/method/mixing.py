@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from acfg.method import user_code
-from acfg.method.guidance import Guidance, default_mix, overrides
+from acfg.method.guidance import Guidance, View, default_mix, has_weak_pass, overrides
 from acfg.method.passes import QueuedPass
 from acfg.models import Runner
 from acfg.models.runner import Piece
@@ -44,12 +44,16 @@ class GuidedPasses:
     def passes(self) -> list[QueuedPass]:
         return [self.cond, self.uncond] if self.uncond else [self.cond]
 
+    @property
+    def mixes_alone(self) -> bool:
+        return bool(self.scale) and not has_weak_pass(self.guidance)
+
     def needs_both_logits(self, choosing: bool) -> bool:
         """Otherwise `rows` serves: the head is affine, so the default mix of its inputs is that of its outputs."""
         if choosing and self.guidance and self.guidance.plausibility:
             return True
         if (uncond := self.steered_by.uncond) is None:
-            return False
+            return self.mixes_alone
         return overrides(self.guidance, "mix") or uncond.runner is not self.cond.runner
 
     @property
@@ -72,18 +76,26 @@ class GuidedPasses:
             then = project(self.earlier.cond)
             difference = _difference(then, _fitted(project(self.earlier.uncond), then))
             guided = self._mixed(cond, cond - difference[upload(self.indices_in_reused_step, cond.device)])
+        elif self.mixes_alone:
+            guided = self._mixed(cond, None)
         if choosing_among and self.guidance and self.guidance.plausibility:
             implausible = _implausible(cond, self.guidance.plausibility, self.cond.runner.mask_id, choosing_among)
             guided = guided.masked_fill(implausible, -inf)
         return guided
 
-    def _mixed(self, cond: Tensor, weak: Tensor) -> Tensor:
+    def _mixed(self, cond: Tensor, weak: Tensor | None) -> Tensor:
         assert self.guidance
-        if overrides(self.guidance, "mix"):
-            guided = user_code.mix(self.guidance, cond, weak, self.scale)
+        if weak is None or overrides(self.guidance, "mix"):
+            guided = user_code.mix(self.guidance, cond, weak, self.scale, self._view)
         else:
             guided = default_mix(cond, weak, self.scale)
         return _unless(self.absent, cond, guided)
+
+    def _view(self) -> View:
+        assert self.guidance
+        x, runner, doubts = self.cond.query, self.cond.runner, self.cond.doubts.get(self.guidance.measure or "")
+        visible = x.visible(runner.mask_id, self.guidance.scope)
+        return x.view(visible, torch.empty(0) if doubts is None else doubts[visible], runner, runner.device)
 
 
 def _fitted(weak: Tensor, cond: Tensor) -> Tensor:

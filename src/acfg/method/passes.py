@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Hashable, Sequence
 from dataclasses import dataclass, field
+from math import ceil
 
 import torch
 from torch import Tensor
@@ -10,15 +11,17 @@ from acfg.method import confidence
 from acfg.method.block_cache import BatchCaches, Prefixes
 from acfg.method.cache import Cache
 from acfg.method.guidance import Guidance, Weak, is_built_in
-from acfg.method.query import Query
+from acfg.method.query import Query, skips_of
 from acfg.models import runner_of
 from acfg.models.blocks import Grid
+from acfg.models.network.skips import NO_SKIPS, Skips
 from acfg.models.runner import Pass, Runner
 from acfg.util.batching import join, upload
 
 
 @dataclass(eq=False)
 class QueuedPass:
+    query: Query
     runner: Runner
     ids: Tensor  # [n]
     targets: Tensor  # [t]
@@ -28,11 +31,18 @@ class QueuedPass:
     ranked: Tensor | None = None  # [n] bool: the positions whose doubt is wanted
     doubts: dict[str, Tensor] = field(default_factory=dict)  # measure -> [n], on the host
     lags: bool = False  # whether its doubts are for a later step
+    skips: Skips = NO_SKIPS
+    parent: "QueuedPass | None" = None  # the conditional pass, if this one starts from its hidden rows
+    work: Pass | None = None  # once it is planned
     rows: Tensor = field(init=False)  # [t, d] the trunk's output, once the queue has run
-    tokens: int = 0  # how many went through the network: under a cache, fewer than n
+    tokens: int = 0  # how many went through the network: fewer than n under a cache, or with skipped layers
 
     def plan(self, prefixes: Prefixes) -> Pass:
-        work, ranked = Pass(self.ids, self.targets, grid=self.grid), self.ranked
+        parent = self.parent.work if self.parent else None
+        work = Pass(self.ids, self.targets, grid=self.grid, skips=self.skips, parent=parent)
+        self.work, ranked, layers = work, self.ranked, self.runner.layers if self.skips else None
+        if layers and not self.skips.attending(work.start, layers):
+            self.cache = None  # it has no keys to keep
         if self.cache:
             self.cache.plan(work, self.runner, self.offset, prefixes)
         if ranked is not None:
@@ -43,6 +53,8 @@ class QueuedPass:
             self.tokens = min(
                 int(work.stale.index_fill(0, work.read, True).sum()) + self.cache.shared_prefix_tokens, self.tokens
             )
+        if layers and self.runner.saves_skipped_work:
+            self.tokens = ceil(self.skips.tokens(work.start, layers, self.tokens, len(self.targets)))
         return work
 
 
@@ -58,7 +70,7 @@ class PassQueue:
         if x not in self.shared:
             cache = self.caches.take(x) if self.caches else x.cond_cache
             doubts = cache.doubts if cache else {} if x.doubts is None else x.doubts
-            self.shared[x] = QueuedPass(self.runner, x.ids, x.targets, cache, x.grid, doubts=doubts, lags=x.lags)
+            self.shared[x] = QueuedPass(x, self.runner, x.ids, x.targets, cache, x.grid, doubts=doubts, lags=x.lags)
             self.queued.append(self.shared[x])
         return self.shared[x]
 
@@ -77,17 +89,22 @@ class PassQueue:
 
     def weak_pass(self, x: Query, weak: Weak, guidance: Guidance) -> QueuedPass:
         runner = self.runner if weak.model is None else runner_of(weak.model)
-        ids, key = weak.ids, None
+        ids, skips, key = weak.ids, skips_of(weak), None
         if not is_built_in(guidance):
             # Nothing says which of its options its weak input depends on, so equal inputs are found by comparing.
-            key = x, runner, weak.offset, tuple(ids.tolist())
+            key = x, runner, weak.offset, skips, tuple(ids.tolist())
         if key in self.shared:
             return self.shared[key]
         targets = (x.targets + weak.offset).clamp_(0, len(ids) - 1)
         cache = self.caches.take(x, guidance) if self.caches else x.weak_cache
         if cache and not cache.serves(runner):
             cache = None
-        queued = QueuedPass(runner, ids, targets, cache, x.grid and x.grid.moved(weak.offset), weak.offset)
+        grid, cond = x.grid and x.grid.moved(weak.offset), self.shared[x]
+        queued = QueuedPass(x, runner, ids, targets, cache, grid, weak.offset, skips=skips)
+        # A guidance that waited for the conditional pass comes too late to share it.
+        may_share = skips and runner is self.runner and runner.saves_skipped_work and cond.work is None
+        if may_share and not weak.offset and ids.equal(x.ids):
+            queued.parent = cond
         self.queued.append(queued)
         if key:
             self.shared[key] = queued
@@ -99,8 +116,10 @@ class PassQueue:
             self._run_on(runner, [queued for queued in batch if queued.runner is runner])
 
     def _run_on(self, runner: Runner, batch: list[QueuedPass]) -> None:
-        # Empty caches go last, to copy from the others.
+        # Empty caches go last, to copy from the others. A pass with a parent runs right behind it.
         batch.sort(key=lambda queued: bool(queued.grid and queued.cache and not queued.cache.slot))
+        order = {queued: i for i, queued in enumerate(batch)}
+        batch.sort(key=lambda queued: (order[queued.parent or queued], bool(queued.parent)))
         plans = [queued.plan(self.prefixes) for queued in batch]
         ranked = []
         for queued, work, rows in zip(batch, plans, runner.trunk(plans), strict=True):

@@ -9,7 +9,7 @@ import torch
 
 from acfg.method.algorithm import guided_step
 from acfg.method.block_cache import BatchCaches
-from acfg.method.guidance import CONTROLS, Guidance, is_built_in, scale_at
+from acfg.method.guidance import CONTROLS, Guidance, has_weak_pass, is_built_in, scale_at
 from acfg.method.mixing import GuidedPasses
 from acfg.method.options import name_of
 from acfg.method.passes import PassQueue
@@ -19,7 +19,7 @@ from acfg.models.runner import Runner
 
 
 def weak_pass_key(guidance: Guidance | None, progress: float | None) -> Hashable:
-    """Equal for guidances known to share a weak pass, and None for those that have none at this progress."""
+    """Equal for guidances known to share a weak pass, and None for those that do not guide at this progress."""
     if not scale_at(guidance, progress):
         return None
     if not is_built_in(guidance):
@@ -34,7 +34,7 @@ def weak_pass_key(guidance: Guidance | None, progress: float | None) -> Hashable
 def weak_passes(guidances: Sequence[Guidance | None], progress: float | None = None) -> list[Guidance]:
     """One guidance for each weak pass that `predict` may run at this progress; for None, at any."""
     distinct = {weak_pass_key(guidance, progress): guidance for guidance in guidances}
-    return [guidance for key, guidance in distinct.items() if key and guidance]
+    return [guidance for key, guidance in distinct.items() if key and guidance and has_weak_pass(guidance)]
 
 
 def count_passes(guidances: Sequence[Guidance | None], progress: float | None = None) -> int:

@@ -1,6 +1,6 @@
 """One sequence to predict in: what a guidance is shown of it, and the checks on what the guidance gives back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import NamedTuple
@@ -10,10 +10,13 @@ from torch import Tensor
 
 from acfg.errors import GuidanceError, TooLongError
 from acfg.method.cache import Cache
-from acfg.method.guidance import Guidance, Prompt, View, Weak, is_built_in
+from acfg.method.guidance import NO_LAYERS, Guidance, Prompt, View, Weak, is_built_in
 from acfg.models.blocks import Grid
-from acfg.models.model import Model, check_cacheable, check_ids, check_same_vocabulary
+from acfg.models.model import Model, check_cacheable, check_ids, check_same_vocabulary, runner_of
+from acfg.models.network.skips import Skips
+from acfg.models.runner import Runner
 from acfg.util.batching import upload
+from acfg.util.checks import as_list
 
 
 class Framing(NamedTuple):
@@ -54,17 +57,23 @@ class Query:
             visible &= self.given == (scope == "prompt")
         return visible.nonzero()[:, 0]
 
-    def view(self, visible: Tensor, doubt: Tensor, mask_id: int, device: torch.device) -> View:
+    def view(self, visible: Tensor, doubt: Tensor, runner: Runner, device: torch.device) -> View:
         ids, given, visible = (upload(tensor.clone(), device) for tensor in (self.ids, self.given, visible))
         doubt = upload(doubt, device)
         start = int(self.given.cummin(0).values.sum())
         lead = min(self.framing.lead, start)
         prompt = (given, start) if self.framing.is_known else None
-        return View(ids, visible, doubt, self.progress, self.seed, mask_id, lead, prompt, self.framing.encode)
+        private = prompt, self.framing.encode, runner.layers, self.targets
+        return View(ids, visible, doubt, self.progress, self.seed, runner.mask_id, lead, *private)
 
 
-def check_weak(x: Query, weak: Weak, guidance: Guidance, mask_id: int) -> None:
-    name = type(guidance).__name__
+def skips_of(weak: Weak) -> Skips:
+    layers, attention = (set(map(int, as_list(indices))) for indices in (weak.skip_layers, weak.skip_attention))
+    return Skips(tuple(sorted(layers)), tuple(sorted(layers | attention)))
+
+
+def check_weak(x: Query, weak: Weak, guidance: Guidance, runner: Runner) -> None:
+    name, mask_id = type(guidance).__name__, runner.mask_id
 
     def refuse(fault: str) -> GuidanceError:
         return GuidanceError(f"{name}.weaken {fault}", guidance)
@@ -92,6 +101,17 @@ def check_weak(x: Query, weak: Weak, guidance: Guidance, mask_id: int) -> None:
             raise refuse(f"gave a model whose mask is {weak.model.mask_id}, not {mask_id}")
         if x.weak_cache and not x.grid:
             check_cacheable(weak.model)
+
+    for field in ("skip_layers", "skip_attention"):
+        indices = as_list(getattr(weak, field))
+        if not isinstance(indices, Collection) or not all(isinstance(i, Integral) for i in indices):
+            raise refuse(f"must give {field} as a list or range of layer indices, not {indices!r:.80}")
+        if not len(indices):
+            continue
+        if (layers := (runner_of(weak.model) if weak.model else runner).layers) is None:
+            raise refuse(f"gave {field}, but {NO_LAYERS}")
+        if outside := [i for i in indices if not 0 <= i < layers]:
+            raise refuse(f"gave {field} {outside[0]}, and the model's layers are 0 to {layers - 1}")
 
     if model := weak.model or x.framing.model:
         if len(weak.ids) > model.max_length:

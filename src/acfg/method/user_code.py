@@ -6,16 +6,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from inspect import signature
 from traceback import walk_tb
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from acfg.errors import GuidanceError, SamplerError
-from acfg.method.guidance import Guidance, Weak, is_built_in, overrides
+from acfg.method.guidance import Guidance, View, Weak, is_built_in, overrides
 from acfg.method.importing import use_neighbours_of
 from acfg.method.query import Query, check_weak
 from acfg.models.memory import is_out_of_memory
@@ -83,23 +84,25 @@ def collecting(faults: Faults | None) -> Iterator[None]:
 def weaken(guidance: Guidance, x: Query, visible: Tensor, doubt: Tensor, runner: Runner) -> Weak | None:
     """A checked weak input, with its ids on the host."""
     if is_built_in(guidance):  # these choose on the host, so that a sequence costs the device nothing
-        if weak := guidance.weaken(x.view(visible, doubt, runner.mask_id, x.ids.device)):
-            check_weak(x, weak, guidance, runner.mask_id)
+        if weak := guidance.weaken(x.view(visible, doubt, runner, x.ids.device)):
+            check_weak(x, weak, guidance, runner)
         return weak
     with _calling(guidance):
-        view = x.view(visible, doubt.clone(), runner.mask_id, runner.device)
+        view = x.view(visible, doubt.clone(), runner, runner.device)
         # A class from before this method existed may have a value of that name.
         weak = guidance.weaken(view) if callable(guidance.weaken) else Guidance.weaken(guidance, view)
         if weak is None:
             return None
-        check_weak(x, weak, guidance, runner.mask_id)
+        check_weak(x, weak, guidance, runner)
         return replace(weak, ids=weak.ids.to("cpu", copy=True))
 
 
-def mix(guidance: Guidance, cond: Tensor, weak: Tensor, scale: float) -> Tensor:
-    name = f"{type(guidance).__name__}.mix"
+def mix(guidance: Guidance, cond: Tensor, weak: Tensor | None, scale: float, view: Callable[[], View]) -> Tensor:
+    name, own_mix = f"{type(guidance).__name__}.mix", cast(Callable[..., Any], guidance.mix)
     with _calling(guidance):
-        guided = guidance.mix(cond.clone(), weak.clone(), scale)  # it may work in place, and others read these too
+        more = {"view": view()} if "view" in signature(own_mix).parameters else {}
+        # It may work in place, and others read these too.
+        guided = own_mix(cond.clone(), None if weak is None else weak.clone(), scale, **more)
     if not isinstance(guided, Tensor) or guided.shape != cond.shape:
         found = list(guided.shape) if isinstance(guided, Tensor) else f"{guided!r:.80}"
         raise GuidanceError(f"{name} must return logits of shape {list(cond.shape)}, not {found}", guidance)

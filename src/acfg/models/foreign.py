@@ -1,13 +1,15 @@
 """Any model that maps ids to logits, as a runner: its rows are the logits, and its head does nothing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import groupby
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from acfg.models.network.attention import without_cudnn
+from acfg.models.network.skips import Skips
 from acfg.models.runner import Pass, Runner
 from acfg.util.batching import pack, upload
 
@@ -28,6 +30,10 @@ class Foreign(Runner):
         self.call, self.mask_id, self.device = call, mask_id, device
         self.shift, self.call_tokens = shift, call_tokens
 
+    @property
+    def layers(self) -> int | None:  # type: ignore[override]
+        return len(_bert_layers(self.call)) or None
+
     def head(self, rows: Tensor) -> Tensor:
         return rows.float()
 
@@ -37,10 +43,14 @@ class Foreign(Runner):
         def length(i: int) -> int:
             return len(passes[i].ids)
 
+        def kind(i: int) -> tuple[int, Skips]:
+            return length(i), passes[i].skips
+
         results: dict[int, Tensor] = {}
-        for _, group in groupby(sorted(range(len(passes)), key=length), length):
+        for (_, skips), group in groupby(sorted(range(len(passes)), key=kind), kind):
             for call in pack(group, length, self.call_tokens):
-                logits = self._logits(torch.stack([upload(passes[i].ids, self.device) for i in call]))
+                with _skipping(self.call, skips):
+                    logits = self._logits(torch.stack([upload(passes[i].ids, self.device) for i in call]))
                 for i, rows in zip(call, logits, strict=True):
                     results[i] = rows[upload(self.rows_for(passes[i].read), rows.device)]
         return [results[i] for i in range(len(passes))]
@@ -58,3 +68,29 @@ class Foreign(Runner):
             found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
             raise ValueError(f"the model must map ids {list(ids.shape)} to logits [b, n, V], but returned {found}")
         return logits
+
+
+def _bert_layers(call: Any) -> list[nn.Module]:
+    """The layers of a transformers model in BERT's layout, such as RoBERTa or ELECTRA. Any other model has none."""
+    try:
+        layers = list(getattr(call, "__self__", call).base_model.encoder.layer)
+        return layers if all(layer.attention.output.dense for layer in layers) else []
+    except AttributeError:
+        return []
+
+
+@contextmanager
+def _skipping(call: Any, skips: Skips) -> Iterator[None]:
+    """Hooks replace the outputs of what is skipped, so the pass costs as much as a whole one."""
+
+    def pass_input_on(_: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> Any:
+        return (inputs[0], *output[1:]) if isinstance(output, tuple) else inputs[0]
+
+    layers = _bert_layers(call) if skips else []
+    with ExitStack() as hooks:
+        for i in skips.attention:
+            projection = layers[i].get_submodule("attention.output.dense")
+            hooks.enter_context(projection.register_forward_hook(lambda _, __, output: torch.zeros_like(output)))
+        for i in skips.layers:
+            hooks.enter_context(layers[i].register_forward_hook(pass_input_on))
+        yield

@@ -1,7 +1,7 @@
 """Our own network as a runner: lays passes out as flat batches and runs them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, groupby
 
@@ -16,6 +16,7 @@ from acfg.models.network.compiled import compiled_stages
 from acfg.models.network.experts import has_grouped_kernel
 from acfg.models.network.graphs import CudaRecorder, Graphs
 from acfg.models.network.quantized import Int8GroupedLinear
+from acfg.models.network.skips import Skips
 from acfg.models.network.transformer import EAGER, Batch, Network
 from acfg.models.pool import SCRATCH_ROW, Pool
 from acfg.models.runner import Pass, Runner
@@ -30,18 +31,34 @@ GPU_LOGITS = 2**26
 SHORT = 255  # up to this length, padding costs less than another call
 
 
-@dataclass
+@dataclass(eq=False)
 class _Rows:
     """The rows that one pass computes."""
 
     work: Pass
-    ids: Tensor
     positions: Tensor  # ascending
     read: Tensor  # a part of `positions`
+    branches: list["_Rows"] = field(default_factory=list)  # of the passes whose parent it is
+
+    @property
+    def ids(self) -> Tensor:
+        return self.work.ids if len(self.positions) == len(self.work.ids) else self.work.ids[self.positions]
+
+    def add_branch(self, branch: "_Rows") -> None:
+        """A branch with a cache of its own may need rows that this pass would take from its cache."""
+        self.branches.append(branch)
+        if self.work.stale is not None:
+            self.positions = torch.cat([self.positions, branch.positions]).unique()
+
+
+def _batch_key(work: Pass) -> tuple[int, Skips, int]:
+    """Passes share a batch if they run the same layers, and their keys share a tensor."""
+    return work.start, work.skips, id(work.slot.pool) if work.slot else 0
 
 
 class Native(Runner):
-    can_cache = True
+    can_cache = saves_skipped_work = True
+    layers: int
 
     def __init__(
         self, network: Network, mask_id: int, compile: bool = False, blockwise: Blockwise | None = None
@@ -51,6 +68,7 @@ class Native(Runner):
         self.head_rows = max(1, (CPU_LOGITS if self.device.type == "cpu" else GPU_LOGITS) // network.arch.vocabulary)
         self.call_tokens = CPU_ROWS if self.device.type == "cpu" else GPU_ROWS
         arch, like = network.arch, network.embedding
+        self.layers = len(arch.layers)
         self.cache_row_bytes = 2 * len(arch.layers) * arch.kv_heads * arch.head_size * like.element_size()
         self.forward = partial(network, stages=compiled_stages(arch) if compile else EAGER)
         self.graphs: Graphs | None = None
@@ -72,33 +90,52 @@ class Native(Runner):
         # A pass that borrows keys must stay behind the one that computes them.
         pads = self._kernel(masked) is attention.Padded and all(work.borrowed is None for work in passes)
 
-        def kind(i: int) -> tuple[int, int]:
-            """Passes share a call if their keys share a tensor and, where attention pads, their lengths are alike."""
-            slot, length = passes[i].slot, max(len(passes[i].ids), SHORT)
-            return id(slot.pool) if slot else 0, (length.bit_length() + 1) // 2 if pads else 0
+        def kind(work: Pass) -> tuple[object, ...]:
+            """Where attention pads, the lengths in one call must also be alike."""
+            return *_batch_key(work), (max(len(work.ids), SHORT).bit_length() + 1) // 2 if pads else 0
 
-        rows = [self._select(work) for work in passes]
-        results: dict[int, Tensor] = {}
-        for _, group in groupby(sorted(range(len(passes)), key=kind), kind):
-            for call in pack(group, lambda i: len(rows[i].ids), self.call_tokens):
-                results.update(zip(call, self._run([rows[i] for i in call]), strict=True))
-        return [results[i] for i in range(len(passes))]
+        rows = {work: self._select(work) for work in passes}
+        for work, own in rows.items():
+            if work.parent:
+                rows[work.parent].add_branch(own)
+        results: dict[Pass, Tensor] = {}
+        for _, group in groupby(sorted((work for work in passes if not work.parent), key=kind), kind):
+            for call in pack((rows[work] for work in group), lambda part: len(part.positions), self.call_tokens):
+                results |= self._run(call)
+        return [results[work] for work in passes]
 
     def _kernel(self, masked: bool) -> Callable[[Spans, int | None, torch.device], attention.Kernel]:
         return attention.choose(self.network.embedding, self.network.arch.head_size, masked, bool(self.graphs))
 
     def _select(self, work: Pass) -> _Rows:
         read = self.rows_for(work.read)
+        if work.skips and not work.skips.attending(work.start, self.layers):
+            return _Rows(work, read.unique(), read)
         if work.stale is None:
-            return _Rows(work, work.ids, torch.arange(len(work.ids)), read)
-        positions = work.stale.index_fill(0, read, True).nonzero()[:, 0]
-        return _Rows(work, work.ids[positions], positions, read)
+            return _Rows(work, torch.arange(len(work.ids)), read)
+        return _Rows(work, work.stale.index_fill(0, read, True).nonzero()[:, 0], read)
 
-    def _run(self, rows: list[_Rows]) -> Sequence[Tensor]:
-        sizes = [len(part.read) for part in rows]
-        if self.graphs and all(self._is_cached_step(part.work) for part in rows):
-            return self.graphs(self._lay_out(rows, bucketed=True))[: sum(sizes)].split(sizes)
-        return self.forward(self._lay_out(rows, bucketed=False)).split(sizes)
+    def _run(self, rows: list[_Rows]) -> dict[Pass, Tensor]:
+        """One call of the network, for these passes and their branches."""
+        starts = dict(zip(rows, accumulate((len(part.positions) for part in rows), initial=0), strict=False))
+        sources = {
+            branch: starts[part] + torch.searchsorted(part.positions, branch.positions)
+            for part in rows
+            for branch in part.branches
+        }
+        in_order = sorted(sources, key=lambda part: _batch_key(part.work))
+        groups = [list(group) for _, group in groupby(in_order, lambda part: _batch_key(part.work))]
+        attending = [part for part in (*rows, *sources) if part.work.skips.attending(part.work.start, self.layers)]
+        graphs = self.graphs if self.graphs and all(self._is_cached_step(part.work) for part in attending) else None
+
+        batch = self._lay_out(rows, [part.ids for part in rows], bool(graphs))
+        batch.branches = [self._lay_out(group, [sources[part] for part in group], bool(graphs)) for group in groups]
+        output, results = (graphs or self.forward)(batch), dict[Pass, Tensor]()
+        outputs = output.split([len(each.read) for each in (batch, *batch.branches)]) if groups else [output]
+        for group, padded in zip((rows, *groups), outputs, strict=True):
+            sizes = [len(part.read) for part in group]
+            results.update(zip((part.work for part in group), padded[: sum(sizes)].split(sizes), strict=True))
+        return results
 
     def _is_cached_step(self, work: Pass) -> bool:
         is_in_place = work.slot is not None and work.slot.pool is self.lasting_pool
@@ -115,12 +152,12 @@ class Native(Runner):
             is_open = is_open and int(stops[-1].min()) == length
         return None if is_open else stops
 
-    def _lay_out(self, rows: list[_Rows], bucketed: bool) -> Batch:
-        arch, like = self.network.arch, self.network.embedding
-        starts = [0, *accumulate(len(part.ids) for part in rows)]
+    def _lay_out(self, rows: list[_Rows], ids: list[Tensor], bucketed: bool) -> Batch:
+        arch, like, first = self.network.arch, self.network.embedding, rows[0].work
+        starts = [0, *accumulate(len(part.positions) for part in rows)]
         slots = [part.work.slot for part in rows if part.work.slot]
         firsts = [slot.start for slot in slots] or starts
-        keys = [range(first, first + len(part.work.ids)) for first, part in zip(firsts, rows, strict=False)]
+        keys = [range(at, at + len(part.work.ids)) for at, part in zip(firsts, rows, strict=False)]
         inner, last = (
             Spans(queries, keys, bucketed, self._block_stops(rows, queries))
             for queries in ([part.positions for part in rows], [part.read for part in rows])
@@ -137,13 +174,14 @@ class Native(Runner):
                 spans, radius, self.device
             )
 
-        by_radius = {radius: kernel(inner, radius) for radius in {reach.radius for reach in arch.layers[:-1]}}
-        batch = Batch(
-            flat([part.ids for part in rows]),
-            flat(inner.queries),
-            flat([at + torch.searchsorted(part.positions, part.read) for at, part in zip(starts, rows, strict=False)]),
-            [*(by_radius[reach.radius] for reach in arch.layers[:-1]), kernel(last, arch.layers[-1].radius)],
-        )
+        radii = {i: arch.layers[i].radius for i in first.skips.attending(first.start, self.layers)}
+        final = [radii.popitem()] if radii else []
+        by_radius = {radius: kernel(inner, radius) for radius in set(radii.values())}
+        kernels = {i: by_radius[radius] for i, radius in radii.items()} | {
+            i: kernel(last, radius) for i, radius in final
+        }
+        read = [at + torch.searchsorted(part.positions, part.read) for at, part in zip(starts, rows, strict=False)]
+        batch = Batch(flat(ids), flat(inner.queries), flat(read), kernels, skips=first.skips, start=first.start)
         if slots:
             batch.cache = slots[0].pool.storage(len(arch.layers), arch.kv_heads, arch.head_size, like)
             written = [slot.start + part.positions for slot, part in zip(slots, rows, strict=True)]

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from acfg.models.blocks import Blockwise, Grid
+from acfg.models.network.skips import NO_SKIPS, Skips
 from acfg.models.pool import Pool, Slot
 from acfg.util.batching import pack
 
 
-@dataclass
+@dataclass(eq=False)
 class Pass:
     """One run of the trunk on one sequence."""
 
@@ -23,6 +24,13 @@ class Pass:
     stale: Tensor | None = None  # [n] bool on the host: what to recompute of a filled slot; None is everything
     grid: Grid | None = None  # for a block diffusion model; None is its trained length, from position 0
     borrowed: Tensor | None = None  # [m] rows of the slot's pool that its first m keys and values are copied from
+    skips: Skips = NO_SKIPS
+    parent: "Pass | None" = None  # a whole pass on the same ids, just before it: it shares the layers before its skips
+
+    @property
+    def start(self) -> int:
+        """The first layer that it runs."""
+        return self.skips.attention[0] if self.parent else 0
 
 
 class Piece(NamedTuple):
@@ -47,6 +55,8 @@ class Runner(ABC):
     mask_id: int
     shift: bool  # row i - 1 predicts position i
     can_cache: bool
+    layers: int | None = None  # None where a pass cannot skip any
+    saves_skipped_work = False  # whether a pass may have a parent, and costs only what it does not skip
     blockwise: Blockwise | None = None  # set for a block diffusion model
     cache_row_bytes = 0  # of one token's keys and values, over all layers
     lasting_pool: Pool | None = None  # the KV cache pool that all samplers must use, where CUDA graphs are bound to one

@@ -13,6 +13,7 @@ NAMES = {
     "static": "Static CFG",
     "adaptive": "A-CFG",
     "random": "Random re-masking",
+    "shallow": "Shallow",
     "short": "Short context",
     "negative": "Negative prompt",
     "model": "Weak model",

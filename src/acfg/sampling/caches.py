@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acfg.method.block_cache import BlockCache
+from acfg.method.builtin import Shallow
 from acfg.method.cache import Cache
 from acfg.method.guidance import Guidance, scale_at
 from acfg.method.mixing import GuidedPasses
-from acfg.method.planner import count_passes
+from acfg.method.planner import count_passes, weak_pass_key
 from acfg.method.query import Query
 from acfg.models.pool import Pool
 from acfg.settings import CONDITIONAL_CACHES, LOOKBACK, Settings
@@ -21,7 +22,7 @@ class SequenceCaches:
         self.guidance, self.settings, self.kind = guidance, settings, BlockCache if is_blockwise else Cache
         self.caches_cond = settings.exact_cache if is_blockwise else settings.cache in CONDITIONAL_CACHES
         self.caches_weak = settings.exact_cache if is_blockwise else settings.cache != "none"
-        self.caches_weak &= count_passes([guidance]) > 1
+        self.caches_weak &= count_passes([guidance]) > 1 and type(guidance) is not Shallow  # which has no attention
         self.pairs: list[tuple[Cache | None, Cache | None]] = []  # conditional and weak, for each query of a step
         self.release()
 
@@ -87,7 +88,7 @@ class SequenceCaches:
         return self.step if self.last and (len(self.last[0].ids), self.last[1]) == (len(query.ids), window) else 0
 
     def _is_guided(self, query: Query) -> bool:
-        return count_passes([self.guidance], query.progress) > 1
+        return weak_pass_key(self.guidance, query.progress) is not None
 
 
 def _is_due(step: int, every: int | None) -> bool:

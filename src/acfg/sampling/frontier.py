@@ -7,7 +7,7 @@ from statistics import fmean, median
 from typing import Any
 
 from acfg.method.guidance import Guidance, Prompt
-from acfg.method.planner import count_passes
+from acfg.method.planner import weak_pass_key
 from acfg.models import Model
 from acfg.sampling.fidelity import Fidelity, exact_steps, follow
 from acfg.sampling.generation import checked_layout, stream
@@ -33,7 +33,7 @@ def measure(
     show: Callable[[str, float], None],
 ) -> list[Point]:
     """`options` are the sampler's settings that all speeds share. `show` is told of the progress."""
-    if count_passes([guidance]) == 1:
+    if weak_pass_key(guidance, None) is None:
         raise ValueError(NO_EFFECT.format(guidance or "`none`"))
     modes = {speed: (guidance, Settings.of({**options, "speed": speed})) for speed in SPEEDS}
     layouts = [checked_layout(model, i, prompt, *modes["fast"]) for i, prompt in enumerate(prompts)]

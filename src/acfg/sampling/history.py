@@ -54,7 +54,7 @@ class History:
         doubt = torch.cat([confidence.max_doubt(runner.head(part)) for part in rows.split(runner.head_rows)])
         sure = _rounded(doubt.cpu().neg().sigmoid())
         hidden = _unseen(cond.ids.tolist(), weak.ids.tolist(), weak.offset, runner.mask_id) if weak else []
-        scale, answer = passes.scale if weak else 0, sure[self.span]
+        scale, answer = passes.scale if weak or passes.mixes_alone else 0, sure[self.span]
         self.steps += (TraceStep(sure, fmean(answer), min(answer), scale, hidden, [], fork=fork),)
 
     @torch.no_grad()

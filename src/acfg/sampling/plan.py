@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from math import ceil
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from acfg.errors import SettingError
 from acfg.method.guidance import Guidance, is_built_in, overrides
 from acfg.method.options import name_of
 from acfg.method.planner import weak_passes
-from acfg.method.query import Query, check_weak
+from acfg.method.query import Query, check_weak, skips_of
 from acfg.models import Model, runner_of
 from acfg.models.blocks import Grid
 from acfg.models.model import check_cacheable
@@ -135,22 +136,22 @@ def check_layout(
 
 
 def weak_length(model: Model, layout: Layout, guidance: Guidance, cache: str = "none") -> int:
-    """The tokens in its weak pass, and 0 for none. A user's guidance may keep state, so it is not asked."""
+    """The tokens that its weak pass costs, and 0 for none. A user's guidance may keep state, so it is not asked."""
     if not is_built_in(guidance) or not overrides(guidance, "weaken"):
         return len(layout.ids)
-    ids = torch.tensor(layout.ids)
+    ids, runner = torch.tensor(layout.ids), runner_of(model)
     given = ids != model.mask_id
     x = Query(ids, given, (~given).nonzero()[:, 0], [], 0, framing=framing_of(model, layout.ids, layout.chat))
     try:
-        weak = guidance.weaken(
-            x.view(x.visible(model.mask_id, guidance.scope), torch.empty(0), model.mask_id, ids.device)
-        )
+        weak = guidance.weaken(x.view(x.visible(model.mask_id, guidance.scope), torch.empty(0), runner, ids.device))
     except ValueError as error:
         error.args = (f"guidance {name_of(guidance)!r}: {error}",)
         raise
     if weak is None:
         return 0
-    check_weak(x, weak, guidance, model.mask_id)
+    check_weak(x, weak, guidance, runner)
     if cache != "none":
         check_cacheable(weak.model or model)
+    if (skips := skips_of(weak)) and runner.layers and runner.saves_skipped_work:
+        return ceil(skips.tokens(skips.attention[0], runner.layers, len(weak.ids), len(x.targets)))
     return len(weak.ids)

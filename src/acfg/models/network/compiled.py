@@ -1,4 +1,4 @@
-"""A layer's arithmetic under torch.compile. Every layer runs the same two graphs, whatever the sizes.
+"""A layer's arithmetic under torch.compile. Every layer runs the same few graphs, whatever the sizes.
 
 Attention and the KV cache stay outside them: a compiled graph that writes to the cache would copy all of it.
 """
@@ -21,5 +21,5 @@ def compiled_stages(arch: Architecture, backend: Any = "inductor") -> Stages:
         return torch._dynamo.config.patch(recompile_limit=GRAPH_LIMIT)(optimized)
 
     if arch.experts:  # compiled, their grouped product exists on sm90 and sm100 alone
-        return Stages(compiled(EAGER.before_attention), EAGER.after_attention)
-    return Stages(compiled(EAGER.before_attention), compiled(EAGER.after_attention))
+        return EAGER._replace(before_attention=compiled(EAGER.before_attention))
+    return Stages(compiled(EAGER.before_attention), compiled(EAGER.after_attention), compiled(EAGER.feed_forward))

@@ -65,8 +65,10 @@ class Graphs:
 
 def _inputs_and_shape(batch: Batch) -> tuple[list[Tensor], Hashable]:
     """Its tensors but for the cache, and all else that a graph depends on."""
-    values: list[Any] = [batch.ids, batch.positions, batch.read, batch.cache_rows]
-    for kernel in dict.fromkeys(batch.kernels):
-        values += [type(kernel), *vars(kernel).values()]
+    values: list[Any] = []
+    for part in (batch, *batch.branches):
+        values += [part.skips, part.ids, part.positions, part.read, part.cache_rows]
+        for kernel in dict.fromkeys(part.kernels.values()):
+            values += [type(kernel), *vars(kernel).values()]
     tensors = [value for value in values if isinstance(value, Tensor)]
     return tensors, tuple(value.shape if isinstance(value, Tensor) else value for value in values)

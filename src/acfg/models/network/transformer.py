@@ -1,7 +1,7 @@
 """The one network: a pre-norm transformer on the flat tokens of a ragged batch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -13,17 +13,22 @@ from acfg.models.network.attention import Kernel
 from acfg.models.network.experts import Experts
 from acfg.models.network.feed_forward import GatedUnit
 from acfg.models.network.linear import Linear
+from acfg.models.network.skips import NO_SKIPS, Skips
+from acfg.util.batching import join
 
 
 @dataclass
 class Batch:
-    ids: Tensor  # [T]
+    ids: Tensor  # [T]; in a branch, the rows of its parent that it starts from
     positions: Tensor  # [T]
     read: Tensor  # [R] the rows to return
-    kernels: list[Kernel]  # one a layer; the last one's queries are the rows to return
+    kernels: dict[int, Kernel]  # by layer with attention; the last one's queries are the rows to return
     cache: list[Tensor] | None = None  # one [2, S, G, h] a layer
     cache_rows: Tensor | None = None  # [T] where each token's key and value go
     copies: Tensor | None = None  # [2, C] cache rows to copy from, and to
+    skips: Skips = NO_SKIPS
+    start: int = 0  # the first layer that it runs
+    branches: list["Batch"] = field(default_factory=list)  # passes that share its earlier layers, by their `start`
 
 
 class Layer(nn.Module):
@@ -49,18 +54,21 @@ class Layer(nn.Module):
         return q, k, v
 
     def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = self.out(attended).add_(x)
+        return self.feed_forward(self.out(attended).add_(x))
+
+    def feed_forward(self, x: Tensor) -> Tensor:
         return self.mlp(self.mlp_norm(x)).add_(x)
 
 
 class Stages(NamedTuple):
-    """A layer's two halves, as functions of the layer. compiled.py has another pair."""
+    """A layer's two halves, and the layer without attention, as functions of the layer. compiled.py has others."""
 
     before_attention: Callable[[Layer, Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
     after_attention: Callable[[Layer, Tensor, Tensor], Tensor]
+    feed_forward: Callable[[Layer, Tensor], Tensor]
 
 
-EAGER = Stages(Layer.before_attention, Layer.after_attention)
+EAGER = Stages(Layer.before_attention, Layer.after_attention, Layer.feed_forward)
 
 
 class Network(nn.Module):
@@ -76,11 +84,21 @@ class Network(nn.Module):
         self.head = Linear(arch.width, arch.vocabulary, arch.head_bias)
 
     def forward(self, batch: Batch, stages: Stages = EAGER) -> Tensor:
-        """The input of the head [R, d]."""
-        x = self.embedding_norm(F.embedding(batch.ids, self.embedding))
-        rotations = {}
+        """The input of the head [R, d], followed by that of each branch."""
+        return self._from_layer(self.embedding_norm(F.embedding(batch.ids, self.embedding)), batch, stages)
+
+    def _from_layer(self, x: Tensor, batch: Batch, stages: Stages) -> Tensor:
+        rotations, of_branches, last = {}, [], max(batch.kernels, default=None)
+        if last is None:
+            x = x[batch.read]
         for i, (layer, reach) in enumerate(zip(self.layers, self.arch.layers, strict=True)):
             assert isinstance(layer, Layer)
+            of_branches += [self._from_layer(x[each.ids], each, stages) for each in batch.branches if each.start == i]
+            if i < batch.start or i in batch.skips.layers:
+                continue
+            if i not in batch.kernels:
+                x = stages.feed_forward(layer, x)
+                continue
             if reach.theta not in rotations:
                 rotations[reach.theta] = self._rotation(batch.positions, reach.theta)
             q, k, v = stages.before_attention(layer, x, *rotations[reach.theta])
@@ -90,11 +108,11 @@ class Network(nn.Module):
                 if batch.copies is not None:  # after the write, since their source may be in this batch
                     batch.cache[i][:, batch.copies[1]] = batch.cache[i][:, batch.copies[0]]
                 k, v = keys, values
-            if i == len(self.layers) - 1:  # from here on, no other row affects the result
+            if i == last:  # from here on, no other row affects the result
                 x, q = x[batch.read], q[batch.read]
             x = stages.after_attention(layer, x, batch.kernels[i](q, k, v))
         x = self.norm(x)
-        return self.head_norm(F.gelu(self.head_dense(x))) if self.arch.encoder else x
+        return join([self.head_norm(F.gelu(self.head_dense(x))) if self.arch.encoder else x, *of_branches])
 
     def _rotation(self, positions: Tensor, theta: float) -> tuple[Tensor, Tensor]:
         size = self.arch.rotated or self.arch.head_size
