@@ -1,6 +1,7 @@
-"""Workload S of `benchmarks.speed` on this checkout and on another, in turns: has a change cost any speed?"""
+"""Workloads S and P, and the puzzle model, in this checkout and another, in turns: has a change cost any speed?"""
 
 import argparse
+import json
 import os
 import subprocess
 import sys
@@ -9,28 +10,38 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+from acfg.models.checkpoint.files import BUILT_IN
 from benchmarks.meters import interleaved, ratio
-from benchmarks.modes import MAIN
+from benchmarks.workloads import puzzles
 
-# Runs in each checkout, on its own code: for each mode that it is told, one generation, and then the ids.
+MODES = {
+    "S": ["exact", "weak", "dual", "no guidance", "no guidance, dual"],
+    "P": ["exact", "fast", "no guidance", "no guidance, dual"],
+    "puzzles": ["exact", "no guidance"],
+}
+# Runs in each checkout, on its own code: for each workload and mode that it is told, one generation, and then the ids.
 WORKER = """
-import sys, acfg
+import json, sys, acfg
 from benchmarks import modes, workloads
-work = workloads.small()
-for line in sys.stdin:
-    guidance, settings = modes.MAIN[line.strip()]
-    shape = {"length": work.length, "block": work.block, "stop_at_eos": False}
-    print(acfg.generate(work.model, work.prompts, guidance, **shape, **settings)[0].ids, flush=True)
+folder, prompts = json.loads(sys.argv[1])
+works = {"S": workloads.small(), "P": workloads.few_shot()}
+works["puzzles"] = workloads.Workload(acfg.load(folder), None, prompts, length=20, block=20)
+for name, mode in map(json.loads, sys.stdin):
+    work, (guidance, settings) = works[name], modes.ALL[mode]
+    shape = {"length": work.length, "block": work.block, "steps": None if settings else work.uncached_steps}
+    results = acfg.generate(work.model, work.prompts, guidance, stop_at_eos=False, batch_size=32, **shape, **settings)
+    print([result.ids for result in results], flush=True)
 """
 
 
 def start(checkout: Path) -> subprocess.Popen[str]:
     options = {"cwd": checkout, "env": os.environ | {"PYTHONPATH": str(checkout / "src")}, "text": True}
-    return subprocess.Popen([sys.executable, "-c", WORKER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)
+    command = [sys.executable, "-c", WORKER, json.dumps([str(BUILT_IN / "puzzles"), puzzles("countdown", 3, 32)])]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)
 
 
-def ask(worker: subprocess.Popen[str], mode: str) -> str:
-    print(mode, file=worker.stdin, flush=True)
+def ask(worker: subprocess.Popen[str], *work_and_mode: str) -> str:
+    print(json.dumps(work_and_mode), file=worker.stdin, flush=True)
     if not (ids := worker.stdout.readline()):
         raise SystemExit("a checkout's worker failed")
     return ids
@@ -40,13 +51,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path, help="another checkout, such as `git worktree add` makes")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--only", nargs="+", choices=MODES, default=list(MODES))
     arguments = parser.parse_args()
 
     print("| Mode | Seconds here | Seconds there | Time against theirs | Same tokens |\n|---|---|---|---|---|")
     with ExitStack() as stack:
         ours, theirs = (stack.enter_context(start(p.resolve())) for p in (Path(__file__).parents[1], arguments.other))
-        for mode in MAIN:
-            same = ask(ours, mode) == ask(theirs, mode)  # this also warms both up
-            runs = {"here": partial(ask, ours, mode), "there": partial(ask, theirs, mode)}
+        for case in ((name, mode) for name in arguments.only for mode in MODES[name]):
+            same = ask(ours, *case) == ask(theirs, *case)  # this also warms both up
+            runs = {"here": partial(ask, ours, *case), "there": partial(ask, theirs, *case)}
             here, there = interleaved(runs, arguments.rounds).values()
-            print(f"| {mode} | {median(here):.2f} | {median(there):.2f} | {ratio(here, there)} | {same} |", flush=True)
+            seconds = f"{median(here):.2f} | {median(there):.2f}"
+            print(f"| {': '.join(case)} | {seconds} | {ratio(here, there)} | {same} |", flush=True)

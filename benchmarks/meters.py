@@ -45,16 +45,19 @@ class Arithmetic:
         runner, arch, self.operations = self.runner, self.arch, 0
         trunk, head = runner._run, runner.head
         qkv = (arch.heads + 2 * arch.kv_heads) * arch.head_size * arch.width
-        rest = (arch.heads * arch.head_size + 3 * arch.inner) * arch.width
+        heads, feed_forward = arch.heads * arch.head_size, 3 * arch.inner * arch.width
 
         def counted_trunk(rows: list[Any]) -> Any:
-            for part in rows:
-                for i, reach in enumerate(arch.layers, 1):
-                    keys = min(len(part.work.ids), 2 * reach.radius + 1) if reach.radius else len(part.work.ids)
-                    queries = len(part.read if i == len(arch.layers) else part.ids)
-                    self.operations += 2 * len(part.ids) * qkv + 2 * queries * (
-                        rest + 2 * keys * arch.heads * arch.head_size
-                    )
+            for part in (*rows, *(branch for parent in rows for branch in parent.branches)):
+                work, size = part.work, len(part.positions)
+                attending = work.skips.attending(work.start, len(arch.layers))
+                for i in set(range(work.start, len(arch.layers))) - set(work.skips.layers):
+                    radius = arch.layers[i].radius
+                    keys = min(len(work.ids), 2 * radius + 1) if radius else len(work.ids)
+                    queries = size if i < max(attending, default=0) else len(part.read)
+                    self.operations += 2 * queries * feed_forward
+                    if i in attending:
+                        self.operations += 2 * size * qkv + 2 * queries * heads * (arch.width + 2 * keys)
             return trunk(rows)
 
         def counted_head(rows: torch.Tensor) -> torch.Tensor:

@@ -27,7 +27,9 @@ PARALLEL: dict[str, Mode] = {
     "fast, entropy_bound 1": (ADAPTIVE, {"speed": "fast", "entropy_bound": 1}),
 }
 ALL = MAIN | NAMED | NEAR | PARALLEL
+# These are exact, so they have no fidelity to measure.
+OTHER: dict[str, Mode] = {"shallow": (acfg.Shallow(), {}), "speculative": (ADAPTIVE, {"sampler": "speculative"})}
 
 
 def only(*names: str) -> dict[str, Mode]:
-    return {name: ALL[name] for name in names}
+    return {name: (ALL | OTHER)[name] for name in names}

@@ -18,7 +18,7 @@ from benchmarks.modes import ADAPTIVE, MAIN, NAMED, NEAR, Mode, only
 from benchmarks.workloads import FULL_SIZE, Workload, random_prompts
 from reference import plain
 
-CPU_PARTS = ["few-shot", "small", "small-batch", "modernbert", "memory", "growth", "short"]
+CPU_PARTS = ["few-shot", "small", "small-batch", "modernbert", "memory", "growth", "short", "shallow", "speculative"]
 GPU_PARTS = [f"{name}{suffix}" for name in FULL_SIZE for suffix in ("", "-batch")]
 BATCH = 8
 MIB = 2**20
@@ -108,19 +108,39 @@ def growth(rounds: int) -> None:
         print(f"| {name} | {time:.1f}x | {work:.1f}x | {time / work:.2f} |")
 
 
-def short_cost(rounds: int) -> None:
-    work = workloads.small()
-    write = partial(acfg.generate, work.model, work.prompts, length=work.length, block=work.block, stop_at_eos=False)
-    runs = {"none": partial(write, None), "short": partial(write, acfg.ShortContext())}
+def guidance_cost(work: Workload, guidance: acfg.Guidance, rounds: int) -> None:
+    shape = {"length": work.length, "block": work.block, "steps": work.uncached_steps, "stop_at_eos": False}
+    write = partial(acfg.generate, work.model, work.prompts, **shape)
+    runs = {"none": partial(write, None), "guided": partial(write, guidance)}
     interleaved(runs, rounds=1)
     seconds = interleaved(runs, rounds)
-    print(f"On S, `short` takes {ratio(seconds['short'], seconds['none'])} the time of no guidance.")
+    print(f"{guidance} takes {ratio(seconds['guided'], seconds['none'])} the time of no guidance.")
+
+
+def speculation(rounds: int) -> None:
+    """Random weights would say nothing of how often a draft is right, so this runs on the puzzle model."""
+    model = acfg.load("builtin:puzzles")
+    prompts = [*workloads.puzzles("countdown", 3, 100), *workloads.puzzles("sudoku", 6, 100)]
+    print("| Guidance | Same tokens | Steps | Passes | Time at batch 1 |\n|---|---|---|---|---|")
+    for name, guidance in (("none", None), ("A-CFG", ADAPTIVE)):
+        steps: dict[str, list[acfg.Step]] = {}
+
+        def run(sampler: str, guidance: acfg.Guidance | None = guidance, steps: dict = steps) -> None:
+            steps[sampler] = list(acfg.stream(model, prompts, guidance, sampler=sampler, batch_size=1))
+
+        seconds = interleaved({sampler: partial(run, sampler) for sampler in ("default", "speculative")}, rounds)
+        default, drafted = ([step.result for step in own if step.result] for own in steps.values())
+        same = sum(one.ids == other.ids for one, other in zip(default, drafted, strict=True))
+        passes = sum(result.passes for result in drafted) / sum(result.passes for result in default)
+        shares = f"{len(steps['speculative']) / len(steps['default']):.2f}x | {passes:.2f}x"
+        time = ratio(seconds["speculative"], seconds["default"])
+        print(f"| {name} | {same} of {len(prompts)} | {shares} | {time} |", flush=True)
 
 
 def measure(part: str, rounds: int, compile: bool, data_dir: str | None) -> dict[str, float] | None:
     name, batch = part.removesuffix("-batch"), BATCH if part.endswith("-batch") else 1
     timed = partial(compare, rounds=rounds, warm_ups=2 if compile else 0)
-    on_a_gpu = only("exact", *NAMED, "no guidance, dual")
+    on_a_gpu = only("exact", *NAMED, "no guidance, dual", "shallow", "speculative")
     if name in FULL_SIZE:
         return timed(workloads.full_size(FULL_SIZE[name], batch, compile=compile), on_a_gpu)
     if name == "toy":
@@ -134,7 +154,11 @@ def measure(part: str, rounds: int, compile: bool, data_dir: str | None) -> dict
     if name == "modernbert":
         return timed(workloads.modernbert(data_dir, compile=compile), only("exact", "fast", "fastest"))
     if name == "short":
-        return short_cost(rounds)
+        return guidance_cost(workloads.small(), acfg.ShortContext(), rounds)
+    if name == "shallow":
+        return guidance_cost(workloads.few_shot(), acfg.Shallow(), rounds)
+    if name == "speculative":
+        return speculation(rounds)
     return step_memory() if name == "memory" else growth(rounds)
 
 

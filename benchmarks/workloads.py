@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
+from random import Random
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -59,6 +61,14 @@ def few_shot_prompts(model: acfg.Model, data_dir: str | None, part: str) -> list
     (task,) = build_tasks(Options(["gsm8k"], data_dir, limit=200, shots=4))
     prompts = [item.requests[0].prompt for item in task.items]
     return [prompt for prompt in prompts if len(model.tokenizer.encode(prompt)) in PROMPT_TOKENS][PARTS[part]]
+
+
+def puzzles(kind: str, level: int, count: int) -> list[str]:
+    """Prompts for `builtin:puzzles`, from the generated puzzles that it was not trained on."""
+    from acfg.evals.tasks.planning import PUZZLES, is_held_out
+
+    drawn = (puzzle for puzzle, _ in PUZZLES[kind].rules.generate(level, Random(0)) if is_held_out(puzzle))
+    return [f"Input: {puzzle} Output:" for puzzle in islice(drawn, count)]
 
 
 def small(batch: int = 1, vocabulary: int = 4096, **load: Any) -> Workload:

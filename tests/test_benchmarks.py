@@ -39,12 +39,13 @@ def test_the_gpu_check_outlives_a_stage_that_fails_or_hangs(tmp_path, monkeypatc
         assert line in report
 
 
-def test_arithmetic_agrees_with_torchs_counter(tiny_folder, monkeypatch):
+@pytest.mark.parametrize("guidance", [ADAPTIVE, acfg.Shallow()], ids=str)
+def test_arithmetic_agrees_with_torchs_counter(tiny_folder, guidance, monkeypatch):
     monkeypatch.setattr("torch.backends.mkldnn.enabled", False)  # the counter knows neither oneDNN nor fused attention
     model = acfg.load(tiny_folder, device="cpu")
     arithmetic = Arithmetic(model)
     with FlopCounterMode(display=False) as counter, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        arithmetic.of(lambda: acfg.generate(model, [random_ids(20)], length=6, cache="weak"))
+        arithmetic.of(lambda: acfg.generate(model, [random_ids(20)], guidance, length=6, cache="weak"))
     assert arithmetic.operations == counter.get_total_flops()
 
 

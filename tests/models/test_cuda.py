@@ -48,7 +48,8 @@ class OnDevice(unittest.TestCase):
         models = acfg.load(self.folder, DEVICE, "float32"), self.tiny
         pairs = [(prompt, [40, 41, 42]) for prompt in PROMPTS]
         modes = [*({"cache": cache} for cache in CACHES), {"speed": "fast", "weak_lag": True}]
-        for guidance in (None, acfg.Static(1.5), acfg.Adaptive(1.5, 0.5), acfg.RandomRemask()):
+        modes.append({"sampler": "speculative"})
+        for guidance in (None, acfg.Static(1.5), acfg.Adaptive(1.5, 0.5), acfg.RandomRemask(), acfg.Shallow()):
             with self.subTest(guidance=guidance):
                 for mode in modes:
                     there, here = (acfg.generate(model, PROMPTS, guidance, **mode, **SHAPE) for model in models)

@@ -59,7 +59,7 @@ def described(name: str, annotation: Any, default: Any, listed: bool = False) ->
 
 
 MODEL: Flags = {
-    "model": flag(str, f"A folder, or a name on the Hub.  [default: {defaults.MODEL}]"),
+    "model": flag(str, f"A folder, a name on the Hub, or builtin:puzzles.  [default: {defaults.MODEL}]"),
     "revision": flag(str, "A branch, tag or commit on the Hub."),
     "tokenizer": flag(str, "Take the tokenizer from this folder, or name on the Hub."),
     "family": flag(str, "What only a name tells: llada2.0 | llada2.1, or mdlm | bd3lm.  [default: by the name]"),

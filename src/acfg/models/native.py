@@ -42,7 +42,7 @@ class _Rows:
 
     @property
     def ids(self) -> Tensor:
-        return self.work.ids if len(self.positions) == len(self.work.ids) else self.work.ids[self.positions]
+        return self.work.ids if self.work.stale is None and not self.work.skips else self.work.ids[self.positions]
 
     def add_branch(self, branch: "_Rows") -> None:
         """A branch with a cache of its own may need rows that this pass would take from its cache."""
@@ -125,8 +125,8 @@ class Native(Runner):
         }
         in_order = sorted(sources, key=lambda part: _batch_key(part.work))
         groups = [list(group) for _, group in groupby(in_order, lambda part: _batch_key(part.work))]
-        attending = [part for part in (*rows, *sources) if part.work.skips.attending(part.work.start, self.layers)]
-        graphs = self.graphs if self.graphs and all(self._is_cached_step(part.work) for part in attending) else None
+        may_replay = self.graphs and all(self._is_cached_step(part.work) for part in (*rows, *sources))
+        graphs = self.graphs if may_replay else None
 
         batch = self._lay_out(rows, [part.ids for part in rows], bool(graphs))
         batch.branches = [self._lay_out(group, [sources[part] for part in group], bool(graphs)) for group in groups]
@@ -138,6 +138,8 @@ class Native(Runner):
         return results
 
     def _is_cached_step(self, work: Pass) -> bool:
+        if work.parent and not work.skips.attending(work.start, self.layers):
+            return True  # it needs no cache
         is_in_place = work.slot is not None and work.slot.pool is self.lasting_pool
         return is_in_place and work.stale is not None and work.borrowed is None
 

@@ -47,10 +47,11 @@ def candidates_for(model: Model, wanted: Sequence[Wanted]) -> list[Tensor]:
     parts: list[list[Tensor]] = [[] for _ in wanted]
     for piece, rows in zip(pieces, fetched.split([piece.size for piece in pieces]), strict=True):
         parts[piece.group].append(rows)
-    return [
-        join(own)[torch.searchsorted(each.passes.cond.targets, each.positions)]
-        for own, each in zip(parts, wanted, strict=True)
-    ]
+    return [_at(each.positions, each.passes.cond.targets, join(own)) for own, each in zip(parts, wanted, strict=True)]
+
+
+def _at(positions: Tensor, targets: Tensor, rows: Tensor) -> Tensor:
+    return rows if positions is targets else rows[torch.searchsorted(targets, positions)]
 
 
 def _sampling(settings: Settings) -> tuple[object, ...]:

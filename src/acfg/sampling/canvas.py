@@ -15,6 +15,7 @@ from acfg.sampling.answer import Settled, settle
 from acfg.sampling.history import History, TokenLogprobs
 from acfg.sampling.plan import Block, Plan, plan_blocks
 from acfg.util import seeds
+from acfg.util.batching import tensor_of
 from acfg.util.checks import as_list, is_ids
 
 MAX_CALLS = 100_000  # of a canvas's methods between two steps: a loop that never yields ends here
@@ -59,7 +60,7 @@ class Canvas:
         self._seed, self._requests, self._forks, self._number = seed, 0, 0, 0
         self._inserts: tuple[tuple[int, int], ...] = ()
         # These are replaced and never changed in place, so forks and requests share them without copies.
-        self._set_ids(torch.tensor(shared.plan.ids))
+        self._set_ids(shared.plan.ids, tensor_of(shared.plan.ids))
         self._given = self._ids != self.mask_id
         self._set_blocks(shared.plan.blocks)
 
@@ -78,10 +79,10 @@ class Canvas:
         """The answer's positions that hold a mask."""
         return self.masks_in(self._answer)
 
-    def masks_in(self, positions: Tensor) -> Tensor:
+    def masks_in(self, positions: Any) -> Tensor:
         """Those of the positions that hold a mask."""
         self._count_call()
-        return positions[self._ids[positions] == self.mask_id]
+        return tensor_of([at for at in _integers("positions", positions) if self._tokens[at] == self.mask_id])
 
     @property
     def blocks(self) -> list[Block]:
@@ -110,11 +111,11 @@ class Canvas:
 
     def predict(self, positions: Any = None) -> Request:
         """A request for the guided prediction at any of the answer's positions. By default, at its masks."""
-        masks = self.masks
+        self._count_call()
         if self._ids._version != self._ids_version:
             raise ValueError("x.ids was changed in place: use x.write(positions, tokens)")
-        wanted = masks if positions is None else torch.tensor(self._checked(positions), dtype=torch.int64)
-        progress = (len(self._answer) - len(masks)) / len(self._answer)
+        wanted = self.masks if positions is None else tensor_of(self._checked(positions))
+        progress = sum(self._tokens[at] != self.mask_id for at in self._writable) / len(self._writable)
         self._requests += 1
         return Request(self._ids, wanted, self, self._given, progress, seeds.derive(self._seed, self._requests - 1))
 
@@ -126,11 +127,14 @@ class Canvas:
         if len(values) != len(places):
             raise ValueError(f"write got {len(places)} positions and {len(values)} tokens")
         check_vocabulary(self._shared.model, values)
-        self._check_not_committed(min(places, default=len(self._ids)))
+        self._check_not_committed(min(places, default=len(self._tokens)))
         if self._history:
             self._history.write(self._ids, dict(zip(places, values, strict=True)), self._number)
         if places:
-            self._set_ids(self._ids.index_put((torch.tensor(places),), torch.tensor(values)))
+            changed = list(self._tokens)
+            for at, token in zip(places, values, strict=True):
+                changed[at] = token
+            self._set_ids(changed, self._ids.index_put((tensor_of(places),), tensor_of(values)))
 
     def insert(self, position: Any, count: Any) -> None:
         """Add `count` masks to the answer, before that position. Later positions move up."""
@@ -146,7 +150,8 @@ class Canvas:
         def with_gap(values: Tensor, fill: int | bool) -> Tensor:
             return torch.cat([values[:position], values.new_full((count,), fill), values[position:]])
 
-        self._set_ids(with_gap(self._ids, self.mask_id))
+        ids = with_gap(self._ids, self.mask_id)
+        self._set_ids(ids.tolist(), ids)
         self._given = with_gap(self._given, False)
         self._span = slice(span.start, max(span.stop, position) + count)
         self._inserts += ((position, count),)
@@ -168,7 +173,7 @@ class Canvas:
 
     def commit(self) -> None:
         """Promise that the tokens before the first mask will not change, so that a stream can send them now."""
-        ids, shared = self._ids[self._span].tolist(), self._shared
+        ids, shared = self._tokens[self._span], self._shared
         if ids[: len(shared.committed_ids)] != shared.committed_ids:
             raise ValueError("this fork does not begin with the tokens that were committed")
         shared.committed_ids = ids[: ids.index(self.mask_id)] if self.mask_id in ids else ids
@@ -176,8 +181,9 @@ class Canvas:
         if self._history and self._history.top_logprobs is not None:
             shared.committed_logprobs = self._history.logprobs
 
-    def _set_ids(self, ids: Tensor) -> None:
-        self._ids, self._ids_version = ids, ids._version
+    def _set_ids(self, tokens: list[int], ids: Tensor) -> None:
+        """The same ids twice: on a few values, a list is many times quicker than a tensor."""
+        self._tokens, self._ids, self._ids_version = tokens, ids, ids._version
         self._known_end: Settled | None = None
 
     def _set_blocks(self, blocks: list[Block]) -> None:
@@ -186,7 +192,7 @@ class Canvas:
 
     def _settled(self) -> Settled:
         self._count_call()
-        self._known_end = self._known_end or settle(self._ids[self._span].tolist(), self.tokenizer, self.settings)
+        self._known_end = self._known_end or settle(self._tokens[self._span], self.tokenizer, self.settings)
         return self._known_end
 
     def _checked(self, positions: Any) -> list[int]:

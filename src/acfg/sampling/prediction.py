@@ -10,7 +10,7 @@ from torch import Tensor
 from acfg.method.mixing import GuidedPasses, logit_chunks
 from acfg.models import Model
 from acfg.settings import Settings
-from acfg.util.batching import join, upload
+from acfg.util.batching import join, tensor_of, upload
 from acfg.util.checks import as_list, check_integer
 
 
@@ -28,12 +28,12 @@ class Prediction:
     ) -> None:
         self._model, self._settings, self._ids, self._passes = model, settings, ids, passes
         self._count: int | None = None  # what `choose` was last asked for
-        self.positions, self._candidates = positions, candidates
+        self.positions, self._candidates, self._rows = positions, candidates, candidates.tolist()
 
     @cached_property
     def tokens(self) -> Tensor:
         """[t] a candidate for each position, under the run's temperature and filters."""
-        return self._candidates[:, 0].long()
+        return tensor_of([int(row[0]) for row in self._rows])
 
     @cached_property
     def doubt(self) -> Tensor:
@@ -58,14 +58,14 @@ class Prediction:
     @property
     def ranking(self) -> Tensor:
         """[t] indices into this prediction, best first, by the settings `order` and `defer_eos`."""
-        return torch.tensor([i for _, _, i in sorted(self._sort_keys())], dtype=torch.int64)
+        return tensor_of([i for _, _, i in sorted(self._sort_keys())])
 
     def choose(self, count: int, among: Any = None) -> Tensor:
         """The indices that the default sampler would write: the `count` best masks, or what `threshold`, `factor` or
         `entropy_bound` takes; and what `edit_threshold` replaces. `among` limits them to some positions."""
         check_integer("count", count := as_list(count), low=0)
         self._count, settings, mask_id = count, self._settings, self._model.mask_id
-        standing, rows = self._ids[self.positions].tolist(), self._candidates.tolist()
+        standing, rows = self._ids.take(self.positions).tolist(), self._rows
         keys = self._sort_keys()
         if among is not None:
             allowed = set(as_list(among))
@@ -78,12 +78,12 @@ class Prediction:
         if settings.edit_threshold is not None:
             limit = _doubt_at(settings.edit_threshold)
             chosen += [i for _, _, i in keys if standing[i] not in (mask_id, rows[i][0]) and rows[i][1] < limit]
-        return torch.tensor(sorted(chosen), dtype=torch.int64)
+        return tensor_of(sorted(chosen))
 
     def _sort_keys(self) -> list[tuple[bool, float, int]]:
         """For each candidate: whether it is a deferred end token, its rank, and its index, which breaks ties."""
         deferred = self._model.tokenizer.end_ids if self._settings.defer_eos else ()
-        return [(token in deferred, rank, i) for i, (token, _, rank, _) in enumerate(self._candidates.tolist())]
+        return [(token in deferred, rank, i) for i, (token, _, rank, _) in enumerate(self._rows)]
 
     @torch.no_grad()
     def _logits(self, is_guided: bool = True, choosing_among: int | None = None) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Generator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from inspect import isgenerator
+from math import isnan
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ from acfg.sampling.prompts import Layout, framing_of
 from acfg.sampling.trace import Trace, make_trace
 from acfg.settings import Settings
 from acfg.util import seeds
+from acfg.util.batching import tensor_of
 
 # A user's sampler may take this many steps for each token that its answer began with, the spare ones, and `steps`.
 STEPS_A_TOKEN, SPARE_STEPS = 32, 1000
@@ -82,7 +84,7 @@ class Denoising:
     @property
     def tokens(self) -> int:
         """In all the requests of its next step."""
-        return len(self.canvas.ids) * max(len(self.requests), 1)
+        return len(self.canvas._tokens) * max(len(self.requests), 1)
 
     @property
     def cache_rows(self) -> int:
@@ -92,7 +94,7 @@ class Denoising:
     @property
     def answer_ids(self) -> list[int]:
         """With its masks."""
-        return self.canvas.ids[self.canvas._span].tolist()
+        return self.canvas._tokens[self.canvas._span]
 
     def queries(self, pool: Pool) -> list[Query]:
         """One for each distinct sequence among the requests. `self.query_of` then tells whose is which."""
@@ -103,12 +105,14 @@ class Denoising:
         self.query_of: dict[Request, Query] = {}
         for group in groups.values():
             first, ids = group[0], self._seen_by(group[0])
-            targets = torch.tensor(sorted({at for request in group for at in request.positions.tolist()}))
-            query = Query(ids, first._given[: len(ids)], targets, [self.guidance], first._seed, first._progress)
+            wanted = sorted({at for request in group for at in request.positions.tolist()})
+            targets = first.positions if first.positions.tolist() == wanted else tensor_of(wanted)
+            given = first._given[: len(ids)] if self.grid else first._given
+            query = Query(ids, given, targets, [self.guidance], first._seed, first._progress)
             query.framing, query.grid = self.framing, self.grid
             self.query_of |= dict.fromkeys(group, query)
         queries = list(dict.fromkeys(self.query_of.values()))
-        self.caches.attach(queries, len(self.canvas.ids), pool)
+        self.caches.attach(queries, len(self.canvas._tokens), pool)
         if self.settings.reused_work and queries:
             self.caches.approximate(queries[0], self._window())
         return queries
@@ -134,14 +138,14 @@ class Denoising:
         """Send the sampler its predictions. A fault ends this sequence alone, and is kept in `error`."""
         self.steps, self.cost = self.steps + 1, self.cost + cost
         found = {r: (each.passes, rows) for r, each, rows in zip(self.query_of, wanted, candidates, strict=True)}
-        if any(rows[:, 1].isnan().any() for rows in candidates):
-            self.error = NanError()
-            return
         predictions = []
         for request in self.requests:
             passes, rows = found.get(request) or (None, torch.empty(0, 4))
             predictions.append(Prediction(self.model, self.settings, request.ids, request.positions, passes, rows))
-        self.resume(predictions)
+        if any(isnan(doubt) for p in predictions for _, doubt, _, _ in p._rows):
+            self.error = NanError()
+        else:
+            self.resume(predictions)
 
     def resume(self, predictions: list[Prediction]) -> None:
         """Run the sampler up to its next requests, or its end. The first call starts it."""

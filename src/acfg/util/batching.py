@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,6 +30,11 @@ def pack(
         used += size(item)
     if run:
         yield run
+
+
+def tensor_of(values: Sequence[int]) -> Tensor:
+    """int64, on the host. For a few values this is several times quicker than `torch.tensor`."""
+    return torch.from_numpy(np.array(values, dtype=np.int64))
 
 
 def join(tensors: Sequence[Tensor]) -> Tensor:

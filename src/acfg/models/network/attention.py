@@ -48,29 +48,38 @@ def _before(stops: Tensor, keys: int) -> Tensor:
 
 
 class Looped:
-    """A call for each sequence: no padding and no copies, which suits a CPU."""
+    """A call for each sequence, or for each run of equal shapes: no padding and no copies, which suits a CPU."""
 
     def __init__(self, spans: Spans, radius: int | None, device: torch.device) -> None:
-        self.counts, self.keys = [len(positions) for positions in spans.queries], spans.keys
-        self.masks: list[Tensor | None] = [None] * len(self.keys)
+        counts, keys = [len(positions) for positions in spans.queries], spans.keys
+        masks: list[Tensor | None] = [None] * len(keys)
         if (radius := spans.limiting(radius)) is not None:
             pairs = zip(spans.queries, spans.keys, strict=True)
-            self.masks = [_near(upload(positions, device), len(rows), radius) for positions, rows in pairs]
+            masks = [_near(upload(positions, device), len(rows), radius) for positions, rows in pairs]
         elif spans.stops is not None:
-            self.counts, self.keys, self.masks = [], [], []
+            counts, keys, masks = [], [], []
             for all_stops, rows in zip(spans.stops, spans.keys, strict=True):
                 for stops in all_stops.split(BLOCK_QUERIES):
-                    self.counts.append(len(stops))
-                    self.keys.append(seen := rows[: int(stops.max())])
-                    self.masks.append(_before(upload(stops, device), len(seen)))
+                    counts.append(len(stops))
+                    keys.append(seen := rows[: int(stops.max())])
+                    masks.append(_before(upload(stops, device), len(seen)))
+
+        # Each call's number of sequences, and its queries, keys and mask. Like neighbours without a mask share one.
+        self.calls: list[tuple[int, int, range, Tensor | None]] = []
+        for count, rows, mask in zip(counts, keys, masks, strict=True):
+            size, total, before, _ = self.calls[-1] if self.calls else (0, 0, range(-1), None)
+            if mask is None and (before.stop, total, len(before)) == (rows.start, size * count, size * len(rows)):
+                self.calls[-1] = size + 1, total + count, range(before.start, rows.stop), None
+            else:
+                self.calls.append((1, count, rows, mask))
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # [1, heads, rows, h]
-        outputs = []
-        for queries, rows, mask in zip(q.split(self.counts, dim=2), self.keys, self.masks, strict=True):
-            keys, values = k.narrow(2, rows.start, len(rows)), v.narrow(2, rows.start, len(rows))
-            out = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=k.shape[1] < q.shape[1])
-            outputs.append(out[0].transpose(0, 1).flatten(1))
+        outputs, is_grouped = [], k.shape[1] < q.shape[1]
+        for queries, (size, _, rows, mask) in zip(q.split([call[1] for call in self.calls]), self.calls, strict=True):
+            parts = queries, k[rows.start : rows.stop], v[rows.start : rows.stop]
+            by_head = (x.view(size, -1, *x.shape[1:]).transpose(1, 2) for x in parts)  # [size, heads, rows, h]
+            out = F.scaled_dot_product_attention(*by_head, attn_mask=mask, enable_gqa=is_grouped)
+            outputs.append(out.transpose(1, 2).flatten(2).flatten(0, 1))
         return join(outputs)
 
 
