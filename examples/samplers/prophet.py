@@ -4,6 +4,11 @@ acfg generate "The history of the city begins" --sampler examples/samplers/proph
 """
 
 
+def gaps_of(logits):
+    best, second = logits.topk(2).values.cpu().T
+    return best - second
+
+
 def prophet(x, early=7.5, middle=5.0, late=2.5, last=None):
     """It stops when the mean gap between the two best logits reaches the threshold for this third of the denoising.
 
@@ -14,10 +19,12 @@ def prophet(x, early=7.5, middle=5.0, late=2.5, last=None):
         step = 0
         while len(in_block := x.masks_in(block.positions)) and not x.is_finished:
             p = yield x.predict()  # every mask, also in later blocks
-            best, second = p.logits.topk(2).values.cpu().T
-            watched = p.positions >= x.answer[-min(last or len(x.answer), len(x.answer))]
+            gaps = gaps_of(p.logits)
+            if gaps.isinf().any():  # `plausibility` has left some position only one token
+                gaps = gaps.where(gaps.isfinite(), gaps_of(p.unguided))
+            watched = p.positions >= x.answer[max(x.length - (last or x.length), 0)]
             third = 3 * (len(x.answer) - len(x.masks)) // len(x.answer)
-            if not watched.any() or (best - second)[watched].mean() >= (early, middle, late)[third]:
+            if not watched.any() or gaps[watched].mean() >= (early, middle, late)[third]:
                 x.write(p.positions, p.tokens)
                 return
 

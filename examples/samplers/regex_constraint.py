@@ -19,15 +19,16 @@ def matching(x, pattern):
         # A special token, such as the mask, adds no text.
         return text != x.tokenizer.decode(written) and compiled.fullmatch(text, partial=not is_last)
 
-    for position in x.answer:
+    positions = x.answer[: x.length]
+    for position in positions:
         p = yield x.predict(position)
         scores = p.logits[0, : len(x.tokenizer)].cpu()
         if x.settings.temperature:  # the best allowed token under Gumbel noise is a sample among the allowed ones
             scores = scores / x.settings.temperature - torch.empty_like(scores).exponential_(generator=x.rng).log()
-        is_last = position == x.answer[-1]
+        is_last = position == positions[-1]
         token = next((t for t in scores.argsort(descending=True).tolist() if is_allowed(t, is_last)), None)
         if token is None:
-            raise ValueError(f"{x.text!r} cannot become a match of {pattern!r} within {len(x.answer)} tokens")
+            raise ValueError(f"{x.text!r} cannot become a match of {pattern!r} within {x.length} tokens")
 
         written.append(token)
         x.write(position, token)

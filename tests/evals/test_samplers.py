@@ -8,6 +8,16 @@ import acfg
 from tests.support import counting, items_of, results_of, write_rows
 
 MINE = """
+import functools, acfg
+
+@functools.wraps(acfg.samplers.default)
+def disguised(x):
+    p = yield x.predict()
+    x.write(p.positions, p.tokens)
+
+def rewarded(x, reward):
+    return (yield from acfg.samplers.smc(x, 2, reward))
+
 def strided(x, stride=1):
     while len(x.masks):
         p = yield x.predict()
@@ -20,7 +30,7 @@ length: 4
 sampler:
   default:
   remdm: {eta: [0.1, 0.2]}
-  mine.py:strided: {stride: 2}
+  mine.py:strided: {stride: [2, null]}
 """
 
 
@@ -59,11 +69,17 @@ def test_options_sweep_and_code_and_options_are_part_of_the_key(run, tmp_path):
 def test_naming_the_default_sampler_reuses_answers_that_name_none(run):
     flags = ["--tasks", "quiz.jsonl", "--guidance", "none", "--length", 4]
     assert run(*flags) and not run(*flags, "--sampler", "default")
+    assert run(*flags, "--sampler", "mine.py:disguised") == 3
+
+
+def test_a_users_sampler_may_name_its_reward(run):
+    flags = ["--tasks", "quiz.jsonl", "--guidance", "none", "--length", 2, "--temperature", 1]
+    assert run(*flags, "--sampler", "mine.py:rewarded", "--sampler-option", "reward=builtins:len")
 
 
 def test_a_config_sweeps_samplers_and_the_run_gives_it_back(run, cli, tmp_path):
     (tmp_path / "study.yaml").write_text(CONFIG)
-    assert run("--config", "study.yaml") and len(samplers_in(tmp_path / "run")) == 4
+    assert run("--config", "study.yaml") and len(samplers_in(tmp_path / "run")) == 5
     status, config, _ = cli("config", "run")
     (tmp_path / "again.yaml").write_text(config)
     assert status == 0 and "strided" in config and not run("--config", "again.yaml")

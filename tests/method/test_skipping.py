@@ -105,6 +105,7 @@ def test_other_models_and_wrong_layers_are_refused_by_name(tiny):
         (unknown, Skipping((0,)), "Skipping.weaken gave skip_layers, but this model's layers cannot"),
         (tiny, Skipping((), (2,)), "gave skip_attention 2, and the model's layers are 0 to 1"),
         (tiny, Skipping((-1,)), "gave skip_layers -1"),
+        (tiny, Skipping(torch.tensor([False, True])), "skip_layers as a list or range"),
         (tiny, Skipping(1), "skip_layers as a list or range"),
     ):
         with pytest.raises(ValueError, match=cause):

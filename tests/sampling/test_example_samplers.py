@@ -53,6 +53,11 @@ def test_prophet_commits_in_the_third_whose_threshold_is_reached(tiny, gap, step
     assert (result.text, result.passes) == ("abcdefghi", steps)
 
 
+def test_prophet_is_not_misled_by_a_plausibility_cut(tiny):
+    model, never = reciting(tiny, tiny.tokenizer.encode("abcd")), dict.fromkeys(["early", "middle", "late"], 99)
+    assert run(model, "prophet", guidance=acfg.Static(0, plausibility=0.1), options=never, length=4).passes == 4
+
+
 def test_daedal_grows_the_answer_until_it_fits(tiny):
     text, end = tiny.tokenizer.encode("twenty-one characters"), min(tiny.tokenizer.end_ids)
 
@@ -100,6 +105,11 @@ def test_the_answer_matches_the_pattern(tiny, pattern, temperature):
     assert re.fullmatch(pattern, result.text) and result.finish_reason == "stop"
     with pytest.raises(ValueError, match="cannot become a match"):
         run(tiny, "regex_constraint.py:matching", options=options, length=1)
+
+
+def test_the_match_ends_within_the_length_on_a_block_model(small):
+    result = run(small("llada2.0").model, "regex_constraint.py:matching", options={"pattern": r"[a-z]+\."}, length=4)
+    assert re.fullmatch(r"[a-z]+\.", result.text)
 
 
 def test_the_classifiers_gradient_brings_its_words_in(modernbert, monkeypatch, capsys):

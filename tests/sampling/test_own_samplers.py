@@ -85,6 +85,20 @@ def test_exact_block_caches_survive_forks_and_rewrites(small, family, guidance, 
     assert tokens[True] < 0.6 * tokens[False]
 
 
+def test_a_longer_fork_has_room_in_its_cache(small):
+    def two_lengths(x):
+        longer = x.fork()
+        longer.insert(x.answer[-1] + 1, 9)
+        while not longer.is_finished:
+            _, p = yield [x.predict(), longer.predict()]
+            longer.write(p.positions[:3], p.tokens[:3])
+        return longer
+
+    model, settings = small("sdar").model, {"sampler": two_lengths, "length": 5, **WHOLE}
+    cached, whole = (acfg.generate(model, PROMPTS, exact_cache=on, **settings) for on in (True, False))
+    assert cached == whole
+
+
 def test_the_papers_loop_is_the_default_sampler(tiny):
     settings = {"length": 7, "block": 7, "temperature": 0.8, **WHOLE}
     assert acfg.generate(tiny, PROMPTS, sampler=canvas.most_confident, **settings) == acfg.generate(
@@ -257,6 +271,9 @@ MISTAKES = {
     "left a mask at position": doing(lambda x, p: None),
     "must return its canvas": doing(lambda x, p: "text"),
     "changed in place": asking(lambda x: x.ids.fill_(5).any() and x.predict()),
+    "x.ids was changed": doing(lambda x, p: x.ids.index_put_((p.positions,), p.tokens) is None or None),
+    "was changed in place": doing(lambda x, p: [x.fork().ids.fill_(5), x.write(p.positions, p.tokens)]),
+    "in place: use": asking(lambda x: [x.predict(), x.ids.fill_(9999)][0]),
     "must yield x.predict": asking(lambda x: x.masks),
     "1,024 requests": asking(lambda x: [x.predict()] * 1025),
     "limit of 1,096 steps": asking(lambda x: x.predict([])),

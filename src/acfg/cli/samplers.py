@@ -47,5 +47,8 @@ def samplers_of(flags: Mapping[str, Any]) -> list["Sampler"]:
 def one_sampler(flags: Mapping[str, Any]) -> dict[str, Any]:
     """As a setting."""
     if len(samplers := samplers_of(flags)) > 1:
-        raise ValueError("this command takes one sampler, and one value for each option: `acfg eval` takes lists")
+        raise ValueError(
+            "this command takes one sampler, and one value for each option: `acfg eval` takes lists. "
+            """Write a value that holds a comma as a JSON string: --sampler-option 'name="a,b"'"""
+        )
     return {"sampler": samplers[0]} if samplers else {}

@@ -38,10 +38,8 @@ def config_of(manifest: Record) -> tuple[Record, list[str]]:
         return sampling | ({"sampler": list(map(_sampler_entry, found))} if found else {})
 
     for label, each in loading.get("samplers", {}).items():
-        if each["name"] is None or None in each["options"].values():
-            gaps.append(
-                f"The sampler {label} or one of its options was a Python object: save it to a file, and name that."
-            )
+        if each["name"] is None or each["opaque"]:
+            gaps.append(f"The sampler {label} or an option of it was a Python object: put it in a file, and name that.")
     own = {name: with_samplers(dict(options.per_task.get(name, {}))) for name in (*options.tasks, *options.per_task)}
     for name, indices in settings.get("guidances_of", {}).items():
         own.setdefault(name, {})["guidance"] = entries(indices)
@@ -66,12 +64,10 @@ def config_of(manifest: Record) -> tuple[Record, list[str]]:
 
 
 def _sampler_entry(sampler: Record) -> Any:
-    name, options = sampler["name"] or "FILE.py:function", _given(sampler["options"])
-    return (
-        {name: {option: [value] if isinstance(value, list) else value for option, value in options.items()}}
-        if options
-        else name
-    )
+    name = sampler["name"] or "FILE.py:function"
+    # In a config a list is a sweep, so an option that is a list needs another around it.
+    options = {key: [value] if isinstance(value, list) else value for key, value in sampler["options"].items()}
+    return {name: options} if options else name
 
 
 def _given(settings: Record) -> Record:

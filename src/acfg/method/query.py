@@ -16,7 +16,7 @@ from acfg.models.model import Model, check_cacheable, check_ids, check_same_voca
 from acfg.models.network.skips import Skips
 from acfg.models.runner import Runner
 from acfg.util.batching import upload
-from acfg.util.checks import as_list
+from acfg.util.checks import as_list, is_ids
 
 
 class Framing(NamedTuple):
@@ -104,7 +104,7 @@ def check_weak(x: Query, weak: Weak, guidance: Guidance, runner: Runner) -> None
 
     for field in ("skip_layers", "skip_attention"):
         indices = as_list(getattr(weak, field))
-        if not isinstance(indices, Collection) or not all(isinstance(i, Integral) for i in indices):
+        if not isinstance(indices, Collection) or not is_ids(list(indices)):
             raise refuse(f"must give {field} as a list or range of layer indices, not {indices!r:.80}")
         if not len(indices):
             continue

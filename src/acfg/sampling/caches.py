@@ -36,11 +36,14 @@ class SequenceCaches:
         self.step = 0  # how many steps that window has had
         self.last_weak_step: GuidedPasses | None = None  # kept only where its C - U is reused
 
-    def attach(self, queries: list[Query], length: int, pool: Pool) -> None:
-        """Give each query its caches. Forks need none of their own: a cache recomputes whatever differs."""
+    def attach(self, queries: dict[Query, int], pool: Pool) -> None:
+        """Give each query its caches, with room for its canvas's length.
+
+        Forks need none of their own: a cache recomputes whatever differs.
+        """
         while len(self.pairs) < len(queries):
             self.pairs.append(tuple(self.kind(pool) if on else None for on in (self.caches_cond, self.caches_weak)))  # type: ignore[arg-type]
-        for query, (cond, weak) in zip(queries, self.pairs, strict=False):
+        for (query, length), (cond, weak) in zip(queries.items(), self.pairs, strict=False):
             query.cond_cache, query.weak_cache = cond, weak
             query.doubts = cond.doubts if cond else self.doubts if self.settings.weak_lag else None
             for cache in filter(None, (cond, weak)):

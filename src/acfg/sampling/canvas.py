@@ -75,6 +75,11 @@ class Canvas:
         return self._answer.clone()
 
     @property
+    def length(self) -> int:
+        """How many of those the result holds. A block diffusion model's further ones only complete its last block."""
+        return int((self._answer < self._span.stop).sum())
+
+    @property
     def masks(self) -> Tensor:
         """The answer's positions that hold a mask."""
         return self.masks_in(self._answer)
@@ -112,8 +117,6 @@ class Canvas:
     def predict(self, positions: Any = None) -> Request:
         """A request for the guided prediction at any of the answer's positions. By default, at its masks."""
         self._count_call()
-        if self._ids._version != self._ids_version:
-            raise ValueError("x.ids was changed in place: use x.write(positions, tokens)")
         wanted = self.masks if positions is None else tensor_of(self._checked(positions))
         progress = sum(self._tokens[at] != self.mask_id for at in self._writable) / len(self._writable)
         self._requests += 1
@@ -138,6 +141,7 @@ class Canvas:
 
     def insert(self, position: Any, count: Any) -> None:
         """Add `count` masks to the answer, before that position. Later positions move up."""
+        self._count_call()
         (position,), (count,) = _integers("position", position), _integers("count", count)
         first, stop, span = int(self._answer[0]), int(self._answer[-1]) + 1, self._span
         if not first <= position <= stop or count < 0:
@@ -207,7 +211,12 @@ class Canvas:
         if position < self._span.start + len(self._shared.committed_ids):
             raise ValueError(f"position {position} was committed, so it cannot change")
 
+    def _check_unchanged(self) -> None:
+        if self._ids._version != self._ids_version:
+            raise ValueError("x.ids was changed in place: use x.write(positions, tokens)")
+
     def _count_call(self) -> None:
+        self._check_unchanged()
         self._shared.calls += 1
         if self._shared.calls > MAX_CALLS:
             raise ValueError(f"it used its canvas {MAX_CALLS:,} times without a step: does a loop lack its `yield`?")

@@ -31,7 +31,7 @@ class Sampler(str):
 
     @property
     def is_built_in(self) -> bool:
-        return str(getattr(self.function, "__module__", "")).startswith(samplers.__name__)
+        return any(self.function is getattr(samplers, name) for name in BUILT_IN_SAMPLERS)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # an option may be a large model
@@ -80,8 +80,9 @@ def choose(given: Any, options: Mapping[str, Any]) -> Sampler:
     options = fixed | dict(options)
     if function is samplers.default and not options:
         return DEFAULT
-    if function is samplers.smc and options.get("reward") is not None:
-        options = {**options, "reward": _imported(options["reward"], "reward")}
+    reward = options.get("reward")
+    if reward is not None and (function is samplers.smc or (isinstance(reward, str) and ":" in reward)):
+        options = {**options, "reward": _imported(reward, "reward")}
     try:
         signature(function).bind(None, **options)
     except TypeError as error:

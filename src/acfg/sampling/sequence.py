@@ -84,7 +84,7 @@ class Denoising:
     @property
     def tokens(self) -> int:
         """In all the requests of its next step."""
-        return len(self.canvas._tokens) * max(len(self.requests), 1)
+        return sum(len(request._canvas._tokens) for request in self.requests) or len(self.canvas._tokens)
 
     @property
     def cache_rows(self) -> int:
@@ -111,8 +111,9 @@ class Denoising:
             query = Query(ids, given, targets, [self.guidance], first._seed, first._progress)
             query.framing, query.grid = self.framing, self.grid
             self.query_of |= dict.fromkeys(group, query)
-        queries = list(dict.fromkeys(self.query_of.values()))
-        self.caches.attach(queries, len(self.canvas._tokens), pool)
+        lengths = {query: len(request.ids) for request, query in self.query_of.items()}
+        queries = list(lengths)
+        self.caches.attach(lengths, pool)
         if self.settings.reused_work and queries:
             self.caches.approximate(queries[0], self._window())
         return queries
@@ -188,6 +189,8 @@ class Denoising:
             raise ValueError(f"it must yield x.predict() of its canvas or a fork, or a list of them: {asked!r:.80}")
         if len(self.requests) > MAX_REQUESTS:
             raise ValueError(f"a step may hold {MAX_REQUESTS:,} requests, and this one has {len(self.requests):,}")
+        for request in self.requests:
+            request._canvas._check_unchanged()
         if len(self.requests) > 1 and (name := self.settings.reused_work):
             raise ValueError(f"{name} needs one request a step, and this step has {len(self.requests)}")
         if self.steps >= self.max_steps and not self.sampler.is_built_in:

@@ -76,9 +76,11 @@ class Looped:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         outputs, is_grouped = [], k.shape[1] < q.shape[1]
         for queries, (size, _, rows, mask) in zip(q.split([call[1] for call in self.calls]), self.calls, strict=True):
-            parts = queries, k[rows.start : rows.stop], v[rows.start : rows.stop]
-            by_head = (x.view(size, -1, *x.shape[1:]).transpose(1, 2) for x in parts)  # [size, heads, rows, h]
-            out = F.scaled_dot_product_attention(*by_head, attn_mask=mask, enable_gqa=is_grouped)
+            queries, keys, values = (  # each [size, heads, rows, h]
+                x.view(size, -1, *x.shape[1:]).transpose(1, 2)
+                for x in (queries, k[rows.start : rows.stop], v[rows.start : rows.stop])
+            )
+            out = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=is_grouped)
             outputs.append(out.transpose(1, 2).flatten(2).flatten(0, 1))
         return join(outputs)
 
