@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import acfg
-from tests.support import running
+from tests.support import results_of, running
 
 EXTRAS = ["lm_eval", "datasets", "scipy", "matplotlib", "fastapi", "uvicorn", "torchao", "transformers"]
 # All in one process, since each new one would import torch again.
@@ -40,6 +40,17 @@ def test_a_wheel_runs_outside_the_checkout_without_any_extra(tiny_folder, tmp_pa
     extras_needed = {
         ("generate", "Hi", *model, "--trace", "t.html"): None,
         ("eval", "--tasks", "sudoku_generated:12", "--limit", "1", "--out", "run", *model): None,
+        (
+            "eval",
+            "--tasks",
+            "sudoku_generated:12",
+            "--limit",
+            "3",
+            "--out",
+            "solved",
+            "--model",
+            "builtin:puzzles",
+        ): None,
         ("eval", "--tasks", "piqa", "--out", "run"): "eval",
         ("report", "run"): "eval",
         ("serve",): "serve",
@@ -50,6 +61,7 @@ def test_a_wheel_runs_outside_the_checkout_without_any_extra(tiny_folder, tmp_pa
 
     source, outcomes = json.loads((tmp_path / "outcomes.json").read_text())
     assert Path(source).is_relative_to(site) and "showHeat" in (tmp_path / "t.html").read_text()
+    assert [row["value"] for row in results_of(tmp_path / "solved")["rows"]] == [1]
     for extra, (status, errors) in zip(extras_needed.values(), outcomes, strict=True):
         assert status == (2 if extra else 0), errors
         assert not extra or f'-m pip install "acfg[{extra}]"' in errors
