@@ -204,7 +204,7 @@ def test_gradients_need_no_tricks(tiny, mode):
     assert gradients[0].abs().sum() > 0
 
 
-@pytest.mark.parametrize("sampler", [canvas.most_confident, "remdm"], ids=str)
+@pytest.mark.parametrize("sampler", [canvas.most_confident, "remdm"])
 def test_a_sampler_that_reads_only_candidates_adds_no_wait(tiny, sampler, monkeypatch):
     model = without_data(tiny, "dream", monkeypatch)
     one, many = (counted_step(model, acfg.Adaptive(), batch, sampler=sampler) for batch in (1, 32))
