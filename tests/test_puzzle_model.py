@@ -103,10 +103,19 @@ def test_the_early_checkpoint_is_a_weaker_model_that_can_guide(model):
     assert sum(path.stat().st_size for path in BUILT_IN.rglob("*")) < 8e6
 
 
-@pytest.mark.parametrize("prompt", ["Explain tides.", "Input: 1,2 Output:", "Input: 300,2,4,5 Output:", "", "1003"])
+@pytest.mark.parametrize(
+    "prompt",
+    ["Explain tides.", "Input: 1,2 Output:", "Input: 300,2,4,5 Output:", "Input: 05,4,7,4 Output:", "", "1003"],
+)
 def test_a_prompt_that_it_cannot_read_gets_a_clear_message(model, prompt):
     with pytest.raises(ValueError, match=r"reads .*Input: 15,44,79,50 Output:"):
         acfg.generate(model, prompt)
+
+
+def test_eval_says_when_it_cuts_the_users_length(model, caplog):
+    for settings, is_told in (({}, False), ({"length": 64}, True)):
+        acfg.evaluate(model, "sudoku_generated:12", [None], limit=1, steps=1, **settings)
+        assert ("length 64 runs as 20" in caplog.text) == is_told == bool(caplog.records)
 
 
 def test_no_test_puzzle_is_trained_on(cli, tmp_path):

@@ -19,7 +19,7 @@ ANSWER_LENGTH = 20  # a Sudoku's 16 digits and 3 newlines, and an end token
 # For config.json: acfg then refuses other prompts, and needs no --length. docs/puzzle-model.md describes these keys.
 DOMAIN = {
     "answer_length": ANSWER_LENGTH,
-    "prompt_pattern": r"Input: (\d\d?|100)(,(\d\d?|100)){3,5}\nOutput:|Input:(\n[0-4]{4}){4}\nOutput:\n",
+    "prompt_pattern": r"Input: ([1-9]?\d|100)(,([1-9]?\d|100)){3,5}\nOutput:|Input:(\n[0-4]{4}){4}\nOutput:\n",
     "reads": "the prompts of the tasks countdown and sudoku, or one puzzle: 'Input: 15,44,79,50 Output:' (3 to 5 "
     "numbers and a target, none above 100) or 'Input: 1003 0300 3210 4132 Output:' (a 4x4 grid, with 0 for a blank)",
     "held_out_puzzles": True,

@@ -32,6 +32,8 @@ def outcome(score):
         ("B", "unparsed", ["A. Rome\nB. Oslo\nAnswer: B", "A: The answer is B"]),
         ("A", "right", ["A. Rome\nQuestion: Next?\nAnswer: B", "A. The answer is a city"]),
         ("B", "right", ["B. Vitamin C.", "**B. vitamin C.**", "B) Hepatitis A.\nIt is a virus."]),
+        ("B", "right", ["B. Vitamin C. It prevents scurvy.", "B. Blood type A."]),
+        ("A", "unparsed", ["A. No wait C.", "A. I meant C.", "A. Sorry, make that C.", "A. Also C."]),
         ("B", "unparsed", ["B. No, it is C.", "B. Rome or C.", "B. Vitamin C.\nC. Vitamin D."]),
         ("1.5", "wrong", ["1.0.5", "1.5.0", "1.05"]),
         ("10.0.0.1", "wrong", ["10.1", "10.0.1"]),

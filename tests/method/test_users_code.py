@@ -3,7 +3,7 @@
 import copy
 import pickle
 import sys
-from types import MappingProxyType
+from types import MappingProxyType, SimpleNamespace
 
 import pytest
 import torch
@@ -44,9 +44,19 @@ def test_vars_holds_only_the_users_attributes_and_copies_keep_their_options():
         assert options_of(other) == options_of(guidance) and vars(other) == vars(guidance)
 
 
-@pytest.mark.parametrize("helper", ["helper.py", "helper/__init__.py"])
-@pytest.mark.parametrize(("top", "inner"), [("import helper", "pass"), ("", "import helper")])
-def test_each_file_gets_the_helper_beside_it(tiny, tmp_path, monkeypatch, helper, top, inner):
+HELPERS = {
+    "helper.py": "import helper",
+    "helper/__init__.py": "import helper",
+    "lib/deep/helper.py": "from lib.deep import helper",
+    "src/helper.py": "import os, sys; sys.path.insert(0, os.path.dirname(__file__) + '/src'); import helper",
+}
+
+
+@pytest.mark.parametrize("helper", HELPERS)
+@pytest.mark.parametrize("is_late", [False, True])
+def test_each_file_gets_the_helper_beside_it(tiny, tmp_path, monkeypatch, helper, is_late):
+    top, inner = ("", HELPERS[helper]) if is_late else (HELPERS[helper], "pass")
+    monkeypatch.delitem(sys.modules, "helper", raising=False)
     monkeypatch.setattr(sys, "path", list(sys.path))
     for name, stride in (("A", 2), ("B", 5)):
         (tmp_path / name / helper).parent.mkdir(parents=True)
@@ -65,12 +75,14 @@ def test_each_file_gets_the_helper_beside_it(tiny, tmp_path, monkeypatch, helper
         lambda self, view: setattr(self, "seen", view.progress),
         lambda self, view: setattr(type(self), "seen", view.progress),
         lambda self, view: self.seen.append(view.progress),
+        lambda self, view: setattr(self.seen[0], "progress", view.progress),
+        lambda self, view: self.seen[0].table["a"].fill_(view.progress),
         None,
     ],
 )
 def test_a_class_with_its_own_mix_is_warned_once_of_keeping_state(tiny, caplog, keep):
     class Ramp(Stride):
-        seen = []  # noqa: RUF012
+        seen = [SimpleNamespace(table={"a": torch.zeros(1)})]  # noqa: RUF012
 
         def hide(self, view):
             if keep:
@@ -82,6 +94,18 @@ def test_a_class_with_its_own_mix_is_warned_once_of_keeping_state(tiny, caplog, 
 
     acfg.loglikelihood(tiny, PAIRS, Ramp(), samples=4)
     assert caplog.text.count("Ramp changed its attribute seen") == (1 if keep else 0)
+
+
+def test_any_class_is_warned_of_changing_its_scale(tiny, caplog):
+    class Counting(Stride):
+        def hide(self, view):
+            self.calls = getattr(self, "calls", 0) + 1  # which the default mix does not read
+            self.scale = 3 if self.stride == 2 else 1 + view.progress
+            return super().hide(view)
+
+    for stride, warnings in ((2, 0), (3, 1)):
+        acfg.loglikelihood(tiny, PAIRS, Counting(stride), samples=4)
+        assert caplog.text.count("Counting changed its attribute scale") == len(caplog.records) == warnings
 
 
 @pytest.mark.parametrize("form", [tuple, lambda messages: [MappingProxyType(each) for each in messages]])

@@ -24,6 +24,10 @@ class Exits(acfg.Guidance):
     def hide(self, view):
         sys.exit()
 
+class Starts(Exits):
+    def __init__(self, seconds=0):
+        sys.exit() if seconds < 0 else time.sleep(seconds)
+
 class Hangs(acfg.Guidance):
     def hide(self, view):
         time.sleep(1000)
@@ -64,15 +68,17 @@ def test_a_neighbours_fault_changes_no_token(tiny, faulty, options):
     assert [sequence.result for sequence in good] == acfg.generate(tiny, prompts, guidance, **options)
 
 
-def test_a_server_outlives_an_exit_reports_a_hang_and_still_stops(tiny_folder, tmp_path):
+@pytest.mark.parametrize("hang", [{"guidance": "Hangs"}, {"guidance": "Starts", "options": {"seconds": 1000}}], ids=str)
+def test_a_server_outlives_an_exit_reports_a_hang_and_still_stops(tiny_folder, tmp_path, hang):
     (own := tmp_path / "own.py").write_text(OWN)
     flags = ["--port", 0, "--name", "tiny", "--device", "cpu", "--length", 12, "--drain-seconds", 1, "--seed", 7]
-    flags += ["--guidance", f"none,{own}:Exits,{own}:Hangs"]
+    flags += ["--guidance", f"none,{own}:Exits,{own}:Hangs,{own}:Starts"]
     with running("acfg", "serve", "--model", tiny_folder, *flags, env={"ACFG_API_KEY": KEY}) as process:
         server = Server(process)
         for path, body in {"/v1/completions": {"prompt": "a"}, "/v1/score": {"context": "a", "choices": ["b"]}}.items():
-            status, reply = server.ask(path, body | {"guidance": "Exits"})
-            assert status == 500 and "SystemExit" in reply["error"]["message"]
+            for exiting in ({"guidance": "Exits"}, {"guidance": "Starts", "options": {"seconds": -1}}):
+                status, reply = server.ask(path, body | exiting)
+                assert status == 500 and "SystemExit" in reply["error"]["message"]
 
         def texts(**seed):
             body = {"prompt": PROMPT, "temperature": 5, "stop_at_eos": False} | seed
@@ -81,7 +87,7 @@ def test_a_server_outlives_an_exit_reports_a_hang_and_still_stops(tiny_folder, t
         assert (len(texts()), len(texts(seed=-2)), len(texts(seed=-1))) == (1, 1, 3)
 
         assert server.health()["status"] == "ok"
-        hanging = server.send("/v1/completions", {"prompt": PROMPT, "guidance": "Hangs"})
+        hanging = server.send("/v1/completions", {"prompt": PROMPT} | hang)
         wait_for(lambda: server.health()["status"] == "stuck")
         assert server.ask("/health")[0] == server.ask("/v1/completions", {"prompt": PROMPT})[0] == 503
         process.send_signal(signal.SIGTERM)

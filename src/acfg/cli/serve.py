@@ -55,6 +55,7 @@ def serve(
 
     import uvicorn
 
+    from acfg.method.user_code import calls_in_progress
     from acfg.models.memory import keep_freed_pages
     from acfg.server.app import create_app
     from acfg.server.engine import Engine
@@ -78,7 +79,7 @@ def serve(
         shown = f"[{address}]" if ":" in address else address
         note(f"Serving {name or engine.model.name} at http://{shown}:{port}/v1")
         server.run([listener])
-    if engine.thread.is_alive():  # an orderly exit could wait for it, or crash under it
+    if engine.thread.is_alive() or calls_in_progress:  # an orderly exit could wait for it, or crash under it
         note("A step is still running, and is abandoned.")
         os._exit(0)
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from inspect import signature
+from itertools import islice
 from traceback import walk_tb
 from types import CodeType
 from typing import Any, cast
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 
 from acfg.errors import GuidanceError, SamplerError
-from acfg.method.guidance import Guidance, View, Weak, is_built_in, overrides
+from acfg.method.guidance import CONTROLS, Guidance, View, Weak, is_built_in, overrides
 from acfg.method.importing import use_neighbours_of
 from acfg.method.query import Query, check_weak
 from acfg.models.memory import is_out_of_memory
@@ -30,6 +31,7 @@ KEEPS_STATE = (
 )
 Faults = dict[int, BaseException]
 calls_in_progress: dict[object, float] = {}  # when each began, so that a server can tell that one hangs
+STATE_DEPTH, STATE_WIDTH = 4, 64  # how far into an attribute's value a change is looked for
 _warned: WeakSet[type] = WeakSet()
 
 
@@ -40,9 +42,9 @@ def running(code: object, paused: Callable[[], Any] = lambda: None) -> Iterator[
     `paused` gives a sampler's generator, whose last `yield` is that line if the error is in what it yielded.
     """
     use_neighbours_of(code)
-    calls_in_progress[call := object()] = time.monotonic()
     try:
-        yield
+        with watched():
+            yield
     except Exception as error:
         if (isinstance(error, GuidanceError) and error.guidance is code) or is_out_of_memory(error):
             raise
@@ -54,6 +56,13 @@ def running(code: object, paused: Callable[[], Any] = lambda: None) -> Iterator[
     except BaseException as error:  # sys.exit() ends a script as usual, but in a server only its own request
         vars(error)["guidance"] = code
         raise
+
+
+@contextmanager
+def watched() -> Iterator[None]:
+    calls_in_progress[call := object()] = time.monotonic()
+    try:
+        yield
     finally:
         del calls_in_progress[call]
 
@@ -115,25 +124,40 @@ def mix(guidance: Guidance, cond: Tensor, weak: Tensor | None, scale: float, vie
 def _calling(guidance: Guidance) -> Iterator[None]:
     """Gradients are off, and `torch.enable_grad()` turns them on."""
     kind = type(guidance)
-    before = _state(guidance) if kind not in _warned and overrides(guidance, "mix") else None
+    before = _state(guidance) if kind not in _warned else None
     with running(guidance), torch.inference_mode(False), torch.no_grad():
         yield
     if before is None:
         return
     for name, parts in _state(guidance).items():
-        if list(map(id, parts)) != list(map(id, before.get(name, []))):
+        if len(parts) != len(old := before.get(name, [])) or not all(map(_is_same, parts, old)):
             _warned.add(kind)
             log.warning(KEEPS_STATE, kind.__name__, name)
             return
 
 
 def _state(guidance: Guidance) -> dict[str, list[Any]]:
-    """Each attribute's value, followed by the values in it."""
+    """For each attribute that the mix may read, its value and the values in it."""
     kind, state = type(guidance), {}
-    for name in (*vars(kind), *vars(guidance)):
-        if name.startswith("__") or isinstance(getattr(kind, name, None), property | cached_property):
-            continue
-        if not callable(value := getattr(guidance, name, None)):
-            inner = value.values() if isinstance(value, dict) else value if isinstance(value, list | set) else ()
-            state[name] = [value, *inner]
+    for name in (*vars(kind), *vars(guidance)) if overrides(guidance, "mix") else CONTROLS:
+        if not name.startswith("__") and not isinstance(getattr(kind, name, None), property | cached_property):
+            state[name] = list(_parts(getattr(guidance, name, None), STATE_DEPTH))
     return state
+
+
+def _parts(value: Any, depth: int) -> Iterator[Any]:
+    if callable(value) or not depth:
+        return
+    yield value
+    if isinstance(value, Tensor):
+        yield 0 if value.is_inference() else value._version  # which counts its changes in place
+    elif isinstance(value, dict | list | set | tuple):
+        yield len(value)
+        for part in islice(value.values() if isinstance(value, dict) else value, STATE_WIDTH):
+            yield from _parts(part, depth - 1)
+    elif not type(value).__module__.startswith("acfg.") and hasattr(value, "__dict__"):
+        yield from _parts(vars(value), depth)
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    return one is other or (isinstance(one, int | float) and isinstance(other, int | float) and one == other)

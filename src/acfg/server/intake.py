@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from acfg.errors import SettingError, TooLongError
+from acfg.method import user_code
 from acfg.method.builtin import NegativePrompt
 from acfg.method.guidance import Guidance
 from acfg.method.options import OPTIONS
@@ -71,8 +72,11 @@ class Intake:
             # Text could be taken for a file or a model to load, so a request may only repeat the operator's.
             if isinstance(value, str) and value not in self.config.menu.values.get(name, ()):
                 raise ApiError(400, f"options.{name:.80} must be a number, or text that this server lists", "options")
-        with _refusing(body):
-            return self.config.menu.build(body.guidance, (body.options or {}) | chosen)
+        try:
+            with _refusing(body), user_code.watched():  # this runs the constructor of a user's class
+                return self.config.menu.build(body.guidance, (body.options or {}) | chosen)
+        except SystemExit:
+            raise ApiError(500, "the guidance's constructor raised SystemExit") from None
 
     def _check_block_settings(self, body: Sampled | ScoreBody) -> None:
         """Masks complete the last block, and editing goes on after it is full: neither is within `--max-tokens`."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 OPENING, CLOSING = "<think>", "</think>"
 LEADING_GAP = re.compile(r"\A(\s*\n|[ \t]*)")  # not the first line's indentation, which code needs
+LATER_REASONING = re.compile(rf"(?s){OPENING}.*?{CLOSING}")  # a lone opening tag within a text is only text
 
 
 def reasoning_span(text: str) -> range:
@@ -24,9 +25,11 @@ def may_open_reasoning(text: str) -> bool:
 def without_reasoning(text: str, is_open: bool = False) -> str:
     """Empty if the reasoning never ends. `is_open` says that the prompt ended with the opening tag."""
     before, closing, after = text.partition(CLOSING)
-    if is_open or reasoning_span(text) or (closing and OPENING not in before):
-        return LEADING_GAP.sub("", after)
-    return text
+    if is_open or (closing and OPENING not in before):
+        text = LEADING_GAP.sub("", after)
+    while reasoning_span(text):
+        text = LEADING_GAP.sub("", text.partition(CLOSING)[2])
+    return LATER_REASONING.sub("", text)
 
 
 def find_stops(text: str, stops: Sequence[str]) -> list[int]:

@@ -12,9 +12,11 @@ LEAD_IN = re.compile(r"\A[\W_]*(the )?(final |correct )?answer( is|[*_]*:)[*_:]*
 LABEL = re.compile(r"[(\[]?([a-z])([.):\]][*_]*( |\Z)|[*_]+ | - (?=[a-z]{2})|\Z)")  # "(d)" or "d. lisbon"; not "a dog"
 OTHER_LABEL = re.compile(r"\s\(?([a-z])[.)](?:\s|\Z)|answer(?: is|:)[\s*_:(]*([a-z])(?![\w'])(?! [a-z])")
 LABELLED_KEY = re.compile(r"\(?([a-z])[.)] (.+)")
-# A letter that ends the first line belongs to a name ("b. vitamin c."), unless the word before it points to a choice.
-POINTERS = "is|be|or|and|but|then|maybe|perhaps|probably|actually|rather|mean|choose|pick|option|choice|answer"
-NAME_ENDING = re.compile(rf"\A(.*\b(?!(?:{POINTERS})\b)\w{{2,}}) [a-z]\.[*_ ]*(?=\n|\Z)")
+# After these, a letter is part of a name ("b. vitamin c."). After any other word it may be a second choice.
+NAME_WITH_LETTER = re.compile(
+    r"\b(vitamin|hepatitis|influenza|type|group|class|grade|category|plan|phase|stage|model|series|protein|factor|"
+    r"complex|figure|table|section|appendix) [a-z]\b"
+)
 DIGITS = re.compile(r"\d+(?:[.,]\d+)*")
 NUMBER = re.compile(r"([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d+)?")  # unlike a version (1.0.5) or a list (1,2,345)
 POWER = re.compile(r"(?<=\d)(?=[\u00b2\u00b3\u00b9\u2070\u2074-\u207b])")
@@ -53,7 +55,7 @@ def _names_other_choice(text: str, label: str, question: str) -> bool:
     choice = rf"(?m)(?<![^\s(]){label}[.):] +(\S.*?)\.?(?= \(?{chr(ord(label) + 1)}[.):] | *$)"
     for words in re.findall(choice, question.casefold()):
         own = re.sub(rf"(?<=[.):*] ){re.escape(words)}(?!\w)", "text", own, count=1)
-    return bool({a or b for a, b in OTHER_LABEL.findall(NAME_ENDING.sub(r"\1", own))} - {label})
+    return bool({a or b for a, b in OTHER_LABEL.findall(NAME_WITH_LETTER.sub(r"\1", own))} - {label})
 
 
 def holds(text: str, right: str) -> bool:
