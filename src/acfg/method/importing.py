@@ -10,7 +10,7 @@ from typing import Any
 
 from acfg.errors import GuidanceError, SettingError
 from acfg.method.guidance import Guidance
-from acfg.util.fingerprint import is_library_file
+from acfg.util.libraries import is_library_file
 
 FILE_MODULE = "acfg_guidance_"  # begins the name of a module that was run from a named file
 _folders: list[str] = []  # of users' files; the one in use is the last

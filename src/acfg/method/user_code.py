@@ -22,7 +22,7 @@ from acfg.method.importing import use_neighbours_of
 from acfg.method.query import Query, check_weak
 from acfg.models.memory import is_out_of_memory
 from acfg.models.runner import Runner
-from acfg.util.fingerprint import is_library_file
+from acfg.util.libraries import is_library_file
 from acfg.util.logs import log
 
 KEEPS_STATE = (

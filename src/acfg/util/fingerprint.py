@@ -6,17 +6,16 @@ digest too. A library's code counts by its name. Two digests may differ though n
 
 import pickle
 import sys
-import sysconfig
 from collections.abc import Callable
 from functools import cache, cached_property
 from hashlib import sha256
-from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
-LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]))
+from acfg.util.libraries import is_library_file
+
 CACHED_FUNCTION: Any = type(cache(print))
 # What Python and dataclasses add to a class. It holds places and addresses, and changes nothing that runs.
 BOOKKEEPING = {
@@ -100,8 +99,3 @@ def _is_library(name: str | None) -> bool:
     if not file:
         return name.partition(".")[0] in {*sys.stdlib_module_names, "torch"}
     return is_library_file(file)
-
-
-def is_library_file(file: str) -> bool:
-    """Of Python itself, an installed package or acfg."""
-    return file.startswith(LIBRARY_FOLDERS) or bool({"site-packages", "dist-packages"} & set(Path(file).parts))
