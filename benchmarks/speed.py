@@ -123,18 +123,21 @@ def speculation(rounds: int) -> None:
     prompts = [*workloads.puzzles("countdown", 3, 100), *workloads.puzzles("sudoku", 6, 100)]
     print("| Guidance | Same tokens | Steps | Passes | Time at batch 1 |\n|---|---|---|---|---|")
     for name, guidance in (("none", None), ("A-CFG", ADAPTIVE)):
-        steps: dict[str, list[acfg.Step]] = {}
+        print(f"| {name} | {speculation_row(model, prompts, guidance, rounds)} |", flush=True)
 
-        def run(sampler: str, guidance: acfg.Guidance | None = guidance, steps: dict = steps) -> None:
-            steps[sampler] = list(acfg.stream(model, prompts, guidance, sampler=sampler, batch_size=1))
 
-        seconds = interleaved({sampler: partial(run, sampler) for sampler in ("default", "speculative")}, rounds)
-        default, drafted = ([step.result for step in own if step.result] for own in steps.values())
-        same = sum(one.ids == other.ids for one, other in zip(default, drafted, strict=True))
-        passes = sum(result.passes for result in drafted) / sum(result.passes for result in default)
-        shares = f"{len(steps['speculative']) / len(steps['default']):.2f}x | {passes:.2f}x"
-        time = ratio(seconds["speculative"], seconds["default"])
-        print(f"| {name} | {same} of {len(prompts)} | {shares} | {time} |", flush=True)
+def speculation_row(model: acfg.Model, prompts: list[str], guidance: acfg.Guidance | None, rounds: int) -> str:
+    steps: dict[str, list[acfg.Step]] = {}
+
+    def run(sampler: str) -> None:
+        steps[sampler] = list(acfg.stream(model, prompts, guidance, sampler=sampler, batch_size=1))
+
+    seconds = interleaved({sampler: partial(run, sampler) for sampler in ("default", "speculative")}, rounds)
+    default, drafted = ([step.result for step in own if step.result] for own in steps.values())
+    same = sum(one.ids == other.ids for one, other in zip(default, drafted, strict=True))
+    passes = sum(result.passes for result in drafted) / sum(result.passes for result in default)
+    shares = f"{len(steps['speculative']) / len(steps['default']):.2f}x | {passes:.2f}x"
+    return f"{same} of {len(prompts)} | {shares} | {ratio(seconds['speculative'], seconds['default'])}"
 
 
 def measure(part: str, rounds: int, compile: bool, data_dir: str | None) -> dict[str, float] | None:

@@ -3,7 +3,7 @@
 from collections.abc import Generator
 
 from acfg.method import user_code
-from acfg.method.guidance import Guidance, has_weak_pass, scale_at
+from acfg.method.guidance import Guidance, scale_at
 from acfg.method.mixing import GuidedPasses
 from acfg.method.passes import PassQueue
 from acfg.method.query import Query
@@ -25,9 +25,6 @@ def guided_step(x: Query, guidance: Guidance | None, queue: PassQueue) -> Genera
 
     # 3. The confidence c of each is its largest probability in C, so this waits for C. Doubt is log((1 - c) / c).
     doubt = yield from queue.doubt(cond, visible, guidance.measure)
-
-    if not has_weak_pass(guidance):  # a class with `mix` alone
-        return GuidedPasses(cond, guidance, None, w)
 
     # 4. Mask the ceil(rho * n) with the most doubt in a copy of x. That is `Adaptive.hide`, in builtin.py.
     #    Other guidances differ only here.

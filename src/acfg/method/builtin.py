@@ -143,7 +143,7 @@ class Shallow(Guidance):
         check_number("depth", self.depth, high=1)
 
     def weaken(self, view: View) -> Weak | None:
-        late = range(floor(Fraction(str(self.depth)) * view.layers), view.layers)
+        late = range(floor(_share(self.depth, view.layers)), view.layers)
         return Weak(view.ids, skip_attention=late) if late else None
 
 
@@ -194,9 +194,13 @@ class WeakModel(Guidance):
         return Weak(view.ids, model=self.model)
 
 
-def _count(rho: float, visible: int) -> int:
+def _share(share: float, total: int) -> Fraction:
     # In floats, 0.07 * 100 is just above 7.
-    return ceil(Fraction(str(rho)) * visible)
+    return Fraction(str(share)) * total
+
+
+def _count(rho: float, visible: int) -> int:
+    return ceil(_share(rho, visible))
 
 
 BUILT_IN: dict[str, type[Guidance]] = {

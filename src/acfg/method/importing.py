@@ -56,9 +56,8 @@ def _use_folder(folder: str) -> None:
     if len(_folders) == 1:
         return
     places = [i for i, entry in enumerate(sys.path) if _home_of(entry)]
-    for i, entry in zip(
-        places, sorted((sys.path[i] for i in places), key=lambda e: _home_of(e) != folder), strict=True
-    ):
+    own_first = sorted((sys.path[i] for i in places), key=lambda entry: _home_of(entry) != folder)
+    for i, entry in zip(places, own_first, strict=True):
         sys.path[i] = entry
 
     for name in sys.modules.keys() - _elsewhere:

@@ -50,9 +50,8 @@ class QueuedPass:
             work.read = torch.cat([work.read, ranked.nonzero()[:, 0]])
         self.tokens = len(self.ids)
         if self.cache and work.stale is not None:  # each guidance is charged what it would take alone
-            self.tokens = min(
-                int(work.stale.index_fill(0, work.read, True).sum()) + self.cache.shared_prefix_tokens, self.tokens
-            )
+            computed = int(work.stale.index_fill(0, work.read, True).sum())
+            self.tokens = min(computed + self.cache.shared_prefix_tokens, self.tokens)
         if layers and self.runner.saves_skipped_work:
             self.tokens = ceil(self.skips.tokens(work.start, layers, self.tokens, len(self.targets)))
         return work
@@ -69,7 +68,9 @@ class PassQueue:
         """All of a query's guidances get the same one."""
         if x not in self.shared:
             cache = self.caches.take(x) if self.caches else x.cond_cache
-            doubts = cache.doubts if cache else {} if x.doubts is None else x.doubts
+            doubts = {} if x.doubts is None else x.doubts
+            if cache:
+                doubts = cache.doubts
             self.shared[x] = QueuedPass(x, self.runner, x.ids, x.targets, cache, x.grid, doubts=doubts, lags=x.lags)
             self.queued.append(self.shared[x])
         return self.shared[x]

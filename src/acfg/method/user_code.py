@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from acfg.errors import GuidanceError, SamplerError
-from acfg.method.guidance import CONTROLS, Guidance, View, Weak, is_built_in, overrides
+from acfg.method.guidance import CONTROLS, Guidance, View, Weak, has_weak_pass, is_built_in, overrides
 from acfg.method.importing import use_neighbours_of
 from acfg.method.query import Query, check_weak
 from acfg.models.memory import is_out_of_memory
@@ -91,7 +91,9 @@ def collecting(faults: Faults | None) -> Iterator[None]:
 
 
 def weaken(guidance: Guidance, x: Query, visible: Tensor, doubt: Tensor, runner: Runner) -> Weak | None:
-    """A checked weak input, with its ids on the host."""
+    """A checked weak input, with its ids on the host. A class with `mix` alone has none."""
+    if not has_weak_pass(guidance):
+        return None
     if is_built_in(guidance):  # these choose on the host, so that a sequence costs the device nothing
         if weak := guidance.weaken(x.view(visible, doubt, runner, x.ids.device)):
             check_weak(x, weak, guidance, runner)

@@ -176,12 +176,11 @@ class Native(Runner):
                 spans, radius, self.device
             )
 
-        radii = {i: arch.layers[i].radius for i in first.skips.attending(first.start, self.layers)}
-        final = [radii.popitem()] if radii else []
-        by_radius = {radius: kernel(inner, radius) for radius in set(radii.values())}
-        kernels = {i: by_radius[radius] for i, radius in radii.items()} | {
-            i: kernel(last, radius) for i, radius in final
-        }
+        attending = first.skips.attending(first.start, self.layers)
+        by_radius = {radius: kernel(inner, radius) for radius in {arch.layers[i].radius for i in attending[:-1]}}
+        kernels = {i: by_radius[arch.layers[i].radius] for i in attending[:-1]}
+        if attending:
+            kernels[attending[-1]] = kernel(last, arch.layers[attending[-1]].radius)
         read = [at + torch.searchsorted(part.positions, part.read) for at, part in zip(starts, rows, strict=False)]
         batch = Batch(flat(ids), flat(inner.queries), flat(read), kernels, skips=first.skips, start=first.start)
         if slots:

@@ -45,7 +45,10 @@ class SequenceCaches:
             self.pairs.append(tuple(self.kind(pool) if on else None for on in (self.caches_cond, self.caches_weak)))  # type: ignore[arg-type]
         for (query, length), (cond, weak) in zip(queries.items(), self.pairs, strict=False):
             query.cond_cache, query.weak_cache = cond, weak
-            query.doubts = cond.doubts if cond else self.doubts if self.settings.weak_lag else None
+            if cond:
+                query.doubts = cond.doubts
+            elif self.settings.weak_lag:
+                query.doubts = self.doubts
             for cache in filter(None, (cond, weak)):
                 cache.room = length - len(query.ids)
             for name, old in (query.doubts or {}).items():  # the sequence may have grown
@@ -54,7 +57,7 @@ class SequenceCaches:
 
     def approximate(self, query: Query, window: slice) -> None:
         """Say what the query may leave out. `window` covers the blocks that it asks about."""
-        settings, step = self.settings, self._step_in(query, window)
+        settings, step, self.window = self.settings, self._step_in(query, window), window
         guided = self._is_guided(query)
         # An unguided step keeps no confidences, so the first guided step after it runs whole.
         is_exact = not step or _is_due(step, settings.refresh) or (guided and not self._is_guided(self.last[0]))  # type: ignore[index]
@@ -77,9 +80,9 @@ class SequenceCaches:
                 lookback = LOOKBACK if settings.lookback is None else settings.lookback
             query.cond_cache.aim(None if is_exact or _is_due(step, settings.refresh_first) else rows, lookback)
 
-    def complete(self, query: Query, window: slice, passes: GuidedPasses) -> GuidedPasses:
+    def complete(self, query: Query, passes: GuidedPasses) -> GuidedPasses:
         """After an approximate step has run. Without a weak pass of its own, it gets an earlier step's C - U."""
-        self.step, self.last = self._step_in(query, window) + 1, (query, window)
+        self.step, self.last = self._step_in(query, self.window) + 1, (query, self.window)
         if query.guidances[0] is not self.guidance:
             scale = scale_at(self.guidance, query.progress)
             return replace(passes, guidance=self.guidance, scale=scale, earlier=self.last_weak_step)

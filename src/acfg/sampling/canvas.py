@@ -86,7 +86,7 @@ class Canvas:
 
     def masks_in(self, positions: Any) -> Tensor:
         """Those of the positions that hold a mask."""
-        self._count_call()
+        self._check_use()
         return tensor_of([at for at in _integers("positions", positions) if self._tokens[at] == self.mask_id])
 
     @property
@@ -116,7 +116,7 @@ class Canvas:
 
     def predict(self, positions: Any = None) -> Request:
         """A request for the guided prediction at any of the answer's positions. By default, at its masks."""
-        self._count_call()
+        self._check_use()
         wanted = self.masks if positions is None else tensor_of(self._checked(positions))
         progress = sum(self._tokens[at] != self.mask_id for at in self._writable) / len(self._writable)
         self._requests += 1
@@ -124,7 +124,7 @@ class Canvas:
 
     def write(self, positions: Any, tokens: Any) -> None:
         """Put tokens at positions of the answer: tensors, lists or ints. A token may be the mask or replace another."""
-        self._count_call()
+        self._check_use()
         places, values = self._checked(positions), _integers("tokens", tokens)
         values = values * len(places) if len(values) == 1 else values
         if len(values) != len(places):
@@ -141,7 +141,7 @@ class Canvas:
 
     def insert(self, position: Any, count: Any) -> None:
         """Add `count` masks to the answer, before that position. Later positions move up."""
-        self._count_call()
+        self._check_use()
         (position,), (count,) = _integers("position", position), _integers("count", count)
         first, stop, span = int(self._answer[0]), int(self._answer[-1]) + 1, self._span
         if not first <= position <= stop or count < 0:
@@ -166,7 +166,7 @@ class Canvas:
 
     def fork(self) -> "Canvas":
         """An independent copy, with random draws of its own."""
-        self._count_call()
+        self._check_use()
         self._forks += 1
         self._shared.forks += 1
         other = copy(self)
@@ -195,7 +195,7 @@ class Canvas:
         self._writable = frozenset(self._answer.tolist())
 
     def _settled(self) -> Settled:
-        self._count_call()
+        self._check_use()
         self._known_end = self._known_end or settle(self._tokens[self._span], self.tokenizer, self.settings)
         return self._known_end
 
@@ -215,7 +215,7 @@ class Canvas:
         if self._ids._version != self._ids_version:
             raise ValueError("x.ids was changed in place: use x.write(positions, tokens)")
 
-    def _count_call(self) -> None:
+    def _check_use(self) -> None:
         self._check_unchanged()
         self._shared.calls += 1
         if self._shared.calls > MAX_CALLS:

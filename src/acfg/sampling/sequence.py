@@ -132,7 +132,7 @@ class Denoising:
         """After the queries have run: the candidates to draw, for each request that has positions."""
         if self.settings.reused_work and self.query_of:
             (query,) = self.query_of.values()
-            passes[query] = self.caches.complete(query, self._window(), passes[query])
+            passes[query] = self.caches.complete(query, passes[query])
         return [Wanted(passes[query], r.positions, self.settings, r._seed) for r, query in self.query_of.items()]
 
     def finish_step(self, wanted: list[Wanted], candidates: list[Tensor], cost: Cost) -> None:
@@ -159,9 +159,9 @@ class Denoising:
                 except StopIteration as end:
                     return self._end(end.value)
             self.canvas = self.requests[0]._canvas if self.requests and self.root.ids is root_ids else self.root
+        except KeyboardInterrupt:
+            raise
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt):
-                raise
             self.error = error
 
     def _naming_the_sampler(self) -> AbstractContextManager[None]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -47,6 +48,18 @@ def _before(stops: Tensor, keys: int) -> Tensor:
     return torch.arange(keys, device=stops.device) < stops[..., None]
 
 
+class _Call(NamedTuple):
+    sequences: int  # of equal shapes, end to end
+    queries: int  # of them all
+    keys: range
+    mask: Tensor | None = None
+
+    def can_take(self, queries: int, keys: range) -> bool:
+        """Whether another sequence has the same shape, and its keys come next."""
+        is_alike = (self.queries, len(self.keys)) == (self.sequences * queries, self.sequences * len(keys))
+        return is_alike and keys.start == self.keys.stop
+
+
 class Looped:
     """A call for each sequence, or for each run of equal shapes: no padding and no copies, which suits a CPU."""
 
@@ -64,18 +77,17 @@ class Looped:
                     keys.append(seen := rows[: int(stops.max())])
                     masks.append(_before(upload(stops, device), len(seen)))
 
-        # Each call's number of sequences, and its queries, keys and mask. Like neighbours without a mask share one.
-        self.calls: list[tuple[int, int, range, Tensor | None]] = []
+        self.calls: list[_Call] = []
         for count, rows, mask in zip(counts, keys, masks, strict=True):
-            size, total, before, _ = self.calls[-1] if self.calls else (0, 0, range(-1), None)
-            if mask is None and (before.stop, total, len(before)) == (rows.start, size * count, size * len(rows)):
-                self.calls[-1] = size + 1, total + count, range(before.start, rows.stop), None
+            if mask is None and self.calls and self.calls[-1].can_take(count, rows):
+                last = self.calls[-1]
+                self.calls[-1] = _Call(last.sequences + 1, last.queries + count, range(last.keys.start, rows.stop))
             else:
-                self.calls.append((1, count, rows, mask))
+                self.calls.append(_Call(1, count, rows, mask))
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        outputs, is_grouped = [], k.shape[1] < q.shape[1]
-        for queries, (size, _, rows, mask) in zip(q.split([call[1] for call in self.calls]), self.calls, strict=True):
+        outputs, is_grouped, parts = [], k.shape[1] < q.shape[1], q.split([call.queries for call in self.calls])
+        for queries, (size, _, rows, mask) in zip(parts, self.calls, strict=True):
             queries, keys, values = (  # each [size, heads, rows, h]
                 x.view(size, -1, *x.shape[1:]).transpose(1, 2)
                 for x in (queries, k[rows.start : rows.stop], v[rows.start : rows.stop])
