@@ -27,7 +27,7 @@ FULL_SIZE = {
     ),
 }
 TOY = Architecture(300, 16, 2, 1, 8, 16, (Reach(1e4),) * 2, 1e-5, 4096)  # for trying the GPU's benchmark on a CPU
-PARTS = {"tuning": slice(0, 4), "test": slice(4, 20)}
+PARTS = ("tuning", "test")
 PROMPT_TOKENS = range(736, 801)
 
 
@@ -54,13 +54,20 @@ def random_prompts(model: acfg.Model, count: int, length: int) -> list[list[int]
 
 
 def few_shot_prompts(model: acfg.Model, data_dir: str | None, part: str) -> list[str]:
-    """Four-shot GSM8K prompts of about 768 tokens. Each has shots of its own."""
+    """Four-shot GSM8K prompts of about 768 tokens, each with its own shots: 20 for tuning, or 32 others for testing."""
     from acfg.evals.tasks.building import build_tasks
     from acfg.evals.tasks.options import Options
 
-    (task,) = build_tasks(Options(["gsm8k"], data_dir, limit=200, shots=4))
-    prompts = [item.requests[0].prompt for item in task.items]
-    return [prompt for prompt in prompts if len(model.tokenizer.encode(prompt)) in PROMPT_TOKENS][PARTS[part]]
+    def by_question(limit: int) -> dict[str, str]:
+        (task,) = build_tasks(Options(["gsm8k"], data_dir, limit=limit, shots=4))
+        prompts = [item.requests[0].prompt for item in task.items]
+        fitting = [prompt for prompt in prompts if len(model.tokenizer.encode(prompt)) in PROMPT_TOKENS]
+        return {prompt.rsplit("Question:", 1)[1]: prompt for prompt in fitting}
+
+    tuning = dict(islice(by_question(200).items(), 20))
+    if part == "tuning":
+        return list(tuning.values())
+    return [prompt for question, prompt in by_question(600).items() if question not in tuning][:32]
 
 
 def puzzles(kind: str, level: int, count: int) -> list[str]:
