@@ -27,7 +27,7 @@ folder, prompts = json.loads(sys.argv[1])
 works = {"S": workloads.small(), "P": workloads.few_shot()}
 works["puzzles"] = workloads.Workload(acfg.load(folder), None, prompts, length=20, block=20)
 for name, mode in map(json.loads, sys.stdin):
-    work, (guidance, settings) = works[name], modes.ALL[mode]
+    work, (guidance, settings) = works[name], modes.ALL[mode][:2]
     shape = {"length": work.length, "block": work.block, "steps": None if settings else work.uncached_steps}
     results = acfg.generate(work.model, work.prompts, guidance, stop_at_eos=False, batch_size=32, **shape, **settings)
     print([result.ids for result in results], flush=True)

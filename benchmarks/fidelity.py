@@ -1,23 +1,32 @@
-"""How far each approximation's predictions are from exact A-CFG's, on few-shot prompts and one block of 32."""
+"""How far each approximation's predictions are from the exact ones, on few-shot prompts and one block of 32.
+
+Every mode follows the tokens of exact A-CFG. One with another guidance is compared with that guidance's exact
+predictions for the same tokens.
+"""
 
 import argparse
 import json
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from statistics import fmean, median
+from typing import Any
 
 import torch
 
 import acfg
 from acfg.evals.tasks.task import digest
-from acfg.sampling.fidelity import ExactStep, Fidelity, exact_run, follow
+from acfg.sampling.fidelity import Distances, ExactStep, Fidelity, exact_run, follow
 from acfg.sampling.prompts import make_layout
 from acfg.settings import MODEL, Settings
 from benchmarks.modes import ADAPTIVE, ALL, Mode
 from benchmarks.workloads import PARTS, few_shot_prompts
 
 SHAPE = {"length": 32, "stop_at_eos": False}
-MODES = [name for name in ALL if name not in ("exact", "no guidance")]
+MODES = [name for name in ALL if name not in ("exact", "no guidance", "shallow")]
+# Where each compared step needs whole passes of its own, only one step in so many is compared. The first of them
+# moves on from prompt to prompt, so that all are covered.
+SPARSE = 8
 
 
 def stored_steps(model: acfg.Model, prompt: str, folder: Path) -> list[ExactStep]:
@@ -38,21 +47,57 @@ def stored_steps(model: acfg.Model, prompt: str, folder: Path) -> list[ExactStep
     return [ExactStep(*step, partial(logits, rows)) for *step, rows in torch.load(path)]
 
 
-def measure(model: acfg.Model, prompts: list[str], modes: dict[str, Mode], folder: Path) -> dict[str, Fidelity]:
-    checked = {name: (guidance, Settings.of(SHAPE | options)) for name, (guidance, options) in modes.items()}
-    runs = []
-    for prompt in prompts:
-        layout = make_layout(model, prompt, Settings(**SHAPE))
-        runs.append(follow(model, layout, checked, stored_steps(model, prompt, folder)))
-        print(f"{len(runs)} of {len(prompts)} prompts", flush=True)
-    return {name: Fidelity.over([run[name] for run in runs]) for name in modes}
+def under_guidance(model: acfg.Model, prompt: str, guidance: acfg.Guidance, steps: list[ExactStep]) -> list[ExactStep]:
+    """The same steps and tokens, with this guidance's exact logits at those that are compared."""
+    found = []
+
+    def replaying(x: acfg.Canvas) -> Any:
+        for step in steps:
+            if step.logits:
+                p = yield x.predict(step.positions)
+                step = step._replace(logits=lambda p=p: (p.logits, p.unguided))
+            found.append(step)
+            x.write(list(step.tokens), list(step.tokens.values()))
+
+    acfg.generate(model, prompt, guidance, sampler=replaying, **SHAPE)
+    return found
 
 
-def print_table(found: dict[str, Fidelity]) -> None:
-    print("| Mode | KL | Of no guidance's | Same top token | Same written | Tokens a step |\n|---|---|---|---|---|---|")
+def distances(model: acfg.Model, prompt: str, index: int, mode: Mode, folder: Path) -> Distances:
+    """Of the prompt at this place in the list."""
+    guidance, options = mode.guidance, SHAPE | mode.options
+    steps, is_other = stored_steps(model, prompt, folder), guidance not in (None, ADAPTIVE)
+    if is_other or mode.quantize:
+        steps = [step._replace(logits=None) if (i + index) % SPARSE else step for i, step in enumerate(steps)]
+    if is_other:
+        steps = under_guidance(model, prompt, guidance, steps)
+    if mode.quantize:
+        model = acfg.load(model.name, device=model.device, quantize=mode.quantize)
+    layout = make_layout(model, prompt, Settings(**SHAPE))
+    return follow(model, layout, {"mode": (guidance, Settings.of(options))}, steps)["mode"]
+
+
+def summary(prompts: list[Distances]) -> dict[str, Any]:
+    shares = [fmean(each.kl) / fmean(each.yardstick) for each in prompts]
+    return asdict(Fidelity.over(prompts)) | {"shares": shares}
+
+
+def measure(model: acfg.Model, prompts: list[str], modes: dict[str, Mode], folder: Path) -> dict[str, dict[str, Any]]:
+    found: dict[str, list[Distances]] = {name: [] for name in modes}
+    for index, prompt in enumerate(prompts):
+        for name, mode in modes.items():
+            found[name].append(distances(model, prompt, index, mode, folder))
+        print(f"{index + 1} of {len(prompts)} prompts", flush=True)
+    return {name: summary(each) for name, each in found.items()}
+
+
+def print_table(found: dict[str, dict[str, Any]]) -> None:
+    header = ["Mode", "KL", "Of no guidance's", "Median prompt", "Worst", "Above 1", "Same top token", "Tokens a step"]
+    print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|")
     for name, row in found.items():
-        errors = f"{row.kl:.3f} | {row.share:.3f} ± {row.share_stderr:.3f}"
-        print(f"| {name} | {errors} | {row.same_top:.1%} | {row.same_written:.1%} | {row.tokens_a_step:.2f} |")
+        errors, shares = f"{row['kl']:.3f} | {row['share']:.3f} ± {row['share_stderr']:.3f}", row["shares"]
+        spread = f"{median(shares):.2f} | {max(shares):.2f} | {sum(share > 1 for share in shares)} of {len(shares)}"
+        print(f"| {name} | {errors} | {spread} | {row['same_top']:.1%} | {row['tokens_a_step']:.2f} |")
 
 
 if __name__ == "__main__":
@@ -70,4 +115,4 @@ if __name__ == "__main__":
     print_table(found)
     path = arguments.out / f"fidelity-{arguments.part}.json"
     earlier = json.loads(path.read_text()) if path.exists() else {}  # modes may be measured a few at a time
-    path.write_text(json.dumps(earlier | {name: asdict(row) for name, row in found.items()}, indent=2))
+    path.write_text(json.dumps(earlier | found, indent=2))

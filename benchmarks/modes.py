@@ -1,34 +1,41 @@
-"""The modes that the benchmarks compare, by name: a guidance, and settings of `acfg.generate`."""
+"""The modes that the benchmarks compare, by name."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import acfg
 
-Mode = tuple[acfg.Guidance | None, dict[str, Any]]
-ADAPTIVE = acfg.Adaptive()
 
-MAIN: dict[str, Mode] = {
-    "exact": (ADAPTIVE, {}),
-    "weak": (ADAPTIVE, {"cache": "weak"}),
-    "dual": (ADAPTIVE, {"cache": "dual"}),
-    "no guidance": (None, {}),
-    "no guidance, dual": (None, {"cache": "dual"}),
+class Mode(NamedTuple):
+    guidance: acfg.Guidance | None
+    options: Mapping[str, Any] = {}  # of `acfg.generate`
+    quantize: str | None = None
+
+
+ADAPTIVE, SHALLOW = acfg.Adaptive(), acfg.Shallow()
+
+MAIN = {
+    "exact": Mode(ADAPTIVE),
+    "weak": Mode(ADAPTIVE, {"cache": "weak"}),
+    "dual": Mode(ADAPTIVE, {"cache": "dual"}),
+    "no guidance": Mode(None),
+    "no guidance, dual": Mode(None, {"cache": "dual"}),
 }
-NAMED: dict[str, Mode] = {name: (ADAPTIVE, {"speed": name}) for name in ("careful", "fast")}
-NEAR: dict[str, Mode] = {
-    "near": (ADAPTIVE, {"cache": "near"}),
-    "near, weak_lag": (ADAPTIVE, {"cache": "near", "weak_lag": True}),
-    "near, weak_every 2": (ADAPTIVE, {"cache": "near", "weak_every": 2}),
+NAMED = {name: Mode(ADAPTIVE, {"speed": name}) for name in ("careful", "fast")}
+CHEAP = {
+    "shallow": Mode(SHALLOW),
+    "shallow, fast": Mode(SHALLOW, {"speed": "fast"}),
+    "w8a8": Mode(ADAPTIVE, quantize="w8a8"),
 }
+NEAR = {"near": Mode(ADAPTIVE, {"cache": "near"})}
 # Random weights are never sure, so these gain only on real ones.
-PARALLEL: dict[str, Mode] = {
-    "fastest": (ADAPTIVE, {"speed": "fastest"}),
-    "fast, factor 1": (ADAPTIVE, {"speed": "fast", "factor": 1}),
-    "fast, entropy_bound 1": (ADAPTIVE, {"speed": "fast", "entropy_bound": 1}),
+PARALLEL = {
+    "fastest": Mode(ADAPTIVE, {"speed": "fastest"}),
+    "fast, factor 1": Mode(ADAPTIVE, {"speed": "fast", "factor": 1}),
+    "fast, entropy_bound 1": Mode(ADAPTIVE, {"speed": "fast", "entropy_bound": 1}),
 }
-ALL = MAIN | NAMED | NEAR | PARALLEL
-# These are exact, so they have no fidelity to measure.
-OTHER: dict[str, Mode] = {"shallow": (acfg.Shallow(), {}), "speculative": (ADAPTIVE, {"sampler": "speculative"})}
+ALL = MAIN | NAMED | CHEAP | NEAR | PARALLEL
+OTHER = {"speculative": Mode(ADAPTIVE, {"sampler": "speculative"})}  # it is exact, so it has no error to measure
 
 
 def only(*names: str) -> dict[str, Mode]:

@@ -14,7 +14,7 @@ import torch
 import acfg
 from benchmarks import workloads
 from benchmarks.meters import Arithmetic, interleaved, matmul_peak, peak_memory, ratio
-from benchmarks.modes import ADAPTIVE, MAIN, NAMED, NEAR, Mode, only
+from benchmarks.modes import ADAPTIVE, CHEAP, MAIN, NAMED, NEAR, Mode, only
 from benchmarks.workloads import FULL_SIZE, Workload, random_prompts
 from reference import plain
 
@@ -29,13 +29,15 @@ def compare(work: Workload, modes: dict[str, Mode], rounds: int, warm_ups: int =
     model, (prompt, suffix) = work.model, work.plain_input()
     guided = plain.adaptive(work.plain, model.mask_id, ADAPTIVE.scale, ADAPTIVE.rho)
     few = work.uncached_steps or work.length
-    steps = {"plain.py": few} | {name: work.length if options else few for name, (_, options) in modes.items()}
+    modes = {name: mode for name, mode in modes.items() if not mode.quantize or mode.quantize in work.quantized}
+    steps = {"plain.py": few} | {name: work.length if mode.options else few for name, mode in modes.items()}
     shape = {"length": work.length, "block": work.block}
-    arithmetic, outputs, operations = Arithmetic(model), {}, {}
+    models = {name: work.quantized[mode.quantize] if mode.quantize else model for name, mode in modes.items()}
+    outputs, operations = {}, {}
 
     def stream(name: str) -> Iterator[acfg.Step]:
-        guidance, options = modes[name]
-        return acfg.stream(model, work.prompts, guidance, stop_at_eos=False, steps=steps[name], **shape, **options)
+        guidance, options = modes[name].guidance, shape | modes[name].options
+        return acfg.stream(models[name], work.prompts, guidance, stop_at_eos=False, steps=steps[name], **options)
 
     def run_plain(steps: int = few) -> None:
         known = len(model.tokenizer)
@@ -44,6 +46,7 @@ def compare(work: Workload, modes: dict[str, Mode], rounds: int, warm_ups: int =
         )
 
     def run(name: str) -> None:
+        arithmetic = Arithmetic(models[name])
         outputs[name] = arithmetic.of(
             lambda: [step.result.ids for step in stream(name) if step.result and not step.index]
         )
@@ -143,7 +146,7 @@ def speculation_row(model: acfg.Model, prompts: list[str], guidance: acfg.Guidan
 def measure(part: str, rounds: int, compile: bool, data_dir: str | None) -> dict[str, float] | None:
     name, batch = part.removesuffix("-batch"), BATCH if part.endswith("-batch") else 1
     timed = partial(compare, rounds=rounds, warm_ups=2 if compile else 0)
-    on_a_gpu = only("exact", *NAMED, "no guidance, dual", "shallow", "speculative")
+    on_a_gpu = only("exact", *NAMED, "no guidance, dual", "shallow", "speculative", "w8a8")
     if name in FULL_SIZE:
         return timed(workloads.full_size(FULL_SIZE[name], batch, compile=compile), on_a_gpu)
     if name == "toy":
@@ -151,7 +154,8 @@ def measure(part: str, rounds: int, compile: bool, data_dir: str | None) -> dict
         prompts = random_prompts(work.model, batch, 9)
         return timed(replace(work, prompts=prompts, length=4, block=2, uncached_steps=2), on_a_gpu)
     if name == "few-shot":
-        return timed(workloads.few_shot(batch, compile=compile), MAIN | NAMED | NEAR)
+        work = workloads.few_shot(batch, compile=compile, quantized=[] if compile else ["w8a8"])
+        return timed(work, MAIN | NAMED | CHEAP | NEAR)
     if name == "small":
         return timed(workloads.small(batch, compile=compile), MAIN)
     if name == "modernbert":

@@ -1,7 +1,8 @@
 """The models and prompts that speed is measured on."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from random import Random
@@ -12,9 +13,14 @@ import torch
 from torch import Tensor
 
 import acfg
+from acfg.models.hardware import weight_bytes
+from acfg.models.memory import free_bytes
 from acfg.models.native import Native
 from acfg.models.network.architecture import Architecture, Reach
+from acfg.models.network.linear import Linear
+from acfg.models.network.quantized import check_quantize
 from acfg.models.network.transformer import Network
+from acfg.models.network.w8a8 import W8A8Linear
 from acfg.models.tokenizer import Tokenizer
 from acfg.settings import MODEL
 from reference.checkpoint import byte_tokenizer, write_checkpoint
@@ -39,6 +45,7 @@ class Workload:
     length: int
     block: int
     uncached_steps: int | None = None  # all steps of an uncached mode cost the same, so a few may stand for all
+    quantized: dict[str, acfg.Model] = field(default_factory=dict)  # the same weights, by `quantize`
 
     def plain_input(self) -> tuple[Tensor, Tensor]:
         """The first prompt and what follows its answer, as ids."""
@@ -78,13 +85,14 @@ def puzzles(kind: str, level: int, count: int) -> list[str]:
     return [f"Input: {puzzle} Output:" for puzzle in islice(drawn, count)]
 
 
-def small(batch: int = 1, vocabulary: int = 4096, **load: Any) -> Workload:
+def small(batch: int = 1, vocabulary: int = 4096, quantized: Sequence[str] = (), **load: Any) -> Workload:
     """Workload S: LLaDA's layout and proportions at width 512, with random weights."""
     sizes = {"layers": 8, "width": 512, "inner": 1536, "heads": 4, "vocabulary": vocabulary}
     with TemporaryDirectory() as name:
         folder = write_checkpoint(Path(name), spare_ids=0, **sizes)
         model, plain = acfg.load(folder, device="cpu", **load), PlainNetwork(folder)
-    return Workload(model, plain, random_prompts(model, batch, 256), length=32, block=32)
+        others = {name: acfg.load(folder, device="cpu", quantize=name, **load) for name in quantized}
+    return Workload(model, plain, random_prompts(model, batch, 256), length=32, block=32, quantized=others)
 
 
 def few_shot(batch: int = 1, **load: Any) -> Workload:
@@ -113,7 +121,28 @@ def full_size(arch: Architecture, batch: int = 1, device: str = "cuda", compile:
     backend = byte_tokenizer(arch.vocabulary)
     tokenizer = Tokenizer(backend, backend.token_to_id("<|mdm_mask|>"), [backend.token_to_id("<|endoftext|>")])
     about = {"family": "random", "dtype": torch.bfloat16, "vocabulary": arch.vocabulary, "max_length": arch.context}
-    ours, eager = (
-        acfg.Model("random", Native(network, tokenizer.mask_id, c), tokenizer, **about) for c in (compile, False)
-    )
-    return Workload(ours, eager.logits, random_prompts(ours, batch, 768), length=64, block=32, uncached_steps=8)
+
+    def model_of(network: Network, compile: bool) -> acfg.Model:
+        return acfg.Model("random", Native(network, tokenizer.mask_id, compile), tokenizer, **about)
+
+    ours, eager = model_of(network, compile), model_of(network, False)
+    work = Workload(ours, eager.logits, random_prompts(ours, batch, 768), length=64, block=32, uncached_steps=8)
+    try:
+        work.quantized["w8a8"] = model_of(_in_w8a8(network, compile), compile)
+    except (ValueError, ImportError) as reason:
+        print(f"w8a8 is left out: {reason}")
+    return work
+
+
+def _in_w8a8(network: Network, compile: bool) -> Network:
+    """It shares the other's embedding and head."""
+    device = network.embedding.device
+    check_quantize("w8a8", device, compile)
+    if (free_bytes(device) or 0) < 1.5 * weight_bytes(network, torch.bfloat16, "w8a8"):
+        raise ValueError("a second copy of the weights would not leave room for the KV caches")
+    other = deepcopy(network, memo={id(weight): weight for weight in network.parameters()})
+    for name, module in list(other.layers.named_modules()):
+        if isinstance(module, Linear):
+            other.layers.set_submodule(name, quantized := W8A8Linear(module.weight))
+            quantized.bias = module.bias
+    return other

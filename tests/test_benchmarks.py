@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import acfg
 from benchmarks import fidelity, gpu_check, workloads
 from benchmarks.meters import Arithmetic, peak_memory
-from benchmarks.modes import ADAPTIVE, MAIN
+from benchmarks.modes import ADAPTIVE, MAIN, SHALLOW, Mode
 from tests.support import asset, random_ids
 
 
@@ -27,6 +27,7 @@ def test_the_gpu_check_runs_in_its_cpu_form(tmp_path, monkeypatch):
     report = (tmp_path / "report").read_text()
     assert passed, report
     assert "OK (skipped=2)" in report and report.count("| fast |") == 4
+    assert report.count("| w8a8 |") == 2  # a CPU does not compile it
     assert sum(seconds for _, seconds in gpu_check.stages("cuda").values()) < 600
 
 
@@ -55,8 +56,12 @@ def test_peak_memory_sees_a_passing_allocation():
 
 def test_fidelity_is_perfect_only_where_a_mode_is_exact(tiny, tmp_path):
     modes = {name: MAIN[name] for name in ("dual", "no guidance")}
-    modes["refreshed"] = ADAPTIVE, {"cache": "dual", "refresh": 1}
+    for name, guidance in (("refreshed", ADAPTIVE), ("shallow, refreshed", SHALLOW)):
+        modes[name] = Mode(guidance, {"cache": "dual", "refresh": 1})
+    modes |= {"shallow, dual": Mode(SHALLOW, {"cache": "dual"}), "w8a8": Mode(ADAPTIVE, quantize="w8a8")}
     found = fidelity.measure(tiny, ["One question", "Another"], modes, tmp_path)
-    assert (found["refreshed"].share, found["refreshed"].same_written) == (pytest.approx(0, abs=1e-3), 1)
-    assert found["no guidance"].share == pytest.approx(1, abs=1e-3) and found["dual"].share > 0.01
+    shares = {name: row["share"] for name, row in found.items()}
+    assert (shares["refreshed"], found["refreshed"]["same_written"]) == (pytest.approx(0, abs=1e-3), 1)
+    assert shares["no guidance"] == pytest.approx(1, abs=1e-3) and shares["dual"] > 0.01
+    assert shares["shallow, refreshed"] < 1e-3 < min(shares["shallow, dual"], shares["w8a8"])
     assert fidelity.measure(tiny, ["One question", "Another"], modes, tmp_path) == found  # from the stored runs

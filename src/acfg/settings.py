@@ -49,8 +49,14 @@ EDITING = ("edit_threshold", "post_steps", "min_reveal")
 PARALLEL_RULES = ("threshold", "factor", "entropy_bound")  # each replaces the steps and the schedule
 PACES = ("steps", "steps_per_block", "edit_threshold")  # each decides how many steps a block has
 APPROXIMATIONS = ("cache", *CACHES_TAKING, "weak_every", "weak_lag", *PARALLEL_RULES)
-# A run folder stores a speed by its name and is graded again from that, so a released one's settings never change.
 SPEEDS: dict[str, dict[str, Any]] = {
+    "exact": {},
+    "careful": {"cache": "near", "lookback": 96},
+    "fast": {"cache": "near", "lookback": 96, "lookback_every": 3, "weak_every": 3},
+    "fastest": {"cache": "near", "lookback": 96, "lookback_every": 3, "weak_every": 3, "threshold": 0.9},
+}
+# A run folder stores a speed by its name, and is graded again from that. These served up to revision 2.
+FIRST_SPEEDS: dict[str, dict[str, Any]] = {
     "exact": {},
     "careful": {"cache": "near", "lookback": 96, "refresh": 8},
     "fast": {"cache": "near", "lookback": 64, "lookback_every": 2, "weak_every": 2},
@@ -59,7 +65,7 @@ SPEEDS: dict[str, dict[str, Any]] = {
 SPEED_BLOCK = 32  # the default block of the approximate speeds: a cache saves only the rows outside the block
 # Of `load`'s arguments. The adapter is not among them, so a model without its adapter can be its own weak model.
 SHARED_WITH_WEAK_MODEL = ("device", "dtype", "quantize", "compile", "trust_remote_code")
-QUANTIZATIONS = ("int8",)
+QUANTIZATIONS = ("int8", "w8a8")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
@@ -80,7 +86,11 @@ class _CommonKeywords(TypedDict, total=False):
     threshold: Annotated[float | None, "An approximation: reveal every token at least this confident."]
     factor: Annotated[float | None, "An approximation: reveal the n surest tokens while (n + 1)(1 - c) is below this."]
     entropy_bound: Annotated[float | None, "An approximation: reveal tokens while their entropies sum to at most this."]
-    lookback: Annotated[int | None, f"For --cache near: tokens before the block to recompute.  [default: {LOOKBACK}]"]
+    lookback: Annotated[
+        int | None,
+        f"For --cache near: tokens before the block to recompute, by default at least a sliding window's reach.  "
+        f"[default: {LOOKBACK}]",
+    ]
     lookback_every: Annotated[int | None, "For --cache near: recompute those only every this many steps."]
     weak_every: Annotated[int | None, "An approximation: run the weak pass every this many steps, and reuse C - U."]
     weak_lag: Annotated[bool, "An approximation: re-mask by the last step's confidences, so both passes share a call."]
@@ -237,12 +247,12 @@ class Settings:
                     raise SettingError(f"{name} does not apply to infill, which fills exactly its text's masks", name)
 
 
-def with_speed(options: Mapping[str, Any]) -> dict[str, Any]:
+def with_speed(options: Mapping[str, Any], speeds: Mapping[str, Mapping[str, Any]] = SPEEDS) -> dict[str, Any]:
     """The options, over the settings that their `speed` stands for."""
     check_choice("speed", speed := options.get("speed", "exact"), list(SPEEDS))
     if speed == "exact":
         return dict(options)
-    named = dict(SPEEDS[speed])
+    named = dict(speeds[speed])
     for name, caches in CACHES_TAKING.items():
         if options.get("cache", named["cache"]) not in caches:
             named.pop(name, None)

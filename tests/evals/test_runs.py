@@ -113,7 +113,8 @@ def test_stored_work_is_reused_only_where_nothing_differs(cli, copy, tmp_path, m
     weights = load_file(copy / "model.safetensors")
     save_file(weights | {"model.transformer.ln_f.weight": torch.ones(32)}, copy / "model.safetensors")
     assert computed() == 10
-    monkeypatch.setattr("acfg.evals.records.REVISION", 99)
+    for module in ("run", "keys"):
+        monkeypatch.setattr(f"acfg.evals.{module}.revision_of", lambda *_: 99)
     assert computed() == 10
     earliest = min(out.glob("earlier/*"))
     assert results_of(earliest)["rows"][0]["n"] == len(items_of(earliest)) == 10

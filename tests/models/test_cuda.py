@@ -5,6 +5,7 @@ With ACFG_TEST_DEVICE=cpu they run on the CPU, which tries the tests themselves.
 
 import os
 import unittest
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -56,6 +57,14 @@ class OnDevice(unittest.TestCase):
                     assert there == here, mode
                 there, here = ([r.value for r in acfg.loglikelihood(model, pairs, guidance)] for model in models)
                 torch.testing.assert_close(there, here, atol=1e-3, rtol=0)
+
+    @unittest.skipUnless(find_spec("torchao"), "needs the quantize extra")
+    def test_w8a8_stays_near_the_float_logits(self):
+        for compile in (False, True) if DEVICE == "cuda" else (False,):
+            model = acfg.load(self.folder, DEVICE, "float32", quantize="w8a8", compile=compile)
+            for ids in (random_ids(5), random_ids(30)):  # cuBLAS refuses 16 rows or fewer
+                exact = self.tiny.logits(ids)
+                assert 0 < (model.logits(ids).cpu() - exact).norm() < 0.1 * exact.norm()
 
     def test_every_family_gives_the_cpus_logits(self):
         for family in LAYOUTS | BLOCK_LAYOUTS:

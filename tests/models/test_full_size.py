@@ -10,7 +10,9 @@ from torch import nn
 import acfg
 from acfg.evals.identity import identify
 from acfg.models import memory
+from acfg.models.network.compiled import compiled_stages
 from acfg.models.network.quantized import BLOCK, Int8GroupedLinear, Int8Linear
+from acfg.models.network.w8a8 import W8A8Linear
 from tests.support import GUIDANCES, cramped, edit_json, random_ids, results_of
 
 
@@ -114,6 +116,54 @@ def test_int8_experts_are_the_product_with_rounded_weights(monkeypatch):
     expected = torch.stack([((weights / step).round() * step)[e] @ row for e, row in zip(owners, x, strict=True)])
     found = Int8GroupedLinear(weights)(x, torch.tensor([2, 2, 3, 6, 6, 7], dtype=torch.int32))
     torch.testing.assert_close(found, expected)
+
+
+@pytest.fixture(params=["onednn", "torchao"])
+def w8a8_product(request, monkeypatch):
+    if request.param == "torchao":
+        monkeypatch.setattr("acfg.models.network.w8a8.IS_X86", False)
+
+
+def test_w8a8_keeps_small_channels_beside_an_outlier(w8a8_product):
+    torch.manual_seed(0)
+    weight, x = torch.randn(48, 64), torch.randn(5, 64)
+    x[:, 3], weight[:, 3] = 60, weight[:, 3] / 60
+    step = x.abs().amax(1, keepdim=True) / 127
+    error, plain_error = (
+        (y - x @ weight.T).norm() for y in (W8A8Linear(weight)(x), (x / step).round() * step @ weight.T)
+    )
+    assert error < plain_error / 1.5
+
+
+def test_w8a8_does_not_saturate_on_its_largest_values(w8a8_product):
+    weight = torch.zeros(16, 64)
+    weight[:, ::16] = 1  # after the rotation, all weights are at their limit, and so are these inputs
+    torch.testing.assert_close(W8A8Linear(weight)(weight * 3), weight * 3 @ weight.T, rtol=0.02, atol=0)
+
+
+def test_w8a8_gives_a_row_the_same_result_in_any_batch(w8a8_product):
+    torch.manual_seed(0)
+    layer, x = W8A8Linear(torch.randn(48, 64)), torch.randn(7, 64) * torch.tensor([0, 1, 1, 1e-3, 1e3, 1, 1])[:, None]
+    assert layer(x).equal(torch.cat([layer(row[None]) for row in x])) and not layer(x)[0].any()
+    x[2, 0] = torch.nan
+    assert layer(x).isnan().any(1).tolist() == [False, False, True, False, False, False, False]
+
+
+@pytest.mark.parametrize("family", ["llada", "dream", "llada-moe", "sdar"])
+def test_w8a8_stays_near_the_float_network(small, family, w8a8_product):
+    quantized, ids = acfg.load(small(family).folder, device="cpu", quantize="w8a8"), random_ids(20)
+    exact = small(family).model.logits(ids)
+    assert 0 < (quantized.logits(ids) - exact).abs().median() < 0.1 * exact.std()
+    assert all(acfg.generate(quantized, [ids], g, length=4, cache="weak")[0].passes for g in GUIDANCES)
+
+
+def test_w8a8_compiles_only_with_torchaos_product(tiny_folder, monkeypatch):
+    with pytest.raises(ValueError, match="leave out compile"):
+        acfg.load(tiny_folder, device="cpu", quantize="w8a8", compile=True)
+    monkeypatch.setattr("acfg.models.network.w8a8.IS_X86", False)
+    monkeypatch.setattr("acfg.models.native.compiled_stages", lambda arch: compiled_stages(arch, "eager"))
+    compiled, eager = (acfg.load(tiny_folder, device="cpu", quantize="w8a8", compile=on) for on in (True, False))
+    torch.testing.assert_close(compiled.logits(random_ids(9)), eager.logits(random_ids(9)))
 
 
 def test_int8_does_not_overflow_float16():

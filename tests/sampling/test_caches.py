@@ -53,14 +53,26 @@ def test_near_lies_between_the_dual_cache_and_the_weak_one(tiny):
         return acfg.generate(tiny, PROMPTS, guidance, length=14, stop_at_eos=False, **settings)
 
     assert generate(cache="near", lookback=0) == generate(cache="dual") != generate(cache="weak")
-    assert generate(acfg.Static(1.5), cache="near", lookback=30) == generate(acfg.Static(1.5), cache="weak")
+    assert generate(acfg.Static(1.5), cache="near", lookback=90) == generate(acfg.Static(1.5))
 
 
-def test_near_keeps_the_confidences_outside_the_block(tiny):
+def test_near_with_a_lookback_over_the_whole_prompt_is_exact(tiny):
+    near = acfg.generate(tiny, PROMPTS, ALL[2], cache="near", lookback=90, length=14, stop_at_eos=False)
+    assert near == acfg.generate(tiny, PROMPTS, ALL[2], length=14, stop_at_eos=False)
+
+
+def test_near_looks_back_as_far_as_a_sliding_window(modernbert):
+    rows = []
+    with modernbert._runner.network.register_forward_pre_hook(lambda _, x: rows.append(len(x[0].ids))):
+        acfg.generate(modernbert, [list(range(1000, 1070))], None, length=2, cache="near", stop_at_eos=False)
+    assert rows == [70 + 2, 64 + 2]
+
+
+def test_near_measures_the_confidences_of_the_lookback_and_keeps_the_others(tiny):
     rows = []
     with tiny._runner.network.layers[-1].mlp.register_forward_pre_hook(lambda _, x: rows.append(len(x[0]))):
-        acfg.generate(tiny, [random_ids(10)], length=2, cache="near", stop_at_eos=False)
-    assert rows == [10 + 2, 2, 2, 1]
+        acfg.generate(tiny, [random_ids(10)], length=2, cache="near", lookback=4, stop_at_eos=False)
+    assert rows == [10 + 2, 2, 4 + 2, 1]
 
 
 def test_caches_are_approximations_on_a_deeper_model(tiny):
@@ -84,8 +96,8 @@ def test_modernbert_under_a_cache(modernbert):
         ({"cache": "none"}, [36, 36, 36, 36, 36, 36, 36, 36]),
         ({"cache": "weak"}, [18, 18, 18, 4, 18, 4, 18, 4] * 2),
         ({"cache": "dual"}, [36, 8, 8, 8, 36, 8, 8, 8]),
-        ({"cache": "near", "lookback": 3}, [36, 11, 11, 11, 36, 11, 11, 11]),
-        ({"cache": "near"}, [36, 18, 18, 18, 36, 22, 22, 22]),
+        ({"cache": "near", "lookback": 3}, [36, 12, 12, 12, 36, 12, 12, 12]),
+        ({"cache": "near"}, [36, 28, 28, 28, 36, 36, 36, 36]),
         ({"cache": "prefix"}, [36, 16, 16, 16, 36, 8, 8, 8]),
         ({"cache": "dual", "refresh": 3}, [36, 8, 8, 36, 36, 8, 8, 36]),
         ({"cache": "dual", "refresh_first": 2}, [36, 8, 22, 8, 36, 8, 22, 8]),

@@ -69,7 +69,7 @@ def test_the_cheaper_weak_passes_are_what_they_say(tiny, plain_tiny, guidance, e
         ({"weak_every": 2}, [28, 14, 28, 14]),
         ({"weak_every": 3, "cache": "dual"}, [28, 4, 4, 8]),
         ({"weak_every": 3, "cache": "dual", "refresh": 2}, [28, 4, 28, 8]),
-        ({"lookback_every": 2, "lookback": 3, "cache": "near"}, [28, 8, 11, 8]),
+        ({"lookback_every": 2, "lookback": 3, "cache": "near"}, [28, 8, 12, 8]),
     ],
     ids=str,
 )
@@ -103,11 +103,9 @@ def test_the_shortcuts_go_with_every_guidance_and_cache_in_a_batch(tiny, weak_fo
         assert together == acfg.generate(tiny, PROMPTS, guidance, batch_size=1, **settings)
 
 
-def test_released_speeds_keep_their_settings():
-    fast = {"cache": "near", "lookback": 64, "lookback_every": 2, "weak_every": 2}
-    careful = {"cache": "near", "lookback": 96, "refresh": 8}
-    released = {"exact": {}, "careful": careful, "fast": fast, "fastest": fast | {"threshold": 0.9}}
-    assert {name: SPEEDS[name] for name in released} == released
+def test_shallow_runs_its_weak_pass_at_every_step(tiny):
+    results = [acfg.generate(tiny, PROMPTS, acfg.Shallow(2), **SHAPE | own) for own in ({"weak_every": 3}, {})]
+    assert results[0] == results[1]
 
 
 def test_what_is_given_lies_over_a_speed(tiny):

@@ -12,6 +12,7 @@ from typing import Any
 
 import acfg
 from acfg.cli.terminal import json_line
+from acfg.evals.revisions import revision_of
 from acfg.evals.tasks.task import digest
 from acfg.settings import Settings
 from acfg.util.locks import sole_writer
@@ -26,8 +27,8 @@ OPENING = f'{{"{STAMP}": {{"format_version": '.encode()
 DIFFERENCES = {
     "model": "another model",
     "guidance": "another guidance",
+    "revision": "other settings, or a revision of acfg that gave other results",
     "settings": "other settings",
-    "revision": "a revision of acfg that gave other results",
     "row": "another row, or one that has been edited since",
 }
 
@@ -35,7 +36,6 @@ DIFFERENCES = {
 def origin_of(model: "acfg.Model", guidance: "acfg.Guidance | None", settings: Settings, team: Ranks) -> dict[str, Any]:
     """All that an answer depends on, but its row."""
     from acfg.evals.identity import identify_guidances, identify_sampler, model_digest
-    from acfg.evals.records import REVISION
     from acfg.sampling.choosing import sampler_of
 
     unique = team.exchange(token_hex(16))[0]
@@ -51,7 +51,7 @@ def origin_of(model: "acfg.Model", guidance: "acfg.Guidance | None", settings: S
         "model": weights,
         "guidance": digest({name: value for name, value in guided.items() if value is not None}),
         "settings": digest({name: value for name, value in asdict(settings).items() if value != defaults[name]}),
-        "revision": REVISION,
+        "revision": revision_of(vars(settings), guidance is not None, model.family, model.block),
     }
     if any(other != origin for other in team.exchange(origin)):
         raise ValueError("the ranks differ in their model, type or settings: give every node the same")

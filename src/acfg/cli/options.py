@@ -66,7 +66,7 @@ MODEL: Flags = {
     "adapter": flag(str, "A PEFT LoRA to merge in: a folder, or a name on the Hub."),
     "device": flag(str, "auto | cpu | mps | cuda | cuda:N", "auto"),
     "dtype": flag(str, " | ".join(defaults.DTYPES), "auto"),
-    "quantize": flag(str, f"An approximation that saves memory: {' | '.join(defaults.QUANTIZATIONS)}"),
+    "quantize": flag(str, f"An approximation that saves memory (w8a8 also time): {' | '.join(defaults.QUANTIZATIONS)}"),
     "compile": flag(bool, "Run the network under torch.compile.", False, "--compile"),
     "trust_remote_code": flag(bool, "Run the checkpoint's own code, if it has any.", False, "--trust-remote-code"),
 }

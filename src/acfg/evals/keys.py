@@ -10,6 +10,7 @@ from hashlib import sha256
 from typing import Any
 
 from acfg.evals.records import GUIDANCE_KEYS, Record
+from acfg.evals.revisions import OWN_DRAWS, revision_of
 from acfg.evals.tasks.task import Request
 from acfg.scoring.draws import is_enumerated
 
@@ -30,8 +31,8 @@ def run_fields(manifest: Record, guidance: Record) -> Record:
 
 def request_fields(request: Request, revision: int) -> Record:
     return {
-        "revision": 1 if revision == 2 and request.kind != "likelihood" else revision,  # the last that changed its kind
-        "draws": request.draws if revision >= 2 else None,
+        "revision": 1 if revision == OWN_DRAWS and request.kind != "likelihood" else revision,  # the last to change it
+        "draws": request.draws if revision >= OWN_DRAWS else None,
         "kind": request.kind,
         "prompt": request.prompt,
         "settings": request.settings,
@@ -55,12 +56,21 @@ class Keys:
     """For a request, a key under each of these guidances."""
 
     def __init__(self, manifest: Record, guidances: Sequence[Record]) -> None:
-        self.revision = manifest["revision"]
+        self.revision, self.model = manifest["revision"], manifest["model"]
+        self.are_guided = [guidance["guidance"] != "none" for guidance in guidances]
         self.fields = [_spelled(run_fields(manifest, guidance)) for guidance in guidances]
         self.endings: dict[Fields, list[bytes]] = {}  # a task's requests have few different ones
 
-    def of(self, request: Request, revision: int | None = None) -> list[str]:
-        head, tail = _spelled(request_fields(request, revision or self.revision))
+    def of(self, request: Request) -> list[str]:
+        if self.revision <= OWN_DRAWS:
+            return self._at(request, self.revision)
+        model = self.model["family"], self.model.get("block")
+        revisions = [revision_of(request.settings, is_guided, *model) for is_guided in self.are_guided]
+        keys = {revision: self._at(request, revision) for revision in set(revisions)}
+        return [keys[revision][g] for g, revision in enumerate(revisions)]
+
+    def _at(self, request: Request, revision: int) -> list[str]:
+        head, tail = _spelled(request_fields(request, revision))
         if tail not in self.endings:
             self.endings[tail] = [f", {', '.join(sorted(own + tail))}}}".encode() for _, own in self.fields]
         beginnings, keys = {}, []
@@ -75,9 +85,9 @@ class Keys:
     def find(self, stored: Mapping[str, Record], request: Request) -> list[str]:
         """As `of`, but with the key of an answer from revision 1 where the correction since has left that right."""
         keys = self.of(request)
-        if self.revision != 2 or request.kind != "likelihood" or all(key in stored for key in keys):
+        if self.revision < OWN_DRAWS or request.kind != "likelihood" or all(key in stored for key in keys):
             return keys
-        for g, older in enumerate(self.of(request, revision=1)):
+        for g, older in enumerate(self._at(request, revision=1)):
             if (
                 keys[g] not in stored
                 and older in stored

@@ -14,6 +14,7 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from acfg.evals.replies import lacks_rest, stopped_in_reasoning
+from acfg.evals.revisions import WIDER_NEAR
 from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.task import Item, Score, Task, digest
 from acfg.method.builtin import BUILT_IN
@@ -27,9 +28,6 @@ if TYPE_CHECKING:
 
 Record = dict[str, Any]
 FORMAT_VERSION = 1
-# Raise this when a correction changes answers, and say in keys.py which. The others stay valid.
-# 2: different items get independent draws.
-REVISION = 2
 GUIDANCE_KEYS = ("guidance", "scale", "rho", "scope", "measure", "interval", "final_scale")
 FLOAT_OPTIONS = ("scale", "rho", "interval", "final_scale", "plausibility")  # 1 and 1.0 must hash alike
 MAX_SHOWN = 200  # characters of a tensor; a larger option is stored by its type, and told apart by a digest
@@ -165,7 +163,8 @@ def settings_record(options: Options, guidances: list[Record], by_entry: dict[st
 
 def read_settings(manifest: Record) -> Options:
     given = {key: value for key, value in manifest["settings"].items() if key in (*SETTING_KEYS, *LATER_KEYS)}
-    return Options(**given, has_recipes="loading" in manifest)  # the two came together
+    has_recipes = "loading" in manifest  # the two came together
+    return Options(**given, has_recipes=has_recipes, has_first_speeds=manifest["revision"] < WIDER_NEAR)
 
 
 def guidances_of(manifest: Record, task: Task) -> list[Record]:

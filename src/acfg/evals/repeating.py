@@ -29,6 +29,9 @@ def config_of(manifest: Record) -> tuple[Record, list[str]]:
             f"When this ran, the preset {options.preset} left all but the planning tasks as they are without it."
         )
 
+    if options.has_first_speeds and any("speed" in each for task in manifest["tasks"] for each in task["settings"]):
+        gaps.append("When this ran, the named speeds stood for other settings: run.json has them under `tasks`.")
+
     def entries(indices: list[int]) -> list[Any]:
         return _guidance_entries([settings["guidances"][i] for i in indices], loading["classes"])
 

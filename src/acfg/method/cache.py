@@ -18,7 +18,7 @@ class Cache:
     room: int = 0  # for the tokens that the sequence will grow by
     slot: Slot | None = None
     window: slice | None = None  # in the sequence's own positions. None asks for an exact pass
-    lookback: int = 0  # tokens before the window that are recomputed for their keys and values alone
+    lookback: int = 0  # tokens before the window that are recomputed too
     seen: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.int64))  # the last pass's ids
     doubts: dict[str, Tensor] = field(default_factory=dict)  # measure -> [n]
     variant: object = None  # which layers the last pass ran. Another's keys and values would be wrong, or missing
@@ -61,7 +61,7 @@ class Cache:
         """Of the positions [n] whose doubts are wanted, those that the pass measures. The others keep theirs."""
         if self.window and work.stale is not None:
             ranked = ranked & work.stale
-            ranked[: self.window.start] = False
+            ranked[: max(self.window.start - self.lookback, 0)] = False
         return ranked
 
     def after_pass(self) -> None:

@@ -46,6 +46,8 @@ def weight_bytes(network: Network, dtype: torch.dtype, quantize: str | None) -> 
     matrices = sum(module.weight.numel() for module in network.modules() if isinstance(module, Linear | GroupedLinear))
     if network.arch.tied:
         total, matrices = (count - network.embedding.numel() for count in (total, matrices))
+    elif quantize == "w8a8":  # which leaves the head as it is
+        matrices -= network.head.weight.numel()
     narrow = matrices if quantize else 0
     return (total - narrow) * dtype.itemsize + narrow
 

@@ -43,7 +43,8 @@ def load(
     """Load a checkpoint from a folder or the Hugging Face Hub, or "builtin:puzzles" from the package.
 
     `device="auto"` takes CUDA, then MPS, then the CPU. `dtype="auto"` is bfloat16 on CUDA, and elsewhere float32 if
-    that fits. `adapter` names a PEFT LoRA to merge in. `quantize="int8"` is an approximation that saves memory.
+    that fits. `adapter` names a PEFT LoRA to merge in. `quantize` is an approximation: "int8" weights save memory,
+    and "w8a8", with int8 activations too, also saves time.
     `compile` runs the layers under torch.compile, with CUDA graphs for cached steps.
     An adapter that is given as the checkpoint is merged into the base that it names.
     `tokenizer` names another folder or repository to take the tokenizer from.
@@ -75,7 +76,7 @@ def load(
 
     network = _empty_network(native, config)
     if quantize is not None:
-        check_quantize(quantize)
+        check_quantize(quantize, device, compile)
     lora = None if adapter is None else Lora(os.fspath(adapter))
     if lora:
         lora.warn_of_mismatches(base, source.tokenizer)

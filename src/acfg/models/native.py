@@ -69,6 +69,7 @@ class Native(Runner):
         self.call_tokens = CPU_ROWS if self.device.type == "cpu" else GPU_ROWS
         arch, like = network.arch, network.embedding
         self.layers = len(arch.layers)
+        self.attention_radius = max(reach.radius or 0 for reach in arch.layers)
         self.cache_row_bytes = 2 * len(arch.layers) * arch.kv_heads * arch.head_size * like.element_size()
         self.forward = partial(network, stages=compiled_stages(arch) if compile else EAGER)
         self.graphs: Graphs | None = None

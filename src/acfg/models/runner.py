@@ -58,6 +58,7 @@ class Runner(ABC):
     layers: int | None = None  # None where a pass cannot skip any
     saves_skipped_work = False  # whether a pass may have a parent, and costs only what it does not skip
     blockwise: Blockwise | None = None  # set for a block diffusion model
+    attention_radius = 0  # of the layers with a sliding window: how many positions to each side they see
     cache_row_bytes = 0  # of one token's keys and values, over all layers
     lasting_pool: Pool | None = None  # the KV cache pool that all samplers must use, where CUDA graphs are bound to one
     call_tokens: int  # the most tokens in one call of the network

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from acfg.evals.records import GUIDANCE_KEYS, stored_name, stored_unit, upgraded, with_options
 from acfg.evals.replies import lacks_rest, stopped_in_reasoning
+from acfg.evals.revisions import OWN_DRAWS, revision_of
 from acfg.evals.store import ITEMS, MANIFEST, RESULTS, RunFolder
 from acfg.evals.tasks.task import digest
 from acfg.report.labels import guidance_label, metric_label, rates_in, sampler_label, setting_label
@@ -130,7 +131,9 @@ def _are_alike(ours: Cell, theirs: Cell) -> bool:
         model, parts = cell.run.results["model"], cell.run.results["tasks"]
         own = [part for part in parts if (part["task"], part.get("sampler")) == (cell.task, cell.cost.get("sampler"))]
         settings = {digest(each) for part in own for each in part["settings"]}
-        revision = max(cell.run.results["revision"], 1 if cell.has_shared_draws else 2)  # 2 corrected only the draws
+        about = True, model["family"], model.get("block")
+        latest = max(revision_of(each, *about) for part in own for each in part["settings"])
+        revision = 1 if cell.has_shared_draws else min(max(cell.run.results["revision"], OWN_DRAWS), latest)
         return [model["fingerprint"], model["dtype"], model.get("quantize"), revision, settings]
 
     if ours.run is theirs.run:  # a cell may have run on the tuning items alone
@@ -178,7 +181,7 @@ def _cells_of(run: Run) -> list[Cell]:
                     cell.tuning.add(item)
             cell.writes = "text" in record["outputs"][0]
             cell.levels.add(record["level"])
-            cell.has_shared_draws |= run.results["revision"] < 2 and any(
+            cell.has_shared_draws |= run.results["revision"] < OWN_DRAWS and any(
                 output.get("stderr", 0) != 0 and "candidate" in output for output in record["outputs"]
             )
             needs_rest = not isinstance(record["prompt"], str) and not has_own_stop

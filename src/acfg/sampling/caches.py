@@ -14,15 +14,23 @@ from acfg.method.mixing import GuidedPasses
 from acfg.method.planner import count_passes, weak_pass_key
 from acfg.method.query import Query
 from acfg.models.pool import Pool
+from acfg.models.runner import Runner
 from acfg.settings import CONDITIONAL_CACHES, LOOKBACK, Settings
 
 
 class SequenceCaches:
-    def __init__(self, guidance: Guidance | None, settings: Settings, is_blockwise: bool) -> None:
+    def __init__(self, guidance: Guidance | None, settings: Settings, runner: Runner) -> None:
+        is_blockwise = runner.blockwise is not None
         self.guidance, self.settings, self.kind = guidance, settings, BlockCache if is_blockwise else Cache
         self.caches_cond = settings.exact_cache if is_blockwise else settings.cache in CONDITIONAL_CACHES
         self.caches_weak = settings.exact_cache if is_blockwise else settings.cache != "none"
-        self.caches_weak &= count_passes([guidance]) > 1 and type(guidance) is not Shallow  # which has no attention
+        is_shallow = type(guidance) is Shallow  # its weak pass has no attention, and costs too little to leave out
+        self.caches_weak &= count_passes([guidance]) > 1 and not is_shallow
+        self.weak_every = None if is_shallow else settings.weak_every
+        self.lookback = settings.lookback or 0
+        if settings.cache == "near" and settings.lookback is None:
+            # A revealed token changes all that have it in their attention window.
+            self.lookback = max(LOOKBACK, runner.attention_radius)
         self.pairs: list[tuple[Cache | None, Cache | None]] = []  # conditional and weak, for each query of a step
         self.release()
 
@@ -62,7 +70,7 @@ class SequenceCaches:
         # An unguided step keeps no confidences, so the first guided step after it runs whole.
         is_exact = not step or _is_due(step, settings.refresh) or (guided and not self._is_guided(self.last[0]))  # type: ignore[index]
         earlier = self.last_weak_step
-        may_reuse = guided and not is_exact and not _is_due(step, settings.weak_every)
+        may_reuse = guided and not is_exact and not _is_due(step, self.weak_every)
         if may_reuse and earlier and torch.isin(query.targets, earlier.cond.targets).all():
             query.guidances = [None]
         query.lags = settings.weak_lag and not is_exact
@@ -71,13 +79,12 @@ class SequenceCaches:
                 doubt[query.ids != self.last[0].ids] = doubt.max()
 
         rows = slice(window.start, None) if settings.cache == "prefix" else window
+        # Most of a cache's error arises next to the block. The mix multiplies the conditional pass's by 1 + w and the
+        # weak pass's only by w, so the weak pass looks back a third as far.
+        lookback = self.lookback if _is_due(step, settings.lookback_every or 1) else 0
         if query.weak_cache:
-            query.weak_cache.aim(None if is_exact or settings.cache == "none" else rows)
+            query.weak_cache.aim(None if is_exact or settings.cache == "none" else rows, lookback // 3)
         if query.cond_cache and not query.grid:  # a block model's exact cache is as cheap as any approximation
-            # The mix multiplies this pass's error by 1 + w, and most of that error arises next to the block.
-            lookback = 0
-            if settings.cache == "near" and _is_due(step, settings.lookback_every or 1):
-                lookback = LOOKBACK if settings.lookback is None else settings.lookback
             query.cond_cache.aim(None if is_exact or _is_due(step, settings.refresh_first) else rows, lookback)
 
     def complete(self, query: Query, passes: GuidedPasses) -> GuidedPasses:
@@ -86,7 +93,7 @@ class SequenceCaches:
         if query.guidances[0] is not self.guidance:
             scale = scale_at(self.guidance, query.progress)
             return replace(passes, guidance=self.guidance, scale=scale, earlier=self.last_weak_step)
-        if self.settings.weak_every:
+        if self.weak_every:
             self.last_weak_step = passes
         return passes
 

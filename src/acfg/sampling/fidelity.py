@@ -28,7 +28,8 @@ class ExactStep(NamedTuple):
     positions: Tensor  # [t] that it asked about
     scheduled: int  # how many of them the schedule had it reveal
     tokens: dict[int, int]  # what it wrote: position -> id
-    logits: Callable[[], tuple[Tensor, Tensor]]  # guided and unguided [t, V]. All steps' at once would not fit
+    # Guided and unguided [t, V], since all steps' at once would not fit. None for a step that is not compared.
+    logits: Callable[[], tuple[Tensor, Tensor]] | None
 
 
 @dataclass
@@ -103,11 +104,16 @@ def _following(x: Canvas, exact: list[ExactStep], found: Distances) -> Loop:
     answer = {at: token for step in exact for at, token in step.tokens.items()}
     steps: Iterator[ExactStep] = iter(exact)
     for step in steps:
+        if not (step.logits or x.settings.reused_work):  # no later step depends on this one's prediction
+            x.write(list(step.tokens), list(step.tokens.values()))
+            continue
         p = yield x.predict(step.positions)
-        (guided, unguided), logits, chosen = step.logits(), p._logits(), p.choose(step.scheduled)
-        found.kl += _kl(guided, logits)
-        found.yardstick += _kl(guided, unguided)
-        found.same_top += (logits.argmax(-1) == guided.argmax(-1)).tolist()
+        chosen = p.choose(step.scheduled)
+        if step.logits:
+            (guided, unguided), logits = step.logits(), p._logits()
+            found.kl += _kl(guided, logits)
+            found.yardstick += _kl(guided, unguided)
+            found.same_top += (logits.argmax(-1) == guided.argmax(-1)).tolist()
         found.counts.append(len(chosen))
         # An answer that stops early leaves masks, so not every choice can be judged.
         own = zip(p.positions[chosen].tolist(), p.tokens[chosen].tolist(), strict=True)

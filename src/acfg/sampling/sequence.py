@@ -76,7 +76,7 @@ class Denoising:
         self.loop: Generator[Any, Any, Any] | None = None
         self.requests: list[Request] = []  # of the next step
         self.asked_for_list = False
-        self.caches = SequenceCaches(guidance, self.settings, bool(self.grid))
+        self.caches = SequenceCaches(guidance, self.settings, model._runner)
         self.steps, self.cost = 0, Cost()
         self.result: Generation | None = None
         self.error: BaseException | None = None  # what ended it instead

@@ -21,6 +21,9 @@ RUNS = {
     "seeds": "--model model --device cpu --tasks inputs/quiz.csv --limit 2 --samples 4 --seeds 1,2",
     "blocks": "--model sdar --device cpu --tasks inputs/quiz.csv,inputs/written.jsonl --limit 2 --length 6",
 }
+# The same for those whose answers are, in part, from before that correction.
+_WRITTEN = "--model model --device cpu --tasks inputs/written.jsonl --limit 2 --length 6 --guidance none,adaptive"
+NEAR_RUNS = {"near": f"{_WRITTEN} --cache dual,near", "speeds": f"{_WRITTEN} --speed exact,careful,fast"}
 # The flags of `acfg generate` for each answer file.
 ANSWER_FILES = {
     "plain": "--model model --length 6",
@@ -90,7 +93,7 @@ OF_SDAR = {
     "short": {"guidance": "short", "keep": 3},
     "negative": {"guidance": "negative", "negative_prompt": "Never, ever"},
 }
-# These are apart because a later release may correct them, and say so in docs/upgrading.md.
+# These are apart because they have been corrected since, as docs/upgrading.md says.
 NEAR = {
     "near": {"block": 4, "cache": "near"},
     "lookback": {"block": 4, "cache": "near", "lookback": 1},
@@ -205,9 +208,9 @@ def _outcome(steps):
     return summary(steps[-1].result) | {"revealed": [step.revealed for step in steps]}
 
 
-def streamed_with_confidences(models, case):
+def streamed_with_confidences(models, case, **more):
     """`lookback` seldom changes a token of so small a model, but it always changes their confidences."""
-    steps = steps_of(models, case, trace=True)
+    steps = steps_of(models, case, trace=True, **more)
     choices = [choice for step in steps[-1].result.trace.steps for choice in step.choices if choice.revealed]
     return _outcome(steps) | {"confidences": [round(choice.confidence, 6) for choice in choices]}
 
@@ -227,7 +230,7 @@ def scored(models, case):
 
 
 def run_eval(name, out):
-    support.command("eval", *RUNS[name].split(), "--out", out)
+    support.command("eval", *(RUNS | NEAR_RUNS)[name].split(), "--out", out)
 
 
 def write_answers(name, out):

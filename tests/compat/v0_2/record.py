@@ -41,7 +41,7 @@ def write_models():
 def write_stored():
     for folder in ("configs", "answers"):
         Path(folder).mkdir()
-    for name in calls.RUNS:
+    for name in calls.RUNS | calls.NEAR_RUNS:
         folder = Path("folders", name)
         calls.run_eval(name, folder)
         if name in ("tuned", "config"):

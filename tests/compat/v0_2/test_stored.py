@@ -16,7 +16,7 @@ def take_results(folder):
     return released
 
 
-@pytest.mark.parametrize("name", calls.RUNS)
+@pytest.mark.parametrize("name", calls.RUNS | calls.NEAR_RUNS)
 def test_report_and_regrade_without_the_model(fixtures, name):
     folder = fixtures / "folders" / name
     for model in ("model", "weak", "sdar"):
@@ -43,6 +43,19 @@ def test_resume_computes_nothing(fixtures, name):
     assert not (folder / "earlier").exists()
     assert_keeps(results_of(folder), as_run_again(results))
     assert_keeps(read_json(folder / "run.json"), as_run_again(manifest))
+
+
+@pytest.mark.parametrize(("name", "corrected_settings"), [("near", 1), ("speeds", 4)])
+def test_resume_computes_only_what_the_correction_of_near_changed(fixtures, name, corrected_settings):
+    folder = fixtures / "folders" / name
+    answers = answers_of(folder)
+    assert ("named speeds stood for other" in command("config", folder)) == (name == "speeds")
+    calls.run_eval(name, folder)
+    assert len(answers_of(folder)) == len(answers) + 2 * corrected_settings
+    assert read_json(folder / "run.json")["revision"] == 3 and len(list(folder.glob("earlier/*/results.json"))) == 1
+    results = take_results(folder)
+    command("grade", folder)
+    assert results_of(folder) == results
 
 
 @pytest.mark.parametrize("name", ["config", "seeds", "blocks"])  # test_library.py repeats the tuned run

@@ -14,8 +14,10 @@ from acfg.errors import SettingError
 from acfg.evals.tasks.presets import PRESETS, SUITES, Preset, Recipe
 from acfg.settings import (
     CACHES_TAKING,
+    FIRST_SPEEDS,
     PARALLEL_RULES,
     SAMPLES,
+    SPEEDS,
     SamplerKeywords,
     Settings,
     check_grid_size,
@@ -63,6 +65,7 @@ class Options:
     item_seed: int | None = None  # set while `seed` is one of `seeds`
     held_out_puzzles: bool = False  # the generated tasks draw only puzzles that our training leaves out
     has_recipes: bool = True  # False for a folder from when a preset concerned the planning tasks alone
+    has_first_speeds: bool = False  # True for a folder from before the named speeds were retuned
 
     def __post_init__(self) -> None:
         check_choice("preset", self.preset, PRESETS)
@@ -185,7 +188,8 @@ class Options:
 
     def sampling(self, preset: dict[str, Any]) -> dict[str, Any]:
         """Only what differs from the defaults, so that a setting added later leaves stored keys as they are."""
-        settings = with_speed(preset | self.sampler | {"seed": self.seed})
+        speeds = FIRST_SPEEDS if self.has_first_speeds else SPEEDS
+        settings = with_speed(preset | self.sampler | {"seed": self.seed}, speeds)
         checked, defaults = Settings.of(settings), Settings()
         if checked.steps == checked.length and checked.sampler == "default":
             settings.pop("steps", None)

@@ -15,6 +15,8 @@ from acfg.models.network.experts import GroupedLinear
 from acfg.models.network.linear import Linear, packed
 from acfg.models.network.quantized import Int8GroupedLinear, Int8Linear
 from acfg.models.network.transformer import Network
+from acfg.models.network.w8a8 import W8A8Linear
+from acfg.settings import QUANTIZATIONS
 from acfg.util.logs import log
 from acfg.util.progress import Progress
 
@@ -43,7 +45,7 @@ def fill_network(
     device: torch.device,
     dtype: torch.dtype,
     lora: Lora | None,
-    layout: str,  # of the linear layers' weights: "plain", "packed" or "int8"
+    layout: str,  # of the linear layers' weights: "plain", "packed", "int8" or "w8a8"
 ) -> None:
     """Give a network on the meta device its weights. Only the tensor in hand is ever held twice."""
     sources, tied = stored_names(network, family.names), network.arch.tied
@@ -79,12 +81,15 @@ def _install(network: Network, name: str, value: Tensor, layout: str) -> None:
     path, _, attribute = name.rpartition(".")
     module = network.get_submodule(path)
     is_matrix = isinstance(module, Linear) and attribute == "weight"
-    if isinstance(module, GroupedLinear) and layout == "int8":
+    may_quantize = is_matrix and not path.endswith(".router")  # that is small, and its choices are often close
+    if isinstance(module, GroupedLinear) and layout in QUANTIZATIONS:
         network.set_submodule(path, Int8GroupedLinear(value))
-    elif is_matrix and layout == "int8" and not path.endswith(".router"):  # it is small, and its calls are close
+    elif may_quantize and layout == "int8":
         network.set_submodule(path, Int8Linear(value))  # its bias, if any, comes after its weight
+    elif may_quantize and layout == "w8a8" and path.startswith("layers."):
+        network.set_submodule(path, W8A8Linear(value))
     else:
-        value = packed(value) if is_matrix and layout == "packed" else value
+        value = packed(value) if is_matrix and layout in ("packed", "w8a8") else value
         setattr(module, attribute, nn.Parameter(value, requires_grad=False))
 
 

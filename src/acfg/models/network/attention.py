@@ -19,7 +19,7 @@ from acfg.models.network import operators
 from acfg.util.batching import bucket, join, upload
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]  # -> [T, H * h]
-BLOCK_QUERIES = 128  # under a block mask, the queries of one call: the keys after their last block are left out
+BLOCK_QUERIES = 128  # under a mask, the queries of one call: the keys that none of them sees are left out
 
 
 @dataclass
@@ -67,8 +67,13 @@ class Looped:
         counts, keys = [len(positions) for positions in spans.queries], spans.keys
         masks: list[Tensor | None] = [None] * len(keys)
         if (radius := spans.limiting(radius)) is not None:
-            pairs = zip(spans.queries, spans.keys, strict=True)
-            masks = [_near(upload(positions, device), len(rows), radius) for positions, rows in pairs]
+            counts, keys, masks = [], [], []
+            for all_positions, rows in zip(spans.queries, spans.keys, strict=True):
+                for positions in all_positions.split(BLOCK_QUERIES):
+                    first = max(int(positions.min()) - radius, 0)
+                    counts.append(len(positions))
+                    keys.append(seen := rows[first : int(positions.max()) + radius + 1])
+                    masks.append(_near(upload(positions - first, device), len(seen), radius))
         elif spans.stops is not None:
             counts, keys, masks = [], [], []
             for all_stops, rows in zip(spans.stops, spans.keys, strict=True):

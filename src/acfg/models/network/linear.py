@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from acfg.models.network import operators
 from acfg.util.batching import bucket
 
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 # MKL's packed product is the fastest on Intel's processors, and far slower than oneDNN's on AMD's.
 IS_INTEL = operators.cpu_capabilities and "Intel" in operators.cpu_capabilities().get("cpu_name", "")
 PACKER = "mkl" if IS_INTEL else "onednn"
@@ -68,8 +69,7 @@ def packed(weight: Tensor) -> Tensor:
 
     A plain product repacks the weight at every call, which on the few rows of a cached step is much of its time.
     """
-    on_x86 = weight.device.type == "cpu" and platform.machine().lower() in ("x86_64", "amd64")
-    if not on_x86 or weight.dtype != torch.float32 or not torch.backends.mkldnn.enabled:
+    if not (weight.is_cpu and IS_X86) or weight.dtype != torch.float32 or not torch.backends.mkldnn.enabled:
         return weight
     if not (operators.pack_weight[PACKER] and operators.packed_linear[PACKER]):
         return weight

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from acfg.models.memory import trim_heap
 from acfg.models.network.experts import chosen_experts, grouped_product
 from acfg.models.network.linear import float32_product, is_emulated
+from acfg.models.network.w8a8 import uses_onednn
 from acfg.settings import QUANTIZATIONS
 from acfg.util.batching import join, upload
 from acfg.util.checks import check_choice, missing_extra
@@ -18,9 +19,12 @@ from acfg.util.checks import check_choice, missing_extra
 BLOCK = {"cpu": 2**22, "other": 150_000_000}
 
 
-def check_quantize(quantize: str) -> None:
+def check_quantize(quantize: str, device: torch.device, compile: bool) -> None:
     check_choice("quantize", quantize, QUANTIZATIONS)
-    if find_spec("torchao") is None:
+    if quantize == "w8a8" and uses_onednn(device):
+        if compile:
+            raise ValueError("on a CPU, w8a8 packs its weights in a layout that cannot be compiled: leave out compile")
+    elif find_spec("torchao") is None:
         raise missing_extra("quantize", "torchao", "quantize")
 
 
