@@ -76,7 +76,7 @@ def test_commands_run(page, cli):
         if name in ("serve", "chat"):  # these wait for a user, so only their flags are checked
             typer.main.get_command(app).commands[name].make_context(name, arguments)
         else:
-            for flag in ("--tasks", "--metric"):  # a small task takes their place
+            for flag in ("--tasks", "--metric", "--judge"):  # a small task takes their place
                 if flag in arguments:
                     del arguments[arguments.index(flag) : arguments.index(flag) + 2]
             small = SMALL.get(name, [])

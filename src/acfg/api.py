@@ -2,8 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Unpack
@@ -14,6 +15,7 @@ from acfg.evals.store import RunFolder
 from acfg.evals.tasks.building import build_tasks
 from acfg.evals.tasks.naming import named_tasks
 from acfg.evals.tasks.options import Options
+from acfg.evals.tasks.own_metrics import stored_metric
 from acfg.method.builtin import Static
 from acfg.method.guidance import Guidance, check_guidance
 from acfg.method.options import build, find, name_of
@@ -22,13 +24,14 @@ from acfg.report.labels import guidance_label
 from acfg.report.report import Report, summary
 from acfg.report.runs import read_items, read_runs
 from acfg.settings import BATCH_TOKENS, SAMPLES, EvaluateKeywords
-from acfg.util.checks import as_list
+from acfg.util.checks import as_list, check_choice
 
 if TYPE_CHECKING:
     from acfg.models import Model
 
 __all__ = ["Report", "Run", "compare", "evaluate", "open_run"]
 Folder = str | os.PathLike[str]
+Metric = Callable[[Any, str], float]
 
 
 class Run:
@@ -78,11 +81,15 @@ def evaluate(
     system: str | None = None,
     seeds: Sequence[int] = (),
     per_task: Mapping[str, Mapping[str, Any]] | None = None,
-    metric: str | None = None,
+    per_guidance: Mapping[str, Mapping[str, Any]] | None = None,
+    metric: str | Metric | Sequence[Metric] | None = None,
+    n: int = 1,
+    judge: Folder | None = None,
     tune: float | None = None,
     tune_first: bool = False,
     tune_only: bool = False,
     tune_random: bool = False,
+    tune_sampler: bool = False,
     preset: str = "paper",
     instructions: dict[str, str] | None = None,
     include_path: Folder | None = None,
@@ -95,8 +102,11 @@ def evaluate(
 
     `tasks` is a task's name, a file, rows in memory (dicts or a DataFrame), a dict from names to such rows, or a list
     of these. Work that `out` already holds is reused. Without `out`, the run is kept as long as the result is.
-    `per_task` maps a task's name to its own `guidances`, `limit`, `shots`, `samples`, `chat`, `system`, `metric` and
-    settings of the sampler. `steps`, `speed`, `cache`, `sampler` and each of `sampler_options` may be lists.
+    Each of the sampler's settings but `stop` may be a list, and so may each of `sampler_options`. `per_guidance` maps a
+    guidance's name to its own such settings. `per_task` maps a task's name to those, and to its own `guidances`,
+    `per_guidance`, `limit`, `shots`, `samples`, `chat`, `system`, `metric`, `n` and `judge`.
+    `n` is the number of samples for each item. `judge` names a causal language model that scores open-ended text.
+    `metric` is the name of one to score by alone, or functions from a prompt and a text to a number.
     """
     from acfg.evals import run
     from acfg.evals.answering import Answerer
@@ -105,8 +115,11 @@ def evaluate(
 
     runner_of(model)
     names, rows = named_tasks(tasks)
-    own = _per_task(per_task or {})
+    own = _by_name("per_task", per_task or {})
     own_guidances = {name: _guidances(each.pop("guidances")) for name, each in own.items() if "guidances" in each}
+    for each in own.values():
+        if "per_guidance" in each:
+            each["per_guidance"] = _per_guidance(each["per_guidance"], sampler | each)
     options = Options(
         tasks=names,
         rows=rows,
@@ -120,21 +133,28 @@ def evaluate(
         system=system,
         seeds=as_list(seeds),
         per_task={name: with_identified_samplers(each, sampler) for name, each in own.items()},
-        metric=metric,
+        per_guidance=_per_guidance(per_guidance or {}, sampler),
+        metric=stored_metric(metric),
+        n=None if n == 1 else n,
+        judge=None if judge is None else os.fspath(judge),
         tune=tune,
         tune_first=tune_first,
         tune_only=tune_only,
         tune_random=tune_random,
+        tune_sampler=tune_sampler,
         preset=preset,
         instructions=instructions or {},
         sampler=with_identified_samplers(sampler),
         allow_unsafe_code=allow_unsafe_code,
     )
     lineup = Lineup(_guidances(guidances), own_guidances)
+    running = {name_of(each) for guidances in lineup.by_entry(options).values() for each in guidances}
+    for name in chain(per_guidance or (), *(each.get("per_guidance", ()) for each in own.values())):
+        check_choice("guidance in per_guidance", name, sorted(running))
     temporary = TemporaryDirectory(prefix="acfg-run-") if out is None else None
     folder = RunFolder(Path(temporary.name if temporary else out or "").expanduser())
     folder.check_writable()
-    built = build_tasks(options)
+    built = build_tasks(options, loads_judges=True)
     for task in (task for task in built if task.unused):
         warnings.warn(f"{task.name}: not shown to the model: {', '.join(task.unused)}", stacklevel=2)
     run.evaluate(Answerer(model, batch_size, batch_tokens), built, options, lineup, folder)
@@ -150,12 +170,16 @@ def open_run(folder: Folder) -> Run:
 
 
 def compare(
-    *runs: Run | Folder, baseline: Guidance | type[Guidance] | str | None = None, tune: float | None = None
+    *runs: Run | Folder,
+    baseline: Guidance | type[Guidance] | str | None = None,
+    tune: float | None = None,
+    across_models: bool = False,
 ) -> Report:
     """Paired verdicts between the runs' guidances. One that ran at several settings is tuned on `tune` of the items.
 
     By default each is compared with no guidance and with A-CFG. `baseline` is the one to compare all with instead: a
     name or a class for its tuned setting, or an instance or a label for that very setting.
+    With `across_models`, each guidance on a later run's model is also compared with the same on the first.
     """
     if not runs:
         raise ValueError("compare needs at least one run")
@@ -165,13 +189,22 @@ def compare(
     paths = [run._current_path() if isinstance(run, Run) else Path(run).expanduser() for run in runs]
     if isinstance(baseline, Guidance):
         baseline = guidance_label(guidance_record(baseline))
-    return Report(paths, tune, name_of(baseline) if isinstance(baseline, type) else baseline, keep_alive=runs)
+    return Report(paths, tune, name_of(baseline) if isinstance(baseline, type) else baseline, runs, across_models)
 
 
-def _per_task(given: Any) -> dict[str, dict[str, Any]]:
-    if not isinstance(given, Mapping) or not all(isinstance(each, Mapping) for each in given.values()):
-        raise ValueError(f"per_task must be a dict from each task's name to a dict of settings, not {given!r:.80}")
+def _by_name(setting: str, given: Any) -> dict[str, dict[str, Any]]:
+    if not isinstance(given, Mapping) or not all(
+        isinstance(name, str | os.PathLike) and isinstance(each, Mapping) for name, each in given.items()
+    ):
+        whose = setting.removeprefix("per_")
+        raise ValueError(f"{setting} must be a dict from each {whose}'s name to a dict of settings, not {given!r:.80}")
     return {os.fspath(name): dict(each) for name, each in given.items()}
+
+
+def _per_guidance(given: Any, inherited: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    from acfg.evals.identity import with_identified_samplers
+
+    return {name: with_identified_samplers(own, inherited) for name, own in _by_name("per_guidance", given).items()}
 
 
 def _guidances(given: Any) -> Entrants:

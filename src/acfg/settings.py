@@ -69,7 +69,9 @@ QUANTIZATIONS = ("int8", "w8a8")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
-class _CommonKeywords(TypedDict, total=False):
+class SamplerKeywords(TypedDict, total=False):
+    """Fields of `Settings`, as an editor and mypy see them. Flags and request fields are derived from these."""
+
     length: Annotated[int | None, f"Answer tokens.  [default: {DIFFUSION_LENGTH}; encoders {ENCODER_LENGTH}]"]
     block: Annotated[int | None, "Fill the answer in blocks of this size.  [default: one block, or as trained]"]
     temperature: Annotated[float, "0 takes the likeliest token."]
@@ -99,11 +101,6 @@ class _CommonKeywords(TypedDict, total=False):
     post_steps: Annotated[int | None, f"With editing: the most steps on a full block.  [default: {POST_STEPS}]"]
     min_reveal: Annotated[int | None, "With editing: the fewest tokens that a step reveals.  [default: 1]"]
     exact_cache: Annotated[bool, "Block diffusion: compute finished blocks once. It changes no result.  [default: on]"]
-
-
-class SamplerKeywords(_CommonKeywords, total=False):
-    """Fields of `Settings`, as an editor and mypy see them. Flags and request fields are derived from these."""
-
     steps: Annotated[int | None, "Denoising steps.  [default: one a token]"]
     speed: Annotated[str, f"A named set of approximations: {' | '.join(SPEEDS)}"]
     cache: Annotated[str, f"An approximation: {' | '.join(CACHES)}"]
@@ -115,10 +112,37 @@ class SamplerKeywords(_CommonKeywords, total=False):
 PLAIN_KEYWORDS = {name: kind for name, kind in SamplerKeywords.__annotations__.items() if "sampler" not in name}
 
 
-class EvaluateKeywords(_CommonKeywords, total=False):
-    steps: int | Sequence[int] | None
+class EvaluateKeywords(TypedDict, total=False):
+    """As `SamplerKeywords`, with lists."""
+
+    length: int | Sequence[int | None] | None
+    steps: int | Sequence[int | None] | None
+    block: int | Sequence[int | None] | None
+    temperature: float | Sequence[float]
+    top_k: int | Sequence[int | None] | None
+    top_p: float | Sequence[float | None] | None
+    order: str | Sequence[str]
+    schedule: str | Sequence[str]
+    stop: str | Sequence[str]
+    suffix: str | Sequence[str]
+    stop_at_eos: bool | Sequence[bool]
+    defer_eos: bool | Sequence[bool]
     speed: str | Sequence[str]
     cache: str | Sequence[str]
+    refresh: int | Sequence[int | None] | None
+    refresh_first: int | Sequence[int | None] | None
+    threshold: float | Sequence[float | None] | None
+    factor: float | Sequence[float | None] | None
+    entropy_bound: float | Sequence[float | None] | None
+    lookback: int | Sequence[int | None] | None
+    lookback_every: int | Sequence[int | None] | None
+    weak_every: int | Sequence[int | None] | None
+    weak_lag: bool | Sequence[bool]
+    steps_per_block: int | Sequence[int | None] | None
+    edit_threshold: float | Sequence[float | None] | None
+    post_steps: int | Sequence[int | None] | None
+    min_reveal: int | Sequence[int | None] | None
+    exact_cache: bool | Sequence[bool]
     sampler: str | Callable[..., Any] | Sequence[str | Callable[..., Any]]
     sampler_options: Mapping[str, Any] | None
 

@@ -75,6 +75,7 @@ def test_the_answer_and_the_papers_table_agree_with_the_items(study):
     assert report.answer.startswith(
         f"Guidance helps on 1 of 2 benchmarks: the largest difference is +{guided - plain:.1f} ["
     )
+    assert "times the cost. Better on gains_50%. No verdict on barely." in report.answer
     table = [line.strip("| ").split(" | ") for line in report.text("paper-markdown").split("\n\n")[1].split("\n")]
     assert table[0] == ["Method", r"gains_50%", "barely", "Average", "Cost"]
     assert table[2][:2] == ["No guidance", f"{plain:.1f}"] and table[3][:2] == ["Static CFG", f"**{guided:.1f}↑**"]
@@ -132,12 +133,15 @@ def test_the_latex_compiles(study, tmp_path):
     assert done.returncode == 0, done.stdout[-2000:]
 
 
-def test_each_model_has_its_own_table_and_no_verdict_on_guidance_crosses_models(model, tiny):
+def test_models_share_one_table_and_are_compared_only_if_asked(model, tiny):
     first = acfg.evaluate(model, {"q": rows(12, 8), "other": rows(5, 5)}, GRID[::2], samples=3, metric="acc")
-    second = acfg.evaluate(tiny, {"q": rows(12, 8)}, GRID[-1], limit=5, samples=3, metric="acc")
-    _, ours, theirs = acfg.compare(first, second).text("paper-markdown").split("## Guidance on ")
-    assert "| No guidance | 60.0 | 50.0 | 55.0 |" in ours and "Short" not in ours
-    assert "| Method | q | Cost |" in theirs and "Items: q 5." in theirs and "↑" not in theirs
+    second = acfg.evaluate(tiny, {"q": rows(12, 8)}, GRID[::3], limit=5, samples=3, metric="acc")
+    report = acfg.compare(first, second)
+    _, table, notes = report.text("paper-markdown").split("\n\n")
+    lines = [line.split(" | ") for line in table.split("\n")[2:]]
+    assert [line[1] for line in lines] == ["No guidance", "Static CFG", "No guidance", "Short context"]
+    assert lines[0][2:5] == ["60.0", "50.0", "55.0"] and lines[2][3:5] == ["", ""] and "Items: q 5." in notes
+    assert len(report.comparisons) == 3 and len(acfg.compare(first, second, across_models=True).comparisons) == 4
 
 
 def test_a_likelihood_stands_in_the_row_of_each_number_of_steps(tiny):

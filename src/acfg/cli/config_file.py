@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,9 @@ import yaml
 from acfg.cli import options as o
 from acfg.cli.guidance import GRID, NUMBERS, parsed_word
 from acfg.cli.samplers import SAMPLER_LIST
+from acfg.cli.sweeps import KINDS, LISTS
 from acfg.evals.tasks.options import PER_TASK
+from acfg.method.options import accepted, find
 from acfg.settings import PLAIN_KEYWORDS
 from acfg.util.checks import check_choice
 from acfg.util.logs import log
@@ -21,13 +24,18 @@ MAX_CHARACTERS = 2**20
 MAX_VALUES = 100_000  # with aliases, a small file can stand for any number
 TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 NULLS = ("", "~", "null", "Null", "NULL")
-OF_A_TASK = (*PER_TASK, *PLAIN_KEYWORDS, *SAMPLER_LIST, *GRID)
-OF_A_GUIDANCE = tuple(name for name in GRID if name != "guidance")
-OF_A_CLASS = tuple(name for name in OF_A_GUIDANCE if name != "depth")  # a class's own depth need not be a float
+OF_THE_SAMPLER = (*PLAIN_KEYWORDS, *SAMPLER_LIST)
+OF_A_TASK = (*PER_TASK, *OF_THE_SAMPLER, *GRID)
+OF_A_CLASS = tuple(name for name in GRID if name not in ("guidance", "depth"))  # its own depth need not be a float
+OF_A_GUIDANCE = (*OF_A_CLASS, "depth", *OF_THE_SAMPLER)
 # In these settings a comma separates values, so one number that is written with a comma would become two.
 DECIMAL_COMMA, THOUSANDS_COMMA = r"\d+,\d+", r"\d{1,3},0\d\d"
-COMMAS = {name: DECIMAL_COMMA if kind is float else THOUSANDS_COMMA for name, kind in NUMBERS.items()}
-COMMAS |= {"steps": THOUSANDS_COMMA, "seeds": THOUSANDS_COMMA, "option": DECIMAL_COMMA}
+COMMAS = {
+    name: DECIMAL_COMMA if kind is float else THOUSANDS_COMMA
+    for name, kind in (NUMBERS | KINDS).items()
+    if kind in (int, float)
+}
+COMMAS |= {"seeds": THOUSANDS_COMMA, "option": DECIMAL_COMMA}
 
 Pairs = dict[str, tuple[yaml.Node, yaml.Node]]  # by its text, a key and its value
 
@@ -139,8 +147,14 @@ class _Reader:
         if name in COMMAS:
             self.warn_of_comma(name, node, COMMAS[name])
         kind = o.kind_of(self.flags[name])
+        if name in LISTS and isinstance(node, yaml.SequenceNode):
+            return ["none" if _is_null(part) else text for part in node.value for text in self.texts(part, name)]
         if kind == list[str]:
             return self.texts(node, name)
+        # `suffix: [END]` is more likely a text that lacks its quotes than a list.
+        is_listed = name in KINDS and isinstance(node, yaml.SequenceNode)
+        if is_listed and (kind is bool or all(getattr(part, "style", None) for part in node.value)):
+            return [self.value(name, part) for part in node.value]
         text = self.text(node, name)
         try:
             return TRUTHS[text.lower()] if kind is bool else kind(text)
@@ -159,9 +173,17 @@ class _Reader:
             if name in allowed and isinstance(value, yaml.ScalarNode | yaml.SequenceNode) and not _is_null(value):
                 raise self.fault(key, f"{name} must be indented under the name that it belongs to")
             is_class = allowed is OF_A_GUIDANCE and ":" in name
-            keys, is_open = OF_A_CLASS if is_class else allowed, is_class or not allowed
+            keys, is_open = self.keys_of_class(name, value) if is_class else allowed, is_class or not allowed
             found.append(Named(name, {} if _is_null(value) else self.settings(value, keys, noun, is_open)))
         return found
+
+    def keys_of_class(self, reference: str, node: yaml.Node) -> Sequence[str]:
+        """A name such as `temperature` is the class's argument if it has one, and otherwise the sampler's setting."""
+        written = {} if _is_null(node) else self.pairs(node)
+        if shared := [name for name in OF_THE_SAMPLER if name in written or name.replace("_", "-") in written]:
+            with suppress(ValueError):  # if the run needs that class, it will say why it cannot be found
+                return (*OF_A_CLASS, *(name for name in shared if name not in accepted(find(reference))))
+        return OF_A_CLASS
 
     def option(self, name: str, node: yaml.Node) -> str:
         """As `--option` would spell it."""

@@ -14,9 +14,9 @@ FIRST = {
 }
 GROUPS = {
     "Input and output": "input out json trace infill chat system n",
-    "Tasks": "data_dir include_path shots samples seeds preset instruction metric allow_unsafe_code",
+    "Tasks": "data_dir include_path shots samples seeds preset instruction metric judge allow_unsafe_code",
     "Measuring": "limit rounds",
-    "Tuning": "tune tune_first tune_only tune_random",
+    "Tuning": "tune tune_first tune_only tune_random tune_sampler",
     "Server": "name max_tokens max_prompt_tokens max_body_bytes max_queue drain_seconds log_requests",
     "Guidance": "scale rho scope measure keep depth negative_prompt weak_model interval final_scale plausibility "
     "option",

@@ -21,18 +21,19 @@ TUNE_HELP = f"The share of the items that choose among a grid's settings.  [defa
 
 
 def report(
-    runs: Annotated[list[Path], Argument(help="Run folders. Each later one is also compared with the first.")],
+    runs: Annotated[list[Path], Argument(help="Run folders. Later ones on a model are also compared with its first.")],
     format: Annotated[str, Option(help=f"What to print: terminal | {' | '.join(FORMATS)}")] = "terminal",
     out: Annotated[Path | None, Option(help="Where the report's files go.  [default: the first run]")] = None,
     plots: Annotated[list[str] | None, Option(help=f"Write the plots as {' | '.join(PLOT_FORMATS)}. {LISTED}")] = None,
     tune: Annotated[float | None, Option(help=TUNE_HELP)] = None,
-    baseline: Annotated[str | None, Option(help="Compare every guidance with this one alone.")] = None,
+    baseline: Annotated[str | None, Option(help="Compare all with this guidance, or printed label, alone.")] = None,
+    across_models: Annotated[bool, Option("--across-models", help="Also compare each model with the first.")] = False,
 ) -> None:
     """Say whether guidance helped, and write the report as HTML, Markdown, LaTeX and CSV."""
     check_choice("format", format, ("terminal", *FORMATS))
     for each in (plot_formats := split("plots", plots or [])):
         check_choice("format of the plots", each, PLOT_FORMATS)
-    made, folder = compare(*runs, baseline=baseline, tune=tune), out or runs[0]
+    made, folder = compare(*runs, baseline=baseline, tune=tune, across_models=across_models), out or runs[0]
     if format == "terminal":
         _print_report(made)
     else:

@@ -10,16 +10,16 @@ from acfg.cli import options as o
 from acfg.cli.config_file import Named
 from acfg.cli.guidance import assignments, numbers, option_values
 from acfg.cli.samplers import SAMPLER_LIST, samplers_of
+from acfg.cli.sweeps import sampler_settings
 from acfg.evals.lineup import Entrants, Lineup, Unscaled
-from acfg.evals.tasks.options import PER_TASK, Options
+from acfg.evals.tasks.options import PER_TASK, TUNING_FLAGS, Options
 from acfg.evals.tasks.planning import puzzle_of
 from acfg.evals.tasks.presets import SUITES
 from acfg.method.builtin import Static
-from acfg.method.options import accepted, check_applicable, find, grid
-from acfg.settings import PLAIN_KEYWORDS
+from acfg.method.options import accepted, check_applicable, find, grid, name_of
 
 Flags = Mapping[str, Any]
-OF_THE_RUN = ("seed", "preset", "allow_unsafe_code", "tune", "tune_first", "tune_only", "tune_random")
+OF_THE_RUN = ("seed", "preset", "allow_unsafe_code", "tune", *TUNING_FLAGS)
 
 
 @dataclass
@@ -83,6 +83,10 @@ class Study:
             | (self._samplers(each) if each.keys() & SAMPLER_LIST.keys() else {})
             for name, each in own.items()
         }
+        per_guidance = self._per_guidance({})
+        for name, each in own.items():
+            if (found := self._per_guidance(each)) != per_guidance:
+                per_task[name]["per_guidance"] = found
         return Options(
             tasks=self.tasks,
             data_dir=flags["data_dir"],
@@ -91,6 +95,7 @@ class Study:
             seeds=numbers("seeds", flags["seeds"] or [], int),
             sampler={key: value for key, value in general.items() if key not in PER_TASK},
             per_task={name: each for name, each in per_task.items() if each},
+            per_guidance=per_guidance,
             **{key: value for key, value in general.items() if key in PER_TASK},
             **{key: flags[key] for key in OF_THE_RUN},
         )
@@ -114,16 +119,31 @@ class Study:
 
         return with_identified_samplers({"sampler": samplers})
 
-    def _arms(self, task: Flags) -> Iterator[_Arm]:
-        shared = self.config.get("guidance", [Named("adaptive", {})])
-        # Each with whether its settings are the task's own. A bare name keeps what the config says of it elsewhere.
-        entries = [(entry, False) for entry in shared]
+    def _per_guidance(self, task: Flags) -> dict[str, dict[str, Any]]:
+        """The sampler's settings that stand under a guidance, but for those that a flag or the task overrides."""
+        found: dict[str, dict[str, Any]] = {}
+        for (name, settings), is_own in self._entries(task):
+            overridden = {*self.given, *(() if is_own else task)}
+            kept = {key: value for key, value in settings.items() if key not in overridden}
+            own = sampler_settings(kept)
+            if kept.keys() & SAMPLER_LIST.keys():
+                own |= self._samplers({**task, **kept})
+            if found.setdefault(name_of(find(name)), own) != own:
+                raise ValueError(f"{name} is listed twice with other settings of the sampler: give it lists instead")
+        return {name: own for name, own in found.items() if own}
+
+    def _entries(self, task: Flags) -> list[tuple[Named, bool]]:
+        """Each guidance, and whether its settings are the task's own. A bare name keeps what stands elsewhere."""
+        entries = [(entry, False) for entry in self.config.get("guidance", [Named("adaptive", {})])]
         if "guidance" in task:
             entries = [each for entry in task["guidance"] for each in _named(entry, entries)]
         if "guidance" in self.given:
             names = dict.fromkeys(o.split("guidance", self.given["guidance"]))
             entries = [each for name in names for each in _named(Named(name, {}), entries)]
-        for (name, settings), is_own in entries:
+        return entries
+
+    def _arms(self, task: Flags) -> Iterator[_Arm]:
+        for (name, settings), is_own in self._entries(task):
             kind = find(name)
             check_applicable([kind], list(option_values(settings)))
             layers = [self.config, task, settings] if is_own else [self.config, settings, task]
@@ -163,13 +183,7 @@ def _named(entry: Named, earlier: list[tuple[Named, bool]]) -> list[tuple[Named,
 
 
 def _task_settings(flags: Flags) -> dict[str, Any]:
-    settings = {key: value for key, value in flags.items() if key in (*PER_TASK, *PLAIN_KEYWORDS)}
-    if settings.get("steps"):
-        settings["steps"] = numbers("steps", settings["steps"], int)
-    for name in ("cache", "speed"):
-        if settings.get(name):
-            settings[name] = o.split(name, settings[name])
-    return settings
+    return {key: value for key, value in flags.items() if key in PER_TASK} | sampler_settings(flags)
 
 
 def _instruction(text: str) -> tuple[str, str]:

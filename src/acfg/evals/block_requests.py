@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from acfg.evals.tasks.task import Request, Task
+from acfg.evals.tasks.variants import SWEPT
 from acfg.settings import Settings, has_given_threshold
 
 BLOCK_SCORING = ("block", "exact_cache")
@@ -21,7 +22,9 @@ def for_block_model(request: Request, sampler: Mapping[str, Any], marks_threshol
 
 
 def with_block_settings(task: Task, sampler: Mapping[str, Any], marks_threshold: bool = True) -> Task:
-    sampler = {**sampler, **task.variant}
+    # A likelihood has no variants of these, and takes the first value of a list.
+    firsts = {name: value[0] for name, value in sampler.items() if name in SWEPT and isinstance(value, list)}
+    sampler = {**sampler, **firsts, **task.variant}
     return task.with_items(
         replace(item, requests=[for_block_model(request, sampler, marks_threshold) for request in item.requests])
         for item in task.items

@@ -47,6 +47,7 @@ def estimate_run(
     answerer: Answerer, task: Task, tasks: Sequence[Task], guidances: Guidances, options: Options
 ) -> Budget:
     """With the grid on the tuning items alone, if the options say so."""
+    guidances = [guidance for guidance in guidances if task.runs_under(name_of(guidance))]
     tuning = tuning_part(task, tasks, settings_record(options, [], {}))
     if tuning is None:
         return estimate(answerer, task, guidances)

@@ -40,6 +40,7 @@ SETTING_KEYS = (
 LATER_KEYS = (
     *("rows", "system", "metric", "seeds", "per_task"),
     *("tune", "tune_first", "tune_only", "tune_random", "held_out_puzzles"),
+    *("tune_sampler", "per_guidance", "n", "judge"),
 )
 
 
@@ -169,11 +170,12 @@ def read_settings(manifest: Record) -> Options:
 
 def guidances_of(manifest: Record, task: Task) -> list[Record]:
     settings = manifest["settings"]
+    guidances = settings["guidances"]
     if not task.is_guided:
-        return [guidance_record(None)]
-    if "guidances_of" not in settings:
-        return settings["guidances"]
-    return [settings["guidances"][i] for i in settings["guidances_of"][task.entry]]
+        guidances = [guidance_record(None)]
+    elif "guidances_of" in settings:
+        guidances = [guidances[i] for i in settings["guidances_of"][task.entry]]
+    return [guidance for guidance in guidances if task.runs_under(guidance["guidance"])]
 
 
 def upgraded(manifest: Record) -> Record:

@@ -1,14 +1,26 @@
 """From a run's record, the config that repeats it."""
 
 import json
+from collections.abc import Iterable
 from itertools import groupby, product
 from typing import Any
 
+import yaml
+
 from acfg.evals.records import Record, read_settings, upgraded
+from acfg.evals.tasks.options import TUNING_FLAGS
+from acfg.evals.tasks.own_metrics import IN_MEMORY
 from acfg.evals.tasks.planning import puzzle_of
 from acfg.method.builtin import BUILT_IN
 from acfg.method.guidance import CONTROLS
 from acfg.method.options import OPTIONS, accepted, parameters
+from acfg.util.writing import visible
+
+
+def config_text(manifest: Record) -> str:
+    config, gaps = config_of(manifest)
+    comments = "".join(f"# {visible(' '.join(gap.split()))}\n" for gap in gaps)
+    return comments + yaml.safe_dump(config, sort_keys=False, default_flow_style=None, width=120)
 
 
 def config_of(manifest: Record) -> tuple[Record, list[str]]:
@@ -32,8 +44,13 @@ def config_of(manifest: Record) -> tuple[Record, list[str]]:
     if options.has_first_speeds and any("speed" in each for task in manifest["tasks"] for each in task["settings"]):
         gaps.append("When this ran, the named speeds stood for other settings: run.json has them under `tasks`.")
 
-    def entries(indices: list[int]) -> list[Any]:
-        return _guidance_entries([settings["guidances"][i] for i in indices], loading["classes"])
+    for metric in (options.metric, *(own.get("metric") for own in options.per_task.values())):
+        if metric and IN_MEMORY in metric:
+            gaps.append(f"The metric {metric} was in no file of its own: save it to one, and write FILE.py:function.")
+
+    def entries(indices: Iterable[int], per_guidance: Record) -> list[Any]:
+        own = {name: with_samplers(each) for name, each in per_guidance.items()}
+        return _guidance_entries([settings["guidances"][i] for i in indices], loading["classes"], own)
 
     def with_samplers(sampling: Record) -> Record:
         labels = sampling.get("sampler", [])
@@ -44,9 +61,13 @@ def config_of(manifest: Record) -> tuple[Record, list[str]]:
         if each["name"] is None or each["opaque"]:
             gaps.append(f"The sampler {label} or an option of it was a Python object: put it in a file, and name that.")
     own = {name: with_samplers(dict(options.per_task.get(name, {}))) for name in (*options.tasks, *options.per_task)}
-    for name, indices in settings.get("guidances_of", {}).items():
-        own.setdefault(name, {})["guidance"] = entries(indices)
-    is_shared = not options.entries().keys() <= settings.get("guidances_of", {}).keys()
+    everyone, lists = range(len(settings["guidances"])), settings.get("guidances_of", {})
+    for each in own.values():
+        if each.pop("per_guidance", None) is not None:  # a config can state those only under the task's guidances
+            lists = dict.fromkeys(options.entries(), everyone) | lists
+    for name, indices in lists.items():
+        own.setdefault(name, {})["guidance"] = entries(indices, options.for_task(name).per_guidance)
+    is_shared = not options.entries().keys() <= lists.keys()
     config = {
         "model": model["name"],
         **loading["model"],
@@ -57,10 +78,10 @@ def config_of(manifest: Record) -> tuple[Record, list[str]]:
         "chat": None if options.chat == options.protocol.chat else options.chat,
         "instruction": options.instructions or None,
         "allow_unsafe_code": options.allow_unsafe_code or None,
-        **{name: settings.get(name) for name in ("system", "metric", "seeds")},
-        **{name: settings.get(name) for name in ("tune", "tune_first", "tune_only", "tune_random")},
+        **{name: settings.get(name) for name in ("system", "metric", "seeds", "n", "judge")},
+        **{name: settings.get(name) for name in ("tune", *TUNING_FLAGS)},
         **with_samplers(options.sampler),
-        "guidance": entries(list(range(len(settings["guidances"])))) if is_shared else None,
+        "guidance": entries(everyone, options.per_guidance) if is_shared else None,
         "tasks": [{name: each} if each else name for name, each in own.items()],
     }
     return _given(config), gaps
@@ -77,7 +98,7 @@ def _given(settings: Record) -> Record:
     return {name: value for name, value in settings.items() if value is not None}
 
 
-def _guidance_entries(guidances: list[Record], classes: dict[str, str]) -> list[Any]:
+def _guidance_entries(guidances: list[Record], classes: dict[str, str], samplers: Record) -> list[Any]:
     """Neighbours that form a grid are written as one."""
     entries = []
     for name, group in groupby(guidances, lambda guidance: guidance["guidance"]):
@@ -86,6 +107,7 @@ def _guidance_entries(guidances: list[Record], classes: dict[str, str]) -> list[
         is_grid = [dict(zip(lists, values, strict=True)) for values in product(*lists.values())] == cells
         for grid in [lists] if is_grid else [{key: [value] for key, value in cell.items()} for cell in cells]:
             flags = _flags(name, {key: list(map(json.loads, values)) for key, values in grid.items()})
+            flags |= samplers.get(name, {})
             entries.append({classes.get(name, name): flags} if flags else classes.get(name, name))
     return entries
 

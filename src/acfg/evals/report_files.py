@@ -23,7 +23,7 @@ BEGINNINGS = {
 }
 
 
-PLOTS = [f"report-{plot}.{format}" for plot in ("differences", "cost") for format in ("pdf", "svg")]
+PLOTS = [f"report-{plot}.{format}" for plot in ("differences", "cost", "entropy") for format in ("pdf", "svg")]
 NAMES = [*BEGINNINGS, *PLOTS]
 
 

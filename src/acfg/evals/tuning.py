@@ -1,11 +1,13 @@
 """Which items choose among a grid's settings, and which settings they choose. Runs and reports both go by this."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from acfg.evals.records import Record, item_name, item_unit
-from acfg.evals.tasks.task import Task, digest
+from acfg.evals.tasks.task import BESIDE_JUDGED, JUDGED, Task, digest
 from acfg.settings import TUNE
+
+SAME_COST = 1.05  # answers end at different steps, so measured costs are never quite equal
 
 
 def tuning_names(names: Iterable[str], share: float) -> set[str]:
@@ -47,6 +49,16 @@ def choose(guidances: Sequence[Record], scores: Sequence[float], tune_random: bo
 
 
 def is_control(guidance: Record, adaptive: Record) -> bool:
-    """Random re-masking at the scale and rho that `adaptive` has differs from it in confidence alone."""
+    """Random re-masking at the scale, rho and sampler that `adaptive` has differs from it in confidence alone."""
     wanted = {name: value for name, value in adaptive["options"].items() if name != "measure"}
-    return guidance["guidance"] == "random" and guidance["options"] == wanted
+    is_alike = guidance["options"] == wanted and guidance.get("sampler") == adaptive.get("sampler")
+    return guidance["guidance"] == "random" and is_alike
+
+
+def costs_no_more(cost: float | None, limit: float | None) -> bool:
+    return cost is not None and limit is not None and cost <= SAME_COST * limit
+
+
+def tuned_by(metric: str, metrics: Collection[str]) -> str:
+    """Of a task with these metrics, the one that chooses the setting for `metric`."""
+    return JUDGED if metric in BESIDE_JUDGED and JUDGED in metrics else metric

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from hashlib import sha256
 from importlib import import_module
 from pathlib import Path
@@ -26,6 +27,13 @@ def import_class(reference: str) -> type[Guidance]:
         held = ", ".join(kinds) or "none"
         raise SettingError(f"{place} has no subclass of acfg.Guidance named {name!r}: it has {held}", "guidance")
     return kinds[name]
+
+
+def import_function(reference: str, setting: str) -> Callable[..., Any]:
+    place, _, name = reference.rpartition(":")
+    if not callable(found := getattr(import_place(place, setting), name, None)):
+        raise SettingError(f"{place} has no function named {name!r}", setting)
+    return found
 
 
 def import_place(place: str, setting: str) -> ModuleType:

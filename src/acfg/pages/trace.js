@@ -30,6 +30,7 @@ function showTokens() {
   const spans = spell(ids, trace).map((text, position) => {
     const span = element("span", text, ids[position] === trace.mask_id ? "mask" : "");
     span.classList.toggle("given", trace.ids[position] !== trace.mask_id);
+    span.classList.toggle("line-break", /^[\r\n]+$/.test(text)); // it has no width in which to show a colour
     span.title = `position ${position}, confidence ${confidence[position]}`;
     return span;
   });
@@ -141,7 +142,7 @@ function go(to) {
   const { scale, remasked, fork } = trace.steps[step];
   $("slider").value = step;
   $("counter").textContent = `Step ${step + 1} of ${trace.steps.length}`;
-  $("about").textContent = `${trace.guidance}. Guidance changed ${changed} of ${trace.steps.length} steps. ` +
+  $("about").textContent = `${trace.guidance}. Guidance changed ${changed} of ${trace.steps.length} steps, marked under the slider. ` +
     `This step: scale ${+scale.toFixed(3)}, ${remasked.length} tokens re-masked for the weak pass.` +
     (trace.sampler === "default" ? "" : ` Sampler: ${trace.sampler}.`) +
     (trace.fork ? ` Fork ${trace.fork} became the answer. This step was taken by fork ${fork}.` : "");
@@ -159,6 +160,13 @@ function select(index) {
   trace = traces[index];
   $("model").textContent = trace.model;
   $("slider").max = trace.steps.length - 1;
+  const marks = trace.steps.flatMap(({ choices }, i) => {
+    if (!choices.some(isChanged)) return [];
+    const mark = Object.assign(element("span", ""), { title: `Guidance changed step ${i + 1}`, onclick: () => go(i) });
+    mark.style.left = `${(100 * i) / Math.max(trace.steps.length - 1, 1)}%`;
+    return [mark];
+  });
+  $("marks").replaceChildren(...marks);
   go(0);
 }
 

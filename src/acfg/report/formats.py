@@ -19,6 +19,7 @@ LATEX = {character: f"\\{character}" for character in "#$%&_{}"} | {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
+    "†": r"$^{\dagger}$",
     "↑": r"$^{\uparrow}$",
     "↓": r"$^{\downarrow}$",
     "×": r"$\times$",  # noqa: RUF001
@@ -73,7 +74,7 @@ def latex(tables: Sequence[Table]) -> str:
         # The line break before it would take a leading [ or * as its own argument.
         guard = "{}" if cells[0].lstrip().startswith(("[", "*")) else ""
         # A mark hangs to the right, so that the figures stay aligned.
-        return guard + " & ".join(re.sub(r"\$\^\S+?\$", r"\\rlap{\g<0>}", text(cell)) for cell in cells) + r" \\"
+        return guard + " & ".join(re.sub(r"\$\^\S+?arrow\}\$", r"\\rlap{\g<0>}", text(cell)) for cell in cells) + r" \\"
 
     lines = [r"% Needs \usepackage{adjustbox,booktabs}"]
     for table in tables:

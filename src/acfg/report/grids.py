@@ -41,22 +41,23 @@ def grid_of(tuned: Tuned, cells: Sequence[Cell]) -> Grid:
     unguided = [
         tuned.score(cell)
         for cell in cells
-        if (cell.task, cell.variant, cell.guidance["guidance"]) == (first.task, first.variant, "none")
+        if (cell.task, cell.group, cell.guidance["guidance"]) == (first.task, first.group, "none")
         and cell.scores.get(metric, {}).keys() >= set(tuned.common)
     ]
-    centre = unguided[0] if unguided else fmean(scores.values())
+    centre = max(unguided, key=lambda score: tuned.direction * score) if unguided else fmean(scores.values())
     reach = max(abs(score - centre) for score in scores.values()) or 1
     rows: dict[float, dict[str, Entry]] = {}
-    for cell in sorted(tuned.grid, key=lambda cell: (cell.guidance["scale"], cell.guidance["rho"] or 0)):
+    for cell in sorted(tuned.grid, key=lambda cell: (cell.guidance["scale"] or 0, cell.guidance["rho"] or 0)):
         ramp = "" if cell.guidance["final_scale"] is None else f" ramp to {cell.guidance['final_scale']:g}"
         column = guidance_label(cell.guidance | {"guidance": "", "scale": None}) + ramp
+        column += f" {cell.variant.removeprefix(cell.group).strip()}"  # the sampler's settings, if they are tuned
         entry = Entry(
             with_interval(is_rate, scores[cell], None, None), (scores[cell] - centre) / reach, cell is tuned.chosen
         )
-        rows.setdefault(cell.guidance["scale"], {})[column.strip()] = entry
+        rows.setdefault(cell.guidance["scale"] or 0, {})[column.strip()] = entry
     count = len(tuned.common)
     return Grid(
-        f"{first.task}, {metric}: {first.name}",
+        f"{first.task}, {metric}: {first.guidance['guidance']}" + (f" ({first.group})" if first.group else ""),
         f"the {count} tuning items" if count == len(tuned.tuning) else f"all {count} items",
         f"{'no guidance scores' if unguided else 'their mean is'} {with_interval(is_rate, centre, None, None)}",
         list(dict.fromkeys(column for row in rows.values() for column in row)),

@@ -6,17 +6,23 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from acfg.evals.tasks import task
-from acfg.evals.tasks.task import digest
+from acfg.evals.tasks.task import RATE_NAMES, digest
 from acfg.method.guidance import CONTROLS
 from acfg.method.options import OPTIONS
 
+NAMES = {  # in the table for a paper
+    "none": "No guidance",
+    "static": "Static CFG",
+    "adaptive": "A-CFG",
+    "random": "Random re-masking",
+    "shallow": "Shallow",
+    "short": "Short context",
+    "negative": "Negative prompt",
+    "model": "Weak model",
+}
 MAX_SHOWN = 40  # characters of an option's value
 # Choices that go without saying, such as scope=all.
 USUAL = [(name, option.default) for name, option in OPTIONS.items() if isinstance(option.default, str)]
-# These are rates even where an item can score between 0 and 1, or where an earlier release wrote the results.
-RATE_NAMES = re.compile(
-    r"\A(acc|exact_match|solved|contains|pass|prompt_level|inst_level|math_verify|em\Z)|_(acc|accuracy|match|rate)\Z"
-)
 
 
 def guidance_label(row: Mapping[str, Any], variant: str = "") -> str:
@@ -48,7 +54,11 @@ def _spelled(value: Any) -> str:
 
 
 def sampler_label(sampler: Mapping[str, Any] | None) -> str:
-    return " ".join(f"{name}={value}" for name, value in (sampler or {}).items())
+    return " ".join(f"{name}={_of_sampler(name, value)}" for name, value in (sampler or {}).items())
+
+
+def _of_sampler(name: str, value: Any) -> str:
+    return "none" if value is None else str(value) if name == "sampler" else _spelled(value)
 
 
 def setting_label(row: Mapping[str, Any]) -> str:

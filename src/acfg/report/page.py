@@ -1,74 +1,61 @@
 """What report.html shows beyond the tables."""
 
 import json
+import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from acfg.evals.repeating import config_text
 from acfg.pages import render
-from acfg.report import plots
-from acfg.report.labels import metric_label, setting_label
-from acfg.report.runs import Cell
-from acfg.report.study import Comparison, Study
-from acfg.report.tables import is_figure
+from acfg.report import curves, plots
+from acfg.report.flips import flipped_items
+from acfg.report.labels import metric_label, sampler_label
+from acfg.report.runs import Run
+from acfg.report.study import Study
+from acfg.report.tables import Table, is_figure
 
 SHOWN = 10  # of the items that a comparison won, and of those that it lost
 
 
-def report_page(cells: Sequence[Cell], study: Study, **parts: Any) -> str:
+def report_page(runs: Sequence[Run], study: Study, **parts: Any) -> str:
     """`parts` are the texts and tables that other formats have too."""
     return render(
         "report.html",
         **parts,
         differences=list(map(plots.address, plots.differences(study))),
-        costs=list(map(plots.address, plots.gain_against_cost(study))),
-        levels=list(_level_plots(cells, study)),
+        costs=list(map(plots.address, curves.score_against_cost(study))),
+        variety=list(map(plots.address, curves.perplexity_against_entropy(study))),
+        levels=list(_level_plots(study)),
         flips=[(c, list(flipped_items(c, SHOWN))) for c in study.comparisons],
+        repeats=list(map(_how_to_repeat, runs)),
         shown=SHOWN,
         is_figure=is_figure,
     )
 
 
-def _level_plots(cells: Sequence[Cell], study: Study) -> Iterator[str]:
+def _level_plots(study: Study) -> Iterator[str]:
     passed_over = {cell for tuned in study.tuned for cell in tuned.grid if cell is not tuned.chosen}
     charts: dict[str, dict[str, list[dict[str, Any]]]] = {}
-    for cell in (cell for cell in cells if len(cell.levels) > 1 and cell not in passed_over):
-        rows = (
-            r
-            for r in cell.run.results["rows"]
-            if (r["task"], setting_label(r)) == (cell.task, setting_label(cell.cost))
-        )
-        for row in sorted(rows, key=lambda row: row["level"]):
+    for cell in (cell for cell in study.cells if len(cell.levels) > 1 and cell not in passed_over):
+        for row in sorted((row for row in cell.rows if row["metric"] in cell.rates), key=lambda row: row["level"]):
             charts.setdefault(f"{cell.task}, {metric_label(row)}", {}).setdefault(cell.label, []).append(row)
     return (plots.address(plots.levels(title, lines)) for title, lines in charts.items())
 
 
-def flipped_items(comparison: Comparison, most: int | None = None) -> Iterator[dict[str, Any]]:
-    for won in (True, False):
-        for item in comparison.flipped(won)[:most]:
-            ours, theirs = comparison.ours.record(item), comparison.theirs.record(item)
-            yield {
-                "item": ours["item"],
-                "fields": _spelled(ours["fields"] or ""),
-                "outcome": "won" if won else "lost",
-                "prompt": _spelled(ours["prompt"]),
-                "target": _spelled(ours["target"]),
-                "output": _outputs(ours),
-                "output_against": _outputs(theirs),
-            }
-
-
-def _spelled(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _outputs(record: dict[str, Any]) -> str:
-    """What was written, or each candidate's log-likelihood."""
-    lines = []
-    for i, output in enumerate(record["outputs"]):
-        if "text" in output:
-            lines.append(output["text"])
-        elif "value" in output:
-            lines.append(f"{i}: {output['value']:.2f} {output.get('candidate', '').strip()}")
-        if "greedy" in output:
-            lines.append("writes the target" if output["greedy"] else "writes something else")
-    return "\n".join(lines)
+def _how_to_repeat(run: Run) -> dict[str, Any]:
+    model, environment = run.results["model"], run.results.get("environment", {})
+    versions = ", ".join(f"{name} {version}" for name, version in environment.get("versions", {}).items() if version)
+    rows = [
+        ["model", ", ".join(f"{name} {value}" for name, value in model.items() if value)],
+        ["device", f"{environment.get('device')} ({environment.get('device_name')})"],
+        ["versions", versions],
+    ]
+    for task in run.results["tasks"]:
+        settings = "; ".join(json.dumps(each, ensure_ascii=False) for each in task["settings"])
+        protocol = f"{task['items']:,} items, {task['shots']} shots, data from {task['source']}, settings {settings}"
+        rows.append([f"{task['task']} {sampler_label(task.get('sampler'))}".strip(), protocol])
+    return {
+        "table": Table(f"How to repeat {run.name}", ["", ""], rows),
+        "command": f"acfg config {shlex.quote(str(run.path))} > again.yaml\nacfg eval --config again.yaml --out again",
+        "config": config_text(run.results),
+    }

@@ -48,7 +48,7 @@ def paper_figure(results: dict[str, Any], row: dict[str, Any]) -> float | None:
         and model["commit"]
         and not (model.get("adapter") or model.get("quantize") or row["subset"])
         and not (settings["chat"] or settings["instructions"] or settings["preset"] != "paper")
-        and not any(settings.get(name) for name in ("system", "per_task", "tune_only"))
+        and not any(settings.get(name) for name in ("system", "per_task", "tune_only", "per_guidance", "n"))
         and not settings["sampler"].get("suffix")
         and all(part["shots"] == shots and part["kind"] != "own" for part in parts)
         and (is_generated or settings["samples"] in (None, SAMPLES))

@@ -5,7 +5,7 @@ import math
 from base64 import b64encode
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import cycle, groupby
+from itertools import groupby
 from typing import Any, NamedTuple
 from warnings import catch_warnings
 
@@ -60,12 +60,12 @@ def _by_metric(comparisons: Sequence[Comparison]) -> list[list[Comparison]]:
     return [list(group) for _, group in groupby(comparisons, lambda c: (c.ours.task, c.metric))]
 
 
-def _short(label: str) -> str:
+def shortened(label: str) -> str:
     return label if len(label) <= MOST_LETTERS else f"{label[: MOST_LETTERS // 2]}…{label[-MOST_LETTERS // 2 + 1 :]}"
 
 
 def _unit(comparison: Comparison) -> tuple[int, str]:
-    metric = comparison.metric
+    metric = comparison.metric + " (lower is better)" * (comparison.direction < 0)
     return (100, f"{metric}, points") if comparison.is_rate else (1, metric)
 
 
@@ -83,32 +83,10 @@ def _draw_differences(comparisons: list[Comparison], axes: Any) -> None:
             axes.plot([unit * result.low, unit * result.high], [y, y], color=colour, linewidth=2)
         fill = "white" if each.verdict == "cannot tell" else colour  # so that it reads in grey print too
         axes.plot(unit * result.difference, y, "o", color=colour, markerfacecolor=fill, markersize=5)
-    axes.set_yticks(range(len(comparisons)), [_short(f"{c.ours.name} vs {c.theirs.name}") for c in comparisons])
-    axes.set(ylim=(len(comparisons) - 0.5, -0.5), xlabel=quantity, title=_short(comparisons[0].ours.task))
+    axes.set_yticks(range(len(comparisons)), [shortened(f"{c.ours.name} vs {c.theirs.name}") for c in comparisons])
+    axes.set(ylim=(len(comparisons) - 0.5, -0.5), xlabel=quantity, title=shortened(comparisons[0].ours.task))
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.tick_params(axis="y", length=0)
-
-
-def gain_against_cost(study: Study) -> list[Panel]:
-    main = [c for c in study.comparisons if study.is_main(c) and c.cost is not None]
-    names = dict.fromkeys(c.ours.name for c in main)
-    styles = {name: (f"C{i % 10}", marker) for i, (name, marker) in enumerate(zip(names, cycle("osD^vPX")))}
-    return [Panel(2.7 + 0.1 * len(group), partial(_draw_costs, group, styles)) for group in _by_metric(main)]
-
-
-def _draw_costs(comparisons: list[Comparison], styles: dict[str, tuple[str, str]], axes: Any) -> None:
-    unit, quantity = _unit(comparisons[0])
-    axes.axhline(0, color=RULE, linewidth=1)
-    axes.plot(1, 0, "o", color=RULE, markersize=5)
-    for each in comparisons:
-        result, (colour, marker) = each.result, styles[each.ours.name]
-        if result.low is not None and result.high is not None:
-            axes.plot([each.cost] * 2, [unit * result.low, unit * result.high], color=colour, linewidth=1.2, alpha=0.6)
-        axes.plot(each.cost, unit * result.difference, marker, color=colour, markersize=5, label=_short(each.ours.name))
-    against = _short(comparisons[0].theirs.guidance["guidance"])
-    axes.set(xlabel=f"cost, as a multiple of {against}'s", ylabel=f"gain in {quantity}")
-    axes.set_title(_short(comparisons[0].ours.task))
-    axes.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.22), ncols=2, fontsize=8)
 
 
 def levels(title: str, lines: dict[str, list[dict[str, Any]]]) -> Panel:
@@ -119,9 +97,9 @@ def levels(title: str, lines: dict[str, list[dict[str, Any]]]) -> Panel:
             x = [row["level"] + 0.3 * (i / len(lines) - 0.5) for row in rows]  # apart, so that intervals can be seen
             errors = [[abs(row[end] - row["value"]) for row in rows] for end in ("low", "high")]
             values = [row["value"] for row in rows]
-            axes.errorbar(x, values, errors, marker="o", ms=4, elinewidth=0.8, label=_short(label))
+            axes.errorbar(x, values, errors, marker="o", ms=4, elinewidth=0.8, label=shortened(label))
         ticks = sorted({row["level"] for rows in lines.values() for row in rows})
-        axes.set(xticks=ticks, xlabel="level", title=_short(title))
+        axes.set(xticks=ticks, xlabel="level", title=shortened(title))
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.22), fontsize=8)
 

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from acfg.evals.records import GUIDANCE_KEYS
 from acfg.evals.report_files import ours_in, write_report_files
+from acfg.evals.tasks.task import JUDGED
 from acfg.report import formats, tables
+from acfg.report.baselines import find_baseline
 from acfg.report.cautions import cautions
-from acfg.report.labels import guidance_label, metric_label
+from acfg.report.labels import metric_label
 from acfg.report.paper import paper_figure
 from acfg.report.runs import Run, read_cells, read_runs
 from acfg.settings import TUNE, check_tune
@@ -43,7 +45,12 @@ class Report:
     """
 
     def __init__(
-        self, paths: Sequence[Path], tune: float | None = None, baseline: str | None = None, keep_alive: object = None
+        self,
+        paths: Sequence[Path],
+        tune: float | None = None,
+        baseline: str | None = None,
+        keep_alive: object = None,
+        across_models: bool = False,
     ) -> None:
         if tune is not None:
             check_tune(tune)
@@ -54,23 +61,15 @@ class Report:
         from acfg.report.study import Study
 
         self.cells = read_cells(self.runs)
-        names = list(dict.fromkeys(cell.guidance["guidance"] for cell in self.cells))
-        if fixed := [cell for cell in self.cells if guidance_label(cell.guidance) == baseline]:
-            if all(cell.has_tuning_items_alone for cell in fixed):
-                raise ValueError(f"the baseline {baseline} ran on the tuning items alone: name a setting that won")
-            baseline = fixed[0].guidance["guidance"]  # at this one setting, so its others are left out
-            self.cells = [cell for cell in self.cells if cell in fixed or cell.guidance["guidance"] != baseline]
-        elif baseline is not None:
-            baseline = baseline.rpartition(":")[2]  # as `--guidance` named it
-            check_choice(
-                "baseline", baseline, [*names, *dict.fromkeys(guidance_label(cell.guidance) for cell in self.cells)]
-            )
+        against = None
+        if baseline is not None:
+            against, self.cells = find_baseline(baseline, self.cells)
         rows = {(row["task"], metric_label(row)): row for run in self.runs for row in run.results["rows"]}
         lower_is_better = [key for key, row in rows.items() if not row["higher_is_better"]]
         tune_random = any(run.results["settings"].get("tune_random") for run in self.runs)
-        self.study = Study(self.cells, _share(self.runs, tune), lower_is_better, baseline, tune_random)
+        self.study = Study(self.cells, _share(self.runs, tune), lower_is_better, against, tune_random, across_models)
         self.study.skipped += [
-            f"{task}, {metric}: it is no mean over items"
+            f"{task}, {metric}: it is no mean over items" + (f" (see {JUDGED})" if metric == "gen_ppl" else "")
             for (task, metric), row in rows.items()
             if not row["is_mean"] and sum(cell.task == task for cell in self.cells) > 1
         ]
@@ -106,14 +105,15 @@ class Report:
 
     def write(self, folder: str | os.PathLike[str], plots: str | Sequence[str] = ()) -> list[str]:
         """Write the files that `acfg report` does, and return their names. `plots` is `pdf`, `svg` or both."""
-        from acfg.report.page import flipped_items, report_page
+        from acfg.report.flips import flipped_items
+        from acfg.report.page import report_page
 
         folder = Path(folder)
         comparisons = list(zip(self.study.comparisons, self.comparisons, strict=True))
         parts = {"models": self.models, "answer": self.answer, "cautions": self.cautions, "grids": self._grids()}
         texts = {
             "report.html": report_page(
-                self.cells, self.study, leading=self._main_tables() + self.verdicts, rest=self.scores, **parts
+                self.runs, self.study, leading=self._main_tables() + self.verdicts, rest=self.scores, **parts
             ),
             "report.md": self.text("markdown"),
             "report.tex": self.text("latex"),
@@ -146,12 +146,16 @@ class Report:
         return [grid_of(tuned, self.cells) for tuned in self.study.tuned]
 
     def _plot_files(self, folder: Path, asked: Sequence[str]) -> dict[str, bytes]:
-        from acfg.report import plots
+        from acfg.report import curves, plots
 
         for format in asked:
             check_choice("format of the plots", format, PLOT_FORMATS)
         written = {path.suffix[1:] for path in ours_in(folder)}  # an old plot must not contradict the new tables
-        panels = {"differences": plots.differences(self.study), "cost": plots.gain_against_cost(self.study)}
+        panels = {
+            "differences": plots.differences(self.study),
+            "cost": curves.score_against_cost(self.study),
+            "entropy": curves.perplexity_against_entropy(self.study),
+        }
         return {
             f"report-{name}.{format}": plots.figure(own, format)
             for name, own in panels.items()
@@ -179,7 +183,9 @@ class Report:
                 )
 
     def _comparison_records(self) -> Iterator[dict[str, Any]]:
+        at_equal_cost = {(c.metric, c.ours): c for c in self.study.at_equal_cost}
         for c in self.study.comparisons:
+            rival = at_equal_cost.get((c.metric, c.ours)) if self.study.is_main(c) else None
             yield {
                 "task": c.ours.task,
                 "metric": c.metric,
@@ -203,6 +209,10 @@ class Report:
                 "network_tokens_against": c.theirs.per_item("network_tokens"),
                 "benchmark_items": c.ours.total,
                 "difference_by_seed": json.dumps(c.by_seed) if c.by_seed else None,
+                "equal_cost_against": rival and rival.theirs.label,
+                **{f"equal_cost_{key}": rival and getattr(rival.result, key) for key in ("difference", "low", "high")},
+                "equal_cost_p_corrected": rival and rival.p,
+                "equal_cost_verdict": rival and rival.verdict,
             }
 
 

@@ -11,7 +11,7 @@ from acfg.evals.records import GUIDANCE_KEYS, stored_name, stored_unit, upgraded
 from acfg.evals.replies import lacks_rest, stopped_in_reasoning
 from acfg.evals.revisions import OWN_DRAWS, revision_of
 from acfg.evals.store import ITEMS, MANIFEST, RESULTS, RunFolder
-from acfg.evals.tasks.task import digest
+from acfg.evals.tasks.task import JUDGED, digest
 from acfg.report.labels import guidance_label, metric_label, rates_in, sampler_label, setting_label
 from acfg.settings import TUNE
 from acfg.util.reading import read_json
@@ -36,6 +36,8 @@ class Cell:
     run: Run
     cost: dict[str, Any]  # its row of the run's costs
     variant: str = ""  # names a run or a sampler's settings, where the task ran in ways that differ beyond guidance
+    origin: str = ""  # the part of that which names a run
+    group: str = ""  # the part of it that tuning does not choose
     model: str = ""  # a digest of its weights
     writes: bool = False  # whether the task is one of generation
     total: int = 0  # items in the whole benchmark
@@ -44,6 +46,8 @@ class Cell:
     scores: dict[str, dict[str, float]] = field(default_factory=dict)  # by metric, by item
     rates: set[str] = field(default_factory=set)  # the metrics that are shown in percent
     offsets: dict[str, int] = field(default_factory=dict)  # where each item's line starts in items.jsonl
+    later_offsets: dict[str, list[int]] = field(default_factory=dict)  # those of its other seeds and repeats
+    rows: list[dict[str, Any]] = field(default_factory=list)  # its own, of the run's results
     prompts: dict[str, int] = field(default_factory=dict)  # each item's, hashed
     levels: set[int | None] = field(default_factory=set)
     has_shared_draws: bool = False  # whether its likelihoods were estimated with the same maskings for every item
@@ -68,10 +72,13 @@ class Cell:
     def label(self) -> str:
         return guidance_label(self.guidance, self.variant)
 
-    def record(self, item: str) -> dict[str, Any]:
+    def records(self, item: str) -> list[dict[str, Any]]:
+        found = []
         with (self.run.path / ITEMS).open("rb") as file:
-            file.seek(self.offsets[item])
-            return json.loads(file.readline())
+            for offset in (self.offsets[item], *self.later_offsets.get(item, ())):
+                file.seek(offset)
+                found.append(json.loads(file.readline()))
+        return found
 
 
 def read_runs(paths: Sequence[Path]) -> list[Run]:
@@ -103,13 +110,16 @@ def read_cells(runs: Sequence[Run]) -> list[Cell]:
         if not any(_are_alike(cell, first) for first in firsts):
             firsts.append(cell)
     cells: dict[tuple[str, str], Cell] = {}
+    tunes_sampler = any(run.results["settings"].get("tune_sampler") for run in runs)
     for cell in found:
         if len(firsts := variants[cell.task]) > 1:
             first = next(first for first in firsts if _are_alike(cell, first))
-            run = first.run.name if any(other.run is not first.run for other in firsts) else ""
-            cell.variant = " ".join(filter(None, [run, sampler_label(first.cost.get("sampler"))]))
+            cell.origin = first.run.name if any(other.run is not first.run for other in firsts) else ""
+            cell.variant = f"{cell.origin} {sampler_label(first.cost.get('sampler'))}".strip()
         if any(_is_other_version(cell, earlier) for earlier in cells.values()):
-            cell.variant = f"{cell.run.name} {sampler_label(cell.cost.get('sampler'))}".strip()
+            cell.origin = cell.run.name
+            cell.variant = f"{cell.origin} {sampler_label(cell.cost.get('sampler'))}".strip()
+        cell.group = cell.origin if tunes_sampler else cell.variant
         both = cells.get((cell.task, cell.label), cell), cell
         cells[cell.task, cell.label] = max(both, key=lambda each: (len(each.offsets), not each.has_old_replies))
     return list(cells.values())
@@ -131,10 +141,11 @@ def _are_alike(ours: Cell, theirs: Cell) -> bool:
         model, parts = cell.run.results["model"], cell.run.results["tasks"]
         own = [part for part in parts if (part["task"], part.get("sampler")) == (cell.task, cell.cost.get("sampler"))]
         settings = {digest(each) for part in own for each in part["settings"]}
+        judge = cell.run.results["settings"].get("judge") if JUDGED in cell.scores else None
         about = True, model["family"], model.get("block")
         latest = max(revision_of(each, *about) for part in own for each in part["settings"])
         revision = 1 if cell.has_shared_draws else min(max(cell.run.results["revision"], OWN_DRAWS), latest)
-        return [model["fingerprint"], model["dtype"], model.get("quantize"), revision, settings]
+        return [model["fingerprint"], model["dtype"], model.get("quantize"), revision, settings, judge]
 
     if ours.run is theirs.run:  # a cell may have run on the tuning items alone
         return ours.cost.get("sampler") == theirs.cost.get("sampler")
@@ -164,7 +175,11 @@ def _cells_of(run: Run) -> list[Cell]:
             )
             cells[cell.task, setting_label(cost)] = cell
         totals = {(row["task"], row["level"]): row["total"] for row in run.results["rows"]}
-        for cell in cells.values():
+        rows: dict[tuple[str, str], list[dict[str, Any]]] = {}
+        for row in run.results["rows"]:
+            rows.setdefault((row["task"], setting_label(row)), []).append(row)
+        for key, cell in cells.items():
+            cell.rows = rows.get(key, [])
             cell.model = run.results["model"]["fingerprint"]
             cell.total = sum(total for (task, _), total in totals.items() if task == cell.task)
         for offset, record in read_items(run.path):
@@ -173,7 +188,8 @@ def _cells_of(run: Run) -> list[Cell]:
             unit = stored_unit(record)
             cell.has_old_repeats |= "unit" not in record and (cell, unit) in firsts
             item = firsts.setdefault((cell, unit), item)
-            cell.offsets.setdefault(item, offset)
+            if cell.offsets.setdefault(item, offset) != offset:
+                cell.later_offsets.setdefault(item, []).append(offset)
             cell.prompts.setdefault(item, hash(str(record["prompt"])))
             if record.get("tuning") is not None:
                 cell.tuning = cell.tuning or set()

@@ -4,12 +4,14 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 from acfg.evals import tuning
 from acfg.report import paired
+from acfg.report.baselines import Baseline
 from acfg.report.runs import Cell
 
-Arm = tuple[str, str]  # a variant, and a guidance's name
+Arm = tuple[str, str]  # a `Cell.group`, and a guidance's name
 
 
 @dataclass
@@ -47,6 +49,11 @@ class Final:
     @property
     def is_rate(self) -> bool:
         return all(self.metric in cell.rates for cell in self.chosen.values())
+
+    def merit(self, cell: Cell) -> float:
+        """Higher is better. It is on the tuning items, if there are any."""
+        scores = cell.scores[self.metric]
+        return self.direction * fmean([scores[item] for item in scores if item in self.set_aside] or scores.values())
 
 
 def cost_ratio(ours: Cell, theirs: Cell) -> float | None:
@@ -120,12 +127,14 @@ class Study:
         cells: Sequence[Cell],
         tune: float,
         lower_is_better: Collection[tuple[str, str]] = (),
-        baseline: str | None = None,
+        baseline: Baseline | None = None,
         tune_random: bool = False,
+        across_models: bool = False,
     ) -> None:
         """`tune` is the share of the items that choose among a grid's settings. They are then left out."""
-        self.tune, self.baseline, self.tune_random = tune, baseline, tune_random
-        self.reference = baseline or "none"
+        self.cells, self.tune, self.tune_random, self.across_models = cells, tune, tune_random, across_models
+        self.baseline = baseline
+        self.reference, self.group = baseline or Baseline("none")
         self.has_tuning_items_alone = bool(cells) and all(cell.has_tuning_items_alone for cell in cells)
         self.finals: list[Final] = []
         self.tuned: list[Tuned] = []
@@ -133,6 +142,8 @@ class Study:
         self.skipped: list[str] = []
         for task, metric in dict.fromkeys((cell.task, metric) for cell in cells for metric in cell.scores):
             scored = [cell for cell in cells if cell.task == task and metric in cell.scores]
+            if _is_mean_of_samples(metric, scored[0]):
+                continue
             if all(math.isfinite(value) for cell in scored for value in cell.scores[metric].values()):
                 self._add(metric, scored, direction=-1 if (task, metric) in lower_is_better else 1)
             else:
@@ -142,6 +153,29 @@ class Study:
             if p > paired.ALPHA:
                 scored_share = 1 - tune if comparison.held_out else 1
                 comparison.items_needed = paired.items_needed(comparison.result, len(self.comparisons), scored_share)
+        self.at_equal_cost = self._at_equal_cost()
+
+    def _at_equal_cost(self) -> list[Comparison]:
+        """Each guidance against the best unguided setting that costs no more, where that may be another than its twin.
+
+        These answer another question than the other comparisons, so they are corrected among themselves.
+        """
+        found, p_values = [], []
+        twins = {(c.metric, c.ours, c.theirs) for c in self.comparisons}
+        for final in self.finals:
+            metric = final.metric
+            for ours in final.chosen.values():
+                if ours.guidance["guidance"] == "none" or tuning.tuned_by(metric, ours.scores) != metric:
+                    continue
+                rivals = [cell for cell in self.cells if _is_cheaper_and_unguided(cell, ours, final)]
+                if all((metric, ours, rival) in twins for rival in rivals) and len(rivals) < 2:
+                    continue
+                found.append(_compared(metric, ours, max(rivals, key=final.merit), final.set_aside, final.direction))
+                # Without tuning items the rival was picked on the items that are tested, which is one more choice.
+                p_values.append(min(1, found[-1].result.p * (1 if final.set_aside else len(rivals))))
+        for comparison, p in zip(found, paired.holm(p_values), strict=True):
+            comparison.p = p
+        return found
 
     def is_main(self, comparison: Comparison) -> bool:
         """Whether it sets another guidance against the baseline, which by default is no guidance, on one model."""
@@ -155,7 +189,11 @@ class Study:
         else:
             names = (item for grid in arms.values() if len(grid) > 1 for item in grid[0].scores[metric])
             set_aside = tuning.tuning_names(names, self.tune)
-        chosen = self._choose(metric, arms, set_aside, direction, may_lack_rest=bool(stored))
+        leader = tuning.tuned_by(metric, cells[0].scores)
+        if leader != metric and (led := [f for f in self.finals if (f.task, f.metric) == (task, leader)]):
+            chosen: dict[Arm, Cell] | None = led[0].chosen
+        else:
+            chosen = self._choose(metric, arms, set_aside, direction, may_lack_rest=bool(stored))
         if chosen is None:
             self.skipped.append(f"{task}, {metric}: too few items to tune on some and score the rest")
             return
@@ -165,7 +203,7 @@ class Study:
             self.skipped.append(f"{task}: the chosen setting of {', '.join(waiting)} ran on the tuning items alone")
         if chosen:
             self.finals.append(Final(task, metric, chosen, set_aside, direction))
-            for ours, theirs in _pairings(list(chosen), self.baseline):
+            for ours, theirs in _pairings(chosen, self.baseline, self.across_models):
                 self._compare(metric, chosen[ours], chosen[theirs], set_aside, direction)
 
     def _choose(
@@ -182,11 +220,13 @@ class Study:
         chosen: dict[Arm, Cell] = {}
         for variant in dict.fromkeys(variant for variant, _ in arms):
             cells = [cell for arm, grid in arms.items() if arm[0] == variant for cell in grid]
-            found = tuning.choose([cell.guidance for cell in cells], [merits[cell] for cell in cells], self.tune_random)
+            found = tuning.choose(list(map(_entrant, cells)), [merits[cell] for cell in cells], self.tune_random)
             chosen |= {(variant, name): cells[index] for name, index in found.items()}
         for arm, (grid, common) in grids.items():
             adaptive, cell = chosen.get((arm[0], "adaptive")), chosen[arm]
-            is_control = bool(adaptive and not self.tune_random and tuning.is_control(cell.guidance, adaptive.guidance))
+            is_control = bool(
+                adaptive and not self.tune_random and tuning.is_control(_entrant(cell), _entrant(adaptive))
+            )
             own = [item for item in common if item in set_aside]
             rest = [item for item in cell.scores[metric] if item not in set_aside]
             self.tuned.append(Tuned(metric, grid, cell, is_control, own, rest, common, direction))
@@ -201,8 +241,29 @@ class Study:
             self.skipped.append(
                 f"{ours.task}: {len(unpaired)} items that only one of {ours.label} and {theirs.label} has"
             )
-        result = paired.compare(*([cell.scores[metric][item] for item in shared] for cell in (ours, theirs)))
-        self.comparisons.append(Comparison(metric, ours, theirs, bool(set_aside), shared, result, direction))
+        self.comparisons.append(_compared(metric, ours, theirs, set_aside, direction))
+
+
+def _compared(metric: str, ours: Cell, theirs: Cell, set_aside: set[str], direction: int) -> Comparison:
+    shared = [item for item in common_items([ours, theirs], metric) if item not in set_aside]
+    result = paired.compare(*([cell.scores[metric][item] for item in shared] for cell in (ours, theirs)))
+    return Comparison(metric, ours, theirs, bool(set_aside), shared, result, direction)
+
+
+def _is_cheaper_and_unguided(cell: Cell, guided: Cell, final: Final) -> bool:
+    if (cell.task, cell.model, cell.guidance["guidance"]) != (guided.task, guided.model, "none") or not cell.writes:
+        return False
+    has_items = final.metric in cell.scores and set(common_items([cell, guided], final.metric)) - final.set_aside
+    return bool(has_items) and tuning.costs_no_more(cost_ratio(cell, guided), 1)
+
+
+def _is_mean_of_samples(metric: str, cell: Cell) -> bool:
+    """`--n` gives a pass@1 that equals the task's own metric, and would count twice in the correction."""
+    return metric.partition(" ")[0] == "pass@1" and not next(iter(cell.scores)).startswith("pass@1")
+
+
+def _entrant(cell: Cell) -> dict[str, Any]:
+    return cell.guidance | {"sampler": cell.variant}
 
 
 def common_items(cells: list[Cell], metric: str) -> list[str]:
@@ -212,26 +273,29 @@ def common_items(cells: list[Cell], metric: str) -> list[str]:
 def _arms(cells: list[Cell]) -> dict[Arm, list[Cell]]:
     arms: dict[Arm, list[Cell]] = {}
     for cell in cells:
-        arms.setdefault((cell.variant, cell.guidance["guidance"]), []).append(cell)
+        arms.setdefault((cell.group, cell.guidance["guidance"]), []).append(cell)
     return arms
 
 
-def _pairings(arms: list[Arm], baseline: str | None) -> Iterator[tuple[Arm, Arm]]:
-    first = arms[0][0]
-    for arm in arms:
-        variant, name = arm
+def _pairings(arms: dict[Arm, Cell], baseline: Baseline | None, across_models: bool) -> Iterator[tuple[Arm, Arm]]:
+    for arm, cell in arms.items():
+        group, name = arm
+        peers = [other for other, own in arms.items() if across_models or own.model == cell.model]
+        # By guidance: the one in the first group, or else, where each has settings of its own, the run's first.
+        firsts = {other[1]: other for other in reversed(peers) if arms[other].run is cell.run}
+        firsts |= {other[1]: other for other in peers if other[0] == peers[0][0]}
+        nearest = firsts | {other[1]: other for other in peers if other[0] == group}
 
-        def nearest(other: str, variant: str = variant) -> Arm:
-            return (variant, other) if (variant, other) in arms else (first, other)
-
-        if baseline:
-            others = [nearest(baseline)]
+        if baseline and (baseline.group, baseline.name) in arms:
+            others = [(str(baseline.group), baseline.name)]
+        elif baseline:
+            others = [nearest.get(baseline.name, arm)]
         elif name == "adaptive":
-            others = [nearest("none"), (variant, "static"), (variant, "random"), (first, name)]
+            others = [nearest.get("none", arm), (group, "static"), (group, "random"), firsts[name]]
         elif name in ("none", "static", "random"):
-            others = [nearest("none"), (first, name)]
+            others = [nearest.get("none", arm), firsts[name]]
         else:
-            others = [nearest("none"), nearest("adaptive"), (first, name)]
+            others = [nearest.get("none", arm), nearest.get("adaptive", arm), firsts[name]]
         for other in dict.fromkeys(others):
             if other != arm and other in arms:
                 yield arm, other

@@ -1,9 +1,10 @@
 """A study's findings in words and tables: the answer, each comparison, and what the tuning chose."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
 from acfg.evals.intervals import summarize
+from acfg.evals.tasks.task import BESIDE_JUDGED, JUDGED
 from acfg.report.labels import with_interval
 from acfg.report.study import Comparison, Study
 from acfg.report.tables import Table
@@ -23,46 +24,91 @@ OLD_REPLIES = (
     "An earlier acfg made {}, and ended or read some of its replies by other rules. "
     "Run its `acfg eval` command again, which writes only the replies that were cut anew."
 )
+RIVALS = (
+    "Each guidance against the best unguided setting that costs at most 5% more. p is Holm-corrected within this "
+    "table, and for the choice of that setting unless tuning items made it."
+)
+AT_EQUAL_COST = {
+    "better": "guidance beats unguided decoding",
+    "cannot tell": "unguided decoding does as well, as far as these items can tell,",
+    "worse": "unguided decoding does better",
+}
 MOST_NAMED = 3  # in a sentence
 
 
 def answer(study: Study) -> str:
-    """The finding in a sentence, and in one more whether anything beats A-CFG."""
+    """The finding in a sentence. More say where it holds, whether it holds at equal cost, and what beats A-CFG."""
     if not study.comparisons:
         if study.skipped:
             return f"No verdict. {study.skipped[0]}."
         if study.has_tuning_items_alone:
             return "No verdict yet: only the tuning items have run."
+        if len({cell.model for cell in study.cells}) > 1:
+            return "No verdict: each model ran one guidance. To compare the models, add --across-models."
         return "Nothing to compare: run with --guidance none,adaptive, or report several runs together."
     valid = [c for c in study.comparisons if not c.outdated]
     if not valid:
         return "No verdict: every comparison has outdated answers."
+    valid = [c for c in valid if c.metric not in BESIDE_JUDGED or JUDGED not in c.ours.scores] or valid
     main = [c for c in valid if study.is_main(c)] or valid
+    sentences = [*_finding(study, main), *_less_varied(study, main), *_equal_cost(study)]
+    beating = [c for c in valid if c not in main and c.verdict == "better" and _is_against_acfg(c)]
+    if beating:
+        wins = {c.ours.name: _tasks(o for o in beating if o.ours.name == c.ours.name) for c in beating}
+        sentences.append(f"Better than A-CFG: {'; '.join(f'{name} on {_listed(on)}' for name, on in wins.items())}")
+    return f"{'. '.join(sentences)}."
+
+
+def _tasks(comparisons: Iterable[Comparison]) -> list[str]:
+    return list(dict.fromkeys(c.ours.task for c in comparisons))
+
+
+def _finding(study: Study, main: list[Comparison]) -> Iterator[str]:
     against = _listed(dict.fromkeys(c.theirs.name for c in main))
-    is_unguided = all(map(study.is_main, main)) and study.reference == "none"
-    tasks = len({c.ours.task for c in main})
+    is_unguided = all(map(study.is_main, main)) and study.reference == "none" and study.group is None
+    tasks = _tasks(main)
     helps, hurts = ("Guidance helps", "hurts") if is_unguided else (f"Against {against}, there is a gain", "a loss")
 
     def where(comparisons: list[Comparison]) -> str:
-        found = dict.fromkeys(c.ours.task for c in comparisons)
-        return _listed(found) if tasks == 1 else f"{len(found)} of {tasks} benchmarks"
+        return tasks[0] if len(tasks) == 1 else f"{len(_tasks(comparisons))} of {len(tasks)} benchmarks"
 
     better, worse = ([c for c in main if c.verdict == verdict] for verdict in ("better", "worse"))
     if better:
-        sentence = f"{helps} on {where(better)}: {_largest(better, tasks)}"
+        sentence = f"{helps} on {where(better)}: {_largest(better, len(tasks))}"
         if worse:
             sentence += f"; {_listed(dict.fromkeys(c.ours.name for c in worse))} is worse on {where(worse)}"
+        yield sentence
     elif worse:
         lead = "Guidance shows no gain, and" if is_unguided else f"Against {against}, there is no gain, and"
-        sentence = f"{lead} {hurts} on {where(worse)}: {_largest(worse, tasks)}"
+        yield f"{lead} {hurts} on {where(worse)}: {_largest(worse, len(tasks))}"
     else:
         lead = "whether guidance helps" if is_unguided else f"whether anything differs from {against}"
-        sentence = f"These items cannot tell {lead}: {_largest(main, tasks)}"
-    beating = [c for c in study.comparisons if c not in main and c.verdict == "better" and _is_against_acfg(c)]
-    if beating:
-        wins = {c.ours.name: dict.fromkeys(o.ours.task for o in beating if o.ours.name == c.ours.name) for c in beating}
-        sentence += f". Better than A-CFG: {'; '.join(f'{name} on {_listed(on)}' for name, on in wins.items())}"
-    return f"{sentence}."
+        on = f" on {tasks[0]}" if len(tasks) == 1 else ""
+        yield f"These items cannot tell {lead}{on}: {_largest(main, len(tasks))}"
+    if len(tasks) > 1:
+        undecided = [task for task in tasks if task not in _tasks(better + worse)]
+        kinds = {"Better on": _tasks(better), "Worse on": _tasks(worse), "No verdict on": undecided}
+        yield from (f"{lead} {', '.join(own)}" for lead, own in kinds.items() if own)
+
+
+def _less_varied(study: Study, main: list[Comparison]) -> Iterator[str]:
+    likelier = [(c.ours, c.theirs) for c in main if c.metric == JUDGED and c.verdict == "better"]
+    duller = [c for c in study.comparisons if (c.ours, c.theirs) in likelier and c.metric in BESIDE_JUDGED]
+    if names := dict.fromkeys(c.ours.name for c in duller if c.verdict == "worse"):
+        yield f"The text of {_listed(names)} is also less varied, which by itself lowers perplexity"
+
+
+def _equal_cost(study: Study) -> Iterator[str]:
+    """For each task, of the guided setting that does best against unguided decoding."""
+    valid = [c for c in study.at_equal_cost if not c.outdated]
+    found: dict[str, list[str]] = {}
+    for task in _tasks(valid):
+        own = [c for c in valid if c.ours.task == task]
+        c = max(own, key=lambda c: (c.verdict == "better", c.verdict != "worse", c.direction * c.means[0]))
+        found.setdefault(c.verdict, []).append(f"{task} ({c.ours.name} against {c.theirs.name}: {_size(c)})")
+    if found:
+        parts = [f"{AT_EQUAL_COST[verdict]} on {_listed(tasks)}" for verdict, tasks in found.items()]
+        yield f"At the same cost or less, {'; '.join(parts)}"
 
 
 def outdated_runs(study: Study) -> list[str]:
@@ -80,11 +126,15 @@ def _is_against_acfg(c: Comparison) -> bool:
 def _largest(comparisons: list[Comparison], tasks: int) -> str:
     # A rate's difference and a log-likelihood's are not on one scale.
     c = max(comparisons, key=lambda c: (c.is_rate, abs(c.result.difference)))
-    size = with_interval(c.is_rate, c.result.difference, c.result.low, c.result.high, sign="+")
     unit = "points of" if c.is_rate else "in"
     where = f" on {c.ours.task}" if tasks > 1 else ""
     lead = "the largest difference" if len(comparisons) > 1 else "the difference"
-    return f"{lead} is {size} {unit} {c.metric}, with {c.ours.label}{where}"
+    cost = "" if c.cost is None else f", at {c.cost:.2f} times the cost"
+    return f"{lead} is {_size(c)} {unit} {c.metric}, with {c.ours.label}{where}{cost}"
+
+
+def _size(c: Comparison) -> str:
+    return with_interval(c.is_rate, c.result.difference, c.result.low, c.result.high, sign="+")
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -95,12 +145,18 @@ def _listed(names: Iterable[str]) -> str:
 
 
 def study_tables(study: Study) -> list[Table]:
-    rows = [_comparison(each) for each in study.comparisons]
+    header = ["task", "metric", "items", "guidance", "against", "scores", "difference", "won/lost", "p (Holm)"]
+    header += ["cost", "verdict", "remark"]
     tables = []
-    if rows or study.skipped:
-        header = ["task", "metric", "items", "guidance", "against", "scores", "difference", "won/lost", "p (Holm)"]
-        header += ["cost", "verdict", "remark"]
+    if study.comparisons or study.skipped:
+        rows = [[*_comparison(c), _remark(c)] for c in study.comparisons]
         tables.append(Table("Does guidance help?", header, rows, _notes(study), grouped=3, has_remarks=True))
+    if study.at_equal_cost:
+        rows = [
+            [*_comparison(c), _remark(c) if c.outdated else AT_EQUAL_COST[c.verdict].rstrip(",")]
+            for c in study.at_equal_cost
+        ]
+        tables.append(Table("Does it help at equal cost?", header, rows, [RIVALS], grouped=3, has_remarks=True))
     if study.tuned:
         tables.append(_tuning(study))
     return tables
@@ -125,7 +181,7 @@ def cost_note(comparisons: Sequence[Comparison]) -> str:
 
 def _comparison(c: Comparison) -> list[str]:
     result, levels = c.result, sorted(filter(None, c.ours.levels & c.theirs.levels))
-    difference = with_interval(c.is_rate, result.difference, result.low, result.high, sign="+")
+    difference = _size(c)
     if seeds := c.by_seed.values():
         ends = (with_interval(c.is_rate, end, None, None, sign="+") for end in (min(seeds), max(seeds)))
         difference += "\nseeds: {} to {}".format(*ends)
@@ -141,7 +197,6 @@ def _comparison(c: Comparison) -> list[str]:
         f"{c.p:.2g}",
         "" if c.cost is None else f"{c.cost:.2f}x",
         c.verdict,
-        _remark(c),
     ]
 
 

@@ -8,7 +8,7 @@ from math import prod
 from typing import Any, Self
 
 from acfg.errors import SettingError
-from acfg.method.importing import import_place
+from acfg.method.importing import import_function
 from acfg.sampling import samplers
 from acfg.settings import BUILT_IN_SAMPLERS, Settings, check_grid_size
 from acfg.util.checks import check_choice
@@ -103,9 +103,7 @@ def _function_of(given: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
 
 def _imported(given: Any, setting: str) -> Callable[..., Any]:
     if isinstance(given, str) and ":" in given:
-        place, _, name = given.rpartition(":")
-        if not callable(given := getattr(import_place(place, setting), name, None)):
-            raise SettingError(f"{place} has no function named {name!r}", setting)
+        return import_function(given, setting)
     if not callable(given):
         raise SettingError(f"{setting} must be a function, or name one as in mine.py:name, not {given!r:.80}", setting)
     return given

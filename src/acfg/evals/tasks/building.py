@@ -1,22 +1,28 @@
 """From what a user asked for, to tasks whose requests are ready."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from acfg.errors import SettingError
+from acfg.evals.tasks.judge import Judge
+from acfg.evals.tasks.open_ended import OpenEnded, prompts_alone
 from acfg.evals.tasks.options import Options, is_file_task
 from acfg.evals.tasks.own import Own
+from acfg.evals.tasks.own_metrics import are_functions, functions_of
 from acfg.evals.tasks.planning import PUZZLES, Planning, puzzle_of
-from acfg.evals.tasks.seeded import Seeded
-from acfg.evals.tasks.task import Request, Task, digest, with_own_draws, with_whole_reply
+from acfg.evals.tasks.task import BESIDE_JUDGED, JUDGED, Request, Task, digest, with_own_draws, with_whole_reply
+from acfg.evals.tasks.wrappers import Sampled, Seeded, WithOwnMetrics
 from acfg.util.checks import check_choice, missing_extra
 
 BLANK_ANSWER = {"value": -1.0, "greedy": False}
 
 
-def build_tasks(options: Options) -> list[Task]:
+def build_tasks(options: Options, loads_judges: bool = False) -> list[Task]:
+    """With `loads_judges`, one that cannot be loaded fails now, and not after all the answers are written."""
     entries = options.entries()
     for flag, folder in (("--data-dir", options.data_dir), ("--include-path", options.include_path)):
         if folder and not Path(folder).is_dir():
@@ -28,43 +34,59 @@ def build_tasks(options: Options) -> list[Task]:
     for name in options.per_task:
         check_choice("task with settings of its own", name, [each for names in entries.values() for each in names])
 
-    tasks = [task for entry in entries for task in _variants(entry, options.for_task(entry))]
+    judge_of = cache(Judge)
+    tasks = [
+        task
+        for entry in entries
+        for task in _variants(entry, options.for_task(entry), partial(_built, entry, judge_of=judge_of))
+    ]
     seen = set()
     for cell in ((task.name, level, digest(task.variant)) for task in tasks for level in task.sizes):
         if cell in seen:
             raise ValueError(f"--tasks holds {cell[0]} twice")
         seen.add(cell)
+    judges = {options.for_task(task.entry).judge for task in tasks if task.kind == "open"}
+    if options.judge and not judges:
+        raise SettingError("a judge scores a file of prompts without answers, and none is among the tasks", "judge")
+    for name in filter(None, judges) if loads_judges else ():
+        judge_of(name).load()
     _choose_metrics(tasks, options)
     return tasks
 
 
-def _variants(entry: str, options: Options) -> list[Task]:
-    """A task that writes is there once for each combination of the sampler's lists."""
-    tasks: list[Task] = []
-    for variant, sampler in options.variants():
-        is_first = not tasks
-        for task in _under_seeds(entry, replace(options, sampler=sampler)):
-            task.entry, task.variant = entry, variant if task.writes else {}
-            if is_first or task.writes:
-                tasks.append(task)
-        if not any(task.writes for task in tasks):
-            break
-    return tasks
+def _variants(entry: str, options: Options, build: Callable[[Options], list[Task]]) -> list[Task]:
+    """A task is there once for each combination of the sampler's lists that makes a difference to it."""
+    found: dict[tuple[str, str], Task] = {}
+    built: dict[str, list[Task]] = {}  # by a digest of the settings
+    writes = True
+    for variant in options.variants():
+        of_scoring = {name: value for name, value in variant.label.items() if name == "suffix"}
+        if (key := digest(variant.label if writes else of_scoring)) not in built:
+            built[key] = _under_seeds(replace(options, sampler=variant.sampler, per_guidance={}), build)
+            if not (writes := any(task.writes for task in built[key])):
+                built[digest(of_scoring)] = built[key]
+        for task in built[key]:
+            task.entry, task.variant = entry, variant.label if task.writes else of_scoring
+            task = found.setdefault((task.name, digest(task.variant)), task)
+            nobody = dict.fromkeys([None, *options.per_guidance], False)
+            task.guidances = {**nobody, **task.guidances, variant.guidance: True}
+    return list(found.values())
 
 
-def _under_seeds(entry: str, options: Options) -> list[Task]:
+def _under_seeds(options: Options, build: Callable[[Options], list[Task]]) -> list[Task]:
     if not options.seeds:
-        return _built(entry, options)
-    by_seed = [_built(entry, replace(options, seed=seed, item_seed=options.seed)) for seed in options.seeds]
+        return build(options)
+    by_seed = [build(replace(options, seed=seed, item_seed=options.seed)) for seed in options.seeds]
     return [Seeded(dict(zip(options.seeds, each, strict=True))) for each in zip(*by_seed, strict=True)]
 
 
-def _built(entry: str, options: Options) -> list[Task]:
+def _built(entry: str, options: Options, judge_of: Callable[[str], Judge]) -> list[Task]:
     tasks: list[Task]
-    if entry in options.rows:
-        tasks = [Own(entry, options)]
-    elif is_file_task(entry):
-        tasks = [Own(Path(entry), options)]
+    if entry in options.rows or is_file_task(entry):
+        if rows := prompts_alone(entry, options):
+            tasks = [OpenEnded(entry, rows, options, judge_of(options.judge) if options.judge else None)]
+        else:
+            tasks = [Own(entry if entry in options.rows else Path(entry), options)]
     elif puzzle_of(entry):
         tasks = [Planning(entry, options)]
     elif find_spec("lm_eval") is None:
@@ -73,13 +95,20 @@ def _built(entry: str, options: Options) -> list[Task]:
         from acfg.evals.tasks.stock import stock_tasks
 
         tasks = stock_tasks(entry, options)
-    for task in tasks:
-        asked = [
-            [with_whole_reply(_with_system(request, options.system), options.sampler) for request in item.requests]
-            for item in task.items
-        ]
-        task.items = [replace(item, requests=own) for item, own in zip(task.items, with_own_draws(asked), strict=True)]
-    return tasks
+    return [_finished(task, options) for task in tasks]
+
+
+def _finished(task: Task, options: Options) -> Task:
+    asked = [
+        [with_whole_reply(_with_system(request, options.system), options.sampler) for request in item.requests]
+        for item in task.items
+    ]
+    task.items = [replace(item, requests=own) for item, own in zip(task.items, with_own_draws(asked), strict=True)]
+    if task.writes and options.metric and are_functions(options.metric):
+        task = WithOwnMetrics(task, functions_of(options.metric))
+    if task.writes and options.n and options.n > 1:
+        task = Sampled(task, options.n)
+    return task
 
 
 def _with_system(request: Request, system: str | None) -> Request:
@@ -100,6 +129,10 @@ def _choose_metrics(tasks: list[Task], options: Options) -> None:
     for task in tasks:
         if not (wanted := options.for_task(task.entry).metric):
             continue
+        if are_functions(wanted):
+            if not any(each.writes for each in tasks if wanted == options.metric or each.entry == task.entry):
+                raise SettingError(f"the metric {wanted} scores written text, and {task.name} has none", "metric")
+            continue
         spellings = _metric_spellings(task)
         task.metrics = [label for label, names in spellings.items() if wanted in names]
         offered += spellings
@@ -114,4 +147,7 @@ def _metric_spellings(task: Task) -> dict[str, list[Any]]:
     first = task.with_items(task.items[:1])
     blanks = [{"text": ""} if request.kind == "generation" else BLANK_ANSWER for request in first.items[0].requests]
     (scores,) = first.grade([blanks])
-    return {each.label: [each.label, each.metric, each.filter] for each in scores}
+    spellings = {each.label: [each.label, each.metric, each.filter] for each in scores}
+    for name in (JUDGED, *BESIDE_JUDGED) if JUDGED in spellings else ():  # a perplexity alone would mislead
+        spellings[name] += [JUDGED, "gen_ppl"]
+    return spellings

@@ -33,8 +33,10 @@ def grade_text(item: Item, answer: dict[str, Any]) -> list[Score]:
     halves = [half for right in rights if (key := LABELLED_KEY.fullmatch(right)) for half in key.groups()]
     is_missed = contains or stated.strip("().") in halves
 
+    vote = as_vote(stated.rstrip(".。!" + DECORATION))
     if not exact and all(re.fullmatch("[a-z]", right) for right in rights):
         if label := LABEL.match(stated):
+            vote = label[1]
             is_missed = _names_other_choice(text, label[1], item.question)
             exact = contains = label[1] in rights and not is_missed
         elif all(right.isupper() for right in item.target):
@@ -43,7 +45,7 @@ def grade_text(item: Item, answer: dict[str, Any]) -> list[Score]:
             is_missed = True
     is_cut = answer.get("finish_reason") == "length" and stated and any(right.startswith(stated) for right in rights)
     return [
-        Score("exact_match", int(exact), unparsed=not exact and bool(is_missed or is_cut)),
+        Score("exact_match", int(exact), unparsed=not exact and bool(is_missed or is_cut), vote=vote),
         Score("contains", int(contains), unparsed=not contains and bool(is_missed or is_cut)),
     ]
 
@@ -56,6 +58,11 @@ def _names_other_choice(text: str, label: str, question: str) -> bool:
     for words in re.findall(choice, question.casefold()):
         own = re.sub(rf"(?<=[.):*] ){re.escape(words)}(?!\w)", "text", own, count=1)
     return bool({a or b for a, b in OTHER_LABEL.findall(NAME_WITH_LETTER.sub(r"\1", own))} - {label})
+
+
+def as_vote(answer: str) -> str:
+    """Equal for answers that a majority vote counts as one."""
+    return _plain(answer).removeprefix("$")
 
 
 def holds(text: str, right: str) -> bool:

@@ -53,6 +53,8 @@ def _is_row(value: Any) -> bool:
 def _rows(name: str, given: Any) -> Rows:
     is_table = is_frame(given) or (isinstance(given, Iterable) and not isinstance(given, str))
     rows = rows_of(given) if is_table else []
+    if all(isinstance(row, str) for row in rows):  # an open-ended task's prompts
+        rows = [{"prompt": row} for row in rows]
     if not rows or not all(isinstance(row, dict) for row in rows):
         raise ValueError(f"the task {name!r} must be rows, each a dict, or columns with an answer, not {given!r:.80}")
     return rows

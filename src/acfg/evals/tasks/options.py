@@ -4,23 +4,21 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import product
-from math import prod
-from os.path import abspath, expanduser
+from os.path import abspath, expanduser, isdir
 from pathlib import Path
 from typing import Any
 
 from acfg.errors import SettingError
+from acfg.evals.tasks.own_metrics import are_functions, stored_metric
 from acfg.evals.tasks.presets import PRESETS, SUITES, Preset, Recipe
+from acfg.evals.tasks.variants import Variant, stored_sampler, variants
 from acfg.settings import (
-    CACHES_TAKING,
     FIRST_SPEEDS,
-    PARALLEL_RULES,
+    MAX_SAMPLES,
     SAMPLES,
     SPEEDS,
     SamplerKeywords,
     Settings,
-    check_grid_size,
     check_samples,
     check_seed,
     check_tune,
@@ -29,12 +27,12 @@ from acfg.settings import (
 from acfg.util.checks import check_choice, check_flag, check_integer, check_text
 from acfg.util.reading import TABLE_ENDINGS
 
-SWEPT = ("steps", "cache", "speed", "sampler")  # the sampler's settings that may be lists
-PER_TASK = ("limit", "shots", "samples", "chat", "system", "metric")  # and the sampler's settings
+PER_TASK = ("limit", "shots", "samples", "chat", "system", "metric", "n", "judge")  # and the sampler's settings
+TUNING_FLAGS = ("tune_first", "tune_only", "tune_random", "tune_sampler")
 
 
 def is_file_task(name: str) -> bool:
-    return Path(name).suffix.lower() in TABLE_ENDINGS
+    return Path(name).suffix.lower() in (*TABLE_ENDINGS, ".txt")
 
 
 @dataclass(frozen=True)
@@ -62,6 +60,10 @@ class Options:
     tune_first: bool = False
     tune_only: bool = False
     tune_random: bool = False
+    tune_sampler: bool = False
+    per_guidance: dict[str, dict[str, Any]] = field(default_factory=dict)  # by its name, its own sampler's settings
+    n: int | None = None
+    judge: str | None = None
     item_seed: int | None = None  # set while `seed` is one of `seeds`
     held_out_puzzles: bool = False  # the generated tasks draw only puzzles that our training leaves out
     has_recipes: bool = True  # False for a folder from when a preset concerned the planning tasks alone
@@ -78,7 +80,9 @@ class Options:
             if folder := getattr(self, name):
                 self._set(name, str(Path(folder).expanduser().resolve()))
         self._set("seeds", [int(seed) for seed in dict.fromkeys(self.seeds)])
-        self._set("sampler", _stored_sampler(self.sampler))
+        for name in ("metric", "judge", "per_guidance"):
+            self._set(name, _stored(name, getattr(self, name)))
+        self._set("sampler", stored_sampler(self.sampler))
         list(self.variants())
         self._set("per_task", {self.whole_name(name): self._stored_own(name) for name in self.per_task})
         for task in self.entries() if self.per_task else ():
@@ -101,23 +105,29 @@ class Options:
             check_samples(self.samples)
         if self.tune is not None:
             check_tune(self.tune)
-        for name in ("system", "metric"):
-            if getattr(self, name) is not None:
-                check_text(name, getattr(self, name))
-        for name in ("chat", "tune_first", "tune_only", "tune_random"):
+        if self.n is not None:
+            check_integer("n", self.n, high=MAX_SAMPLES)
+        if self.system is not None:
+            check_text("system", self.system)
+        for name in ("chat", *TUNING_FLAGS):
             check_flag(name, getattr(self, name))
 
     def _stored_own(self, name: str) -> dict[str, Any]:
         own = self.per_task[name]
         with _naming(name):
             for key in own:
-                check_choice("setting of one task", key, [*PER_TASK, *SamplerKeywords.__annotations__])
-            return dict(own) | _stored_sampler({key: own[key] for key in own if key not in PER_TASK})
+                check_choice("setting of one task", key, [*PER_TASK, "per_guidance", *SamplerKeywords.__annotations__])
+            return {key: _stored(key, value) for key, value in own.items()} | stored_sampler(_of_sampler(own))
 
     def _with(self, own: Mapping[str, Any]) -> "Options":
-        general = {key: own[key] for key in own if key in PER_TASK}
-        sampler = self.sampler | {key: own[key] for key in own if key not in PER_TASK}
-        return replace(self, **general, sampler=sampler, per_task={})
+        """A task's settings also override those that the run gives a guidance."""
+        inherited = {
+            name: {key: value for key, value in settings.items() if key not in own}
+            for name, settings in self.per_guidance.items()
+        }
+        general = {key: own[key] for key in own if key not in _of_sampler(own)}
+        general.setdefault("per_guidance", inherited)
+        return replace(self, **general, sampler=self.sampler | _of_sampler(own), per_task={})
 
     def whole_name(self, name: str) -> str:
         return abspath(expanduser(name)) if is_file_task(name) and name not in self.rows else name
@@ -153,24 +163,20 @@ class Options:
         sampler = {**recipe.sampler, **asked.sampler}
         return replace(asked, shots=shots, samples=asked.samples or recipe.samples, sampler=sampler)
 
-    def variants(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-        """Each combination of the sampler's lists, and the sampler's settings under it."""
-        lists = {name: self.sampler[name] for name in SWEPT if isinstance(self.sampler.get(name), list)}
-        check_grid_size(prod(map(len, lists.values())))
-        for values in product(*lists.values()):
-            variant = dict(zip(lists, values, strict=True))
-            sampler = self.sampler | variant
-            if "cache" in lists:  # a cache's option is for those of the caches that take it
-                for name, caches in CACHES_TAKING.items():
-                    if sampler["cache"] not in caches and set(caches) & set(lists["cache"]):
-                        sampler.pop(name, None)
-            Settings.of(sampler)
-            yield variant, sampler
+    def variants(self) -> Iterator[Variant]:
+        return variants(self.sampler, self.per_guidance)
 
-    def samplers(self) -> list[Any]:
-        """All that the run and its tasks name."""
-        named = [own["sampler"] for own in (self.sampler, *self.per_task.values()) if "sampler" in own]
-        return [one for each in named for one in (each if isinstance(each, list) else [each])]
+    def named(self, setting: str) -> list[Any]:
+        """All the values that the run, its tasks and their guidances give to one of the sampler's settings."""
+        layers = [self.sampler, *self.per_task.values(), *self.per_guidance.values()]
+        layers += [each for own in self.per_task.values() for each in own.get("per_guidance", {}).values()]
+        given = [own[setting] for own in layers if own.get(setting) is not None]
+        return [one for each in given for one in (each if isinstance(each, list) else [each])]
+
+    @property
+    def chosen_metric(self) -> str | None:
+        """The one metric to score by. A user's functions come beside all that the task has."""
+        return None if are_functions(self.metric) else self.metric
 
     @property
     def items_seed(self) -> int:
@@ -204,25 +210,18 @@ def _naming(task: str) -> Iterator[None]:
         raise SettingError(f"{task}: {error}", error.setting) from None
 
 
-def _stored_sampler(given: Mapping[str, Any]) -> dict[str, Any]:
-    stored = {}
-    for name, value in given.items():
-        if name in Settings.__dataclass_fields__ and name not in SamplerKeywords.__annotations__:
-            raise SettingError(f"{name} does not apply to an evaluation: the tasks decide what the requests are", name)
-        if name in SWEPT and isinstance(value, list | tuple) and value:
-            values = list(dict.fromkeys(_as_stored(name, each) for each in value))
-            stored[name] = values if len(values) > 1 else values[0]
-        else:
-            stored[name] = _as_stored(name, value)
-    return stored
+def _of_sampler(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key in SamplerKeywords.__annotations__}
 
 
-def _as_stored(name: str, given: Any) -> Any:
-    """As the command's flag would give it, so that `temperature=1` and `--temperature 1` have one key."""
-    companions = {"cache": "near"} if name in CACHES_TAKING else {}  # whether it goes with the cache is checked later
-    value = getattr(Settings.of({name: given} | companions), name)
-    if value is None or isinstance(value, bool | str):
-        return value
-    if isinstance(value, tuple):
-        return list(value)
-    return float(value) if name in ("temperature", "top_p", "edit_threshold", *PARALLEL_RULES) else int(value)
+def _stored(name: str, given: Any) -> Any:
+    if name == "metric":
+        return stored_metric(given)
+    if name == "judge" and given is not None:
+        check_text(name, judge := str(given) if isinstance(given, Path) else given)
+        return abspath(expanduser(judge)) if isdir(expanduser(judge)) else judge
+    if name == "per_guidance":
+        for key in (key for own in given.values() for key in own):
+            check_choice("sampler's setting for one guidance", key, SamplerKeywords.__annotations__)
+        return {guidance: stored_sampler(own) for guidance, own in given.items() if own}
+    return given

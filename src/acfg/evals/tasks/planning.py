@@ -94,7 +94,8 @@ class Planning(Task):
         # The canvas may have ended in mid-solution, or our stop string after the first of several lines.
         we_stopped = solved is False and self.puzzle.rules is countdown and (at_length or answer.get("stop_string"))
         is_cut = bool(we_stopped) and countdown.could_go_on(puzzle, text, mid_number=at_length)
-        return Score("solved", int(bool(solved)), unparsed=solved is None or is_cut)
+        vote = "" if solved is None else "".join(text.split())
+        return Score("solved", int(bool(solved)), unparsed=solved is None or is_cut, vote=vote)
 
     def _items(self, level: int) -> list[Item]:
         rows, items = self._rows(level), []

@@ -9,7 +9,7 @@ from lm_eval.api.metrics import mean
 from lm_eval.defaults import DEFAULT_OTHER_SEED
 
 from acfg.evals.tasks.instances import to_request, to_response
-from acfg.evals.tasks.matching import holds
+from acfg.evals.tasks.matching import as_vote, holds
 from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.presets import SIZES, STOCK
 from acfg.evals.tasks.stock_loading import load_stock
@@ -75,8 +75,8 @@ class Stock(Task):
                 greedy = _depends_on(leaf, instances, {"greedy": True})
                 # Among several candidates, it is the differences between their values that count.
                 is_lone_match = greedy and len(instances) == 1
-                valued = not (is_lone_match and self.options.metric) or _depends_on(
-                    leaf, instances, {"value": -2.0}, self.options.metric
+                valued = not (is_lone_match and self.options.chosen_metric) or _depends_on(
+                    leaf, instances, {"value": -2.0}, self.options.chosen_metric
                 )
             requests = [
                 to_request(instance, self.options, self.chats, greedy, sample)
@@ -142,7 +142,10 @@ def _scores(leaf: Any, instances: list[Any], target: Any) -> Iterator[Score]:
         responses = [instance.filtered_resps[name] for instance in instances]
         unparsed = any(isinstance(response, str) and response == UNPARSED for response in responses)
         for metric, value in leaf.process_results(instances[0].doc, responses).items():
-            score = Score(metric, value, None if name == "none" else name, unparsed)
+            # A task's own function may read the answer in any way, so only the harness's matches can be compared.
+            can_vote = metric == "exact_match" and not leaf.config.process_results and len(responses) == 1
+            vote = "" if unparsed else as_vote(str(responses[0]))
+            score = Score(metric, value, None if name == "none" else name, unparsed, vote if can_vote else None)
             yield replace(score, unparsed=True) if is_there and score.is_zero else score
 
 

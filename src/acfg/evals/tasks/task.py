@@ -1,6 +1,7 @@
 """What a task is to the rest of the evaluation. Building and grading one needs no model."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,6 +10,14 @@ from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from numbers import Real
 from typing import Any, Self
+
+# These are rates even where an item can score between 0 and 1, or where an earlier release wrote the results.
+RATE_NAMES = re.compile(
+    r"\A(acc|exact_match|solved|contains|pass|prompt_level|inst_level|math_verify|(em|majority|repetition)\Z)"
+    r"|_(acc|accuracy|match|rate)\Z"
+)
+# Of an open-ended task, the metric that settings are tuned by, and those that are shown at the setting that it chose.
+JUDGED, BESIDE_JUDGED = "judge_nll", ("gen_ppl", "entropy", "repetition")
 
 
 def digest(value: Any) -> str:
@@ -51,6 +60,8 @@ class Score:
     value: Any
     filter: str | None = None
     unparsed: bool = False  # no answer could be read from the output, or our reading or stop rule may have lost it
+    vote: str | None = None  # the answer as it is compared with other samples', or "" if none was read
+    has_key: bool = True  # whether there is a right answer, so that 0 is a wrong one
 
     @property
     def label(self) -> str:
@@ -58,7 +69,8 @@ class Score:
 
     @property
     def is_zero(self) -> bool:
-        return isinstance(self.value, Real) and self.value == 0  # a harness's score may be a pair, a list or an array
+        """A harness's score may also be a pair, a list or an array."""
+        return self.has_key and isinstance(self.value, Real) and self.value == 0
 
 
 class Task(ABC):
@@ -71,7 +83,8 @@ class Task(ABC):
     unused: Sequence[str] = ()  # columns of a user's rows that the model is not shown
     sizes: dict[int | None, int]  # for each level, how many items the whole benchmark has
     entry: str = ""  # as it was asked for, such as sudoku:10, a file or a group
-    variant: Mapping[str, Any] = {}  # its values of the sampler's settings that were given as lists
+    variant: Mapping[str, Any] = {}  # its values of the sampler's settings that were lists, or a guidance's own
+    guidances: Mapping[str | None, bool] = {}  # by name, whether each runs it. None stands for the rest
     metrics: Sequence[str] = ()  # those to score, if not all
 
     @abstractmethod
@@ -84,6 +97,9 @@ class Task(ABC):
 
     def higher_is_better(self, metric: str) -> bool:
         return True
+
+    def runs_under(self, guidance: str) -> bool:
+        return self.guidances.get(guidance, self.guidances.get(None, True))
 
     def with_items(self, items: Iterable[Item]) -> Self:
         other = copy(self)

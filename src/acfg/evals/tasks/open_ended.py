@@ -1,0 +1,91 @@
+"""A file of prompts with no answers. Text that repeats itself has a low perplexity, so its variety is scored too."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from acfg.errors import SettingError
+from acfg.evals.tasks.judge import Judge
+from acfg.evals.tasks.options import Options
+from acfg.evals.tasks.own_metrics import are_functions
+from acfg.evals.tasks.task import JUDGED, Item, Request, Score, Task
+from acfg.util.cells import prompt_field
+from acfg.util.frames import checked_prompts
+from acfg.util.reading import read_rows
+from acfg.util.rows import Row, as_row, matching
+
+PRESET = {"length": 64}
+
+
+def prompts_alone(entry: str, options: Options) -> list[Row] | None:
+    """The rows of a user's task, if it is open-ended.
+
+    Another column may be answers under a wrong name, so it is accepted only where a judge or a metric says otherwise.
+    """
+    try:
+        if entry in options.rows:
+            rows = [as_row(f"{entry}, row {i}", row, ["prompt"]) for i, row in enumerate(options.rows[entry], 1)]
+        else:
+            rows = read_rows(Path(entry), ["prompt"])
+    except ValueError:  # it may still have questions and answers
+        return None
+    if any(matching(row.fields, "answer") for row in rows):
+        return None
+    is_meant = options.judge or are_functions(options.metric) or all(len(row.fields) == 1 for row in rows)
+    return rows if is_meant else None
+
+
+class OpenEnded(Task):
+    kind = "open"
+
+    def __init__(self, entry: str, rows: list[Row], options: Options, judge: Judge | None) -> None:
+        self.name, self.source = (entry, "rows in memory") if entry in options.rows else (Path(entry).stem, entry)
+        self.judge, self.shots, self.sizes = judge, 0, {None: len(rows)}
+        self.remark = "; it has no answers, so it is open-ended" + ("" if judge else ". For perplexity, name a --judge")
+        if options.shots:
+            raise SettingError(f"{self.name} has no answers to make examples of: give it shots 0", "shots")
+        others = [{name: value for name, value in row.fields.items() if name != prompt_field(row)} for row in rows]
+        self.unused = list(dict.fromkeys(name for fields in others for name in fields))
+        if self.unused:
+            self.remark += f"; not shown to the model: {', '.join(self.unused)}"
+        prompts, settings, self.items = checked_prompts(rows), options.sampling(PRESET), []
+        for i in sorted(options.kept(len(rows))):
+            prompt = prompts[i]
+            question = prompt if isinstance(prompt, str) else json.dumps(prompt)
+            if options.chat and isinstance(prompt, str):
+                prompt = [{"role": "user", "content": prompt}]
+            self.items.append(
+                Item(str(i + 1), [Request("generation", prompt, settings)], "", question, None, others[i])
+            )
+
+    def grade(self, answers: list[list[dict[str, Any]]]) -> list[list[Score]]:
+        pairs = zip(self.items, answers, strict=True)
+        return [self._scores(item.requests[0].prompt, answer["text"]) for item, (answer,) in pairs]
+
+    def _scores(self, prompt: Any, text: str) -> list[Score]:
+        values: dict[str, Any] = {}
+        tokens: Sequence[Hashable] = re.findall(r"\w+|\S", text)
+        if self.judge:
+            if not isinstance(prompt, str):
+                prompt = "".join(f"{message.get('content') or ''}\n\n" for message in prompt)
+            loss, count = self.judge.loss(prompt, text)
+            values, tokens = {"gen_ppl": (loss, count), JUDGED: loss / count}, self.judge.encode(text)
+        shares, pairs = [count / len(tokens) for count in Counter(tokens).values()], list(pairwise(tokens))
+        values["entropy"] = sum(share * math.log(1 / share) for share in shares)
+        values["repetition"] = 1 - len(set(pairs)) / len(pairs) if pairs else 0
+        return [Score(name, value, has_key=False) for name, value in values.items()]
+
+    def aggregator(self, metric: str) -> Callable[[list[Any]], float] | None:
+        return _perplexity if metric == "gen_ppl" else None
+
+    def higher_is_better(self, metric: str) -> bool:
+        return metric not in ("gen_ppl", JUDGED, "repetition")
+
+
+def _perplexity(losses: list[tuple[float, int]]) -> float:
+    return math.exp(sum(loss for loss, _ in losses) / sum(tokens for _, tokens in losses))

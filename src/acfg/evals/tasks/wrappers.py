@@ -1,0 +1,126 @@
+"""Tasks that are made from others: under several seeds, with several samples an item, and with a user's metrics."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, groupby
+from math import comb
+from numbers import Real
+from statistics import fmean
+from typing import Any
+
+from acfg.evals.tasks.task import RATE_NAMES, Item, Score, Task
+from acfg.util.checks import as_list
+
+Answers = list[list[dict[str, Any]]]
+
+
+class _Wrapper(Task):
+    def __init__(self, inner: Task) -> None:
+        self.inner = inner
+        for name in ("kind", "name", "shots", "source", "remark", "unused", "sizes", "items"):
+            setattr(self, name, getattr(inner, name))
+
+    def aggregator(self, metric: str) -> Callable[[list[Any]], float] | None:
+        return self.inner.aggregator(metric)
+
+    def higher_is_better(self, metric: str) -> bool:
+        return self.inner.higher_is_better(metric)
+
+
+class Seeded(_Wrapper):
+    """An item's runs share their unit, so they are pooled wherever units are."""
+
+    def __init__(self, by_seed: dict[int, Task]) -> None:
+        super().__init__(next(iter(by_seed.values())))
+        self.by_seed = by_seed
+        self.items = [replace(item, seed=seed) for seed, task in by_seed.items() for item in task.items]
+
+    def grade(self, answers: Answers) -> list[list[Score]]:
+        scores = []
+        for seed, pairs in groupby(zip(self.items, answers, strict=True), lambda pair: pair[0].seed):
+            assert seed is not None
+            items, own = zip(*pairs, strict=True)
+            scores += self.by_seed[seed].with_items(items).grade(list(own))
+        return scores
+
+
+class Sampled(_Wrapper):
+    """Each metric is its mean over an item's n samples. The first that is right or wrong also gives pass@k."""
+
+    def __init__(self, inner: Task, n: int) -> None:
+        super().__init__(inner)
+        self.n, self.items = n, [_with_samples(item, n) for item in inner.items]
+
+    def grade(self, answers: Answers) -> list[list[Score]]:
+        size = [len(item.requests) // self.n for item in self.items]
+        single = self.inner.with_items(
+            replace(item, requests=item.requests[:count]) for item, count in zip(self.items, size, strict=True)
+        )
+        by_sample = [
+            single.grade([own[k * count : (k + 1) * count] for own, count in zip(answers, size, strict=True)])
+            for k in range(self.n)
+        ]
+        return [list(self._combined(samples)) for samples in zip(*by_sample, strict=True)]
+
+    def _combined(self, samples: Sequence[list[Score]]) -> Iterator[Score]:
+        rates: dict[str | None, Sequence[Score]] = {}  # by filter
+        for scores in zip(*samples, strict=True):
+            first, values = scores[0], [score.value for score in scores]
+            value = values if self.inner.aggregator(first.metric) else fmean(values)
+            yield replace(first, value=value, unparsed=any(score.unparsed for score in scores))
+            if first.has_key and RATE_NAMES.search(first.metric) and all(each in (0, 1) for each in values):
+                rates.setdefault(first.filter, scores)
+        for name, own in rates.items():
+            wrong = sum(not score.value for score in own)
+            for k in sorted({self.n, *(2**power for power in range(self.n.bit_length()))}):
+                if f"pass@{k}" != own[0].metric:  # the chance that k of the n samples are not all wrong
+                    yield Score(f"pass@{k}", 1 - comb(wrong, k) / comb(self.n, k), name)
+            if own[0].vote is not None:
+                votes = Counter(score.vote for score in own if score.vote)
+                winner = max(own, key=lambda score: votes[score.vote or ""])  # of equals, the first
+                yield Score("majority", int(winner.value), name)
+
+    def aggregator(self, metric: str) -> Callable[[list[Any]], float] | None:
+        aggregate = self.inner.aggregator(metric)
+        return aggregate and (lambda items: aggregate(list(chain(*items))))
+
+
+def _with_samples(item: Item, n: int) -> Item:
+    own = 1 + max(request.sample for request in item.requests)  # a harness's task may ask for several itself
+    requests = [
+        replace(request, sample=k * own + request.sample) if request.kind == "generation" else request
+        for k in range(n)
+        for request in item.requests
+    ]
+    return replace(item, requests=requests)
+
+
+class WithOwnMetrics(_Wrapper):
+    """Each function takes a prompt and the text that was written, and gives a number."""
+
+    def __init__(self, inner: Task, functions: dict[str, Callable[..., Any]]) -> None:
+        super().__init__(inner)
+        self.functions = functions
+
+    def grade(self, answers: Answers) -> list[list[Score]]:
+        graded = self.inner.with_items(self.items).grade(answers)
+        for item, own, scores in zip(self.items, answers, graded, strict=True):
+            written = [(r.prompt, each["text"]) for r, each in zip(item.requests, own, strict=True) if "text" in each]
+            for name, function in self.functions.items():
+                if any(score.metric == name for score in scores):
+                    raise ValueError(f"{self.name} has a metric named {name}: give your function another name")
+                values = [_number(name, function(prompt, text)) for prompt, text in written]
+                scores.append(Score(name, fmean(values), has_key=False))
+        return graded
+
+    def higher_is_better(self, metric: str) -> bool:
+        if metric in self.functions:
+            return bool(getattr(self.functions[metric], "higher_is_better", True))
+        return super().higher_is_better(metric)
+
+
+def _number(name: str, returned: Any) -> float:
+    if not isinstance(value := as_list(returned), Real):
+        raise ValueError(f"the metric {name} must return a number, not {returned!r:.80}")
+    return float(value)

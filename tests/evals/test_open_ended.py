@@ -1,0 +1,156 @@
+"""Several samples an item, files of prompts alone, the judge, and a user's own metrics."""
+
+import math
+from itertools import combinations
+from statistics import fmean
+
+import pytest
+import torch
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+
+import acfg
+from acfg.evals.tasks.building import build_tasks
+from acfg.evals.tasks.judge import Judge
+from acfg.evals.tasks.options import Options
+from tests.made_up import write_benchmarks
+from tests.support import items_of, results_of
+
+PROMPTS = ["The river", "A long road", "Once", "In the town,"]
+
+
+@pytest.fixture(scope="module")
+def judge(tiny_folder, tmp_path_factory):
+    folder, tokenizer = tmp_path_factory.mktemp("judge"), AutoTokenizer.from_pretrained(tiny_folder)
+    torch.manual_seed(0)
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 32, "initializer_range": 0.3}
+    GPT2LMHeadModel(GPT2Config(vocab_size=len(tokenizer), **sizes)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def scores_for(texts, task, **options):
+    (built,) = build_tasks(Options([task], limit=1, n=len(texts), **options))
+    assert [request.sample for request in built.items[0].requests] == list(range(len(texts)))
+    return {score.label: score.value for score in built.grade([[{"text": text} for text in texts]])[0]}
+
+
+@pytest.mark.parametrize(
+    ("texts", "majority"),
+    [
+        (["Rome", "Oslo", "The answer is rome.", "Bern", "Kyiv"], 1),
+        (["Oslo", "Rome", "oslo.", "Bern", "Kyiv"], 0),
+        (["", "", "", "Rome", "Oslo"], 1),  # a blank is no vote, and of equals the first wins
+        (["", "", "", "", ""], 0),
+    ],
+)
+def test_pass_at_k_and_the_majority(texts, majority):
+    scores = scores_for(texts, "q", rows={"q": [{"question": "Capital of Italy?", "answer": "Rome"}]})
+    right = ["rome" in text.lower() for text in texts]
+    for k in (1, 2, 4, 5):
+        assert scores.pop(f"pass@{k}") == pytest.approx(fmean(map(any, combinations(right, k))))
+    assert scores == {"exact_match": fmean(right), "contains": fmean(right), "majority": majority}
+
+
+def test_a_harness_tasks_samples_vote_under_each_filter(tmp_path):
+    options = {"data_dir": str(write_benchmarks(tmp_path)), "shots": 0}
+    (task,) = build_tasks(Options(["gsm8k"], limit=1, **options))
+    right = task.items[0].target.rpartition(" ")[2]
+    scores = scores_for(["#### 1", f"So {right}", f"It is {right}", "No idea"], "gsm8k", **options)
+    assert (scores["majority (flexible-extract)"], scores["majority (strict-match)"]) == (1, 0)
+    assert (scores["pass@4 (flexible-extract)"], scores["pass@4 (strict-match)"]) == (1, 0)
+
+
+def test_the_first_of_n_samples_is_reused_and_greedy_ones_get_a_warning(cli, tiny_folder, tmp_path, caplog):
+    command = ["eval", "--model", tiny_folder, "--tasks", "countdown_generated:3", "--limit", 2, "--length", 4]
+    command += ["--shots", 0, "--out", tmp_path]
+    assert cli(*command, "--temperature", 2)[0] == 0
+    first = [item["outputs"][0] for item in items_of(tmp_path)]
+    status, output, errors = cli(*command, "--temperature", 2, "--n", 3)
+    assert status == 0 and "pass@3" in output and "majority" in output and "alike" not in caplog.text, errors
+    assert [item["outputs"][0] for item in items_of(tmp_path)] == first
+    assert len({output["text"] for output in items_of(tmp_path)[0]["outputs"]}) == 3
+    assert cli(*command, "--n", 2)[0] == 0 and "all n samples alike" in caplog.text
+
+
+def test_the_judge_scores_the_text_alone_as_transformers_does(judge):
+    ours = Judge(str(judge))
+    model, tokenizer = ours.load()
+    ids = torch.tensor([[tokenizer.eos_token_id, *ours.encode("One two")]])
+    labels = ids.where(torch.arange(ids.shape[1]) > len(ours.encode("One")), -100)
+    loss, count = ours.loss("One", " two")
+    assert count == (labels >= 0).sum() and loss / count == pytest.approx(model(ids, labels=labels).loss.item())
+    assert ours.loss("One", "")[1] == 1 and ours.loss("w" * 50, "z" * 70)[1] == len(ours.encode("z" * 70))
+
+
+def test_a_file_of_prompts_is_scored_by_perplexity_and_variety(cli, tiny_folder, judge, tmp_path):
+    (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
+    flags = ["--tasks", tmp_path / "prompts.txt", "--judge", judge, "--guidance", "none,static", "--scale", "1,3"]
+    flags += ["--length", 6, "--temperature", 1, "--n", 2, "--tune-first", "--metric", "gen_ppl"]
+    status, output, errors = cli("eval", "--model", tiny_folder, *flags, "--out", tmp_path / "run")
+    assert status == 0 and "wrong at full length" not in output, errors
+    rows = {row["metric"]: row for row in results_of(tmp_path / "run")["rows"] if row["guidance"] == "none"}
+    assert {name: row["higher_is_better"] for name, row in rows.items()} == {
+        "gen_ppl": False,
+        "judge_nll": False,
+        "entropy": True,
+        "repetition": False,
+    }
+    items = [item for item in items_of(tmp_path / "run") if item["guidance"] == "none"]
+    losses = [Judge(str(judge)).loss(item["prompt"], each["text"]) for item in items for each in item["outputs"]]
+    assert rows["gen_ppl"]["value"] == pytest.approx(math.exp(sum(x for x, _ in losses) / sum(n for _, n in losses)))
+
+    report = acfg.compare(tmp_path / "run")
+    assert len({c["setting"] for c in report.comparisons}) == 1  # entropy is shown at the setting that the judge chose
+    assert "report-entropy.svg" in report.write(tmp_path / "run", "svg")
+    assert "lower is better" in (tmp_path / "run/report-cost.svg").read_text()
+    table = report.text("paper-markdown").split("\n\n")[1].split("\n")
+    assert "prompts gen_ppl†" in table[0] and f"{rows['gen_ppl']['value']:.4g}" in table[2]
+    assert cli("grade", tmp_path / "run")[0] == 0 and not (tmp_path / "run/earlier").exists()
+
+
+def test_entropy_and_repetition_need_no_judge():
+    (task,) = build_tasks(Options(["p"], rows={"p": [{"prompt": "Go"}] * 3}))
+    graded = task.grade([[{"text": text}] for text in ("a b c d", "a b a b a", "")])
+    values = [score.value for scores in graded for score in scores]
+    assert values == pytest.approx([math.log(4), 0, -0.6 * math.log(0.6) - 0.4 * math.log(0.4), 0.5, 0, 0])
+
+
+def test_answers_under_another_name_do_not_make_a_task_open_ended(tiny, judge, tmp_path):
+    (tmp_path / "q.csv").write_text("prompt,label\nHi,there\n")
+    with pytest.raises(ValueError, match="answer"):
+        acfg.evaluate(tiny, tmp_path / "q.csv", None)
+    with pytest.warns(match="not shown to the model: label"):
+        assert acfg.evaluate(tiny, tmp_path / "q.csv", None, judge=judge, length=2).rows[0]["metric"] == "gen_ppl"
+
+
+def test_a_judge_that_cannot_serve_is_refused_before_anything_is_written(tiny, judge, tmp_path):
+    with pytest.raises(ValueError, match=r"the judge .* cannot be loaded"):
+        acfg.evaluate(tiny, {"p": PROMPTS}, None, tmp_path / "run", judge=tmp_path)
+    with pytest.raises(ValueError, match="none is among the tasks"):
+        acfg.evaluate(tiny, "sudoku_generated:12", None, tmp_path / "run", judge=judge)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_function_is_a_metric(tiny):
+    def letters(prompt, text):
+        return len(prompt) + len(text)
+
+    letters.higher_is_better = False
+    run = acfg.evaluate(tiny, {"p": PROMPTS}, [None, "static"], metric=letters, length=3)
+    for item in run.items:
+        assert item["scores"][-1]["value"] == len(item["prompt"]) + len(item["outputs"][0]["text"])
+    assert not run.rows[-1]["higher_is_better"] and acfg.compare(run).comparisons[-1]["metric"] == "letters"
+    with pytest.warns(match="must return a number"):
+        acfg.evaluate(tiny, {"p": PROMPTS}, None, metric=lambda prompt, text: text, length=1)
+    with pytest.raises(ValueError, match="must take a prompt and a text"):
+        acfg.evaluate(tiny, {"p": PROMPTS}, None, metric=lambda text: 0)
+
+
+def test_grading_a_folder_runs_its_metric_only_if_allowed(cli, tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own_scores.py").write_text("def size(prompt, text): return len(text)\n")
+    flags = ["--tasks", "sudoku_generated:12", "--limit", 1, "--length", 2, "--metric", "own_scores.py:size"]
+    assert cli("eval", "--model", tiny_folder, *flags, "--out", "run")[0] == 0
+    assert [row["metric"] for row in results_of(tmp_path / "run")["rows"]] == ["solved", "size"]
+    assert f"metric: {tmp_path}/own_scores.py:size" in cli("config", "run")[1]
+    assert "--allow-unsafe-code" in cli("grade", "run")[2] and cli("grade", "run", "--allow-unsafe-code")[0] == 0
