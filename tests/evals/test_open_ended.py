@@ -104,7 +104,9 @@ def test_a_file_of_prompts_is_scored_by_perplexity_and_variety(cli, tiny_folder,
     assert "report-entropy.svg" in report.write(tmp_path / "run", "svg")
     assert "lower is better" in (tmp_path / "run/report-cost.svg").read_text()
     table = report.text("paper-markdown").split("\n\n")[1].split("\n")
-    assert "prompts gen_ppl†" in table[0] and f"{rows['gen_ppl']['value']:.4g}" in table[2]
+    held_out = [pair for item in items if not item["tuning"] for pair in item["scores"][0]["value"]]
+    perplexity = math.exp(sum(x for x, _ in held_out) / sum(n for _, n in held_out))
+    assert "prompts gen_ppl" in table[0] and f"{perplexity:.4g}" in table[2]
     assert cli("grade", tmp_path / "run")[0] == 0 and not (tmp_path / "run/earlier").exists()
 
 

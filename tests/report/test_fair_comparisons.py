@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import acfg
 from acfg.report.curves import cost_curves, score_against_cost
 from tests.made_up import write_benchmarks
 from tests.report.test_report import browser, opened, read_csv  # noqa: F401
-from tests.support import results_of, scripted, write_rows
+from tests.support import edit_json, results_of, scripted, write_rows
 
 ROWS = [{"prompt": f"q{i:02}:", "answer": "abcd"} for i in range(40)]
 WRITING = {"length": 4, "metric": "exact_match"}
@@ -199,6 +200,17 @@ def test_the_papers_table_keeps_the_level_and_the_subset_and_bolds_no_ties(tiny)
     run = acfg.evaluate(tiny, "countdown_generated:3", [None, acfg.Static()], limit=2, shots=0, length=2)
     text = acfg.compare(run).text("paper-markdown")
     assert r"| Method | countdown_generated:3\* | Cost |" in text and "**" not in text and "Static CFG: w=0.5." in text
+
+
+def test_a_metric_without_a_verdict_stays_in_the_papers_table(run, tmp_path):
+    shutil.copytree(run.path, tmp_path, dirs_exist_ok=True)
+    rows = results_of(tmp_path)["rows"]
+    corpus = [
+        row | {"metric": "bleu", "is_mean": False, "is_binary": False, "value": 20 + i} for i, row in enumerate(rows)
+    ]
+    edit_json(tmp_path / "results.json", rows=rows + corpus)
+    lines = acfg.compare(tmp_path).text("paper-markdown").split("\n\n")[1].split("\n")
+    assert "rows bleu†" in lines[0] and [line.split(" | ")[2] for line in lines[2:]] == ["20", "21", "22", "**23**"]
 
 
 def test_the_trace_shows_line_breaks_and_changed_steps_on_a_phone(tiny, tmp_path, browser):  # noqa: F811

@@ -93,6 +93,8 @@ def _panel(curves: Curves, about: dict[str, str], is_inverted: bool) -> Panel:
 
 def _draw(curves: Curves, about: dict[str, str], is_inverted: bool, axes: Any) -> None:
     is_labelled = sum(point.is_on_curve for points in curves.values() for point in points) <= MOST_LABELLED
+    across = [point.x for points in curves.values() for point in points] or [0]
+    middle = (min(across) + max(across)) / 2
     for i, ((name, points), marker) in enumerate(zip(curves.items(), cycle("osD^vPX"))):
         colour = "#566070" if name == "none" else f"C{i % 10}"
         joined, rest = (sorted(point[:2] for point in points if point.is_on_curve == on) for on in (True, False))
@@ -103,10 +105,19 @@ def _draw(curves: Curves, about: dict[str, str], is_inverted: bool, axes: Any) -
             if None not in point.interval:
                 axes.plot([point.x] * 2, point.interval, color=colour, linewidth=1, alpha=0.4)
             if is_labelled:
-                style = {"xytext": (4, 3), "textcoords": "offset points", "fontsize": 6.5, "color": colour}
+                side, gap = (
+                    ("right", -5) if point.x > middle else ("left", 5)
+                )  # towards the middle, where there is room
+                style = {
+                    "xytext": (gap, 3),
+                    "textcoords": "offset points",
+                    "ha": side,
+                    "fontsize": 6.5,
+                    "color": colour,
+                }
                 axes.annotate(shortened(point.label), point[:2], **style).set_in_layout(False)
     axes.set(**about)
-    axes.margins(x=0.15)
+    axes.margins(x=0.08)
     for axis in (axis for axis in (axes.xaxis, axes.yaxis) if axis.get_scale() == "log"):
         low, high = axis.get_view_interval()
         axis.set_major_locator(LogLocator(subs=(1, 2, 5)) if high > 4 * low else MaxNLocator(4))

@@ -1,8 +1,11 @@
 """The table for a paper: methods down, benchmarks across. Several models stand one below the other."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from statistics import fmean
+
+import numpy as np
 
 from acfg.evals.tasks.task import JUDGED
 from acfg.report.labels import NAMES, guidance_label, metric_label, sampler_label, with_interval
@@ -29,7 +32,8 @@ class _Benchmark:
         """The held-out ones that all its settings ran on."""
         if self.set_aside is None:
             return list(min(self.cells.values(), key=lambda cell: len(cell.offsets)).offsets)
-        return [item for item in common_items(list(self.cells.values()), self.metric) if item not in self.set_aside]
+        shared = common_items(list(self.cells.values()), _tested(self.metric))
+        return [item for item in shared if item not in self.set_aside]
 
     @property
     def is_rate(self) -> bool:
@@ -51,6 +55,8 @@ class _Benchmark:
     def score(self, arm: Arm) -> float | None:
         if not (cell := self.cell(arm)) or not (items := self.items):
             return None
+        if self.set_aside is not None and self.metric == "gen_ppl":
+            return _perplexity(cell, items)
         if self.set_aside is not None:
             return fmean(cell.scores[self.metric][item] for item in items)
         rows = [row for row in cell.rows if metric_label(row) == self.metric]  # one for each level
@@ -61,6 +67,18 @@ class _Benchmark:
     def cost(self, arm: Arm, base: Arm) -> float | None:
         ours, theirs = self.cell(arm), self.cell(base) or self.cell(("", base[1]))
         return cost_ratio(ours, theirs) if ours and theirs else None
+
+
+def _tested(metric: str) -> str:
+    return JUDGED if metric == "gen_ppl" else metric
+
+
+def _perplexity(cell: Cell, items: list[str]) -> float:
+    """An item's stored score is its loss and its number of tokens, or a list of those for several samples."""
+    scores = [score for item in items for record in cell.records(item) for score in record["scores"]]
+    pairs = [np.reshape(score["value"], (-1, 2)) for score in scores if score["metric"] == "gen_ppl"]
+    loss, tokens = np.concatenate(pairs).sum(0)
+    return math.exp(loss / tokens)
 
 
 def main_tables(study: Study) -> list[Table]:
@@ -92,7 +110,7 @@ def _benchmarks(study: Study) -> Iterator[_Benchmark]:
     rows = {(cell.task, metric_label(row)): row for cell in cells for row in cell.rows}
     for (task, metric), row in rows.items():
         direction = 1 if row["higher_is_better"] else -1
-        if final := finals.get((task, metric)):
+        if final := finals.get((task, _tested(metric))):
             yield _Benchmark(task, metric, direction, final.chosen, final.set_aside)
         elif lead := next((final for final in study.finals if final.task == task), None):
             yield _Benchmark(task, metric, direction, lead.chosen, None)
@@ -135,8 +153,7 @@ def _rows(benchmarks: list[_Benchmark], firsts: list[_Benchmark], has_average: b
     marks = {(c.metric, c.ours): MARKS.get(c.verdict, "") for c in study.comparisons if study.is_main(c)}
     columns = [list(map(_method, arms))]
     for each in benchmarks:
-        tested = JUDGED if each.metric == "gen_ppl" else each.metric
-        own_marks = [marks.get((tested, cell), "") if cell else "" for cell in map(each.cell, arms)]
+        own_marks = [marks.get((_tested(each.metric), cell), "") if cell else "" for cell in map(each.cell, arms)]
         columns.append(_column(each.is_rate, list(map(each.score, arms)), each.direction, own_marks))
     if has_average:
         scores = [[each.score(arm) for each in firsts] for arm in arms]
