@@ -154,7 +154,7 @@ def evaluate(
     temporary = TemporaryDirectory(prefix="acfg-run-") if out is None else None
     folder = RunFolder(Path(temporary.name if temporary else out or "").expanduser())
     folder.check_writable()
-    built = build_tasks(options, loads_judges=True)
+    built = build_tasks(options, judges_on=model.device)
     for task in (task for task in built if task.unused):
         warnings.warn(f"{task.name}: not shown to the model: {', '.join(task.unused)}", stacklevel=2)
     run.evaluate(Answerer(model, batch_size, batch_tokens), built, options, lineup, folder)

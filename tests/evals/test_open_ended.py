@@ -1,12 +1,15 @@
 """Several samples an item, files of prompts alone, the judge, and a user's own metrics."""
 
 import math
+import shutil
 from itertools import combinations
 from statistics import fmean
 
 import pytest
 import torch
-from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+from tokenizers import Tokenizer, decoders
+from tokenizers.models import WordPiece
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 import acfg
 from acfg.evals.tasks.building import build_tasks
@@ -156,3 +159,39 @@ def test_grading_a_folder_runs_its_metric_only_if_allowed(cli, tiny_folder, tmp_
     assert [row["metric"] for row in results_of(tmp_path / "run")["rows"]] == ["solved", "size"]
     assert f"metric: {tmp_path}/own_scores.py:size" in cli("config", "run")[1]
     assert "--allow-unsafe-code" in cli("grade", "run")[2] and cli("grade", "run", "--allow-unsafe-code")[0] == 0
+
+
+def test_the_number_of_samples_changes_neither_the_items_nor_the_tuning_split(tiny):
+    options = {"limit": 10, "shots": 0, "length": 2, "temperature": 1, "tune_first": True}
+    runs = [acfg.evaluate(tiny, "countdown_generated:3", None, n=n, **options) for n in (1, 2)]
+    assert [item["tuning"] for item in runs[0].items] == [item["tuning"] for item in runs[1].items]
+    assert [(c["metric"], c["n"]) for c in acfg.compare(*runs).comparisons] == [("solved", 7)]
+
+
+def test_scores_of_different_judges_are_not_compared(tiny, judge, tmp_path):
+    runs = [
+        acfg.evaluate(tiny, {"p": PROMPTS}, guidance, length=2, per_task={"p": {"judge": folder}})
+        for guidance, folder in ((None, judge), ("static", shutil.copytree(judge, tmp_path / "other")))
+    ]
+    report = acfg.compare(*runs)
+    assert not report.comparisons and "different judges" in report.answer
+
+
+def test_variety_alone_is_no_verdict_on_quality(tiny):
+    report = acfg.compare(acfg.evaluate(tiny, {"p": PROMPTS}, [None, "static"], length=2))
+    assert len(report.comparisons) == 2 and "needs a --judge" in report.answer
+
+
+def test_columns_without_answers_are_not_taken_for_tasks(tiny):
+    with pytest.raises(ValueError, match="none named 'answer': question, target"):
+        acfg.evaluate(tiny, {"question": ["2+2?"], "target": ["4"]}, None)
+
+
+def test_the_judge_sees_the_space_that_wordpiece_drops(judge):
+    words = Tokenizer(WordPiece({word: i for i, word in enumerate(["[UNK]", "[MASK]", "river", "was"])}))
+    words.decoder = decoders.WordPiece()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, mask_token="[MASK]", unk_token="[UNK]")
+    model = acfg.wrap(lambda ids: torch.tensor([0.0, 0, 0, 9]).expand(*ids.shape, 4), tokenizer)
+    (item,) = acfg.evaluate(model, {"p": ["river"]}, None, judge=judge, length=1).items
+    assert item["outputs"][0]["text"] == "was"
+    assert item["scores"][0]["value"] == pytest.approx(Judge(str(judge)).loss("river", " was"))

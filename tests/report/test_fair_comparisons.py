@@ -228,3 +228,45 @@ def test_the_trace_shows_line_breaks_and_changed_steps_on_a_phone(tiny, tmp_path
         assert page.locator("#marks span").count() == len(changed) > 0
         page.locator("#marks span").last.click()
         assert page.inner_text("#counter") == f"Step {changed[-1] + 1} of 6"
+
+
+def pairs_of(report):
+    return [(c["setting"], c["against"]) for c in report.comparisons]
+
+
+def test_a_guidance_meets_the_unguided_run_with_its_own_settings(model):
+    own = {"none": {"steps": [1, 2, 4]}}
+    report = acfg.compare(acfg.evaluate(model, ROWS[:8], [None, acfg.Static(1)], steps=2, per_guidance=own, **WRITING))
+    assert pairs_of(report)[0] == ("static w=1", "none (steps=2)") and "against none (steps=2)" in report.answer
+
+
+def test_a_baselines_label_is_found_in_each_model(model, tiny, tmp_path):
+    runs = [
+        acfg.evaluate(each, ROWS[:2], None, tmp_path / name, steps=[2, 4], **WRITING)
+        for name, each in (("a", model), ("b", tiny))
+    ]
+    expected = [(f"none ({name} steps=2)", f"none ({name} steps=4)") for name in "ab"]
+    assert pairs_of(acfg.compare(*runs, baseline="none (steps=4)")) == expected
+
+
+def test_the_sampler_is_tuned_across_runs(tiny):
+    runs = [
+        acfg.evaluate(tiny, ROWS[:10], guidance, steps=steps, tune_sampler=True, **WRITING)
+        for guidance, steps in ((None, [2, 4]), (acfg.Static(1), [1, 2]))
+    ]
+    ((ours, theirs),) = pairs_of(acfg.compare(*runs))
+    assert ours.endswith("steps=1)") and theirs.endswith("steps=2)")  # all score 0, so the first wins
+
+
+def test_levels_that_are_tuned_together_need_the_same_lists(tiny):
+    own = {f"countdown_generated:{level}": {"steps": [level - 2, level]} for level in (3, 4)}
+    with pytest.raises(ValueError, match="tuned together"):
+        acfg.evaluate(tiny, list(own), None, limit=2, per_task=own, tune_sampler=True)
+
+
+def test_a_list_of_suffixes_is_repeated_by_its_config(cli, tiny, tmp_path):
+    write_rows(tmp_path / "q.jsonl", ROWS[:1])
+    run = acfg.evaluate(tiny, tmp_path / "q.jsonl", None, tmp_path / "run", suffix=[".", " end"], length=1)
+    (tmp_path / "c.yaml").write_text(cli("config", run.path)[1])
+    assert cli("eval", "--config", tmp_path / "c.yaml", "--out", tmp_path / "again")[0] == 0
+    assert results_of(tmp_path / "again")["rows"] == run.rows

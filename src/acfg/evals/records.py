@@ -77,12 +77,14 @@ def item_unit(item: Item) -> str:
 
 def item_name(item: Item) -> str:
     target = json.loads(to_json(item.target))
-    return _name(item.id, digest(item.question), target, [request.answer for request in item.requests])
+    first_sample = item.requests[: len(item.requests) // item.samples]
+    return _name(item.id, digest(item.question), target, [request.answer for request in first_sample])
 
 
 def stored_name(record: Record) -> str:
     """Of a line of items.jsonl."""
-    candidates = [output.get("candidate") for output in record["outputs"]]
+    first_sample = record["outputs"][: len(record["outputs"]) // record.get("samples", 1)]
+    candidates = [output.get("candidate") for output in first_sample]
     return _name(record["item"], record["question"], record["target"], candidates)
 
 
@@ -189,7 +191,7 @@ def upgraded(manifest: Record) -> Record:
 
 def task_record(task: Task, cuts: dict[str, int]) -> Record:
     requests = [request for item in task.items for request in item.requests]
-    later = {"sampler": task.variant, "metrics": task.metrics, "cuts": cuts}
+    later = {"sampler": task.variant, "metrics": task.metrics, "cuts": cuts, "grading": task.grading}
     return {
         "task": task.name,
         "kind": task.kind,
@@ -217,7 +219,14 @@ def generation_record(sequence: "Denoising", whole_reply: bool, starts_in_reason
         "tokens": len(result.ids),
         "whole_reply": whole_reply,
         **({"starts_in_reasoning": True} if starts_in_reasoning else {}),
+        **({"follows_space": True} if _follows_space(sequence, result.ids) else {}),
     } | cost_record(sequence.cost)
+
+
+def _follows_space(sequence: "Denoising", ids: list[int]) -> bool:
+    """Whether the text lacks the space between it and the prompt, as WordPiece drops that before a first word."""
+    decode, before = sequence.model.tokenizer.decode, sequence.root.ids[: sequence.first_span.start][-1:].tolist()
+    return decode(before + ids[:1]) == f"{decode(before)} {decode(ids[:1])}"
 
 
 def likelihood_record(result: "Likelihood") -> Record:
@@ -249,4 +258,4 @@ def item_record(item: Item, answers: list[Record], as_read: list[Record], scores
         "passes": sum(answer["passes"] for answer in answers),
         "seed": item.seed,
         "shortened": item.shortened,
-    }
+    } | ({"samples": item.samples} if item.samples > 1 else {})

@@ -17,10 +17,21 @@ from acfg.method.options import OPTIONS, accepted, parameters
 from acfg.util.writing import visible
 
 
+class _Quoted(str):
+    """A config's list of suffixes is read as one only if each is in quotes."""
+
+
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+_Dumper.add_representer(_Quoted, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, '"'))
+
+
 def config_text(manifest: Record) -> str:
     config, gaps = config_of(manifest)
     comments = "".join(f"# {visible(' '.join(gap.split()))}\n" for gap in gaps)
-    return comments + yaml.safe_dump(config, sort_keys=False, default_flow_style=None, width=120)
+    return comments + yaml.dump(config, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=120)
 
 
 def config_of(manifest: Record) -> tuple[Record, list[str]]:
@@ -53,6 +64,8 @@ def config_of(manifest: Record) -> tuple[Record, list[str]]:
         return _guidance_entries([settings["guidances"][i] for i in indices], loading["classes"], own)
 
     def with_samplers(sampling: Record) -> Record:
+        if isinstance(sampling.get("suffix"), list):
+            sampling = sampling | {"suffix": list(map(_Quoted, sampling["suffix"]))}
         labels = sampling.get("sampler", [])
         found = [loading["samplers"][label] for label in ([labels] if isinstance(labels, str) else labels)]
         return sampling | ({"sampler": list(map(_sampler_entry, found))} if found else {})

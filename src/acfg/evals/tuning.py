@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 
 from acfg.evals.records import Record, item_name, item_unit
-from acfg.evals.tasks.task import BESIDE_JUDGED, JUDGED, Task, digest
+from acfg.evals.tasks.task import BESIDE_JUDGED, Task, digest
 from acfg.settings import TUNE
 
 SAME_COST = 1.05  # answers end at different steps, so measured costs are never quite equal
@@ -59,6 +59,12 @@ def costs_no_more(cost: float | None, limit: float | None) -> bool:
     return cost is not None and limit is not None and cost <= SAME_COST * limit
 
 
-def tuned_by(metric: str, metrics: Collection[str]) -> str:
+def is_about_variety(metric: str, kind: str) -> bool:
+    """Such a metric of an open-ended task is no aim in itself: noise would score best."""
+    return kind == "open" and metric in BESIDE_JUDGED
+
+
+def tuned_by(metric: str, metrics: Collection[str], kind: str) -> str:
     """Of a task with these metrics, the one that chooses the setting for `metric`."""
-    return JUDGED if metric in BESIDE_JUDGED and JUDGED in metrics else metric
+    aims = [other for other in metrics if not is_about_variety(other, kind)]
+    return aims[0] if aims and metric not in aims else metric

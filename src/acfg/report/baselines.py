@@ -10,7 +10,8 @@ from acfg.util.checks import check_choice
 
 class Baseline(NamedTuple):
     name: str  # of a guidance
-    group: str | None = None  # which run or sampler's setting. None is each one's own
+    variant: str = ""  # the run or the sampler's setting, as the label has it. Without one, each is met in its own
+    groups: Sequence[str] = ()  # those that fit it: with several models, one of each
 
 
 def find_baseline(label: str, cells: Sequence[Cell]) -> tuple[Baseline, list[Cell]]:
@@ -18,26 +19,23 @@ def find_baseline(label: str, cells: Sequence[Cell]) -> tuple[Baseline, list[Cel
     wanted = " ".join(label.split()).removesuffix(" (as adaptive)")
     if wanted.rpartition(":")[2] in (cell.guidance["guidance"] for cell in cells):  # as `--guidance` named a class
         return Baseline(wanted.rpartition(":")[2]), list(cells)
-    named = [cell for cell in cells if wanted in _spellings(cell, "")]
-    group = None
-    if not named:
-        named = [cell for cell in cells if any(wanted in _spellings(cell, each) for each in _variants(cell))]
-        group = named[0].group if named else None
-    if not named:
+    fitting = {cell: each for cell in cells for each in _variants(cell) if wanted in _spellings(cell, each)}
+    if not fitting:
         labels = [each for cell in cells for each in (cell.guidance["guidance"], cell.name, cell.label)]
         check_choice("baseline", wanted, list(dict.fromkeys(labels)))
-    if all(cell.has_tuning_items_alone for cell in named):
+    if all(cell.has_tuning_items_alone for cell in fitting):
         raise ValueError(f"the baseline {label} ran on the tuning items alone: name a setting that won")
-    name = named[0].guidance["guidance"]
-    others = [cell for cell in cells if cell.guidance["guidance"] == name and group in (None, cell.group)]
-    # A task without that variant, such as one of likelihood, keeps its settings.
-    left_out = [cell for cell in others if cell not in named and (group is None or cell.variant)]
-    return Baseline(name, group), [cell for cell in cells if cell not in left_out]
+    first, variant = next(iter(fitting.items()))
+    name, groups = first.guidance["guidance"], [cell.group for cell in fitting] if variant else []
+    others = [cell for cell in cells if cell.guidance["guidance"] == name and cell not in fitting]
+    # With a variant, only its own grid is left out. A task without variants, such as one of likelihood, keeps its own.
+    left_out = [cell for cell in others if not variant or (cell.variant and cell.group in groups)]
+    return Baseline(name, variant, groups), [cell for cell in cells if cell not in left_out]
 
 
 def _variants(cell: Cell) -> set[str]:
     """A run's own table leaves the run's name out."""
-    return {cell.variant, sampler_label(cell.cost.get("sampler"))} - {""}
+    return {"", cell.variant, sampler_label(cell.cost.get("sampler"))}
 
 
 def _spellings(cell: Cell, variant: str) -> list[str]:

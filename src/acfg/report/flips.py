@@ -17,7 +17,6 @@ def flipped_items(comparison: Comparison, most: int | None = None) -> Iterator[R
     cell, metric = comparison.ours, comparison.metric
     names = list(cell.offsets)
     shared = _shared_examples([cell.records(item)[0] for item in dict.fromkeys((names[0], names[-1]))])
-    kind = next(task["kind"] for task in cell.run.results["tasks"] if task["task"] == cell.task)
     for won in (True, False):
         for item in comparison.flipped(won)[:most]:
             ours, theirs = _flipped_pair(comparison, item, won)
@@ -32,8 +31,8 @@ def flipped_items(comparison: Comparison, most: int | None = None) -> Iterator[R
                 "seed": ours.get("seed"),
                 "question": _question(ours, shared),
                 "answer": _right_answer(ours),
-                "pick": _pick(ours, metric, kind),
-                "pick_against": _pick(theirs, metric, kind),
+                "pick": _pick(ours, metric, cell.kind),
+                "pick_against": _pick(theirs, metric, cell.kind),
                 "mark": _mark(ours, metric, cell),
                 "mark_against": _mark(theirs, metric, comparison.theirs),
             }

@@ -158,7 +158,7 @@ def _rows(benchmarks: list[_Benchmark], firsts: list[_Benchmark], has_average: b
     if has_average:
         scores = [[each.score(arm) for each in firsts] for arm in arms]
         columns.append(_column(True, [None if None in own else _mean(own) for own in scores], 1, [""] * len(arms)))
-    base = next((arm for arm in arms if arm[1] == study.reference and study.group in (None, arm[0])), arms[0])
+    base = max(arms, key=lambda arm: (arm[1] == study.reference, arm[0] == study.reference_variant))
     costs = [_mean([each.cost(arm, base) for each in firsts]) for arm in arms]
     columns.append(["" if cost is None else f"{cost:.2f}×" for cost in costs])  # noqa: RUF001
     return [list(row) for row in zip(*columns, strict=True)]
@@ -234,9 +234,10 @@ def _about_marks(benchmarks: list[_Benchmark], study: Study) -> list[str]:
         notes.append("Scores are means over seeds.")
     notes.append("The best is in bold.")
     if tests := [c for c in study.comparisons if study.is_main(c)]:
+        against = _method((study.reference_variant, study.reference))
         notes.append(
-            f"↑ and ↓: better and worse than {_method((study.group or '', study.reference))} in a paired test, at a p "
-            f"of at most 0.05 after Holm's correction for the number of comparisons, {len(study.comparisons)}."
+            f"↑ and ↓: better and worse than {against} in a paired test, at a p of at most 0.05 "
+            f"after Holm's correction for the number of comparisons, {len(study.comparisons)}."
         )
         sizes = {(each.task, len(each.items)) for each in benchmarks}
         if any((c.ours.task, len(c.items)) not in sizes for c in tests):

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from acfg.evals.records import GUIDANCE_KEYS, stored_name, stored_unit, upgraded
 from acfg.evals.replies import lacks_rest, stopped_in_reasoning
 from acfg.evals.revisions import OWN_DRAWS, revision_of
 from acfg.evals.store import ITEMS, MANIFEST, RESULTS, RunFolder
-from acfg.evals.tasks.task import JUDGED, digest
+from acfg.evals.tasks.task import digest
 from acfg.report.labels import guidance_label, metric_label, rates_in, sampler_label, setting_label
 from acfg.settings import TUNE
 from acfg.util.reading import read_json
@@ -47,6 +47,7 @@ class Cell:
     rates: set[str] = field(default_factory=set)  # the metrics that are shown in percent
     offsets: dict[str, int] = field(default_factory=dict)  # where each item's line starts in items.jsonl
     later_offsets: dict[str, list[int]] = field(default_factory=dict)  # those of its other seeds and repeats
+    parts: list[dict[str, Any]] = field(default_factory=list)  # the records of its task, one for each entry
     rows: list[dict[str, Any]] = field(default_factory=list)  # its own, of the run's results
     prompts: dict[str, int] = field(default_factory=dict)  # each item's, hashed
     levels: set[int | None] = field(default_factory=set)
@@ -58,6 +59,19 @@ class Cell:
         """Under one seed. None where the run did not count it."""
         seeds = max(map(len, self.by_seed.values()), default=1)
         return None if self.cost.get(cost) is None else self.cost[cost] / len(self.offsets) / seeds
+
+    @property
+    def kind(self) -> str:
+        return self.parts[0]["kind"] if self.parts else ""
+
+    @property
+    def grading(self) -> dict[str, Any]:
+        return self.parts[0].get("grading", {}) if self.parts else {}
+
+    def settings(self, ignored: Collection[str] = ()) -> set[str]:
+        """Digests of those that its requests had."""
+        used = (each for part in self.parts for each in part["settings"])
+        return {digest({name: value for name, value in each.items() if name not in ignored}) for each in used}
 
     @property
     def has_tuning_items_alone(self) -> bool:
@@ -110,7 +124,6 @@ def read_cells(runs: Sequence[Run]) -> list[Cell]:
         if not any(_are_alike(cell, first) for first in firsts):
             firsts.append(cell)
     cells: dict[tuple[str, str], Cell] = {}
-    tunes_sampler = any(run.results["settings"].get("tune_sampler") for run in runs)
     for cell in found:
         if len(firsts := variants[cell.task]) > 1:
             first = next(first for first in firsts if _are_alike(cell, first))
@@ -119,33 +132,55 @@ def read_cells(runs: Sequence[Run]) -> list[Cell]:
         if any(_is_other_version(cell, earlier) for earlier in cells.values()):
             cell.origin = cell.run.name
             cell.variant = f"{cell.origin} {sampler_label(cell.cost.get('sampler'))}".strip()
-        cell.group = cell.origin if tunes_sampler else cell.variant
+        cell.group = cell.variant
         both = cells.get((cell.task, cell.label), cell), cell
         cells[cell.task, cell.label] = max(both, key=lambda each: (len(each.offsets), not each.has_old_replies))
+    if any(run.results["settings"].get("tune_sampler") for run in runs):
+        _group_across_samplers(list(cells.values()))
     return list(cells.values())
 
 
-def _is_other_version(ours: Cell, theirs: Cell) -> bool:
+def _group_across_samplers(cells: list[Cell]) -> None:
+    """Only runs that differ in more than the swept settings stay apart."""
+    for task in dict.fromkeys(cell.task for cell in cells):
+        own = [cell for cell in cells if cell.task == task]
+        swept = {name for cell in own for name in cell.cost.get("sampler") or ()}
+        for cell in own:
+            cell.group = next(
+                other.run.name for other in own if other.run is cell.run or _are_alike(cell, other, swept)
+            )
+            if any(_is_other_version(cell, other, within_variant=False) for other in own):
+                cell.group = cell.run.name
+        if len({cell.group for cell in own}) == 1:
+            for cell in own:
+                cell.group = ""
+
+
+def _is_other_version(ours: Cell, theirs: Cell, within_variant: bool = True) -> bool:
     """Whether they go by one name, though the class was edited or the weak model has other weights."""
     a, b = ours.guidance, theirs.guidance
-    is_same_task = ours.task == theirs.task and ours.variant == theirs.variant
+    is_same_task = ours.task == theirs.task and (ours.variant == theirs.variant or not within_variant)
     if ours.run is theirs.run or not is_same_task or a["guidance"] != b["guidance"]:
         return False
     return a["source"] != b["source"] or (ours.label == theirs.label and a["fingerprint"] != b["fingerprint"])
 
 
-def _are_alike(ours: Cell, theirs: Cell) -> bool:
+def _are_alike(ours: Cell, theirs: Cell, ignored: Collection[str] = ()) -> bool:
     """Whether the same model got the same requests, for the items that both have."""
 
     def protocol(cell: Cell) -> list[Any]:
-        model, parts = cell.run.results["model"], cell.run.results["tasks"]
-        own = [part for part in parts if (part["task"], part.get("sampler")) == (cell.task, cell.cost.get("sampler"))]
-        settings = {digest(each) for part in own for each in part["settings"]}
-        judge = cell.run.results["settings"].get("judge") if JUDGED in cell.scores else None
+        model = cell.run.results["model"]
         about = True, model["family"], model.get("block")
-        latest = max(revision_of(each, *about) for part in own for each in part["settings"])
+        latest = max((revision_of(each, *about) for part in cell.parts for each in part["settings"]), default=OWN_DRAWS)
         revision = 1 if cell.has_shared_draws else min(max(cell.run.results["revision"], OWN_DRAWS), latest)
-        return [model["fingerprint"], model["dtype"], model.get("quantize"), revision, settings, judge]
+        return [
+            model["fingerprint"],
+            model["dtype"],
+            model.get("quantize"),
+            revision,
+            cell.settings(ignored),
+            cell.grading,
+        ]
 
     if ours.run is theirs.run:  # a cell may have run on the tuning items alone
         return ours.cost.get("sampler") == theirs.cost.get("sampler")
@@ -180,6 +215,8 @@ def _cells_of(run: Run) -> list[Cell]:
             rows.setdefault((row["task"], setting_label(row)), []).append(row)
         for key, cell in cells.items():
             cell.rows = rows.get(key, [])
+            own = cell.task, cell.cost.get("sampler")
+            cell.parts = [part for part in run.results["tasks"] if (part["task"], part.get("sampler")) == own]
             cell.model = run.results["model"]["fingerprint"]
             cell.total = sum(total for (task, _), total in totals.items() if task == cell.task)
         for offset, record in read_items(run.path):
@@ -201,6 +238,7 @@ def _cells_of(run: Run) -> list[Cell]:
                 output.get("stderr", 0) != 0 and "candidate" in output for output in record["outputs"]
             )
             needs_rest = not isinstance(record["prompt"], str) and not has_own_stop
+            needs_rest &= "stop" not in (record.get("sampler") or {})
             cell.has_old_replies |= any(_is_old_reply(output, needs_rest) for output in record["outputs"])
             for score in record["scores"]:
                 if (cell.task, metric := metric_label(score)) in means:

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from acfg.evals import tuning
+from acfg.evals.tasks.task import BESIDE_JUDGED, JUDGED
 from acfg.report import paired
 from acfg.report.baselines import Baseline
 from acfg.report.runs import Cell
@@ -134,7 +135,7 @@ class Study:
         """`tune` is the share of the items that choose among a grid's settings. They are then left out."""
         self.cells, self.tune, self.tune_random, self.across_models = cells, tune, tune_random, across_models
         self.baseline = baseline
-        self.reference, self.group = baseline or Baseline("none")
+        self.reference, self.reference_variant, _ = baseline or Baseline("none")
         self.has_tuning_items_alone = bool(cells) and all(cell.has_tuning_items_alone for cell in cells)
         self.finals: list[Final] = []
         self.tuned: list[Tuned] = []
@@ -165,7 +166,7 @@ class Study:
         for final in self.finals:
             metric = final.metric
             for ours in final.chosen.values():
-                if ours.guidance["guidance"] == "none" or tuning.tuned_by(metric, ours.scores) != metric:
+                if ours.guidance["guidance"] == "none" or tuning.is_about_variety(metric, ours.kind):
                     continue
                 rivals = [cell for cell in self.cells if _is_cheaper_and_unguided(cell, ours, final)]
                 if all((metric, ours, rival) in twins for rival in rivals) and len(rivals) < 2:
@@ -189,7 +190,7 @@ class Study:
         else:
             names = (item for grid in arms.values() if len(grid) > 1 for item in grid[0].scores[metric])
             set_aside = tuning.tuning_names(names, self.tune)
-        leader = tuning.tuned_by(metric, cells[0].scores)
+        leader = tuning.tuned_by(metric, cells[0].scores, cells[0].kind)
         if leader != metric and (led := [f for f in self.finals if (f.task, f.metric) == (task, leader)]):
             chosen: dict[Arm, Cell] | None = led[0].chosen
         else:
@@ -234,6 +235,9 @@ class Study:
 
     def _compare(self, metric: str, ours: Cell, theirs: Cell, set_aside: set[str], direction: int) -> None:
         shared = [item for item in common_items([ours, theirs], metric) if item not in set_aside]
+        if not _have_one_judge(metric, ours, theirs):
+            self.skipped.append(f"{ours.task}, {metric}: {ours.name} and {theirs.name} have different judges")
+            return
         if not shared:
             self.skipped.append(f"{ours.task}, {metric}: {ours.label} and {theirs.label} have no items in common")
             return
@@ -254,7 +258,15 @@ def _is_cheaper_and_unguided(cell: Cell, guided: Cell, final: Final) -> bool:
     if (cell.task, cell.model, cell.guidance["guidance"]) != (guided.task, guided.model, "none") or not cell.writes:
         return False
     has_items = final.metric in cell.scores and set(common_items([cell, guided], final.metric)) - final.set_aside
-    return bool(has_items) and tuning.costs_no_more(cost_ratio(cell, guided), 1)
+    return (
+        bool(has_items)
+        and _have_one_judge(final.metric, cell, guided)
+        and tuning.costs_no_more(cost_ratio(cell, guided), 1)
+    )
+
+
+def _have_one_judge(metric: str, ours: Cell, theirs: Cell) -> bool:
+    return metric not in (JUDGED, *BESIDE_JUDGED) or ours.grading.get("judge") == theirs.grading.get("judge")
 
 
 def _is_mean_of_samples(metric: str, cell: Cell) -> bool:
@@ -277,17 +289,30 @@ def _arms(cells: list[Cell]) -> dict[Arm, list[Cell]]:
     return arms
 
 
+def _likeness(other: Cell, cell: Cell) -> tuple[bool, float]:
+    """Whether it has the same settings, and its share of the cost, which counts as 0 if it costs more."""
+    cost = cost_ratio(other, cell) or 0
+    return other.settings() == cell.settings(), cost if tuning.costs_no_more(cost, 1) else 0
+
+
 def _pairings(arms: dict[Arm, Cell], baseline: Baseline | None, across_models: bool) -> Iterator[tuple[Arm, Arm]]:
     for arm, cell in arms.items():
         group, name = arm
         peers = [other for other, own in arms.items() if across_models or own.model == cell.model]
         # By guidance: the one in the first group, or else, where each has settings of its own, the run's first.
-        firsts = {other[1]: other for other in reversed(peers) if arms[other].run is cell.run}
+        same_run = [other for other in peers if arms[other].run is cell.run]
+        firsts = {other[1]: other for other in reversed(same_run)}
         firsts |= {other[1]: other for other in peers if other[0] == peers[0][0]}
-        nearest = firsts | {other[1]: other for other in peers if other[0] == group}
+        # Its twin has the same settings, whatever its label. Failing that, it is the run's dearest that costs no more.
+        ranks = {other: _likeness(arms[other], cell) for other in same_run if other[0] != group}
+        alike = sorted((other for other in ranks if any(ranks[other])), key=ranks.__getitem__)
+        nearest = firsts | {other[1]: other for other in alike}
+        nearest |= {other[1]: other for other in peers if other[0] == group}
 
-        if baseline and (baseline.group, baseline.name) in arms:
-            others = [(str(baseline.group), baseline.name)]
+        if baseline and (
+            named := [other for other in peers if other[1] == baseline.name and other[0] in baseline.groups]
+        ):
+            others = named[:1]
         elif baseline:
             others = [nearest.get(baseline.name, arm)]
         elif name == "adaptive":

@@ -5,6 +5,7 @@ from statistics import fmean
 
 from acfg.evals.intervals import summarize
 from acfg.evals.tasks.task import BESIDE_JUDGED, JUDGED
+from acfg.evals.tuning import is_about_variety
 from acfg.report.labels import with_interval
 from acfg.report.study import Comparison, Study
 from acfg.report.tables import Table
@@ -49,7 +50,9 @@ def answer(study: Study) -> str:
     valid = [c for c in study.comparisons if not c.outdated]
     if not valid:
         return "No verdict: every comparison has outdated answers."
-    valid = [c for c in valid if c.metric not in BESIDE_JUDGED or JUDGED not in c.ours.scores] or valid
+    valid = [c for c in valid if not is_about_variety(c.metric, c.ours.kind)]
+    if not valid:
+        return "No verdict on the text's quality, which needs a --judge. The tables show how varied it is."
     main = [c for c in valid if study.is_main(c)] or valid
     sentences = [*_finding(study, main), *_less_varied(study, main), *_equal_cost(study)]
     beating = [c for c in valid if c not in main and c.verdict == "better" and _is_against_acfg(c)]
@@ -65,7 +68,7 @@ def _tasks(comparisons: Iterable[Comparison]) -> list[str]:
 
 def _finding(study: Study, main: list[Comparison]) -> Iterator[str]:
     against = _listed(dict.fromkeys(c.theirs.name for c in main))
-    is_unguided = all(map(study.is_main, main)) and study.reference == "none" and study.group is None
+    is_unguided = all(map(study.is_main, main)) and study.reference == "none" and not study.reference_variant
     tasks = _tasks(main)
     helps, hurts = ("Guidance helps", "hurts") if is_unguided else (f"Against {against}, there is a gain", "a loss")
 
@@ -99,13 +102,16 @@ def _less_varied(study: Study, main: list[Comparison]) -> Iterator[str]:
 
 
 def _equal_cost(study: Study) -> Iterator[str]:
-    """For each task, of the guided setting that does best against unguided decoding."""
+    """For each task and its first metric, of the guided setting that does best against unguided decoding."""
     valid = [c for c in study.at_equal_cost if not c.outdated]
     found: dict[str, list[str]] = {}
     for task in _tasks(valid):
-        own = [c for c in valid if c.ours.task == task]
+        first = next(c.metric for c in valid if c.ours.task == task)
+        own = [c for c in valid if (c.ours.task, c.metric) == (task, first)]
         c = max(own, key=lambda c: (c.verdict == "better", c.verdict != "worse", c.direction * c.means[0]))
-        found.setdefault(c.verdict, []).append(f"{task} ({c.ours.name} against {c.theirs.name}: {_size(c)})")
+        found.setdefault(c.verdict, []).append(
+            f"{task} ({c.ours.name} against {c.theirs.name}: {_size(c)} in {c.metric})"
+        )
     if found:
         parts = [f"{AT_EQUAL_COST[verdict]} on {_listed(tasks)}" for verdict, tasks in found.items()]
         yield f"At the same cost or less, {'; '.join(parts)}"
@@ -129,8 +135,9 @@ def _largest(comparisons: list[Comparison], tasks: int) -> str:
     unit = "points of" if c.is_rate else "in"
     where = f" on {c.ours.task}" if tasks > 1 else ""
     lead = "the largest difference" if len(comparisons) > 1 else "the difference"
+    against = "" if c.ours.variant == c.theirs.variant else f" against {c.theirs.name}"
     cost = "" if c.cost is None else f", at {c.cost:.2f} times the cost"
-    return f"{lead} is {_size(c)} {unit} {c.metric}, with {c.ours.label}{where}{cost}"
+    return f"{lead} is {_size(c)} {unit} {c.metric}, with {c.ours.label}{against}{where}{cost}"
 
 
 def _size(c: Comparison) -> str:

@@ -19,10 +19,11 @@ from acfg.evals.tasks.wrappers import Sampled, Seeded, WithOwnMetrics
 from acfg.util.checks import check_choice, missing_extra
 
 BLANK_ANSWER = {"value": -1.0, "greedy": False}
+BLANK_TEXT = {"text": "", "is_made_up": True}
 
 
-def build_tasks(options: Options, loads_judges: bool = False) -> list[Task]:
-    """With `loads_judges`, one that cannot be loaded fails now, and not after all the answers are written."""
+def build_tasks(options: Options, judges_on: Any = None) -> list[Task]:
+    """Given a device, judges are loaded on it now, so that a wrong name fails before any answer is written."""
     entries = options.entries()
     for flag, folder in (("--data-dir", options.data_dir), ("--include-path", options.include_path)):
         if folder and not Path(folder).is_dir():
@@ -34,7 +35,7 @@ def build_tasks(options: Options, loads_judges: bool = False) -> list[Task]:
     for name in options.per_task:
         check_choice("task with settings of its own", name, [each for names in entries.values() for each in names])
 
-    judge_of = cache(Judge)
+    judge_of = cache(partial(Judge, device=judges_on or "auto"))
     tasks = [
         task
         for entry in entries
@@ -45,13 +46,24 @@ def build_tasks(options: Options, loads_judges: bool = False) -> list[Task]:
         if cell in seen:
             raise ValueError(f"--tasks holds {cell[0]} twice")
         seen.add(cell)
+    if options.tune_sampler:
+        _check_levels_are_alike(tasks)
     judges = {options.for_task(task.entry).judge for task in tasks if task.kind == "open"}
     if options.judge and not judges:
         raise SettingError("a judge scores a file of prompts without answers, and none is among the tasks", "judge")
-    for name in filter(None, judges) if loads_judges else ():
+    for name in filter(None, judges) if judges_on else ():
         judge_of(name).load()
     _choose_metrics(tasks, options)
     return tasks
+
+
+def _check_levels_are_alike(tasks: list[Task]) -> None:
+    found: dict[str, dict[str, set[str]]] = {}  # by task and entry, its variants
+    for task in tasks:
+        found.setdefault(task.name, {}).setdefault(task.entry, set()).add(digest(task.variant))
+    for name, entries in found.items():
+        if len({frozenset(variants) for variants in entries.values()}) > 1:
+            raise ValueError(f"the levels of {name} are tuned together: give them the same lists, or run them apart")
 
 
 def _variants(entry: str, options: Options, build: Callable[[Options], list[Task]]) -> list[Task]:
@@ -106,8 +118,12 @@ def _finished(task: Task, options: Options) -> Task:
     task.items = [replace(item, requests=own) for item, own in zip(task.items, with_own_draws(asked), strict=True)]
     if task.writes and options.metric and are_functions(options.metric):
         task = WithOwnMetrics(task, functions_of(options.metric))
+        task.grading = {"metric": options.metric}
     if task.writes and options.n and options.n > 1:
         task = Sampled(task, options.n)
+        task.grading = {**task.grading, "n": options.n}
+    if task.kind == "open" and options.judge:
+        task.grading = {**task.grading, "judge": options.judge}
     return task
 
 
@@ -145,7 +161,7 @@ def _choose_metrics(tasks: list[Task], options: Options) -> None:
 def _metric_spellings(task: Task) -> dict[str, list[Any]]:
     """A harness task names its scores only as it grades, so it is given one blank answer."""
     first = task.with_items(task.items[:1])
-    blanks = [{"text": ""} if request.kind == "generation" else BLANK_ANSWER for request in first.items[0].requests]
+    blanks = [BLANK_TEXT if request.kind == "generation" else BLANK_ANSWER for request in first.items[0].requests]
     (scores,) = first.grade([blanks])
     spellings = {each.label: [each.label, each.metric, each.filter] for each in scores}
     for name in (JUDGED, *BESIDE_JUDGED) if JUDGED in spellings else ():  # a perplexity alone would mislead

@@ -10,8 +10,8 @@ WINDOW = 1024  # tokens, or the model's context if that is shorter
 class Judge:
     """It loads when first asked, so counting a run's work needs no weights."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, device: Any = "auto") -> None:
+        self.name, self.device = name, device
         self.known: dict[tuple[str, str], tuple[float, int]] = {}  # tuning grades the same texts more than once
 
     def load(self) -> tuple[Any, Any]:
@@ -30,7 +30,7 @@ class Judge:
             model = AutoModelForCausalLM.from_pretrained(self.name, use_safetensors=True, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise ValueError(f"the judge {self.name} cannot be loaded: {str(error).splitlines()[0]:.300}") from None
-        device = choose_device("auto")
+        device = choose_device(self.device)
         model = model.to(device, model.dtype if device.type == "cuda" else torch.float32).eval()
         with torch.inference_mode():  # transformers also loads an encoder, which would see what it is to predict
             one, other = (model(torch.tensor([[5, last]], device=device)).logits[0, 0] for last in (6, 7))

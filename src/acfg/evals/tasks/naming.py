@@ -9,6 +9,7 @@ from acfg.util.frames import is_frame, rows_of
 from acfg.util.rows import matching
 
 UNNAMED = "rows"
+ASKING = ("question", "prompt", "messages")
 Rows = list[dict[str, Any]]
 
 
@@ -19,6 +20,8 @@ def named_tasks(tasks: Any) -> tuple[list[str], dict[str, Rows]]:
         if isinstance(task, str | os.PathLike):
             names += [name.strip() for name in task.split(",")] if isinstance(task, str) else [os.fspath(task)]
             continue
+        if _lacks_answers(task):
+            raise ValueError(f"these columns have none named 'answer': {', '.join(map(str, task)):.200}")
         for name, own in task.items() if _names_tasks(task) else [(UNNAMED, task)]:
             if name in rows:
                 raise ValueError(f"two tasks are named {name!r}: give a dict from each one's name to its rows")
@@ -39,6 +42,14 @@ def _listed(tasks: Any) -> list[Any]:
 def _names_tasks(value: Any) -> bool:
     """As against a dict of columns."""
     return isinstance(value, Mapping) and not matching(map(str, value), "answer")
+
+
+def _lacks_answers(value: Any) -> bool:
+    """Whether it is a dict of columns whose answers have another name, which would each be taken for prompts."""
+    if not _names_tasks(value) or len(value) < 2:
+        return False
+    asking = [value[key] for name in ASKING for key in matching((key for key in value if isinstance(key, str)), name)]
+    return any(isinstance(column, list | tuple) and not any(map(_is_row, column)) for column in asking)
 
 
 def _is_row(value: Any) -> bool:

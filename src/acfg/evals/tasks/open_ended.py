@@ -65,12 +65,15 @@ class OpenEnded(Task):
 
     def grade(self, answers: list[list[dict[str, Any]]]) -> list[list[Score]]:
         pairs = zip(self.items, answers, strict=True)
-        return [self._scores(item.requests[0].prompt, answer["text"]) for item, (answer,) in pairs]
+        return [self._scores(item.requests[0].prompt, answer) for item, (answer,) in pairs]
 
-    def _scores(self, prompt: Any, text: str) -> list[Score]:
+    def _scores(self, prompt: Any, answer: dict[str, Any]) -> list[Score]:
+        text = " " * answer.get("follows_space", False) + answer["text"]
         values: dict[str, Any] = {}
         tokens: Sequence[Hashable] = re.findall(r"\w+|\S", text)
-        if self.judge:
+        if self.judge and answer.get("is_made_up"):  # only the metrics' names are wanted, which need no weights
+            values = {"gen_ppl": (0, 1), JUDGED: 0}
+        elif self.judge:
             if not isinstance(prompt, str):
                 prompt = "".join(f"{message.get('content') or ''}\n\n" for message in prompt)
             loss, count = self.judge.loss(prompt, text)

@@ -16,7 +16,7 @@ RATE_NAMES = re.compile(
     r"\A(acc|exact_match|solved|contains|pass|prompt_level|inst_level|math_verify|(em|majority|repetition)\Z)"
     r"|_(acc|accuracy|match|rate)\Z"
 )
-# Of an open-ended task, the metric that settings are tuned by, and those that are shown at the setting that it chose.
+# Of an open-ended task: the metric that settings are tuned by, and those that are shown at the setting that it chose.
 JUDGED, BESIDE_JUDGED = "judge_nll", ("gen_ppl", "entropy", "repetition")
 
 
@@ -52,6 +52,7 @@ class Item:
     preamble: str = ""  # the instruction that its prompt begins with
     seed: int | None = None  # which of the run's several seeds
     shortened: int = 0  # the paragraphs, or turns, that its prompt lost to fit the model
+    samples: int = 1  # its requests are there so many times, one sample after another
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ class Task(ABC):
     entry: str = ""  # as it was asked for, such as sudoku:10, a file or a group
     variant: Mapping[str, Any] = {}  # its values of the sampler's settings that were lists, or a guidance's own
     guidances: Mapping[str | None, bool] = {}  # by name, whether each runs it. None stands for the rest
+    grading: Mapping[str, Any] = {}  # its `n`, `judge` and the user's own `metric`, where they apply
     metrics: Sequence[str] = ()  # those to score, if not all
 
     @abstractmethod

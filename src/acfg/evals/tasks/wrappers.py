@@ -18,7 +18,7 @@ Answers = list[list[dict[str, Any]]]
 class _Wrapper(Task):
     def __init__(self, inner: Task) -> None:
         self.inner = inner
-        for name in ("kind", "name", "shots", "source", "remark", "unused", "sizes", "items"):
+        for name in ("kind", "name", "shots", "source", "remark", "unused", "sizes", "items", "grading"):
             setattr(self, name, getattr(inner, name))
 
     def aggregator(self, metric: str) -> Callable[[list[Any]], float] | None:
@@ -93,7 +93,7 @@ def _with_samples(item: Item, n: int) -> Item:
         for k in range(n)
         for request in item.requests
     ]
-    return replace(item, requests=requests)
+    return replace(item, requests=requests, samples=n)
 
 
 class WithOwnMetrics(_Wrapper):
