@@ -79,6 +79,7 @@ def evaluate(
     *,
     chat: bool | None = None,
     system: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     seeds: Sequence[int] = (),
     per_task: Mapping[str, Mapping[str, Any]] | None = None,
     per_guidance: Mapping[str, Mapping[str, Any]] | None = None,
@@ -112,8 +113,10 @@ def evaluate(
     from acfg.evals.answering import Answerer
     from acfg.evals.identity import with_identified_samplers
     from acfg.models import runner_of
+    from acfg.models.model import warn_of_unused_kwargs, with_template_kwargs
 
     runner_of(model)
+    warn_of_unused_kwargs(model := with_template_kwargs(model, chat_template_kwargs))
     names, rows = named_tasks(tasks)
     own = _by_name("per_task", per_task or {})
     own_guidances = {name: _guidances(each.pop("guidances")) for name, each in own.items() if "guidances" in each}

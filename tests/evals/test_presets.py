@@ -2,6 +2,7 @@
 
 import json
 import re
+from copy import copy
 from pathlib import Path
 
 import lm_eval.tasks
@@ -108,3 +109,41 @@ def test_the_greedy_match_is_what_generation_gives_with_or_without_the_likelihoo
     assert {row["metric"] for row in match.rows} == {"acc"} and "value" not in match.items[0]["outputs"][0]
     assert both.items[0]["passes"] == 1  # one token's match is read from its likelihood's pass
     assert sum(item["passes"] for item in match.items) < sum(item["passes"] for item in both.items)
+
+
+@pytest.mark.parametrize(
+    ("form", "score"), [("{}. Paris", 1), ("**({})**", 1), ("{}", 1), ("{}ut no", 0), ("E. {}", 0)]
+)
+def test_llada_instructs_mmlu_reads_the_letter(mmlu_by_letter, form, score):
+    (scores,) = mmlu_by_letter.grade([[{"text": form.format(mmlu_by_letter.items[0].target)}]])
+    assert scores[0].value == score
+
+
+@pytest.fixture(scope="module")
+def mmlu_by_letter(made_up_benchmarks):
+    (task,) = build_tasks(Options(["mmlu_anatomy_generative"], str(made_up_benchmarks), limit=1))
+    task.recipe = PRESETS["llada-instruct"].recipes["mmlu_generative"]
+    return task
+
+
+def test_math_without_shots_leads_with_the_metric_that_needs_none(tmp_path, monkeypatch):
+    rows = [{"problem": "What is 1 + 1?", "solution": r"It is $\boxed{2}$.", "level": "1", "type": "Algebra"}]
+    for split in ("train", "test"):
+        write_rows(tmp_path / f"minerva_math_algebra/{split}.jsonl", rows)
+    task, _ = built("minerva_math_algebra", tmp_path, shots=0)
+    task.recipe = PRESETS["llada-instruct"].recipes["minerva_math"]
+    (scores,) = task.grade([[{"text": r"So we get $\boxed{2}$."}]])
+    assert [(score.metric, score.value) for score in scores] == [("math_verify", 1), ("exact_match", 0)]
+    monkeypatch.setattr("acfg.evals.tasks.stock.find_spec", lambda name: None)
+    with pytest.raises(ValueError, match=r"acfg\[math\]"):
+        built("minerva_math", tmp_path)
+
+
+def test_dream_is_warned_beyond_its_trained_context_and_cut_by_its_preset(small, caplog):
+    dream = copy(small("dream").model)
+    dream.max_length, dream.name = 131072, "a long Dream"
+    rows = [{"prompt": f"{i} " + "qz " * 400, "answer": "a"} for i in range(4)]
+    (cut,) = acfg.evaluate(dream, rows, None, shots=3, length=1, preset="dream").items
+    assert cut["shortened"] and len(dream.tokenizer.encode(cut["prompt"])) < 2048 and "trained on" not in caplog.text
+    (whole,) = acfg.evaluate(dream, rows, None, shots=3, length=1).items
+    assert not whole["shortened"] and "a long Dream was trained on up to 2,048 tokens" in caplog.text

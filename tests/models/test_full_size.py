@@ -262,3 +262,10 @@ def test_an_adapter_that_cannot_be_merged_is_refused(cli, small, tiny_folder, tm
     edit_json(adapter / "adapter_config.json", init_lora_weights=True)
     (adapter / "adapter_model.safetensors").rename(adapter / "adapter_model.bin")
     assert "pickled weights are never loaded" in refusal(tiny_folder)
+
+
+def test_a_checkpoint_in_another_tools_layout_is_told_by_its_names(copy):
+    weights = load_file(copy / "model.safetensors")
+    save_file({f"blk.{i}.weight": weight for i, weight in enumerate(weights.values())}, copy / "model.safetensors")
+    with pytest.raises(ValueError, match=r"other names .* there are blk\.0\.weight, .* expects model\.transformer"):
+        acfg.load(copy, device="cpu")

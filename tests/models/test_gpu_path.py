@@ -1,5 +1,6 @@
 """What can be proved of the GPU's code without one: its kernels' logic, its lack of host waits, and compilation."""
 
+from contextlib import nullcontext
 from functools import partial
 from itertools import islice, pairwise
 
@@ -11,9 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import acfg
+from acfg.models.hardware import choose_device
 from acfg.models.network import attention, operators
 from acfg.models.network.compiled import compiled_stages
+from acfg.models.network.experts import grouped_product
 from acfg.models.network.graphs import Graphs
+from acfg.models.network.linear import float32_product
 from acfg.models.pool import Pool
 from acfg.sampling import scheduler
 from acfg.sampling.candidates import propose
@@ -42,6 +46,59 @@ def test_short_sequences_are_not_padded_to_a_long_one(tiny, monkeypatch):
     with tiny._runner.network.register_forward_pre_hook(lambda _, x: shapes.append(x[0].kernels[0].k_rows.shape)):
         acfg.generate(tiny, prompts, None, length=1)
     assert shapes == [(2, 31), (1, 2001)]
+
+
+@pytest.mark.parametrize("guidance", [None, acfg.Static(), acfg.Shallow()], ids=str)
+def test_nor_on_a_block_model_whose_prompts_share_their_start(tiny, monkeypatch, guidance):
+    model, start = random_model(tiny, "blocks"), random_ids(8)
+    model.max_length, long = 2000, start + random_ids(1100, 1)
+    prompts = [long, *(start + random_ids(9, seed) for seed in range(2, 5)), [*long[:1050], 5], long[:40]]
+    expected, shapes = acfg.generate(model, prompts, guidance, length=2, exact_cache=False), []
+    monkeypatch.setattr(attention, "Looped", attention.Padded)
+    with model._runner.network.register_forward_pre_hook(lambda _, x: shapes.append(x[0].kernels[0].k_rows.shape)):
+        assert acfg.generate(model, prompts, guidance, length=2) == expected
+    assert max(size for size, keys in shapes if keys > 1000) <= (4 if guidance == acfg.Static() else 2)
+
+
+@pytest.mark.parametrize(
+    ("capability", "built_for", "runs"),
+    [
+        ((7, 0), "sm_75 sm_80 sm_90 compute_90", False),
+        ((7, 0), "sm_50 sm_70 sm_90", True),
+        ((8, 9), "sm_75 sm_86 sm_90a", True),
+        ((12, 0), "sm_80 sm_90", False),
+        ((12, 0), "sm_80 compute_90", True),
+        ((10, 3), "sm_100 sm_120", True),
+    ],
+)
+def test_a_gpu_that_torch_has_no_kernels_for_is_refused(monkeypatch, capability, built_for, runs):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: capability)
+    monkeypatch.setattr("torch.cuda.get_arch_list", built_for.split)
+    with nullcontext() if runs else pytest.raises(ValueError, match="no kernels for this GPU"):
+        assert choose_device("cuda").type == "cuda"
+
+
+class OnCuda(torch.Tensor):
+    """A CPU tensor that takes the branches for a GPU."""
+
+    is_cuda = True
+
+
+def test_bfloat16_before_ampere_widens_the_head_itself(monkeypatch):
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: (7, 5))
+    x, weight = torch.randn(3, 8).bfloat16(), torch.randn(5, 8).bfloat16()
+    assert torch.allclose(float32_product(x.as_subclass(OnCuda), weight), x.float() @ weight.float().T)
+
+
+@pytest.mark.parametrize(("capability", "hip", "products"), [((9, 0), None, 0), ((8, 0), None, 2), ((9, 4), "6.2", 2)])
+def test_without_a_grouped_kernel_only_experts_with_rows_run(monkeypatch, capability, hip, products):
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: capability)
+    monkeypatch.setattr("torch.version.hip", hip)
+    x, weights, calls, linear = torch.randn(3, 8).bfloat16(), torch.randn(4, 8, 8).bfloat16(), [], F.linear
+    monkeypatch.setattr(F, "linear", lambda *arguments: calls.append(1) or linear(*arguments))
+    found = grouped_product(x.as_subclass(OnCuda), weights, torch.tensor([0, 2, 2, 3], dtype=torch.int32))
+    assert len(calls) == products and torch.allclose(found, torch.cat([x[:2] @ weights[1].T, x[2:] @ weights[3].T]))
 
 
 def with_graphs(model):

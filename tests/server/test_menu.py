@@ -79,5 +79,5 @@ def test_a_guidance_that_fails_harms_no_other_request(server):
     long = server.send("/v1/completions", {"prompt": PROMPT, "max_tokens": 200, "stop_at_eos": False, "stream": True})
     stream = long.getresponse()
     status, reply = server.ask("/v1/completions", {"prompt": PROMPT, "guidance": "Stride", "options": {"stride": 0}})
-    assert status == 500 and "Stride failed" in reply["error"]["message"]
+    assert (status, reply["error"]["param"]) == (400, "options") and "Stride failed" in reply["error"]["message"]
     assert stream.read().endswith(b"data: [DONE]\n\n")

@@ -11,7 +11,7 @@ from acfg.cli import live
 from acfg.cli import options as o
 from acfg.cli.guidance import MENU, Selection
 from acfg.cli.prompts import Chat
-from acfg.cli.samplers import ONE_SAMPLER, one_sampler
+from acfg.cli.samplers import AUTHORS, ONE_SAMPLER, one_sampler, suggest_authors_sampler, with_authors_sampler
 from acfg.cli.terminal import note, note_users_traceback, visible
 from acfg.errors import PromptError, TooLongError
 from acfg.method.guidance import Guidance
@@ -26,7 +26,7 @@ HELP = """\
 Ctrl-C stops an answer. End a line with \\ to go on in the next, and begin with // to send a /."""
 
 
-@o.sharing(o.MODEL | MENU | o.SAMPLER | ONE_SAMPLER)
+@o.sharing(o.MODEL | MENU | o.SAMPLER | ONE_SAMPLER | AUTHORS)
 def chat(
     system: Annotated[str | None, Option(help="A system message.")] = None, chat: Chat = None, **flags: Any
 ) -> None:
@@ -40,8 +40,9 @@ def chat(
     with suppress(ImportError):
         import readline  # noqa: F401 (it gives input() editing and history)
 
-    talk = Conversation(model, menu, options, system)
+    talk = Conversation(model, menu, with_authors_sampler(options, flags, model), system)
     note(f"{model.name}, {talk.guidance or 'no guidance'}. /help lists the commands.")
+    suggest_authors_sampler(talk.options, flags, model)
     while True:
         try:
             if not talk.handle(_read_message()):

@@ -142,6 +142,8 @@ class _Reader:
             return self.named(node, (), "option of a sampler")
         if name in ("option", "sampler_option") and isinstance(node, yaml.MappingNode):
             return [self.option(key, value) for key, (_, value) in self.pairs(node).items()]
+        if name == "chat_template_kwargs" and isinstance(node, yaml.MappingNode):
+            return json.dumps(self.data(node))
         if name == "instruction" and isinstance(node, yaml.MappingNode):
             return [f"{key}={self.text(value, key)}" for key, (_, value) in self.pairs(node).items()]
         if name in COMMAS:

@@ -14,7 +14,7 @@ from acfg.cli import options as o
 from acfg.cli.answer_file import STAMP, AnswerFile, opened, origin_of
 from acfg.cli.guidance import ONE, Selection
 from acfg.cli.prompts import Chat, Input, read_prompts
-from acfg.cli.samplers import ONE_SAMPLER, one_sampler
+from acfg.cli.samplers import AUTHORS, ONE_SAMPLER, one_sampler, suggest_authors_sampler, with_authors_sampler
 from acfg.cli.terminal import note, print_json, visible
 from acfg.errors import PromptError
 from acfg.settings import Settings
@@ -27,7 +27,7 @@ from acfg.util.writing import check_writable
 MAX_TRACES = 64
 
 
-@o.sharing(o.MODEL | ONE | o.SAMPLER | ONE_SAMPLER | o.BATCH)
+@o.sharing(o.MODEL | ONE | o.SAMPLER | ONE_SAMPLER | AUTHORS | o.BATCH)
 def generate(
     prompt: Annotated[str | None, Argument(help="The text to answer or continue.  [default: standard input]")] = None,
     input: Input = None,
@@ -68,6 +68,8 @@ def generate(
         guidance, model = selection.one(), o.load_model(flags)
         templated = uses_chat(model, settings)
         note(_describe(model, guidance, templated, chat))
+        settings = Settings.of(options := with_authors_sampler(options, flags, model))
+        suggest_authors_sampler(options, flags, model)
         stored = 0
         if out:
             origin = origin_of(model, guidance, settings, team)

@@ -17,15 +17,16 @@ GROUPS = {
     "Tasks": "data_dir include_path shots samples seeds preset instruction metric judge allow_unsafe_code",
     "Measuring": "limit rounds",
     "Tuning": "tune tune_first tune_only tune_random tune_sampler",
-    "Server": "name max_tokens max_prompt_tokens max_body_bytes max_queue drain_seconds log_requests",
+    "Server": "name max_tokens max_prompt_tokens max_body_bytes max_queue drain_seconds log_requests "
+    "parse_special_tokens",
     "Guidance": "scale rho scope measure keep depth negative_prompt weak_model interval final_scale plausibility "
     "option",
-    "Sampler": "sampler sampler_option",
+    "Sampler": "sampler sampler_option authors_sampler",
     "Sampling": "length steps block temperature top_k top_p seed order schedule stop stop_at_eos defer_eos suffix",
     "Approximations, one by one": "speed cache refresh refresh_first lookback lookback_every weak_every weak_lag "
     "threshold factor entropy_bound",
     "Block diffusion models": "steps_per_block edit_threshold post_steps min_reveal exact_cache",
-    "Loading": "revision family tokenizer adapter device dtype quantize compile trust_remote_code",
+    "Loading": "revision family tokenizer adapter device dtype quantize compile trust_remote_code chat_template_kwargs",
     "Batches": "batch_size batch_tokens",
 }
 # What stands for each flag's value.
@@ -37,6 +38,7 @@ VALUES = {
     "tolerance",
     "TEXT": "system stop suffix negative_prompt api_key",
     "PATH": "input out trace config data_dir include_path",
+    "JSON": "chat_template_kwargs",
     "START,END": "interval",
     "NAME=VALUE": "option instruction sampler_option",
 }

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter, signature
 from typing import Annotated, Any, get_args
 
+import yaml
 from typer import Context, Option
 
 import acfg
@@ -69,6 +70,7 @@ MODEL: Flags = {
     "quantize": flag(str, f"An approximation that saves memory (w8a8 also time): {' | '.join(defaults.QUANTIZATIONS)}"),
     "compile": flag(bool, "Run the network under torch.compile.", False, "--compile"),
     "trust_remote_code": flag(bool, "Run the checkpoint's own code, if it has any.", False, "--trust-remote-code"),
+    "chat_template_kwargs": flag(str, """Variables for the chat template, such as '{"enable_thinking": false}'."""),
 }
 SEED: Flags = {"seed": flag(int, "The seed of all randomness.", 0)}
 SAMPLER: Flags = SEED | {
@@ -119,4 +121,24 @@ def model_name(flags: Mapping[str, Any]) -> str:
 
 
 def load_model(flags: Mapping[str, Any]) -> "acfg.Model":
-    return acfg.load(model_name(flags), **{name: flags[name] for name in MODEL if name != "model"})
+    given = template_kwargs(flags)
+
+    from acfg.models.model import warn_of_unused_kwargs, with_template_kwargs
+
+    arguments = {name: flags[name] for name in MODEL if name not in ("model", "chat_template_kwargs")}
+    warn_of_unused_kwargs(model := with_template_kwargs(acfg.load(model_name(flags), **arguments), given))
+    return model
+
+
+def template_kwargs(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Read as YAML, which takes JSON too, and JSON whose quotes a shell has removed."""
+    text = flags["chat_template_kwargs"] or "{}"
+    try:
+        given = yaml.safe_load(text)
+    except (yaml.YAMLError, RecursionError):
+        given = None
+    if not isinstance(given, dict):
+        raise ValueError(
+            f"""--chat-template-kwargs must be JSON, as in '{{"enable_thinking": false}}', not {text!r:.80}"""
+        )
+    return given

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import acfg
 from acfg.cli import options as o
 from acfg.cli.guidance import assignments
+from acfg.cli.terminal import note
 from acfg.settings import BUILT_IN_SAMPLERS
 
 if TYPE_CHECKING:
@@ -20,6 +22,36 @@ SAMPLER_LIST: o.Flags = {
     "sampler": o.flag(list[str], f"{CHOICES}. {o.LISTED}  [default: default]"),
     "sampler_option": o.flag(list[str], f"{OPTION}, or a list of values: particles=4,8. May be repeated."),
 }
+
+AUTHORS: o.Flags = {
+    "authors_sampler": o.flag(bool, "Decode as the authors of LLaDA-Instruct or Dream do.", False, "--authors-sampler")
+}
+# Of their chat models, by family. A block diffusion model's defaults are its authors' already.
+AUTHORS_SETTINGS: dict[str, dict[str, Any]] = {
+    "LLaDA": {"block": 32},
+    "Dream": {"schedule": "dream", "order": "entropy", "temperature": 0.2, "top_p": 0.95},
+}
+
+
+def _authors_settings(model: "acfg.Model") -> dict[str, Any]:
+    return AUTHORS_SETTINGS.get(model.family, {}) if model.tokenizer.is_chat else {}
+
+
+def with_authors_sampler(options: dict[str, Any], flags: Mapping[str, Any], model: "acfg.Model") -> dict[str, Any]:
+    """Settings that are given override the authors'."""
+    if not flags["authors_sampler"]:
+        return options
+    if not _authors_settings(model) and not model.block:
+        raise ValueError(f"--authors-sampler is for LLaDA's and Dream's chat models, and {model.name} is neither")
+    return _authors_settings(model) | options
+
+
+def suggest_authors_sampler(options: Mapping[str, Any], flags: Mapping[str, Any], model: "acfg.Model") -> None:
+    authors = _authors_settings(model)
+    has_chosen = options.keys() & {*authors, "speed"} or flags["sampler"]
+    if authors and not has_chosen and not options.get("infill") and options.get("chat") is not False:
+        shown = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in authors.items())
+        note(f"{model.family}'s authors decode with {shown}: --authors-sampler sets that.")
 
 
 def samplers_of(flags: Mapping[str, Any]) -> list["Sampler"]:

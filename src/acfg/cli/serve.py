@@ -16,7 +16,7 @@ from typer import Option
 from acfg.cli import options as o
 from acfg.cli.guidance import MENU, Selection
 from acfg.cli.prompts import Chat
-from acfg.cli.samplers import SAMPLER_LIST, samplers_of
+from acfg.cli.samplers import AUTHORS, SAMPLER_LIST, samplers_of, suggest_authors_sampler, with_authors_sampler
 from acfg.cli.terminal import note
 from acfg.method.options import Menu
 from acfg.server.config import Config
@@ -25,7 +25,7 @@ from acfg.util.checks import check_integer, missing_extra
 SEED: o.Flags = {"seed": o.flag(int, "For requests without one.  [default: a new one for each that samples]")}
 
 
-@o.sharing(o.MODEL | MENU | o.SAMPLER | SAMPLER_LIST | SEED | o.BATCH)
+@o.sharing(o.MODEL | MENU | o.SAMPLER | SAMPLER_LIST | AUTHORS | SEED | o.BATCH)
 def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 takes any free one.")] = 8000,
@@ -39,6 +39,10 @@ def serve(
     max_queue: Annotated[int, Option(help="The most answers in progress or waiting.")] = Config.max_queue,
     chat: Chat = None,
     ignore_tools: Annotated[bool, Option("--ignore-tools", help="Reply without any tools that are offered.")] = False,
+    parse_special_tokens: Annotated[
+        bool,
+        Option("--parse-special-tokens", help="Read special tokens in a completion's prompt as such, not as text."),
+    ] = False,
     drain_seconds: Annotated[int, Option(help="After SIGTERM, how long requests in progress may take.")] = 30,
     log_requests: Annotated[bool, Option(help="Write a line for each request, without its text.")] = True,
     **flags: Any,
@@ -64,6 +68,8 @@ def serve(
         listener = stack.enter_context(_bind(host, port))
         config = replace(config, menu=selection.menu(), samplers=samplers_of(flags))  # this loads the weak models
         engine = stack.enter_context(Engine(o.load_model(flags), config.max_queue, **batch))
+        sampler = with_authors_sampler(config.sampler, flags, engine.model)
+        config = replace(config, sampler=sampler, parse_special_tokens=parse_special_tokens)
         keep_freed_pages()
         app = create_app(engine, config)
         address, port = listener.getsockname()[:2]
@@ -78,6 +84,7 @@ def serve(
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         shown = f"[{address}]" if ":" in address else address
         note(f"Serving {name or engine.model.name} at http://{shown}:{port}/v1")
+        suggest_authors_sampler(config.sampler, flags, engine.model)  # after the address, which scripts wait for
         server.run([listener])
     if engine.thread.is_alive() or calls_in_progress:  # an orderly exit could wait for it, or crash under it
         note("A step is still running, and is abandoned.")

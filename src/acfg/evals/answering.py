@@ -24,10 +24,9 @@ from acfg.scoring.scorer import Scorer, Tally, total
 from acfg.settings import BATCH_TOKENS, Settings, check_batch
 from acfg.util import seeds
 from acfg.util.batching import pack
-from acfg.util.reasoning import OPENING
+from acfg.util.reasoning import opens_reasoning
 
 GREEDY_BATCH = 32  # scored requests that wait to be decoded together
-PROMPT_END = 16  # tokens that are enough to spell an opening tag and the white space after it
 # The request's index, and its answer under each of some guidances, by their indices.
 Answered = tuple[int, dict[int, dict[str, Any]]]
 
@@ -107,7 +106,7 @@ class Answerer:
     def _prepared(self, request: Request) -> tuple[Layout, Settings, bool, bool]:
         """Its layout and settings, whether the whole reply is written, and whether the prompt opens the reasoning."""
         layout, settings, tokenizer = self.layout(request), _settings(request), self.model.tokenizer
-        is_open = tokenizer.decode(layout.ids[: layout.answer.start][-PROMPT_END:]).rstrip().endswith(OPENING)
+        is_open = opens_reasoning(layout.ids[: layout.answer.start], tokenizer.decode)
         if is_whole := request.whole_reply or is_open:
             # A reply's text leaves out special tokens, so only the sampler can stop at those.
             settings = replace(settings, stop=[stop for stop in settings.stop if tokenizer.spells_special(stop)])

@@ -26,6 +26,7 @@ def run_fields(manifest: Record, guidance: Record) -> Record:
         "model": model["fingerprint"],
         "dtype": model["dtype"],
         "quantize": model.get("quantize"),
+        "chat_template_kwargs": model.get("chat_template_kwargs"),
     }
 
 

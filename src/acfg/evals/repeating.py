@@ -85,7 +85,7 @@ def config_of(manifest: Record) -> tuple[Record, list[str]]:
         "model": model["name"],
         **loading["model"],
         "revision": model["commit"],
-        **{name: model.get(name) for name in ("dtype", "adapter", "quantize")},
+        **{name: model.get(name) for name in ("dtype", "adapter", "quantize", "chat_template_kwargs")},
         **{name: settings[name] for name in ("data_dir", "include_path", "limit", "shots", "samples", "seed")},
         "preset": None if options.preset == "paper" else options.preset,
         "chat": None if options.chat == options.protocol.chat else options.chat,

@@ -113,6 +113,9 @@ def check_weak(x: Query, weak: Weak, guidance: Guidance, runner: Runner) -> None
         if outside := [i for i in indices if not 0 <= i < layers]:
             raise refuse(f"gave {field} {outside[0]}, and the model's layers are 0 to {layers - 1}")
 
+    limit, tokens = x.framing.model and x.framing.model._weak_prompt_limit, len(weak.ids) - int((~x.given).sum())
+    if limit and tokens > limit and len(weak.ids) > len(x.ids) and not is_built_in(guidance):
+        raise TooLongError(f"the weak pass of {name} is too long: {tokens} tokens exceed this server's {limit}")
     if model := weak.model or x.framing.model:
         if len(weak.ids) > model.max_length:
             raise TooLongError(

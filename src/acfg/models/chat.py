@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from jinja2 import Template
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from acfg.util.logs import log
+from acfg.util.logs import warn_once
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -58,12 +58,7 @@ def _check_fields(template: str, messages: Messages, variables: Mapping[str, Any
             continue
         if field == "tool_calls":
             raise ValueError("the chat template leaves out tool_calls, so the model would not see them")
-        _warn_once(field)
-
-
-@lru_cache
-def _warn_once(field: str) -> None:
-    log.warning("the chat template leaves out the messages' %r, so the model does not see it", field)
+        warn_once("the chat template leaves out the messages' %r, so the model does not see it", field)
 
 
 def _fill(template: str, messages: Messages, variables: Mapping[str, Any]) -> str:

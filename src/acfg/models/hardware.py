@@ -1,12 +1,13 @@
 """Chooses the device, and a floating-point type in which the weights fit, before any of them is fetched."""
 
 import os
+import re
 
 import torch
 
 from acfg.models import memory
 from acfg.models.network.experts import GroupedLinear
-from acfg.models.network.linear import Linear
+from acfg.models.network.linear import Linear, has_bfloat16
 from acfg.models.network.transformer import Network
 from acfg.settings import DTYPES
 from acfg.util.checks import check_choice
@@ -28,16 +29,33 @@ def choose_device(device: str | torch.device) -> torch.device:
     available = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
     if (chosen.index or 0) >= available.get(chosen.type, 0):
         raise ValueError(f"device {str(chosen)!r} is not available on this machine")
+    if chosen.type == "cuda" and not torch.version.hip:
+        _check_kernels(torch.cuda.get_device_capability(chosen), torch.cuda.get_arch_list())
     return chosen
+
+
+def _check_kernels(capability: tuple[int, int], built_for: list[str]) -> None:
+    """Machine code (sm_80) runs on later cards of its generation, and intermediate code (compute_80) on all later."""
+    found = [match.groups() for name in built_for if (match := re.match(r"(sm|compute)_(\d+)(\d)", name))]
+    for kind, major, minor in found:
+        if (int(major), int(minor)) <= capability and (kind == "compute" or int(major) == capability[0]):
+            return
+    if found:
+        raise ValueError(
+            f"this build of torch has no kernels for this GPU (sm_{capability[0]}{capability[1]}), only for "
+            f"{', '.join(built_for)}: install one that has, such as that for CUDA 12.6 on a V100, or use --device cpu"
+        )
 
 
 def choose_dtype(dtype: str | torch.dtype, device: torch.device) -> torch.dtype:
     name = str(dtype).removeprefix("torch.")
     check_choice("dtype", name, DTYPES)
+    if name == "bfloat16" and device.type == "cuda" and not has_bfloat16(device):
+        log.warning("this GPU only emulates bfloat16, which is slow: float16 is faster there")
     if name != "auto":
         return getattr(torch, name)
     if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+        return torch.bfloat16 if has_bfloat16(device) else torch.float16
     return torch.float32
 
 

@@ -195,5 +195,5 @@ def _model(
         max_length=network.arch.context,
         encoder=network.arch.encoder,
         source=source,
-        domain=Domain.of(config),
+        domain=Domain.of({"trained_length": family.trained_length} | (config.get("acfg") or {})),
     )

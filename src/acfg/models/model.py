@@ -1,8 +1,10 @@
 """A loaded model: a runner with its tokenizer and limits."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from copy import copy
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from acfg.models.runner import Pass, Runner
 from acfg.models.tokenizer import Tokenizer
 from acfg.settings import DIFFUSION_LENGTH, ENCODER_LENGTH
 from acfg.util.checks import as_list, check_integer, is_ids
+from acfg.util.logs import warn_once
 
 MODEL_FILES = (".safetensors", ".json", ".txt", ".jinja", ".model", ".py")
 
@@ -77,6 +80,7 @@ class Model:
         self.default_length = self._domain.answer_length or usual_length
         self._runner, self._vocabulary = runner, vocabulary
         self._source = source and source.stamped()
+        self._weak_prompt_limit: int | None = None  # a server's, on the tokens before the answer in a weak pass
 
     @property
     def device(self) -> torch.device:
@@ -113,6 +117,28 @@ def runner_of(model: object) -> Runner:
     if not isinstance(model, Model):
         raise ValueError(f"model must come from acfg.load or acfg.wrap, not {model!r:.80}")
     return model._runner
+
+
+def with_template_kwargs(model: Model, given: Any) -> Model:
+    """The same weights, with these variables for the chat template, such as `enable_thinking`."""
+    if given is None or given == {}:
+        return model
+    is_plain = isinstance(given, Mapping) and all(isinstance(x, str | int | float | None) for x in given.values())
+    if not is_plain or not all(isinstance(name, str) and name.isidentifier() for name in given):
+        problem = f"must map names to text, numbers, true or false, not {given!r:.80}"
+        raise SettingError(f"chat_template_kwargs {problem}", "chat_template_kwargs")
+    if taken := [name for name in given if name in ("messages", "add_generation_prompt") or name.endswith("_token")]:
+        raise SettingError(f"chat_template_kwargs cannot set {taken[0]:.80}", "chat_template_kwargs")
+    runner_of(model)
+    other = copy(model)
+    other.tokenizer = model.tokenizer.with_template_kwargs(given)
+    return other
+
+
+def warn_of_unused_kwargs(model: Model) -> None:
+    for name in model.tokenizer.template_kwargs:
+        if not re.search(rf"\b{name}\b", model.tokenizer.template or ""):
+            warn_once(f"{model.name} has no chat template that reads {name}, so that has no effect")
 
 
 def grid_of(model: Model, block: int | None) -> Grid | None:
@@ -197,3 +223,5 @@ def check_fits(model: Model, given: int, answer: int = 0) -> None:
     if given + answer > model.max_length:
         parts = f"a prompt of {given} tokens and an answer of {answer}" if answer else f"{given} tokens"
         raise TooLongError(f"the input is too long: {parts} exceed the model's limit of {model.max_length}")
+    if (trained := model._domain.trained_length) and given + answer > trained:
+        warn_once(f"{model.name} was trained on up to {trained:,} tokens, and its results on more may be poor")

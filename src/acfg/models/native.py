@@ -56,6 +56,27 @@ def _batch_key(work: Pass) -> tuple[int, Skips, int]:
     return work.start, work.skips, id(work.slot.pool) if work.slot else 0
 
 
+def _length_class(work: Pass) -> int:
+    return (max(len(work.ids), SHORT).bit_length() + 1) // 2
+
+
+def _turns(passes: Sequence[Pass]) -> dict[Pass, int]:
+    """A pass that borrows keys runs in the same call as the one that computes them, or in a later turn."""
+    turns = dict.fromkeys(passes, 0)
+    slots = [(work.slot, work.parent or work) for work in passes if work.slot]
+    bounds = torch.tensor([(slot.start, slot.stop) for slot, _ in slots])
+    for i, work in enumerate(work for work in passes if work.slot):
+        if work.borrowed is None:
+            continue
+        (own, runs_with), rows = slots[i], work.borrowed.sort().values
+        first, last = torch.searchsorted(rows, bounds[:i]).T  # the borrowed rows within each earlier slot
+        for slot, lender in (slots[j] for j in (last > first).nonzero()[:, 0].tolist()):
+            if slot.pool is own.pool:
+                is_apart = _length_class(lender) != _length_class(runs_with)
+                turns[runs_with] = max(turns[runs_with], turns[lender] + is_apart)
+    return turns
+
+
 class Native(Runner):
     can_cache = saves_skipped_work = True
     layers: int
@@ -73,7 +94,7 @@ class Native(Runner):
         self.cache_row_bytes = 2 * len(arch.layers) * arch.kv_heads * arch.head_size * like.element_size()
         self.forward = partial(network, stages=compiled_stages(arch) if compile else EAGER)
         self.graphs: Graphs | None = None
-        may_wait = arch.experts and not has_grouped_kernel(like)
+        may_wait = arch.experts and not (has_grouped_kernel(like) and arch.width % 8 == arch.inner % 8 == 0)
         may_wait = may_wait or any(isinstance(module, Int8GroupedLinear) for module in network.modules())
         if compile and like.is_cuda and not may_wait:
             self.graphs = Graphs(self.forward, partial(CudaRecorder, self.device))
@@ -88,12 +109,12 @@ class Native(Runner):
     @attention.without_cudnn()
     def trunk(self, passes: Sequence[Pass]) -> list[Tensor]:
         masked = bool(self.blockwise) or any(reach.radius for reach in self.network.arch.layers)
-        # A pass that borrows keys must stay behind the one that computes them.
-        pads = self._kernel(masked) is attention.Padded and all(work.borrowed is None for work in passes)
+        pads = self._kernel(masked) is attention.Padded
+        turns = _turns(passes) if pads else {}
 
         def kind(work: Pass) -> tuple[object, ...]:
             """Where attention pads, the lengths in one call must also be alike."""
-            return *_batch_key(work), (max(len(work.ids), SHORT).bit_length() + 1) // 2 if pads else 0
+            return *_batch_key(work), *((turns[work], _length_class(work)) if pads else ())
 
         rows = {work: self._select(work) for work in passes}
         for work, own in rows.items():

@@ -40,6 +40,7 @@ class Tokenizer:
         backend.encode_special_tokens = True  # that is, as ordinary text
         self._backend, self._size = backend, max(backend.get_vocab().values()) + 1
         self.template, self._variables = template, dict(template_variables or {})
+        self.template_kwargs: dict[str, Any] = {}  # a user's, which override those
 
         specials = {i: token for i, token in backend.get_added_tokens_decoder().items() if token.special}
         self._special_ids = {token.content: i for i, token in specials.items()}
@@ -71,6 +72,11 @@ class Tokenizer:
     def __deepcopy__(self, memo: object) -> "Tokenizer":
         # The library's own copy drops `encode_special_tokens`, and text would turn into special tokens.
         return copy(self)
+
+    def with_template_kwargs(self, given: Mapping[str, Any]) -> "Tokenizer":
+        other = copy(self)
+        other.template_kwargs = {**self.template_kwargs, **given}
+        return other
 
     def __len__(self) -> int:
         return self._size
@@ -131,6 +137,11 @@ class Tokenizer:
         """The ids that ask for the assistant's turn, or for the rest of it if the last message is the assistant's."""
         return self._encode_rendered(self.render_prompt(messages, **variables))
 
+    def encode_with_specials(self, text: str) -> list[int]:
+        """For a prompt that the client has put through a template itself."""
+        ids = self._encode_rendered(text.replace(ESCAPE, ESCAPE * 2))
+        return ids if self.lead(ids) else [*self.prefix, *ids]
+
     def render_prompt(self, messages: Messages, **variables: Any) -> str:
         last = messages[-1] if messages else {}
         if last.get("role") != "assistant" or not isinstance(last.get("content"), str):
@@ -142,7 +153,8 @@ class Tokenizer:
         """The templated text, escaped so that `_encode_rendered` tells the template's tokens from the messages'."""
         if self.template is None:
             raise ValueError("this model has no chat template: give it plain text, without chat=True (--chat)")
-        variables = self._variables | variables | {"add_generation_prompt": add_generation_prompt}
+        variables = self._variables | self._escape(self.template_kwargs) | variables
+        variables["add_generation_prompt"] = add_generation_prompt
         return chat.render(self.template, self._escape(messages), variables)
 
     def _escape(self, value: Any) -> Any:

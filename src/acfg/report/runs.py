@@ -173,14 +173,8 @@ def _are_alike(ours: Cell, theirs: Cell, ignored: Collection[str] = ()) -> bool:
         about = True, model["family"], model.get("block")
         latest = max((revision_of(each, *about) for part in cell.parts for each in part["settings"]), default=OWN_DRAWS)
         revision = 1 if cell.has_shared_draws else min(max(cell.run.results["revision"], OWN_DRAWS), latest)
-        return [
-            model["fingerprint"],
-            model["dtype"],
-            model.get("quantize"),
-            revision,
-            cell.settings(ignored),
-            cell.grading,
-        ]
+        loaded = [model.get(name) for name in ("fingerprint", "dtype", "quantize", "chat_template_kwargs")]
+        return [*loaded, revision, cell.settings(ignored), cell.grading]
 
     if ours.run is theirs.run:  # a cell may have run on the tuning items alone
         return ours.cost.get("sampler") == theirs.cost.get("sampler")

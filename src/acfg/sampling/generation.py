@@ -9,6 +9,7 @@ from acfg.errors import PromptError, SettingError
 from acfg.method.builtin import DEFAULT, RandomRemask
 from acfg.method.guidance import Guidance, Prompt, check_guidance, is_built_in
 from acfg.models import Model
+from acfg.models.model import warn_of_unused_kwargs, with_template_kwargs
 from acfg.sampling.choosing import sampler_of
 from acfg.sampling.plan import check_layout
 from acfg.sampling.prompts import Layout, make_layout
@@ -38,13 +39,16 @@ def generate(
     *,
     batch_size: int | None = None,
     batch_tokens: int = BATCH_TOKENS,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     **settings: Unpack[GenerateKeywords],
 ) -> list[Generation]:
     """One result for each prompt, in order; with `n`, that many in a row for each.
 
     A prompt is text, a list of ids (used as they are) or a list of chat messages. `prompts` may also be a table
-    with a `prompt` or `messages` column. docs/generation.md has the settings.
+    with a `prompt` or `messages` column. `chat_template_kwargs` are variables for the chat template, such as
+    `enable_thinking`. docs/generation.md has the settings.
     """
+    model = with_template_kwargs(model, chat_template_kwargs)
     steps = _run(model, prompts, guidance, batch_size, batch_tokens, settings)
     results = {index: sequence.result for index, sequence in steps if sequence.result}
     return [results[index] for index in range(len(results))]
@@ -57,9 +61,11 @@ def stream(
     *,
     batch_size: int | None = None,
     batch_tokens: int = BATCH_TOKENS,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     **settings: Unpack[GenerateKeywords],
 ) -> Iterator[Step]:
     """As `generate`, but yields every step. All prompts are checked before this returns."""
+    model = with_template_kwargs(model, chat_template_kwargs)
     return _snapshots(_run(model, prompts, guidance, batch_size, batch_tokens, settings))
 
 
@@ -69,6 +75,7 @@ def _run(
     listed = _listed(prompts)
     checked = checked_settings(listed, guidance, Settings.of(settings))
     scheduler = Scheduler(model, batch_size, batch_tokens)
+    warn_of_unused_kwargs(model)
     layouts = [checked_layout(model, i, prompt, guidance, checked) for i, prompt in enumerate(listed)]
     sequences = (Denoising(model, layout, guidance, checked, k) for layout in layouts for k in range(checked.n))
     return scheduler.run(enumerate(sequences))

@@ -15,9 +15,7 @@ from acfg.models.model import capped_length, check_readable, check_vocabulary, e
 from acfg.models.tokenizer import Tokenizer
 from acfg.settings import MAX_PROMPT, Settings
 from acfg.util.checks import as_list, check_integer, is_ids
-from acfg.util.logs import log
-
-_warn_once = lru_cache(log.warning)
+from acfg.util.logs import warn_once
 
 
 @dataclass(frozen=True)
@@ -96,7 +94,7 @@ def make_layout(model: Model, prompt: Prompt, settings: Settings) -> Layout:
     if settings.infill:
         return _infill_layout(model, prompt)
     if settings.length and settings.length > capped_length(model, settings.length):
-        _warn_once(f"{model.name} was trained on answers of up to {model.default_length} tokens, not {settings.length}")
+        warn_once(f"{model.name} was trained on answers of up to {model.default_length} tokens, not {settings.length}")
     length, suffix = settings.length or model.default_length, encode_suffix(tokenizer, settings.suffix)
     if isinstance(prompt, str):
         if not uses_chat(model, settings):

@@ -16,8 +16,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
+from acfg.errors import GuidanceError, TooLongError
 from acfg.sampling.sequence import Denoising
-from acfg.server.bodies import ChatBody, CompletionBody, Sampled, ScoreBody
+from acfg.server.bodies import ChatBody, CompletionBody, Guided, Sampled, ScoreBody
 from acfg.server.config import Config
 from acfg.server.engine import Engine, Job, Update
 from acfg.server.errors import ApiError, json_response
@@ -26,8 +27,10 @@ from acfg.server.intake import Intake, prompts_of
 from acfg.server.monitor import GONE, Metrics, Monitor
 from acfg.server.replies import Reply
 from acfg.settings import VERSION
+from acfg.util.reasoning import opens_reasoning
 
 REFUSED = {"description": "An `error` with a `message`, and the `param` at fault."}
+STATUSES = {MemoryError: 400, TooLongError: 400, ConnectionError: GONE}
 SCORING_TOKENS = 2048  # a batch: every stream waits for one between its steps
 _watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
 
@@ -43,7 +46,10 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
     async def answer(request: Request, body: Sampled, sequences: list[Denoising], leads: list[str]) -> Response:
         prompt_tokens = sum(sequence.prompt_tokens for sequence in sequences[:: body.n])
         reply = Reply(intake.name, engine.model.tokenizer, isinstance(body, ChatBody), prompt_tokens, leads)
-        updates = _submit(engine, request, len(sequences), sequences=sequences, stream=body.stream)
+        if isinstance(body, ChatBody) and body.separate_reasoning:
+            prompt = sequences[0].root.ids[: sequences[0].first_span.start].tolist()
+            reply.separate_reasoning(is_open=opens_reasoning(prompt, engine.model.tokenizer.decode))
+        updates = _submit(engine, request, body, len(sequences), sequences=sequences, stream=body.stream)
         request.state.usage = lambda: {  # the work done, though the client may not have read it
             "prompt_tokens": prompt_tokens,
             "completion_tokens": sum(len(sequence.shared.committed.ids) for sequence in sequences),
@@ -56,7 +62,7 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request, body: ChatBody) -> Response:
-        return await answer(request, body, await run_in_threadpool(intake.chat, body), [""] * body.n)
+        return await answer(request, body, await run_in_threadpool(intake.for_request(body).chat, body), [""] * body.n)
 
     @app.post("/v1/completions")
     async def complete(request: Request, body: CompletionBody) -> Response:
@@ -67,11 +73,13 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
 
     @app.post("/v1/score")
     async def score(request: Request, body: ScoreBody) -> Response:
-        guidance = await run_in_threadpool(intake.guidance, body)
-        pairs = await run_in_threadpool(intake.pairs, body, guidance)
-        scorer = intake.scorer(body, guidance, min(engine.scheduler.batch_tokens, SCORING_TOKENS))
+        own = intake.for_request(body)
+        guidance = await run_in_threadpool(own.guidance, body)
+        pairs = await run_in_threadpool(own.pairs, body, guidance)
+        scorer = own.scorer(body, guidance, min(engine.scheduler.batch_tokens, SCORING_TOKENS))
         batches = scorer.batches(enumerate(pairs))
-        found = {update.answer: update.result async for update in _submit(engine, request, len(pairs), batches=batches)}
+        updates = _submit(engine, request, body, len(pairs), batches=batches)
+        found = {update.answer: update.result async for update in updates}
         request.state.usage = lambda: {"passes": sum(result.passes for result in found.values())}
         data = [
             {"index": i, "choice": choice}
@@ -106,7 +114,7 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
     return app
 
 
-def _submit(engine: Engine, request: Request, answers: int, **work: Any) -> AsyncIterator[Update]:
+def _submit(engine: Engine, request: Request, body: Guided, answers: int, **work: Any) -> AsyncIterator[Update]:
     """Queue the work now, and return its updates. It is dropped as soon as the client is gone."""
     loop, arrived = asyncio.get_running_loop(), asyncio.Queue[Update | Exception]()
 
@@ -132,8 +140,10 @@ def _submit(engine: Engine, request: Request, answers: int, **work: Any) -> Asyn
     async def updates(remaining: int) -> AsyncIterator[Update]:
         while remaining:
             if isinstance(update := await arrived.get(), Exception):
-                request.state.failure = {MemoryError: 400, ConnectionError: GONE}.get(type(update), 500)
-                raise ApiError(request.state.failure, str(update))
+                # A class seldom checks its options, and fails only when it uses them.
+                is_of_options = isinstance(update, GuidanceError) and bool(body.options)
+                request.state.failure = 400 if is_of_options else STATUSES.get(type(update), 500)
+                raise ApiError(request.state.failure, str(update), "options" if is_of_options else None)
             remaining -= bool(update.result)
             yield update
 

@@ -12,6 +12,7 @@ from acfg.settings import PLAIN_KEYWORDS, SAMPLES
 Count = Annotated[int, Field(ge=1)]
 Ceiling = Annotated[Count | None, Field(description="The answer's length if that fits, and otherwise a ceiling.")]
 Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS, description="How many of the likeliest tokens go with each.")]
+TemplateKwargs = Annotated[dict[str, Any] | None, Field(description="Variables for the chat template.")]
 Tools = Annotated[list[dict[str, Any]], Field(description="Never called. Offering any needs --ignore-tools.")]
 
 
@@ -117,6 +118,10 @@ class ChatBody(Sampled):
     max_completion_tokens: Ceiling = None
     logprobs: bool = Field(False, description="Each token's guided log-probability, at the step that wrote it.")
     top_logprobs: Top = 0
+    chat_template_kwargs: TemplateKwargs = None
+    separate_reasoning: bool = Field(
+        False, description="Return the reasoning as `reasoning_content`, not in `content`."
+    )
     tools: Tools = Field([])
     tool_choice: str | dict[str, Any] = "auto"
     functions: Tools = Field([])  # the older names of those two
@@ -135,5 +140,6 @@ class ScoreBody(Guided):
     choices: Annotated[list[str], Field(min_length=1, max_length=MAX_ANSWERS)]
     samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = SAMPLES
     chat: bool = False
+    chat_template_kwargs: TemplateKwargs = None
     suffix: str = ""
     block: Count | None = None

@@ -34,6 +34,7 @@ class Config:
     chat: bool | None = None  # whether the model's template is to be used; None leaves it to the model
     ignore_tools: bool = False
     samplers: Sequence["Sampler"] = ()  # that the operator named; the first is the default
+    parse_special_tokens: bool = False
 
     def __post_init__(self) -> None:
         for name in ("max_tokens", "max_prompt_tokens", "max_body_bytes", "max_queue"):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from acfg.errors import SamplerError
+from acfg.errors import GuidanceError, SamplerError, TooLongError
 from acfg.method import user_code
 from acfg.models import Model
 from acfg.models.memory import is_out_of_memory
@@ -186,6 +186,8 @@ class Engine:
         # New errors, without the traceback, whose frames hold tensors.
         if is_out_of_memory(error):
             job.deliver(MemoryError("the request does not fit in memory"))
+        elif isinstance(error, GuidanceError):
+            job.deliver((TooLongError if isinstance(error.__cause__, TooLongError) else GuidanceError)(str(error)))
         else:
             cause = str(error) if isinstance(error, Exception) else f"its code raised {error!r}"
             # A sampler's error ends with the operator's own file and line, which are for the log.

@@ -23,7 +23,7 @@ MESSAGE: Idle = (
     | {"refusal": [""]}
 )
 REASONING_PARTS = ("reasoning", "thinking", "redacted_thinking")
-STREAM_OPTIONS: Idle = {"include_obfuscation": [False], "continuous_usage_stats": [False]}
+STREAM_OPTIONS: Idle = _labels("include_obfuscation") | {"continuous_usage_stats": [False]}
 SAMPLED = (
     _labels("user metadata request_id cache_salt keep_alive spaces_between_special_tokens")
     | {name: [0] for name in ("frequency_penalty", "presence_penalty", "min_p", "min_tokens", "mirostat", "priority")}
@@ -38,8 +38,9 @@ COMPLETION = SAMPLED | {"add_special_tokens": [True]}
 CHAT = (
     SAMPLED
     | _labels("parallel_tool_calls safety_identifier prompt_cache_key prompt_cache_retention include_reasoning")
+    | _labels("prompt_cache_options")
     | {name: [False] for name in ("store", "echo", "add_special_tokens", "continue_final_message")}
     | {"logprobs": [False], "max_completion_tokens": [-1]}
     | {"modalities": [["text"]], "service_tier": ["auto", "default"], "verbosity": ["medium"]}
-    | {"reasoning_effort": ["none"], "add_generation_prompt": [True], "chat_template_kwargs": [{}]}
+    | {"reasoning_effort": ["none"], "add_generation_prompt": [True]}
 )

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -12,10 +13,10 @@ from acfg.method.builtin import NegativePrompt
 from acfg.method.guidance import Guidance
 from acfg.method.options import OPTIONS
 from acfg.models import Model, check_chat
-from acfg.models.model import capped_length, check_same_vocabulary
+from acfg.models.model import capped_length, check_same_vocabulary, with_template_kwargs
 from acfg.sampling.choosing import DEFAULT, Sampler, check_applicable, choose, name_of, sampler_of
 from acfg.sampling.plan import check_layout, settings_for, weak_length
-from acfg.sampling.prompts import Layout, check_suffix, make_layout
+from acfg.sampling.prompts import Layout, check_size, check_suffix, make_layout
 from acfg.sampling.sequence import Denoising
 from acfg.scoring.pairs import Pair, encode_pair
 from acfg.scoring.scorer import Scorer
@@ -32,6 +33,12 @@ from acfg.server.config import (
 from acfg.server.errors import ApiError
 from acfg.settings import APPROXIMATIONS, BUILT_IN_SAMPLERS, CACHES_TAKING, EDITING, PACES, PARALLEL_RULES, Settings
 from acfg.util.checks import check_choice, check_text, is_ids
+from acfg.util.logs import warn_once
+
+SPELLS_SPECIAL = (
+    "a completion's prompt spells a special token, which is read as plain text. If clients apply the chat template "
+    "themselves, start the server with --parse-special-tokens"
+)
 
 
 @contextmanager
@@ -48,7 +55,8 @@ def _refusing(body: Guided, param: str | None = None) -> Iterator[None]:
 
 class Intake:
     def __init__(self, model: Model, config: Config) -> None:
-        self.model, self.config, self.name = model, config, config.name or model.name
+        self.model, self.config, self.name = copy(model), config, config.name or model.name
+        self.model._weak_prompt_limit = config.max_prompt_tokens
         self.most_answers = min(MAX_ANSWERS, config.max_queue)
         for weak in config.menu.values.get("weak_model", ()):
             check_same_vocabulary(model, weak)
@@ -56,6 +64,13 @@ class Intake:
         for sampler in reversed(config.samplers):  # of several settings of one, the first is its default
             self.samplers[name_of(sampler.function)] = sampler
         settings_for(model, Settings.of(config.sampler))
+
+    def for_request(self, body: ChatBody | ScoreBody) -> "Intake":
+        """With the request's variables for the chat template."""
+        other = copy(self)
+        with _refusing(body):
+            other.model = with_template_kwargs(self.model, body.chat_template_kwargs)
+        return other
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):
@@ -127,7 +142,18 @@ class Intake:
             cause = "a diffusion model gives a prompt's tokens none from left to right"
             raise ApiError(400, f"logprobs does not go with echo: {cause}. For likelihoods, use /v1/score", "logprobs")
         with _refusing(body, "prompt"):
+            prompts = list(map(self._with_special_tokens, prompts))
             return [each for p in prompts for each in self._sequences(body, p, guidance, settings, body.logprobs)]
+
+    def _with_special_tokens(self, prompt: Any) -> Any:
+        """Some clients apply the chat template themselves, and send the result as a completion's prompt."""
+        if not isinstance(prompt, str) or not self.model.tokenizer.spells_special(prompt):
+            return prompt
+        if not self.config.parse_special_tokens:
+            warn_once(SPELLS_SPECIAL)
+            return prompt
+        check_size(prompt)
+        return self.model.tokenizer.encode_with_specials(prompt)
 
     def pairs(self, body: ScoreBody, guidance: Guidance | None) -> list[Pair]:
         if len(body.choices) > self.most_answers:

@@ -11,6 +11,7 @@ from acfg.models.tokenizer import Tokenizer
 from acfg.server import logprobs
 from acfg.server.engine import Update
 from acfg.server.errors import ApiError
+from acfg.util.reasoning import split_reasoning
 
 
 class Reply:
@@ -24,13 +25,21 @@ class Reply:
             "model": model,
         }
         self.results: dict[int, Any] = {}
+        self.is_separated = self.is_open = False
+
+    def separate_reasoning(self, is_open: bool) -> None:
+        """`is_open` says that the prompt ended with the opening tag."""
+        self.is_separated, self.is_open = True, is_open
+
+    def _parts(self, text: str, is_final: bool) -> tuple[str, str]:
+        return split_reasoning(text, self.is_open, is_final) if self.is_separated else ("", text)
 
     async def whole(self, updates: AsyncIterator[Update]) -> dict[str, Any]:
         finished, choices = [update async for update in updates], []
         self.results = {update.answer: update.result for update in finished}
         for index, _, result, tokens in sorted(finished, key=lambda update: update.answer):
-            text = self.leads[index] + result.text
-            message = {"role": "assistant", "content": text, "refusal": None}
+            reasoning, text = self._parts(self.leads[index] + result.text, is_final=True)
+            message = {"role": "assistant", "content": text, "refusal": None} | _reasoning(reasoning)
             content = {"message": message} if self.is_chat else {"text": text}
             # A long answer's take a while to spell, which must not hold up the other streams.
             spelled = None if tokens is None else await asyncio.to_thread(self._spell, tokens, 0)
@@ -48,13 +57,18 @@ class Reply:
         for index, lead in enumerate(self.leads):
             if self.is_chat or lead:
                 yield chunk(index, {"role": "assistant", "content": lead})
-        sent = [(0, 0)] * len(self.leads)  # characters, and tokens with their log-probabilities
+        sent = [(0, 0, 0)] * len(
+            self.leads
+        )  # characters of reasoning and of content, and tokens with log-probabilities
         try:
             async for index, text, result, tokens in updates:
-                (characters, count), final = sent[index], (len(text), len(tokens or ()))
+                reasoning, text = self._parts(text, is_final=bool(result))
+                (thought, characters, count), final = sent[index], (len(reasoning), len(text), len(tokens or ()))
                 if final > sent[index]:
                     spelled = None if tokens is None else await asyncio.to_thread(self._spell, tokens, count)
-                    yield chunk(index, {"content": text[characters:]}, spelled=spelled)
+                    yield chunk(
+                        index, {"content": text[characters:]} | _reasoning(reasoning[thought:]), spelled=spelled
+                    )
                     sent[index] = final
                 if result:
                     self.results[index] = result
@@ -77,6 +91,11 @@ class Reply:
             "total_tokens": self.prompt_tokens + written,
             "passes": sum(result.passes for result in self.results.values()),
         }
+
+
+def _reasoning(text: str) -> dict[str, str]:
+    """Clients look for it under either name."""
+    return {"reasoning_content": text, "reasoning": text} if text else {}
 
 
 def _choice(index: int, content: dict[str, Any], result: Any, spelled: Any) -> dict[str, Any]:

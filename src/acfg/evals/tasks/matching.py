@@ -60,6 +60,12 @@ def _names_other_choice(text: str, label: str, question: str) -> bool:
     return bool({a or b for a, b in OTHER_LABEL.findall(NAME_WITH_LETTER.sub(r"\1", own))} - {label})
 
 
+def leading_letter(text: str) -> str | None:
+    """The choice that an answer such as "B. Paris" or "(b)" begins with."""
+    label = LABEL.match(LEAD_IN.sub("", _plain(text.strip().partition("\n")[0])).strip(DECORATION))
+    return label[1].upper() if label else None
+
+
 def as_vote(answer: str) -> str:
     """Equal for answers that a majority vote counts as one."""
     return _plain(answer).removeprefix("$")

@@ -45,12 +45,15 @@ class Recipe(NamedTuple):
     sampler: Mapping[str, Any] = {}
     samples: int | None = None
     static_scale: float | None = None
+    first_metric: str | None = None  # the one that a table's average and a headline go by
+    reads_letter: bool = False  # whether an answer such as "B. Paris" counts as its letter
 
 
 class Preset(NamedTuple):
     recipes: Mapping[str, Recipe] = {}
     runs_instead: Mapping[str, str] = {}  # the harness's task that they use for a benchmark
     chat: bool = False
+    context: int | None = None  # the tokens that a prompt and its answer are cut to
 
 
 # github.com/ML-GSAI/LLaDA at b7e6c3565f194352da44b38dd12b6970597309f3: eval_llada_lm_eval.sh and eval_llada.py
@@ -69,11 +72,12 @@ LLADA = Preset(
     }
 )
 # The same commit: EVAL.md and opencompass/examples/llada_instruct_*.py
+_WITHOUT_SHOTS = "math_verify"  # MATH's exact_match needs a closing phrase that only the shots would show
 LLADA_INSTRUCT = Preset(
     {
-        "mmlu_generative": Recipe(5, {"length": 3}),
+        "mmlu_generative": Recipe(5, {"length": 3}, reads_letter=True),
         "gsm8k": Recipe(4, {"length": 512, "defer_eos": True}),
-        "minerva_math": Recipe(0, {"length": 512, "defer_eos": True}),
+        "minerva_math": Recipe(0, {"length": 512, "defer_eos": True}, first_metric=_WITHOUT_SHOTS),
         "humaneval_instruct": Recipe(0, {"length": 512, "defer_eos": True}),
         "mbpp_instruct": Recipe(3, {"length": 256, "defer_eos": True}),
         "ifeval": Recipe(0, {"length": 512, "defer_eos": True}),
@@ -83,7 +87,7 @@ LLADA_INSTRUCT = Preset(
 )
 _IN_BLOCKS = {
     "gsm8k": Recipe(4, {"length": 256, "block": 8}),
-    "minerva_math": Recipe(0, {"length": 512, "block": 64}),
+    "minerva_math": Recipe(0, {"length": 512, "block": 64}, first_metric=_WITHOUT_SHOTS),
 }
 # github.com/DreamLM/Dream at fac0a7f2664b4adf0925fe682b7866923fa2d62b: eval/eval_dream_mc.sh and eval_dream_gen.sh.
 # Its planning protocol is in planning.py.
@@ -99,6 +103,7 @@ DREAM = Preset(
         "mbpp": Recipe(3, _DREAM_WRITES | {"temperature": 0.2}),
     },
     {"gsm8k": "gsm8k_cot"},
+    context=2048,
 )
 PRESETS = {
     "paper": Preset(),

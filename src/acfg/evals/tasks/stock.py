@@ -3,17 +3,19 @@
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 from lm_eval.api.metrics import mean
 from lm_eval.defaults import DEFAULT_OTHER_SEED
 
 from acfg.evals.tasks.instances import to_request, to_response
-from acfg.evals.tasks.matching import as_vote, holds
+from acfg.evals.tasks.matching import as_vote, holds, leading_letter
 from acfg.evals.tasks.options import Options
-from acfg.evals.tasks.presets import SIZES, STOCK
+from acfg.evals.tasks.presets import SIZES, STOCK, Recipe
 from acfg.evals.tasks.stock_loading import load_stock
 from acfg.evals.tasks.task import Item, Score, Task
+from acfg.util.checks import missing_extra
 from acfg.util.progress import Progress
 
 UNPARSED = "[invalid]"  # what the harness's filters give when they find no answer
@@ -21,6 +23,8 @@ UNPARSED = "[invalid]"  # what the harness's filters give when they find no answ
 
 def stock_tasks(name: str, options: Options) -> list[Task]:
     """A group whose score is the mean over all its items, like MMLU, is one task. Others fall into their members."""
+    if name.startswith("minerva_math") and not all(map(find_spec, ("math_verify", "antlr4"))):
+        raise missing_extra(f"task {name}", "math-verify and ANTLR", "math")
     leaves, group, source = load_stock(name, options.data_dir, options.include_path)
     for leaf in leaves.values():
         if getattr(leaf, "MULTIMODAL", False):
@@ -30,13 +34,14 @@ def stock_tasks(name: str, options: Options) -> list[Task]:
     metrics = group.aggregate_metric_list if group else None
     pooled = metrics and all(metric.weight_by_size for metric in metrics)
     members = {name: list(leaves.values())} if pooled else {key: [leaf] for key, leaf in leaves.items()}
-    return [Stock(key, tasks, source, options) for key, tasks in members.items()]
+    return [Stock(key, tasks, source, options, options.recipe(name)) for key, tasks in members.items()]
 
 
 class Stock(Task):
     kind = "stock"
 
-    def __init__(self, name: str, leaves: list[Any], source: str, options: Options) -> None:
+    def __init__(self, name: str, leaves: list[Any], source: str, options: Options, recipe: Recipe) -> None:
+        self.recipe = recipe
         self.name, self.leaves, self.source, self.options = name, leaves, source, options
         self.chats: dict[str, Any] = {}
         everything = [(leaf.task_name, index) for leaf in leaves for index in range(len(leaf.eval_docs))]
@@ -116,6 +121,8 @@ class Stock(Task):
         by_leaf: dict[Any, list[Any]] = {}
         for item, stored in zip(self.items, answers, strict=True):
             leaf, instances = self.built[item.id]
+            if self.recipe.reads_letter:
+                stored = [answer | {"text": leading_letter(answer["text"]) or answer["text"]} for answer in stored]
             remaining = iter(_avoid_underflow(leaf, stored))
             for instance in instances:
                 instance.resps = [to_response(instance.request_type, next(remaining)) for _ in range(instance.repeats)]
@@ -123,7 +130,8 @@ class Stock(Task):
         for leaf, instances in by_leaf.items():
             leaf._instances = instances
             leaf.apply_filters()
-        return [list(_scores(*self.built[item.id], item.target)) for item in self.items]
+        graded = (_scores(*self.built[item.id], item.target) for item in self.items)
+        return [sorted(scores, key=lambda score: score.metric != self.recipe.first_metric) for scores in graded]
 
     def aggregator(self, metric: str) -> Callable[[list[Any]], float] | None:
         aggregate = next((found for leaf in self.leaves if (found := leaf.aggregation().get(metric))), mean)

@@ -24,6 +24,7 @@ class Family:
     shift: bool = False  # row i - 1 predicts position i
     stores_unused_head: bool = False  # though tied, as published; its authors' code ignores that tensor
     blockwise: Blockwise | None = None
+    trained_length: int | None = None  # where that is less than the context in its config
 
 
 def _accept(config: Config, **supported: tuple[Any, ...]) -> None:
@@ -191,6 +192,7 @@ FAMILIES = {
         "<|mask|>",
         frames_text=True,
         shift=True,
+        trained_length=2048,
     ),
     "a2d-qwen2": Family("A2D Qwen2", lambda c: _llama(c, qkv_bias=True), weight_names.LLAMA, "<|mask|>"),
     # Its authors prompt it with an empty think block.

@@ -108,10 +108,17 @@ def _check_names(folder: Path, stored: set[str], sources: dict[str, list[str]]) 
         raise ValueError(f"the weights in {folder} hold an unmerged LoRA: save them after PEFT's merge_and_unload()")
     wanted = {part for parts in sources.values() for part in parts}
     unused = {name for name in stored - wanted if not name.endswith(".inv_freq")}  # old files store this constant
+    if wanted - stored and len(unused) > len(stored) / 2:
+        raise ValueError(
+            f"the weights in {folder} have other names than this family's, as if another tool had saved them: "
+            f"there are {', '.join(sorted(unused)[:3])} and so on, where acfg expects {min(wanted - stored)}. "
+            "Convert them to the layout of the model's authors"
+        )
     for names, problem in ((wanted - stored, "lack"), (unused, "hold, beyond what config.json describes,")):
         if names:
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            raise ValueError(f"the weights in {folder} {problem} {min(names)}{more}")
+            instead = f", and hold {min(unused)} instead" if unused and names is not unused else ""
+            raise ValueError(f"the weights in {folder} {problem} {min(names)}{more}{instead}")
 
 
 def _fill(value: Tensor, parts: dict[str, Stored], lora: Lora | None) -> None:

@@ -35,6 +35,8 @@ class Experts(nn.Module):
         weights, experts = self._route_by_groups(x) if self.groups else self._route_by_softmax(x)  # [T, k]
         experts, order = experts.flatten().sort(stable=True)
         ends = torch.searchsorted(experts, torch.arange(self.count, device=x.device), right=True, out_int32=True)
+        if x.is_cuda and not has_grouped_kernel(x):
+            ends = ends.cpu()  # one wait for the device serves both products
         gate, up = self.experts_gate_up(x[order // self.per_token], ends).chunk(2, dim=-1)
         outputs = self.experts_down(F.silu(gate) * up, ends)[order.argsort()]  # [T * k, d]
         mixed = (outputs.unflatten(0, weights.shape) * weights[..., None]).sum(1).to(x.dtype)
@@ -61,12 +63,15 @@ class Experts(nn.Module):
 
 def has_grouped_kernel(like: Tensor) -> bool:
     """Elsewhere torch's grouped product fetches the groups' ends and loops, so no CUDA graph can hold it."""
-    return like.is_cuda and like.dtype == torch.bfloat16 and torch.cuda.get_device_capability(like.device)[0] in (9, 10)
+    is_nvidia = like.is_cuda and not torch.version.hip  # AMD's cards report capabilities such as 9.4 too
+    return is_nvidia and like.dtype == torch.bfloat16 and torch.cuda.get_device_capability(like.device)[0] in (9, 10)
 
 
 def grouped_product(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """Rows ends[e - 1]:ends[e] of x go through weights[e]."""
-    if weights.shape[1] % 8 == 0 and weights.shape[2] % 8 == 0 and x.device.type != "mps":
+    # On a GPU without the kernel, torch's own loop would also launch a product for each expert that has no rows.
+    is_looped_here = x.device.type == "mps" or (x.is_cuda and not has_grouped_kernel(x))
+    if weights.shape[1] % 8 == 0 and weights.shape[2] % 8 == 0 and not is_looped_here:
         return F.grouped_mm(x, weights.transpose(1, 2), offs=ends)
     experts, counts = chosen_experts(ends)
     return torch.cat([F.linear(rows, weights[e]) for e, rows in zip(experts, x.split(counts), strict=True)])

@@ -51,13 +51,18 @@ class Linear(nn.Module):
 
 def float32_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Of half-precision x [rows, inputs] and weight [outputs, inputs]."""
-    if x.is_cuda:
+    if x.is_cuda and (x.dtype != torch.bfloat16 or has_bfloat16(x.device)):
         y = torch.mm(x, weight.T, out_dtype=torch.float32)
     else:  # widening a block at a time is also many times quicker than emulated bfloat16
         x, blocks = x.float(), weight.split(max(1, WIDENED_AT_ONCE // weight.shape[1]))
         wide = x.new_empty(blocks[0].shape)  # one for all: new ones would fragment the heap by the weight's size
         y = torch.cat([F.linear(x, wide[: len(block)].copy_(block)) for block in blocks], dim=-1)
     return y if bias is None else y.add_(bias)
+
+
+def has_bfloat16(gpu: torch.device) -> bool:
+    """Before Ampere it is emulated, and `mm` takes no `out_dtype` with it."""
+    return torch.cuda.get_device_capability(gpu) >= (8, 0)
 
 
 def is_emulated(x: Tensor) -> bool:
