@@ -73,7 +73,7 @@ def test_commands_run(page, cli):
     script = examples(page, "sh").replace("\\\n", " ")
     for line in re.findall(r"(?:^|-m )acfg ([^>\n]*)", script, re.MULTILINE):
         name, *arguments = shlex.split(line, comments=True)
-        if name in ("serve", "chat"):  # these wait for a user, so only their flags are checked
+        if name in ("serve", "chat", "check"):  # these wait for a user or need trained weights: only flags are checked
             typer.main.get_command(app).commands[name].make_context(name, arguments)
         else:
             for flag in ("--tasks", "--metric", "--judge"):  # a small task takes their place
@@ -81,7 +81,7 @@ def test_commands_run(page, cli):
                     del arguments[arguments.index(flag) : arguments.index(flag) + 2]
             small = SMALL.get(name, [])
             small = ["--steps", 2] if "--infill" in arguments else small
-            if any(argument.startswith("study/") for argument in arguments):
+            if any(argument.startswith(("study/", "runs/paper")) for argument in arguments):
                 continue  # tests/test_study.py runs these
             status, _, errors = cli(name, *arguments, *(small[2:] if "--config" in arguments else small))
             assert status == 0, (line, errors)

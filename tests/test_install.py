@@ -52,12 +52,15 @@ def test_a_wheel_runs_outside_the_checkout_without_any_extra(tiny_folder, tmp_pa
             "builtin:puzzles",
         ): None,
         ("eval", "--tasks", "piqa", "--out", "run"): "eval",
+        ("check", "--model", "builtin:puzzles"): None,
         ("report", "run"): "eval",
         ("serve",): "serve",
         ("generate", "Hi", *model, "--quantize", "int8"): "quantize",
     }
     command = [sys.executable, "-c", RUN_COMMANDS, json.dumps(list(extras_needed))]
-    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
+    subprocess.run(
+        command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site), "XDG_CACHE_HOME": str(tmp_path)}, check=True
+    )
 
     source, outcomes = json.loads((tmp_path / "outcomes.json").read_text())
     assert Path(source).is_relative_to(site) and "showHeat" in (tmp_path / "t.html").read_text()

@@ -2,12 +2,20 @@
 
 import shutil
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
 
 import acfg
+from acfg.cli.config_file import read_config
+from acfg.cli.evaluate import FLAGS
+from acfg.cli.study import Study
+from acfg.evals.records import guidance_record, settings_record
+from acfg.evals.tasks.building import build_tasks
+from acfg.evals.tasks.options import Options
 from acfg.method.importing import import_class
+from acfg.report.paper import paper_figure
 from tests.support import results_of, write_rows
 
 STUDY = Path(__file__).parent.parent / "study"
@@ -45,3 +53,27 @@ def test_the_idea_that_was_tested_is_short_with_a_plausibility_cut(workplace, ti
         for guidance in (idea, acfg.ShortContext(4, 3, plausibility=0.05), acfg.ShortContext(4, 3))
     )
     assert ours == built_in != uncut
+
+
+@pytest.mark.parametrize("name", ["llada", "dream"])
+def test_the_papers_config_has_the_papers_protocol(name):
+    path = STUDY / f"paper-{name}.yaml"
+    defaults = {flag: default for flag, (_, default) in FLAGS.items()}
+    study = Study(defaults, read_config(path, FLAGS), {})
+    (guidances,) = {tuple(own) for own in study.lineup(acfg.load).by_entry(study.options).values()}
+    settings = settings_record(study.options, [], {})
+    results = {"model": {"name": study.flags["model"], "commit": "a"}, "settings": settings, "tasks": []}
+    assert len(study.options.entries()) == 10 and len(guidances) == {"llada": 9, "dream": 5}[name]
+    for entry, guidance in product(study.options.entries(), guidances):
+        task, _, level = entry.partition(":")
+        row = guidance_record(guidance) | {"task": task, "level": int(level) if level else None, "subset": False}
+        assert paper_figure(results, row), row
+
+
+def test_a_suite_goes_on_without_gated_gpqa(made_up_benchmarks, tmp_path, monkeypatch, caplog):
+    shutil.copytree(made_up_benchmarks / "gsm8k", tmp_path / "gsm8k")
+    monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: 1 / 0)
+    assert [task.name for task in build_tasks(Options(["reasoning"], str(tmp_path), limit=1))] == ["gsm8k"]
+    assert "goes on without gpqa_main_n_shot" in caplog.text and "hf auth login" in caplog.text
+    with pytest.raises(ValueError, match="GPQA is gated"):
+        build_tasks(Options(["gpqa_main_n_shot"], str(tmp_path), limit=1))

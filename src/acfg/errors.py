@@ -13,6 +13,10 @@ class TooLongError(ValueError):
     """An input exceeds the model's context, or a limit of ours."""
 
 
+class GatedError(ValueError):
+    """A data set needs the user's consent and login, and could not be had."""
+
+
 class PromptError(ValueError):
     """One of several prompts, or pairs, is at fault."""
 

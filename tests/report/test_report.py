@@ -129,7 +129,9 @@ def test_the_papers_figures_appear_only_for_its_model_and_protocol(cli, evaluate
     results["model"] |= {"name": "GSAI-ML/LLaDA-8B-Base", "commit": "abc"}
     results["settings"]["sampler"], results["tasks"][0]["task"] = {}, "sudoku"
     edit_json(run / "results.json", **results | {"rows": [row]})
-    assert "paper" not in output.replace(str(run), "") and "paper: 42.0" in cli("report", run)[1]
+    assert "paper" not in output.replace(str(run), "") and "paper: 42.0, inside" in cli("report", run)[1]
+    edit_json(run / "results.json", rows=[row | {"high": 0.41}])
+    assert "paper: 42.0, outside our interval" in cli("report", run)[1]
     for change in ({"subset": True}, {"level": 9}, {"rho": 0.5}, {"guidance": "random"}, {"interval": [0, 0.5]}):
         assert paper_figure(results, row | change) is None
     for part, change in [

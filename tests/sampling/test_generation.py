@@ -134,7 +134,7 @@ def test_seeds_and_samples(tiny):
 def test_text_that_spells_special_tokens_stays_text(small, source, family):
     model = small(family).model if source == "small" else upstream(family)[0]
     tokenizer = model.tokenizer
-    text = "Say " + " and ".join(tokenizer._special_ids) + " \ufdd0 [MASK]"
+    text = "Say " + " and ".join(tokenizer.special_ids) + " \ufdd0 [MASK]"
 
     def specials(ids):
         return [token for token in ids if token in tokenizer._specials]

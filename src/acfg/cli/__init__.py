@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import acfg
-from acfg.cli import chat, evaluate, generate, report, score, serve, speed
+from acfg.cli import chat, check, evaluate, generate, report, score, serve, speed
 from acfg.cli.help import GroupedCommand
 from acfg.cli.terminal import note_users_traceback, visible
 from acfg.util.ranks import is_launched
@@ -22,6 +22,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "report": report.report,
     "grade": evaluate.grade,
     "config": evaluate.config,
+    "check": check.check,
     "speed": speed.speed,
     "serve": serve.serve,
 }

@@ -9,6 +9,7 @@ FIRST = {
     "chat": "model guidance scale length speed system",
     "score": "model guidance scale rho samples json",
     "eval": "model tasks guidance scale rho limit out config dry_run",
+    "check": "model dtype compile quantize json",
     "speed": "model input guidance tolerance",
     "serve": "model guidance scale length speed host port api_key ignore_tools",
 }
@@ -59,6 +60,7 @@ EXAMPLES = {
     "grade": ["acfg grade runs/piqa"],
     "config": ["acfg config runs/piqa > again.yaml"],
     "report": ["acfg report runs/piqa", "acfg report runs/base runs/tuned --format latex"],
+    "check": [f"acfg check {LLADA}", f"acfg check {LLADA} --compile --quantize w8a8 --json"],
     "speed": [f"acfg speed {LLADA} --input prompts.csv"],
     "serve": [f"acfg serve {LLADA} --speed careful --max-tokens 512 --ignore-tools"],
 }

@@ -1,5 +1,6 @@
 """Flags that several commands share. A flag that is not given is None, and keeps the library's default."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter, signature
 from typing import Annotated, Any, get_args
@@ -128,6 +129,13 @@ def load_model(flags: Mapping[str, Any]) -> "acfg.Model":
     arguments = {name: flags[name] for name in MODEL if name not in ("model", "chat_template_kwargs")}
     warn_of_unused_kwargs(model := with_template_kwargs(acfg.load(model_name(flags), **arguments), given))
     return model
+
+
+def identifying(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags that decide how fast a model runs."""
+    named = {name: flags[name] for name in ("device", "dtype", "quantize", "compile")}
+    model = flags["model"] or defaults.MODEL
+    return named | {"model": os.path.abspath(model) if os.path.isdir(model) else model}
 
 
 def template_kwargs(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -77,6 +77,8 @@ def load(
     network = _empty_network(native, config)
     if quantize is not None:
         check_quantize(quantize, device, compile)
+    if adapter is not None and native.fold:
+        raise ValueError(f"an adapter cannot be merged into {native.name}'s weights here: merge it and save the model")
     lora = None if adapter is None else Lora(os.fspath(adapter))
     if lora:
         lora.warn_of_mismatches(base, source.tokenizer)
@@ -86,7 +88,8 @@ def load(
     if config.get("transformers_weights") not in (None, SINGLE, INDEX):
         log.warning("config.json sets transformers_weights, which is ignored: acfg reads only %s or %s", SINGLE, INDEX)
     ours = load_tokenizer(source.tokenizer or folder, config, native, generation_config(folder))
-    fill_network(network, folder, native, device, chosen, lora, quantize or ("plain" if compile else "packed"))
+    layout = quantize or ("plain" if compile else "packed")
+    fill_network(network, folder, native, device, chosen, lora, ours.mask_id, layout)
     source = source._replace(folder=folder, quantize=quantize)
     if lora:
         source = source._replace(adapter=lora.name, adapter_files=lora.files)
@@ -158,6 +161,8 @@ def _inspect(
         runs_code = generic.brings_code(folder, config)
     if tokenizer is not None and not isinstance(tokenizer, str | os.PathLike):
         raise ValueError(f"tokenizer must be a folder or a name on the Hub, not {tokenizer!r:.80}")
+    if tokenizer is None and family and not any(folder.glob("tokenizer.json")):
+        tokenizer = family.tokenizer
     elsewhere = None if tokenizer is None else files.fetch(os.fspath(tokenizer), None, files.TOKENIZER, "tokenizer")
     return name, config, family, Source(folder, runs_code=runs_code, tokenizer=elsewhere, variant=variant)
 

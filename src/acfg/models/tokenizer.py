@@ -43,11 +43,11 @@ class Tokenizer:
         self.template_kwargs: dict[str, Any] = {}  # a user's, which override those
 
         specials = {i: token for i, token in backend.get_added_tokens_decoder().items() if token.special}
-        self._special_ids = {token.content: i for i, token in specials.items()}
+        self.special_ids = {token.content: i for i, token in specials.items()}
         self._control_ids = {i for i, token in specials.items() if "unk" not in token.content.lower()}
         self._specials = specials
         self._reasoning_ids = {i for i in specials if specials[i].content in (reasoning.OPENING, reasoning.CLOSING)}
-        longest_first = sorted(self._special_ids, key=len, reverse=True)
+        longest_first = sorted(self.special_ids, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
         # What surrounds plain text, such as an encoder's [CLS] and [SEP].
@@ -168,12 +168,12 @@ class Tokenizer:
     def _encode_rendered(self, rendered: str) -> list[int]:
         pieces = self._special.split(rendered)  # text, special token, text, ...
         for i in range(1, len(pieces), 2):
-            token = self._specials[self._special_ids[pieces[i]]]
+            token = self._specials[self.special_ids[pieces[i]]]
             pieces[i - 1] = pieces[i - 1].rstrip() if token.lstrip else pieces[i - 1]
             pieces[i + 1] = pieces[i + 1].lstrip() if token.rstrip else pieces[i + 1]
         ids = []
         for i, piece in enumerate(pieces):
-            ids += [self._special_ids[piece]] if i % 2 else self.encode(unescape(piece))
+            ids += [self.special_ids[piece]] if i % 2 else self.encode(unescape(piece))
         return ids
 
     def _inspect_template(self) -> tuple[bool, list[int]]:
@@ -189,7 +189,7 @@ class Tokenizer:
         if any(self._backend.token_to_id(marker) is None for marker in MARKER.findall(rendered)):
             return False, []
         closing = self._special.match(rendered.rpartition(PROBE)[2].lstrip())
-        return True, [self._special_ids[closing[0]]] if closing else []
+        return True, [self.special_ids[closing[0]]] if closing else []
 
     def _between_turns(self) -> str:
         """What the template writes between a reply and the user's next message."""

@@ -68,7 +68,9 @@ def run_tables(run: Run, named: bool = False) -> list[Table]:
         if seeds := [value for value in (row.get("by_seed") or {}).values() if value is not None]:
             ends = (with_interval(is_rate, end, None, None) for end in (min(seeds), max(seeds)))
             lines.append("seeds: {} to {}".format(*ends))
-        lines.append(f"paper: {figure}" if (figure := paper.paper_figure(results, row)) else "")
+        if figure := paper.paper_figure(results, row):
+            is_inside = row["low"] is not None and round(100 * row["low"], 1) <= figure <= round(100 * row["high"], 1)
+            lines.append(f"paper: {figure}, {'inside' if is_inside else 'outside'} our interval")
         return "\n".join(filter(None, lines))
 
     # The settings that lost the tuning have their place in the grids.

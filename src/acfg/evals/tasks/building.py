@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from acfg.errors import SettingError
+from acfg.errors import GatedError, SettingError
 from acfg.evals.tasks.judge import Judge
 from acfg.evals.tasks.open_ended import OpenEnded, prompts_alone
 from acfg.evals.tasks.options import Options, is_file_task
@@ -17,6 +17,7 @@ from acfg.evals.tasks.planning import PUZZLES, Planning, puzzle_of
 from acfg.evals.tasks.task import BESIDE_JUDGED, JUDGED, Request, Task, digest, with_own_draws, with_whole_reply
 from acfg.evals.tasks.wrappers import Sampled, Seeded, WithOwnMetrics
 from acfg.util.checks import check_choice, missing_extra
+from acfg.util.logs import log
 
 BLANK_ANSWER = {"value": -1.0, "greedy": False}
 BLANK_TEXT = {"text": "", "is_made_up": True}
@@ -36,11 +37,14 @@ def build_tasks(options: Options, judges_on: Any = None) -> list[Task]:
         check_choice("task with settings of its own", name, [each for names in entries.values() for each in names])
 
     judge_of = cache(partial(Judge, device=judges_on or "auto"))
-    tasks = [
-        task
-        for entry in entries
-        for task in _variants(entry, options.for_task(entry), partial(_built, entry, judge_of=judge_of))
-    ]
+    tasks: list[Task] = []
+    for entry, names in entries.items():
+        try:
+            tasks += _variants(entry, options.for_task(entry), partial(_built, entry, judge_of=judge_of))
+        except GatedError as error:
+            if entry in options.tasks:  # it was asked for by name, and not as a part of a suite
+                raise
+            log.warning(f"the suite {names[0]} goes on without {entry}: {error}")
     seen = set()
     for cell in ((task.name, level, digest(task.variant)) for task in tasks for level in task.sizes):
         if cell in seen:

@@ -26,8 +26,12 @@ CHECKSUMS = {
 }
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "acfg"
+
+
 def fetch(name: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "acfg"
+    cache = cache_folder()
     path, url = cache / name, f"{BASE_URL}/{name}"
     if path.exists() and sha256(path.read_bytes()).hexdigest() == CHECKSUMS[name]:
         return path

@@ -15,6 +15,7 @@ from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._index import Entry, Kind
 from lm_eval.tasks._yaml_loader import load_yaml
 
+from acfg.errors import GatedError
 from acfg.evals.tasks import code, ifeval
 from acfg.evals.tasks.presets import GPQA_ACCESS, STOCK, SUITES
 from acfg.evals.tasks.splits import read_splits
@@ -130,8 +131,9 @@ class _Source:
         try:
             return download()
         except Exception as error:  # the library raises its own errors, the hub's and its HTTP client's
-            advice = GPQA_ACCESS if "gpqa" in str(path) else f"or put its splits in {folder}/ under --data-dir"
-            raise ValueError(
+            is_gated = "gpqa" in str(path)
+            advice = GPQA_ACCESS if is_gated else f"or put its splits in {folder}/ under --data-dir"
+            raise (GatedError if is_gated else ValueError)(
                 f"{path} could not be had from {self.where} ({' '.join(str(error).split()):.200}); {advice}"
             ) from None
 

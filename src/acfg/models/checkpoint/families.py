@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from acfg.models.blocks import Blockwise
-from acfg.models.checkpoint import weight_names
+from acfg.models.checkpoint import mdlm, weight_names
 from acfg.models.network.architecture import Architecture, ExpertGroups, Reach
 from acfg.util.checks import check_integer, check_number
 
@@ -25,6 +25,9 @@ class Family:
     stores_unused_head: bool = False  # though tied, as published; its authors' code ignores that tensor
     blockwise: Blockwise | None = None
     trained_length: int | None = None  # where that is less than the context in its config
+    fold: Callable[..., dict[str, Any]] | None = None  # computes our weights from the stored ones
+    tokenizer: str | None = None  # on the Hub, for checkpoints that have none. The mask is appended to its vocabulary
+    first_token: str | None = None  # what text begins with, though the tokenizer does not say
 
 
 def _accept(config: Config, **supported: tuple[Any, ...]) -> None:
@@ -145,6 +148,25 @@ def _llada2(config: Config) -> Architecture:
     )
 
 
+def _mdlm(config: Config) -> Architecture:
+    _accept_off(config, "time_conditioning")
+    width, heads = _size(config, "hidden_dim"), _size(config, "n_heads")
+    return Architecture(
+        vocabulary=_size(config, "vocab_size"),
+        width=width,
+        heads=heads,
+        kv_heads=heads,
+        head_size=width // heads,
+        inner=4 * width,
+        layers=(Reach(1e4),) * _size(config, "n_blocks"),
+        eps=1e-5,
+        context=_size(config, "model_length"),
+        head_bias=True,
+        rotate_in_float32=True,
+        gpt=True,
+    )
+
+
 def _modernbert(config: Config) -> Architecture:
     _accept(config, hidden_activation=("gelu",), classifier_activation=("gelu",))
     _accept_off(config, "attention_bias", "mlp_bias", "norm_bias", "classifier_bias", "causal_mask", "is_causal")
@@ -198,6 +220,15 @@ FAMILIES = {
     # Its authors prompt it with an empty think block.
     "a2d-qwen3": Family(
         "A2D Qwen3", lambda c: _llama(c, qk_norm=True), weight_names.LLAMA, "<|mask|>", {"enable_thinking": False}
+    ),
+    "mdlm": Family(
+        "MDLM",
+        _mdlm,
+        weight_names.MDLM,
+        "[MASK]",
+        fold=mdlm.fold,
+        tokenizer="openai-community/gpt2",
+        first_token="<|endoftext|>",
     ),
     "modernbert": Family("ModernBERT", _modernbert, weight_names.MODERNBERT, "[MASK]"),
     "llada2_moe": Family("LLaDA2.0", _llada2, weight_names.LLADA2, "<|mask|>", blockwise=LLADA2),

@@ -37,11 +37,15 @@ def load_tokenizer(folder: Path, config: Config, family: Family | None = None, m
         template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
 
     backend = _read_backend(folder, settings)
+    if family and family.tokenizer and backend.get_vocab_size() == config["vocab_size"] - 1:
+        backend.add_special_tokens([declared["mask_token"]])
     configs = [config, generation_config(folder), more or {}]
     tokenizer = assemble(str(folder), configs, backend, declared, template, family.template_options if family else {})
     if family and family.frames_text:
         # The tokenizer's BOS, which is not config.json's.
         tokenizer.prefix, tokenizer.scoring_suffix = (_ids(backend, [declared[r]]) for r in ("bos_token", "eos_token"))
+    if family and family.first_token and not tokenizer.prefix:
+        tokenizer.prefix = _ids(backend, [family.first_token])
     return tokenizer
 
 

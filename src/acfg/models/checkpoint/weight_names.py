@@ -81,3 +81,8 @@ MODERNBERT = {
         "mlp.down": ["mlp.Wo"],
     },
 )
+
+# mdlm.py gives its tensors our own names.
+MDLM = {name: [name] for name in ("embedding", "norm", "head")} | _layers(
+    "layers", {name: [name] for name in ("attention_norm", "qkv", "out", "mlp_norm", "mlp.up", "mlp.down")}
+)

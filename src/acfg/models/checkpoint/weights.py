@@ -45,6 +45,7 @@ def fill_network(
     device: torch.device,
     dtype: torch.dtype,
     lora: Lora | None,
+    mask_id: int,
     layout: str,  # of the linear layers' weights: "plain", "packed", "int8" or "w8a8"
 ) -> None:
     """Give a network on the meta device its weights. Only the tensor in hand is ever held twice."""
@@ -52,6 +53,8 @@ def fill_network(
     embedding, head = (f"{family.names[module][0]}.weight" for module in ("embedding", "head"))
     with ExitStack() as stack:
         tensors = open_checkpoint(stack, folder)
+        if family.fold:
+            tensors = family.fold(tensors, len(network.arch.layers), mask_id)
         if tied and head in tensors:
             stored_head = tensors.pop(head)
             tensors.setdefault(embedding, stored_head)  # of two names for one tensor, safetensors keeps either

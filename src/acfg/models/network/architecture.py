@@ -39,6 +39,7 @@ class Architecture:
     experts_per_token: int = 0
     shift: bool = False  # row i - 1 predicts position i
     encoder: bool = False  # ModernBERT: LayerNorm, GELU, normed embeddings, a dense layer before the head
+    gpt: bool = False  # MDLM: LayerNorm with a bias, and a feed-forward step with biases and no gate
     rotated: int | None = None  # how many of a head's components the rotary embedding turns; None is all
     expert_groups: ExpertGroups | None = None
     shared_inner: int = 0  # the width of an expert that every token takes

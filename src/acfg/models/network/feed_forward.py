@@ -1,4 +1,4 @@
-"""The plain feed-forward step."""
+"""The feed-forward steps that have no experts."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -17,3 +17,12 @@ class GatedUnit(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up(x).chunk(2, dim=-1)
         return self.down(self.activation(gate).mul_(up))
+
+
+class PlainUnit(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.up, self.down = Linear(arch.width, arch.inner, bias=True), Linear(arch.inner, arch.width, bias=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(F.gelu(self.up(x), approximate="tanh"))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from acfg.models.network.architecture import Architecture
 from acfg.models.network.attention import Kernel
 from acfg.models.network.experts import Experts
-from acfg.models.network.feed_forward import GatedUnit
+from acfg.models.network.feed_forward import GatedUnit, PlainUnit
 from acfg.models.network.linear import Linear
 from acfg.models.network.skips import NO_SKIPS, Skips
 from acfg.util.batching import join
@@ -124,13 +124,17 @@ class Network(nn.Module):
 
 
 def _feed_forward(arch: Architecture, index: int) -> nn.Module:
+    if arch.gpt:
+        return PlainUnit(arch)
     if index < arch.dense_layers:
         return GatedUnit(arch, arch.dense_inner)
     return Experts(arch) if arch.experts else GatedUnit(arch, arch.inner)
 
 
 def _norm(arch: Architecture) -> nn.Module:
-    return nn.LayerNorm(arch.width, arch.eps, bias=False) if arch.encoder else nn.RMSNorm(arch.width, arch.eps)
+    if arch.encoder or arch.gpt:
+        return nn.LayerNorm(arch.width, arch.eps, bias=arch.gpt)
+    return nn.RMSNorm(arch.width, arch.eps)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

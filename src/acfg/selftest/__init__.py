@@ -1,0 +1,1 @@
+"""`acfg check`: what can be tested only on a user's own weights and device."""

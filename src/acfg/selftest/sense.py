@@ -1,0 +1,89 @@
+"""Whether the model was read rightly. Its loss on our texts must be low, and no other reading of it clearly lower."""
+
+import math
+import re
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+
+from acfg.models import Model, runner_of
+from acfg.models.model import domain_of
+from acfg.models.native import Native
+from acfg.models.runner import Runner
+from acfg.sampling.generation import generate
+from acfg.selftest.engine import at_targets
+from acfg.selftest.samples import Result, Sample
+
+OF_CHANCE = 0.4  # the highest loss, as a share of a uniform guess's
+# Another reading is clearly better if its loss is below this share of ours, and lower by this many nats.
+BETTER_SHARE, BETTER_NATS = 0.7, 0.3
+ROPE_FACTORS = (0.02, 0.1, 10, 50)
+MOST_MASKS = 4  # other tokens that are tried as the mask
+QUESTION, REPLY_LENGTH = "What is the capital of France? Answer in one word.", 64
+
+
+def sense_checks(model: Model, samples: list[Sample]) -> Iterator[Result]:
+    runner, domain = runner_of(model), domain_of(model)
+    if domain.prompt_pattern and not domain.held_out_puzzles:
+        yield Result("masked words", "skipped", f"the model reads only {domain.reads}")
+        return
+    truth = torch.cat([sample.ids[sample.targets] for sample in samples])
+
+    def loss(runner: Runner, mask_id: int = model.mask_id) -> float:
+        return float(F.cross_entropy(at_targets(runner, samples, mask_id).cpu(), truth))
+
+    ours, chance = loss(runner), math.log(len(model.tokenizer))
+
+    def against(name: str, others: dict[str, float], advice: str) -> Result:
+        if not others:
+            return Result(name, "skipped", "there is no other to try")
+        best = min(others, key=others.__getitem__)
+        is_better = others[best] < min(BETTER_SHARE * ours, ours - BETTER_NATS)
+        found = f"loss {ours:.2f}, against {others[best]:.2f} with {best}"
+        return Result.of(name, not is_better, found, f"the model does better with {best}. {advice}")
+
+    cause = "the weights, config or tokenizer do not belong together, unless a check below names a cause"
+    yield Result.of("masked words", ours <= OF_CHANCE * chance, f"loss {ours:.2f}, and {chance:.2f} for a guess", cause)
+    shifted = copy(runner)
+    shifted.shift = not runner.shift
+    name = "row i - 1 predicting position i" if shifted.shift else "no shift"
+    advice = "Check `model_type` in config.json"
+    yield (shift := against("logit shift", {name: loss(shifted)}, advice))
+    if shift.status == "failed":  # the other readings would be judged by the wrong rows
+        return
+    masks = {f"{token} (id {i}) as the mask": loss(runner, i) for i, token in _other_masks(model)}
+    yield against("mask id", masks, "Check `mask_token_id` in config.json, and the tokenizer's mask token")
+    bases = {f"{factor:g} times its RoPE base": loss(each) for factor, each in _other_bases(runner)}
+    yield against("RoPE base", bases, "Check `rope_theta` in config.json")
+    yield _chat_reply(model)
+
+
+def _other_masks(model: Model) -> list[tuple[int, str]]:
+    """Special tokens, those named like a mask first."""
+    specials = [(i, token) for token, i in model.tokenizer.special_ids.items() if i != model.mask_id]
+    specials.sort(key=lambda each: not re.search("(?i)mask", each[1]))
+    return [(i, token) for i, token in specials if i < model._vocabulary][:MOST_MASKS]
+
+
+def _other_bases(runner: Runner) -> Iterator[tuple[float, Runner]]:
+    if not isinstance(runner, Native):
+        return
+    arch = runner.network.arch
+    for factor in ROPE_FACTORS:
+        network = copy(runner.network)
+        network.arch = replace(arch, layers=tuple(each._replace(theta=each.theta * factor) for each in arch.layers))
+        yield factor, Native(network, runner.mask_id, blockwise=runner.blockwise)
+
+
+def _chat_reply(model: Model) -> Result:
+    if not model.tokenizer.is_chat:
+        return Result("chat reply", "skipped", "it is not a chat model")
+    (reply,) = generate(model, QUESTION, None, length=REPLY_LENGTH, block=model.block or 32)
+    if "<think>" in reply.text and reply.finish_reason != "stop":
+        return Result("chat reply", "skipped", f"it was still reasoning after {REPLY_LENGTH} tokens")
+    cause = "the chat template or the end token is wrong, or this is a base model: then use --no-chat"
+    has_ended = reply.finish_reason == "stop" and bool(reply.text.strip())
+    return Result.of("chat reply", has_ended, f"{reply.text!r:.60} ({reply.finish_reason})", cause)

@@ -1,0 +1,8 @@
+# Table 1 of the A-CFG paper for Dream. docs/first-run.md has the steps.
+# The paper tunes w over these four values, at rho 0.7. Here 30% of each task's items choose it, and the verdicts come from the rest.
+model: Dream-org/Dream-v0-Base-7B
+out: runs/paper-dream
+tasks: [general, reasoning, countdown:4, sudoku:10]
+guidance: [none, adaptive]
+scale: [0.5, 1, 1.5, 2]
+tune_first: true

@@ -1,0 +1,109 @@
+"""`acfg check` holds on sound models, and names what is wrong with broken ones."""
+
+import json
+import shutil
+from copy import copy
+from dataclasses import replace
+
+import pytest
+import torch
+
+import acfg
+from acfg.models.checkpoint.files import BUILT_IN
+from acfg.models.native import Native
+from acfg.models.network import attention
+from acfg.selftest.engine import engine_checks
+from acfg.selftest.samples import samples_for
+from acfg.selftest.sense import sense_checks
+from tests.support import edit_json, scripted
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr("acfg.selftest.capacity.SECONDS", 0)
+
+
+def failed(results):
+    return [result.name for result in results if result.status == "failed"]
+
+
+def misread(model, fault):
+    """The same weights, with a wrong mask id, shift or RoPE base."""
+    wrong, network = copy(model), copy(model._runner.network)
+    if fault == "mask id":
+        wrong.mask_id = next(i for i in model.tokenizer.special_ids.values() if i != model.mask_id)
+    if fault == "logit shift":
+        network.arch = replace(network.arch, shift=True)
+    if fault == "RoPE base":
+        factor = 100 if model.family == "LLaDA" else 1 / 50
+        layers = tuple(each._replace(theta=each.theta * factor) for each in network.arch.layers)
+        network.arch = replace(network.arch, layers=layers)
+    wrong._runner = Native(network, wrong.mask_id)
+    return wrong
+
+
+@pytest.mark.parametrize("fault", [None, "mask id", "logit shift", "RoPE base"])
+@pytest.mark.parametrize("name", ["puzzles", "modernbert"])
+def test_a_misread_model_fails_by_the_name_of_its_fault(modernbert, name, fault, monkeypatch):
+    if name == "modernbert":  # each other reading takes half a second
+        monkeypatch.setattr("acfg.selftest.sense.ROPE_FACTORS", (50,))
+        monkeypatch.setattr("acfg.selftest.sense.MOST_MASKS", 1)
+    model = misread(modernbert if name == "modernbert" else acfg.load("builtin:puzzles"), fault)
+    with torch.inference_mode():
+        results = list(sense_checks(model, samples_for(model)))
+    assert [name for name in failed(results) if name != "masked words"] == [fault] * bool(fault), results
+    assert fault or not failed(results)
+
+
+def test_the_command_passes_and_its_speed_gives_hours(cli):
+    evaluation = ["eval", "--model", "builtin:puzzles", "--tasks", "sudoku_generated:12", "--limit", 1, "--dry-run"]
+    assert "run `acfg check`" in cli(*evaluation)[1]
+    status, output, _ = cli("check", "--model", "builtin:puzzles", "--json")
+    found = json.loads(output)
+    assert (status, found["passed"]) == (0, True) and found["versions"]["torch"] and found["tokens_a_second"] > 0
+    assert [each["name"] for each in found["checks"] if each["status"] != "ok"] == ["chat reply"]
+    assert " hours" in cli(*evaluation)[1] and "run `acfg check`" not in cli(*evaluation)[1]
+
+
+def test_the_command_fails_with_the_likely_cause(cli, tmp_path):
+    folder = shutil.copytree(BUILT_IN / "puzzles", tmp_path / "model")
+    edit_json(folder / "config.json", rope_theta=1e4)
+    status, output, _ = cli("check", "--model", folder, "--quantize", "w8a8")
+    assert status == 1 and "rope_theta" in output and "ok      quantization" in output and "tokens a second" in output
+
+
+def test_a_crash_is_a_failed_check(cli, monkeypatch):
+    monkeypatch.setattr("acfg.selftest.engine._from_caches", lambda *_: 1 / 0)
+    status, output, _ = cli("check", "--model", "builtin:puzzles")
+    assert status == 1 and "ZeroDivisionError" in output and "ok      mask id" in output
+
+
+@pytest.mark.parametrize("family", ["dream", "llada-moe", "sdar", "llada2.1"])
+@torch.inference_mode()
+def test_the_engine_agrees_with_the_plain_computation(small, family):
+    model = small(family).model
+    results = list(engine_checks(model, samples_for(model)[1:], False, None))
+    assert not failed(results), results
+
+
+@torch.inference_mode()
+def test_a_kernel_that_mixes_sequences_fails(tiny, monkeypatch):
+    prepare = attention.Looped.__init__
+
+    def leaky(self, spans, radius, device):
+        prepare(self, replace(spans, keys=[spans.keys[0]] * len(spans.keys)), radius, device)
+
+    monkeypatch.setattr(attention.Looped, "__init__", leaky)
+    assert failed(engine_checks(tiny, samples_for(tiny), False, None)) == ["batches", "KV cache"]
+
+
+@pytest.mark.parametrize("ends", [True, False])
+def test_a_chat_reply_must_end(tiny_chat, ends):
+    def logits(ids):
+        rows = torch.zeros(len(ids), 272)
+        rows[:, 80], rows[-60, min(tiny_chat.tokenizer.end_ids)] = 1, 2 * ends
+        return rows
+
+    model = scripted(tiny_chat, logits)
+    assert ("chat reply" in failed(sense_checks(model, samples_for(model)))) != ends
