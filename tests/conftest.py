@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from tests.made_up import write_benchmarks
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+gc.set_threshold(50_000, 20, 100)  # the libraries hold millions of objects, and walking them takes a tenth of the time
 if "OMP_NUM_THREADS" not in os.environ:
     torch.set_num_threads(min(torch.get_num_threads(), 4))  # tiny matrices only lose by more
 

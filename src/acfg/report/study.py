@@ -289,6 +289,15 @@ def _arms(cells: list[Cell]) -> dict[Arm, list[Cell]]:
     return arms
 
 
+def _share_a_model(ours: Cell, theirs: Cell) -> bool:
+    """A wrapped callable cannot be hashed, and has a new fingerprint in each run. So wrapped models go by name."""
+    if ours.model == theirs.model:
+        return True
+    one, other = ours.run.results, theirs.run.results
+    is_wrapped = not any(each.get("loading", {}).get("model", True) for each in (one, other))
+    return is_wrapped and one["model"]["name"] == other["model"]["name"]
+
+
 def _likeness(other: Cell, cell: Cell) -> tuple[bool, float]:
     """Whether it has the same settings, and its share of the cost, which counts as 0 if it costs more."""
     cost = cost_ratio(other, cell) or 0
@@ -298,7 +307,7 @@ def _likeness(other: Cell, cell: Cell) -> tuple[bool, float]:
 def _pairings(arms: dict[Arm, Cell], baseline: Baseline | None, across_models: bool) -> Iterator[tuple[Arm, Arm]]:
     for arm, cell in arms.items():
         group, name = arm
-        peers = [other for other, own in arms.items() if across_models or own.model == cell.model]
+        peers = [other for other, own in arms.items() if across_models or _share_a_model(own, cell)]
         # By guidance: the one in the first group, or else, where each has settings of its own, the run's first.
         same_run = [other for other in peers if arms[other].run is cell.run]
         firsts = {other[1]: other for other in reversed(same_run)}
