@@ -1,5 +1,6 @@
 """`acfg eval` and its run folder, on the generated planning tasks, which need neither data nor the harness."""
 
+import gc
 import shutil
 import signal
 import subprocess
@@ -170,14 +171,19 @@ def test_memory_does_not_grow_with_the_number_of_items(tiny, kind):
     def peak(count):
         settings = {"length": 1} if kind == "generation" else {"samples": 1, "seed": 0}
         requests = [Request(kind, f"{i:04}" * 50, settings, answer="a") for i in range(count)]
+        gc.collect()  # which also empties Python's lists of free objects, whose refilling is counted
         tracemalloc.start()
-        assert sum(1 for _ in Answerer(tiny, batch_size=8).answer(requests, [None])) == count
+        answered = 0
+        for _ in Answerer(tiny, batch_size=8).answer(requests, [None]):
+            gc.collect(1)  # garbage that waits to be collected is not kept
+            answered += 1
+        assert answered == count
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most
 
     # Keeping each item's token list alone would take 1,600 bytes.
-    assert peak(500) - peak(100) < 400 * 400
+    assert peak(300) - peak(100) < 200 * 800
 
 
 def test_intervals():

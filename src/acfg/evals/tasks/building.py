@@ -1,5 +1,6 @@
 """From what a user asked for, to tasks whose requests are ready."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
@@ -99,10 +100,7 @@ def _under_seeds(options: Options, build: Callable[[Options], list[Task]]) -> li
 def _built(entry: str, options: Options, judge_of: Callable[[str], Judge]) -> list[Task]:
     tasks: list[Task]
     if entry in options.rows or is_file_task(entry):
-        if rows := prompts_alone(entry, options):
-            tasks = [OpenEnded(entry, rows, options, judge_of(options.judge) if options.judge else None)]
-        else:
-            tasks = [Own(entry if entry in options.rows else Path(entry), options)]
+        tasks = [_users_task(entry, options, judge_of)]
     elif puzzle_of(entry):
         tasks = [Planning(entry, options)]
     elif find_spec("lm_eval") is None:
@@ -112,6 +110,19 @@ def _built(entry: str, options: Options, judge_of: Callable[[str], Judge]) -> li
 
         tasks = stock_tasks(entry, options)
     return [_finished(task, options) for task in tasks]
+
+
+def _users_task(entry: str, options: Options, judge_of: Callable[[str], Judge]) -> Task:
+    try:
+        rows = prompts_alone(entry, options)
+    except ValueError as why_not_open:
+        try:
+            return Own(entry if entry in options.rows else Path(entry), options)
+        except ValueError as error:
+            if re.search(r"no field named 'answer'|that names answer", str(error)):
+                raise ValueError(f"{error}. If it is meant to be open-ended: {why_not_open}") from None
+            raise error from None
+    return OpenEnded(entry, rows, options, judge_of(options.judge) if options.judge else None)
 
 
 def _finished(task: Task, options: Options) -> Task:

@@ -22,22 +22,20 @@ from acfg.util.rows import Row, as_row, matching
 PRESET = {"length": 64}
 
 
-def prompts_alone(entry: str, options: Options) -> list[Row] | None:
-    """The rows of a user's task, if it is open-ended.
+def prompts_alone(entry: str, options: Options) -> list[Row]:
+    """The rows of a user's task, if it is open-ended. The error says why it is not.
 
     Another column may be answers under a wrong name, so it is accepted only where a judge or a metric says otherwise.
     """
-    try:
-        if entry in options.rows:
-            rows = [as_row(f"{entry}, row {i}", row, ["prompt"]) for i, row in enumerate(options.rows[entry], 1)]
-        else:
-            rows = read_rows(Path(entry), ["prompt"])
-    except ValueError:  # it may still have questions and answers
-        return None
+    if entry in options.rows:
+        rows = [as_row(f"{entry}, row {i}", row, ["prompt"]) for i, row in enumerate(options.rows[entry], 1)]
+    else:
+        rows = read_rows(Path(entry), ["prompt"])
     if any(matching(row.fields, "answer") for row in rows):
-        return None
-    is_meant = options.judge or are_functions(options.metric) or all(len(row.fields) == 1 for row in rows)
-    return rows if is_meant else None
+        raise ValueError("some rows have an answer")
+    if not (options.judge or are_functions(options.metric)) and any(len(row.fields) > 1 for row in rows):
+        raise ValueError("name a --judge, or keep only the prompts")
+    return rows
 
 
 class OpenEnded(Task):
