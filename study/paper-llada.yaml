@@ -1,4 +1,4 @@
-# Table 1 of the A-CFG paper for LLaDA. docs/first-run.md has the steps.
+# Table 1 of the A-CFG paper for LLaDA. For a pilot, add --limit 50. docs/first-run.md has the steps.
 # The paper tunes w over these four values, at rho 0.7. Here 30% of each task's items choose it, and the verdicts come from the rest.
 model: GSAI-ML/LLaDA-8B-Base
 out: runs/paper-llada

@@ -12,6 +12,8 @@ from acfg.cli.config_file import read_config
 from acfg.cli.evaluate import FLAGS
 from acfg.cli.study import Study
 from acfg.evals.records import guidance_record, settings_record
+from acfg.evals.run import regrade
+from acfg.evals.store import RunFolder
 from acfg.evals.tasks.building import build_tasks
 from acfg.evals.tasks.options import Options
 from acfg.method.importing import import_class
@@ -70,10 +72,12 @@ def test_the_papers_config_has_the_papers_protocol(name):
         assert paper_figure(results, row), row
 
 
-def test_a_suite_goes_on_without_gated_gpqa(made_up_benchmarks, tmp_path, monkeypatch, caplog):
+def test_a_suite_goes_on_without_gated_gpqa(tiny, made_up_benchmarks, tmp_path, monkeypatch, caplog):
     shutil.copytree(made_up_benchmarks / "gsm8k", tmp_path / "gsm8k")
     monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: 1 / 0)
-    assert [task.name for task in build_tasks(Options(["reasoning"], str(tmp_path), limit=1))] == ["gsm8k"]
+    run = acfg.evaluate(tiny, "reasoning", None, tmp_path / "run", limit=1, shots=0, data_dir=tmp_path, length=1)
+    assert {row["task"] for row in run.rows} == {"gsm8k"} and "could not be had: gpqa_main_n_shot" in repr(run)
+    assert not regrade(RunFolder(run.path), str(made_up_benchmarks))["ungraded"]  # where GPQA can be had
     assert "goes on without gpqa_main_n_shot" in caplog.text and "hf auth login" in caplog.text
     with pytest.raises(ValueError, match="GPQA is gated"):
         build_tasks(Options(["gpqa_main_n_shot"], str(tmp_path), limit=1))

@@ -1,6 +1,7 @@
 """`acfg check` holds on sound models, and names what is wrong with broken ones."""
 
 import json
+import re
 import shutil
 from copy import copy
 from dataclasses import replace
@@ -63,7 +64,8 @@ def test_the_command_passes_and_its_speed_gives_hours(cli):
     found = json.loads(output)
     assert (status, found["passed"]) == (0, True) and found["versions"]["torch"] and found["tokens_a_second"] > 0
     assert [each["name"] for each in found["checks"] if each["status"] != "ok"] == ["chat reply"]
-    assert " hours" in cli(*evaluation)[1] and "run `acfg check`" not in cli(*evaluation)[1]
+    for spelled in ([], ["--device", "cpu", "--dtype", "float32"]):
+        assert re.search(r"About \S+ hours", cli(*evaluation, *spelled)[1])
 
 
 def test_the_command_fails_with_the_likely_cause(cli, tmp_path):
@@ -71,6 +73,17 @@ def test_the_command_fails_with_the_likely_cause(cli, tmp_path):
     edit_json(folder / "config.json", rope_theta=1e4)
     status, output, _ = cli("check", "--model", folder, "--quantize", "w8a8")
     assert status == 1 and "rope_theta" in output and "ok      quantization" in output and "tokens a second" in output
+
+
+def test_weights_that_fit_only_when_quantized_are_still_checked(cli, monkeypatch):
+    def load(*arguments, quantize, real=acfg.load, **options):
+        if not quantize:
+            raise torch.OutOfMemoryError
+        return real(*arguments, quantize=quantize, **options)
+
+    monkeypatch.setattr(acfg, "load", load)
+    status, output, _ = cli("check", "--model", "builtin:puzzles", "--quantize", "w8a8")
+    assert status == 0 and "skipped quantization" in output
 
 
 def test_a_crash_is_a_failed_check(cli, monkeypatch):
@@ -107,3 +120,4 @@ def test_a_chat_reply_must_end(tiny_chat, ends):
 
     model = scripted(tiny_chat, logits)
     assert ("chat reply" in failed(sense_checks(model, samples_for(model)))) != ends
+    assert "chat reply" not in failed(sense_checks(model, samples_for(model), chat=False))

@@ -112,7 +112,7 @@ def test_the_greedy_match_is_what_generation_gives_with_or_without_the_likelihoo
 
 
 @pytest.mark.parametrize(
-    ("form", "score"), [("{}. Paris", 1), ("**({})**", 1), ("{}", 1), ("{}ut no", 0), ("E. {}", 0)]
+    ("form", "score"), [("{}. Paris", 1), ("**({})**", 1), ("{}", 1), ("{}.Paris", 1), ("{}ut no", 0), ("E. {}", 0)]
 )
 def test_llada_instructs_mmlu_reads_the_letter(mmlu_by_letter, form, score):
     (scores,) = mmlu_by_letter.grade([[{"text": form.format(mmlu_by_letter.items[0].target)}]])

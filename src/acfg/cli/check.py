@@ -2,12 +2,13 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from itertools import product
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
 from acfg.cli import options as o
+from acfg.cli.prompts import Chat
 from acfg.cli.tables import print_text
 from acfg.cli.terminal import print_json
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 @o.sharing(o.MODEL)
 def check(
     json: Annotated[bool, Option("--json", help="Print one JSON object, to paste into a bug report.")] = False,
+    chat: Chat = None,
     **flags: Any,
 ) -> None:
     """Test the engine and the model on this machine, in about a minute. The exit status is 1 if a check fails."""
@@ -41,13 +43,17 @@ def check(
 
     def measuring() -> Iterator["Result"]:
         measured.update(capacity(model, samples[0]))
-        keep_throughput(o.identifying(flags), measured | {"device_name": about["device_name"]})
+        # Under every spelling of this device and type.
+        devices, dtypes = (flags["device"], model.device.type, str(model.device)), (flags["dtype"], about["dtype"])
+        for device, dtype in product(devices, dtypes):
+            spelled = o.identifying(flags | {"device": device, "dtype": dtype})
+            keep_throughput(spelled, measured | {"device_name": about["device_name"]})
         yield from ()
 
     groups = {
         # Whole answers are masked for the engine, since rounding and faults hardly move a prediction that is sure.
         "engine": lambda: engine_checks(model, samples_for(model, every=1), flags["compile"], unquantized),
-        "sense": lambda: sense_checks(model, samples),
+        "sense": lambda: sense_checks(model, samples, chat),
         "speed": measuring,
     }
     with torch.inference_mode():
@@ -82,16 +88,25 @@ def _unquantized_logits(flags: dict[str, Any]) -> "Tensor | None":
     import torch
 
     from acfg.models import runner_of
+    from acfg.models.hardware import choose_device
+    from acfg.models.memory import is_out_of_memory
     from acfg.selftest.engine import at_targets
     from acfg.selftest.samples import samples_for
 
-    logits = None
-    with suppress(ValueError), torch.inference_mode():  # if it is not their size, loading them again will say so
+    def logits() -> "Tensor":
         model = o.load_model(flags | {"quantize": None, "compile": False})
-        logits = at_targets(runner_of(model), samples_for(model, every=1), model.mask_id).cpu()
-        del model
+        return at_targets(runner_of(model), samples_for(model, every=1), model.mask_id).cpu()
+
+    found = None
+    try:
+        found = torch.inference_mode()(logits)()
+    except (ValueError, RuntimeError, MemoryError) as error:  # a cause other than size shows at the next load
+        if not isinstance(error, ValueError) and not is_out_of_memory(error):
+            raise
     gc.collect()
-    return logits
+    if (device := choose_device(flags["device"])).type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    return found
 
 
 def _capacity_lines(measured: dict[str, Any]) -> Iterator[str]:

@@ -69,8 +69,10 @@ def run_tables(run: Run, named: bool = False) -> list[Table]:
             ends = (with_interval(is_rate, end, None, None) for end in (min(seeds), max(seeds)))
             lines.append("seeds: {} to {}".format(*ends))
         if figure := paper.paper_figure(results, row):
-            is_inside = row["low"] is not None and round(100 * row["low"], 1) <= figure <= round(100 * row["high"], 1)
-            lines.append(f"paper: {figure}, {'inside' if is_inside else 'outside'} our interval")
+            lines.append(f"paper: {figure}")
+            if row["low"] is not None:
+                is_inside = round(100 * row["low"], 1) <= figure <= round(100 * row["high"], 1)
+                lines[-1] += f", {'inside' if is_inside else 'outside'} our interval"
         return "\n".join(filter(None, lines))
 
     # The settings that lost the tuning have their place in the grids.
@@ -98,6 +100,8 @@ def run_tables(run: Run, named: bool = False) -> list[Table]:
         scores.notes.append(
             f"{earlier} other settings ran in this folder before. A setting picked from them is optimistic."
         )
+    if skipped := results.get("skipped"):
+        scores.notes.append(f"Not run, since the data is gated and could not be had: {', '.join(skipped)}.")
     if ungraded := dict.fromkeys(row["task"] for row in results["ungraded"]):
         scores.notes.append(f"Not graded under every guidance: {', '.join(ungraded)}.")
     shown = {(row["task"], setting_label(row)) for row in rows}

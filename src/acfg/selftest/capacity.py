@@ -36,7 +36,7 @@ def capacity(model: Model, sample: Sample) -> dict[str, Any]:
         "tokens_a_second": alone,
         "batch": batch,
         "batch_tokens_a_second": together * batch,
-        "network_tokens_a_second": together * batch * 2 * (len(prompt) + answer),
+        "network_tokens_a_second": together * batch * 2 * (len(prompt) + (model.block or answer)),
         "peak_bytes": torch.cuda.max_memory_allocated(model.device) if model.device.type == "cuda" else None,
         "free_bytes": free,
         # The scheduler gives KV caches half of the free memory, and a guided sequence has two.

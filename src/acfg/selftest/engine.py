@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import cycle, islice
 from math import ceil, isnan
 from typing import Any
 
@@ -13,7 +14,7 @@ from acfg.method.confidence import max_doubt
 from acfg.models import Model, runner_of
 from acfg.models.blocks import Grid
 from acfg.models.model import source_of
-from acfg.models.native import Native
+from acfg.models.native import SHORT, Native
 from acfg.models.network.transformer import Batch
 from acfg.models.pool import Pool
 from acfg.models.runner import Pass, Runner
@@ -127,7 +128,10 @@ def _guided_steps(model: Model, sample: Sample, limit: float) -> Iterator[Result
             chosen = p.ranking[: ceil(len(x.answer) / STEPS)]
             x.write(p.positions[chosen], p.tokens[chosen])
 
-    generate(model, [sample.ids[: sample.start].tolist()], guidance, length=4, stop_at_eos=False, sampler=recording)
+    prompts = [prompt := sample.ids[: sample.start].tolist()]
+    if model.block:  # these copy the keys of their common start from each other, within a call and between calls
+        prompts = [list(islice(cycle(prompt), min(SHORT + 1, model.max_length // 2))), prompt, prompt[:-1]]
+    generate(model, prompts, guidance, length=4, stop_at_eos=False, sampler=recording)
     kls, shares = [], []
     for p in steps:
         x, weak = p._passes.cond, p._passes.uncond.ids

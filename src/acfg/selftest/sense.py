@@ -25,7 +25,7 @@ MOST_MASKS = 4  # other tokens that are tried as the mask
 QUESTION, REPLY_LENGTH = "What is the capital of France? Answer in one word.", 64
 
 
-def sense_checks(model: Model, samples: list[Sample]) -> Iterator[Result]:
+def sense_checks(model: Model, samples: list[Sample], chat: bool | None = None) -> Iterator[Result]:
     runner, domain = runner_of(model), domain_of(model)
     if domain.prompt_pattern and not domain.held_out_puzzles:
         yield Result("masked words", "skipped", f"the model reads only {domain.reads}")
@@ -58,7 +58,7 @@ def sense_checks(model: Model, samples: list[Sample]) -> Iterator[Result]:
     yield against("mask id", masks, "Check `mask_token_id` in config.json, and the tokenizer's mask token")
     bases = {f"{factor:g} times its RoPE base": loss(each) for factor, each in _other_bases(runner)}
     yield against("RoPE base", bases, "Check `rope_theta` in config.json")
-    yield _chat_reply(model)
+    yield _chat_reply(model, chat)
 
 
 def _other_masks(model: Model) -> list[tuple[int, str]]:
@@ -78,10 +78,10 @@ def _other_bases(runner: Runner) -> Iterator[tuple[float, Runner]]:
         yield factor, Native(network, runner.mask_id, blockwise=runner.blockwise)
 
 
-def _chat_reply(model: Model) -> Result:
-    if not model.tokenizer.is_chat:
+def _chat_reply(model: Model, chat: bool | None) -> Result:
+    if not (model.tokenizer.is_chat if chat is None else chat):
         return Result("chat reply", "skipped", "it is not a chat model")
-    (reply,) = generate(model, QUESTION, None, length=REPLY_LENGTH, block=model.block or 32)
+    (reply,) = generate(model, QUESTION, None, length=REPLY_LENGTH, block=model.block or 32, chat=True)
     if "<think>" in reply.text and reply.finish_reason != "stop":
         return Result("chat reply", "skipped", f"it was still reasoning after {REPLY_LENGTH} tokens")
     cause = "the chat template or the end token is wrong, or this is a base model: then use --no-chat"

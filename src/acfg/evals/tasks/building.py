@@ -1,7 +1,7 @@
 """From what a user asked for, to tasks whose requests are ready."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cache, partial
 from importlib.util import find_spec
@@ -24,7 +24,7 @@ BLANK_ANSWER = {"value": -1.0, "greedy": False}
 BLANK_TEXT = {"text": "", "is_made_up": True}
 
 
-def build_tasks(options: Options, judges_on: Any = None) -> list[Task]:
+def build_tasks(options: Options, judges_on: Any = None, skipped: Collection[str] = ()) -> list[Task]:
     """Given a device, judges are loaded on it now, so that a wrong name fails before any answer is written."""
     entries = options.entries()
     for flag, folder in (("--data-dir", options.data_dir), ("--include-path", options.include_path)):
@@ -40,6 +40,8 @@ def build_tasks(options: Options, judges_on: Any = None) -> list[Task]:
     judge_of = cache(partial(Judge, device=judges_on or "auto"))
     tasks: list[Task] = []
     for entry, names in entries.items():
+        if entry in skipped:
+            continue
         try:
             tasks += _variants(entry, options.for_task(entry), partial(_built, entry, judge_of=judge_of))
         except GatedError as error:

@@ -63,6 +63,7 @@ def _names_other_choice(text: str, label: str, question: str) -> bool:
 def leading_letter(text: str) -> str | None:
     """The choice that an answer such as "B. Paris" or "(b)" begins with."""
     label = LABEL.match(LEAD_IN.sub("", _plain(text.strip().partition("\n")[0])).strip(DECORATION))
+    label = label or re.match(r"\s*([B-H](?= )|[A-H](?=[.,]))", text)  # "A dog" and "I think" are words
     return label[1].upper() if label else None
 
 
