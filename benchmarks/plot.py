@@ -7,7 +7,6 @@ import matplotlib.pyplot as plt
 
 from benchmarks.modes import NAMED
 
-LABELLED_LEFT = {"near"}  # each has a close neighbour on its right
 TICKS = [1, 2, 3, 5, 10, 20]
 
 if __name__ == "__main__":
@@ -20,8 +19,7 @@ if __name__ == "__main__":
         colour = "tab:red" if name in NAMED else "grey" if name.startswith("no guidance") else "tab:blue"
         point = speeds[name], errors[name]["share"]
         axes.errorbar(*point, yerr=errors[name]["share_stderr"], fmt="o", color=colour, capsize=2)
-        side, offset = ("right", (-6, 2)) if name in LABELLED_LEFT else ("left", (6, 2))
-        axes.annotate(name, point, xytext=offset, textcoords="offset points", fontsize=9, ha=side)
+        axes.annotate(name, point, xytext=(6, 2), textcoords="offset points", fontsize=9)
     axes.set(xscale="log", xlabel="speed against exact A-CFG, on workload P")
     axes.set_ylabel("KL as a share of no guidance's (± standard error)")
     axes.set_xticks(TICKS, [f"{tick}x" for tick in TICKS])
