@@ -55,7 +55,7 @@ def config_of(manifest: Record) -> tuple[Record, list[str]]:
     if options.has_first_speeds and any("speed" in each for task in manifest["tasks"] for each in task["settings"]):
         gaps.append("When this ran, the named speeds stood for other settings: run.json has them under `tasks`.")
 
-    for metric in (options.metric, *(own.get("metric") for own in options.per_task.values())):
+    for metric in options.all_metrics:
         if metric and IN_MEMORY in metric:
             gaps.append(f"The metric {metric} was in no file of its own: save it to one, and write FILE.py:function.")
 

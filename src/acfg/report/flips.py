@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from os.path import commonprefix
 from typing import Any
 
+from acfg.evals.records import Record
 from acfg.evals.tasks.task import digest
 from acfg.report.labels import metric_label
 from acfg.report.runs import Cell
 from acfg.report.study import Comparison
-
-Record = dict[str, Any]
 
 
 def flipped_items(comparison: Comparison, most: int | None = None) -> Iterator[Record]:

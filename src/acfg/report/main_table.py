@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import fmean
 
 import numpy as np
@@ -27,7 +28,7 @@ class _Benchmark:
     cells: dict[Arm, Cell]
     set_aside: set[str] | None  # the tuning items. None if there is no paired test, and only the run's own scores
 
-    @property
+    @cached_property
     def items(self) -> list[str]:
         """The held-out ones that all its settings ran on."""
         if self.set_aside is None:

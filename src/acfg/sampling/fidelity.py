@@ -111,8 +111,8 @@ def _following(x: Canvas, exact: list[ExactStep], found: Distances) -> Loop:
         chosen = p.choose(step.scheduled)
         if step.logits:
             (guided, unguided), logits = step.logits(), p._logits()
-            found.kl += _kl(guided, logits)
-            found.yardstick += _kl(guided, unguided)
+            found.kl += kl_by_row(guided, logits).tolist()
+            found.yardstick += kl_by_row(guided, unguided).tolist()
             found.same_top += (logits.argmax(-1) == guided.argmax(-1)).tolist()
         found.counts.append(len(chosen))
         # An answer that stops early leaves masks, so not every choice can be judged.
@@ -137,7 +137,7 @@ def _both_logits(p: Prediction) -> tuple[Tensor, Tensor]:
     return p._logits(), p._logits(is_guided=False)
 
 
-def _kl(truth: Tensor, guess: Tensor) -> list[float]:
-    """For each row of logits [t, V]."""
+def kl_by_row(truth: Tensor, guess: Tensor) -> Tensor:
+    """[t], of logits [t, V]."""
     truth, guess = truth.log_softmax(-1), guess.log_softmax(-1)
-    return (truth.exp() * (truth - guess)).masked_fill_(truth.isneginf(), 0).sum(-1).tolist()
+    return (truth.exp() * (truth - guess)).masked_fill_(truth.isneginf(), 0).sum(-1)

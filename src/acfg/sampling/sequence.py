@@ -16,7 +16,7 @@ from acfg.method.cost import Cost
 from acfg.method.guidance import Guidance
 from acfg.method.mixing import GuidedPasses
 from acfg.method.query import Query
-from acfg.models import Model
+from acfg.models import Model, runner_of
 from acfg.models.pool import Pool
 from acfg.sampling.answer import Settled
 from acfg.sampling.caches import SequenceCaches
@@ -76,7 +76,7 @@ class Denoising:
         self.loop: Generator[Any, Any, Any] | None = None
         self.requests: list[Request] = []  # of the next step
         self.asked_for_list = False
-        self.caches = SequenceCaches(guidance, self.settings, model._runner)
+        self.caches = SequenceCaches(guidance, self.settings, runner_of(model))
         self.steps, self.cost = 0, Cost()
         self.result: Generation | None = None
         self.error: BaseException | None = None  # what ended it instead

@@ -19,6 +19,7 @@ from acfg.models.network.transformer import Batch
 from acfg.models.pool import Pool
 from acfg.models.runner import Pass, Runner
 from acfg.sampling.canvas import Canvas
+from acfg.sampling.fidelity import kl_by_row
 from acfg.sampling.generation import generate
 from acfg.selftest.samples import Result, Sample
 
@@ -61,8 +62,7 @@ def at_targets(runner: Runner, samples: list[Sample], mask_id: int, is_batched: 
 
 
 def mean_kl(truth: Tensor, guess: Tensor) -> float:
-    truth, guess = (logits.cpu().double().log_softmax(-1) for logits in (truth, guess))
-    return float((truth.exp() * (truth - guess)).masked_fill(truth.isneginf(), 0).sum(-1).mean().clamp(min=0))
+    return float(kl_by_row(truth.cpu().double(), guess.cpu().double()).mean().clamp(min=0))
 
 
 def _close(name: str, kl: float, limit: float, cause: str) -> Result:

@@ -57,9 +57,8 @@ class Reply:
         for index, lead in enumerate(self.leads):
             if self.is_chat or lead:
                 yield chunk(index, {"role": "assistant", "content": lead})
-        sent = [(0, 0, 0)] * len(
-            self.leads
-        )  # characters of reasoning and of content, and tokens with log-probabilities
+        # For each answer: characters of reasoning and of content, and tokens with log-probabilities.
+        sent = [(0, 0, 0)] * len(self.leads)
         try:
             async for index, text, result, tokens in updates:
                 reasoning, text = self._parts(text, is_final=bool(result))

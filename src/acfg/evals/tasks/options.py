@@ -166,6 +166,11 @@ class Options:
     def variants(self) -> Iterator[Variant]:
         return variants(self.sampler, self.per_guidance)
 
+    @property
+    def all_metrics(self) -> list[str | None]:
+        """The run's metric, then each task's own."""
+        return [self.metric, *(own.get("metric") for own in self.per_task.values())]
+
     def named(self, setting: str) -> list[Any]:
         """All the values that the run, its tasks and their guidances give to one of the sampler's settings."""
         layers = [self.sampler, *self.per_task.values(), *self.per_guidance.values()]

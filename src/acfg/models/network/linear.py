@@ -42,11 +42,13 @@ class Linear(nn.Module):
         return operators.packed_linear["mkl"](x, self.weight, self.outline, self.bias, len(x))
 
     def _by_onednn(self, x: Tensor) -> Tensor:
-        """oneDNN builds and keeps a kernel for each number of rows, so a few are added to reach a round one."""
-        rows = len(x)
-        if spare := bucket(rows, smallest=4, per_doubling=16) - rows:
-            x = F.pad(x, (0, 0, 0, spare))
-        return operators.packed_linear["onednn"](x, self.weight, self.bias, "none", [], "")[:rows]
+        return operators.packed_linear["onednn"](padded_for_onednn(x), self.weight, self.bias, "none", [], "")[: len(x)]
+
+
+def padded_for_onednn(x: Tensor) -> Tensor:
+    """oneDNN builds and keeps a kernel for each number of rows, so a few are added to reach a round one."""
+    spare = bucket(len(x), smallest=4, per_doubling=16) - len(x)
+    return F.pad(x, (0, 0, 0, spare)) if spare else x
 
 
 def float32_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

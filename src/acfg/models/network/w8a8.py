@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from acfg.models.memory import trim_heap
 from acfg.models.network import operators
-from acfg.models.network.linear import IS_X86
-from acfg.util.batching import bucket
+from acfg.models.network.linear import IS_X86, padded_for_onednn
 
 # How many channels are mixed. More spread an outlier further, but cost too much beside a narrow layer's product.
 NARROW_GROUP, WIDE_GROUP, WIDE = 16, 128, 2048
@@ -62,13 +61,10 @@ class W8A8Linear(nn.Module):
         return x.div_(scales).round_().to(torch.int8), scales
 
     def _by_onednn(self, x: Tensor) -> Tensor:
-        rows = len(x)
-        if spare := bucket(rows, smallest=4, per_doubling=16) - rows:  # as in `Linear`
-            x = F.pad(x, (0, 0, 0, spare))
-        values, scales = self._quantized(x)
+        values, scales = self._quantized(padded_for_onednn(x))
         activations = values.view(torch.uint8).add_(ZERO), 1.0, ZERO  # the sum wraps around
         weights, outputs = (self.values, self.scales, self.zeros, None), (1.0, 0, torch.float32)
-        return operators.int8_linear(*activations, *weights, *outputs, "none", [], "").mul_(scales)[:rows]
+        return operators.int8_linear(*activations, *weights, *outputs, "none", [], "").mul_(scales)[: len(x)]
 
     def _by_torchao(self, x: Tensor) -> Tensor:
         values, scales = self._quantized(F.pad(x, (0, 0, 0, SPARE_ROWS)))
