@@ -1,6 +1,7 @@
 """`acfg chat`, in a real pseudo-terminal."""
 
 import fcntl
+import io
 import os
 import pty
 import select
@@ -64,6 +65,18 @@ def test_a_conversation(tiny_chat):
         assert process.wait(60) == 0
     os.close(ours)
     os.close(theirs)
+
+
+def test_the_authors_sampler_is_suggested_and_can_be_overridden(cli, tiny_chat, monkeypatch):
+    def chat(*flags):
+        monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
+        status, answer, notes = cli("chat", "--model", tiny_chat.name, "--length", 40, "--steps", 4, *flags)
+        assert status == 0, notes
+        return answer, "--authors-sampler" in notes
+
+    (default, is_suggested), (authors, is_suggested_again) = chat(), chat("--authors-sampler")
+    assert is_suggested and not is_suggested_again
+    assert authors == chat("--block", 32)[0] != default == chat("--authors-sampler", "--block", 40)[0]
 
 
 def test_a_model_with_no_template_is_refused(cli, tiny_folder):

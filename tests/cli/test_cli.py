@@ -15,7 +15,7 @@ import typer
 import acfg
 from acfg.cli import COMMANDS, app
 from acfg.cli.help import EXAMPLES, FIRST
-from tests.support import reciting
+from tests.support import reciting, results_of, write_rows
 
 
 def in_a_terminal(*arguments):
@@ -124,6 +124,37 @@ def test_a_terminal_shows_the_denoising_and_a_progress_bar(tiny_folder, tmp_path
 def test_bad_input_exits_2_with_its_cause(cli, tiny_folder, arguments, cause):
     status, output, errors = cli("generate", "--model", tiny_folder, *arguments)
     assert (status, output) == (2, "") and cause in errors
+
+
+@pytest.mark.parametrize(
+    ("name", "flag", "config", "values"),
+    [
+        ("plausibility", "none,0.05", "[null, 0.05]", [None, 0.05]),
+        ("final_scale", "2, None", "[2, ~]", [2, None]),
+        ("interval", "0,0.5,none,0.5,1", "[[0, 0.5], null, [0.5, 1]]", [[0, 0.5], None, [0.5, 1]]),
+    ],
+)
+def test_none_in_a_list_turns_a_guidance_option_off(cli, tiny_folder, tmp_path, name, flag, config, values):
+    def values_run(out, *arguments):
+        status, _, errors = cli("eval", *arguments, "--out", tmp_path / out)
+        assert status == 0, errors
+        return [guidance["options"].get(name) for guidance in results_of(tmp_path / out)["settings"]["guidances"]]
+
+    write_rows(tmp_path / "q.jsonl", [{"prompt": "Hi", "answer": "a"}])
+    common = ["--model", tiny_folder, "--tasks", tmp_path / "q.jsonl", "--length", 1]
+    assert values_run("flag", *common, f"--{name.replace('_', '-')}", flag) == values
+    (tmp_path / "c.yaml").write_text(f"guidance:\n  static:\n    {name}: {config}\n")
+    assert values_run("config", *common, "--config", tmp_path / "c.yaml") == values
+    (tmp_path / "again.yaml").write_text(cli("config", tmp_path / "flag")[1])
+    assert values_run("again", "--config", tmp_path / "again.yaml") == values
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"), [("--scale=none,1", "must be numbers"), ("--interval=0,none", "must be two numbers")]
+)
+def test_none_is_refused_where_a_number_is_needed(cli, flag, cause):
+    status, _, errors = cli("eval", "--tasks", "piqa", "--dry-run", flag)
+    assert status == 2 and cause in errors
 
 
 def test_a_missing_hub_model(cli, monkeypatch):

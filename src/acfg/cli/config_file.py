@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from acfg.cli import options as o
-from acfg.cli.guidance import GRID, NUMBERS, parsed_word
+from acfg.cli.guidance import GRID, NULLABLE, NUMBERS, parsed_word
 from acfg.cli.samplers import SAMPLER_LIST
 from acfg.cli.sweeps import KINDS, LISTS
 from acfg.evals.tasks.options import PER_TASK
@@ -149,8 +149,6 @@ class _Reader:
         if name in COMMAS:
             self.warn_of_comma(name, node, COMMAS[name])
         kind = o.kind_of(self.flags[name])
-        if name in LISTS and isinstance(node, yaml.SequenceNode):
-            return ["none" if _is_null(part) else text for part in node.value for text in self.texts(part, name)]
         if kind == list[str]:
             return self.texts(node, name)
         # `suffix: [END]` is more likely a text that lacks its quotes than a list.
@@ -204,6 +202,8 @@ class _Reader:
     def texts(self, node: yaml.Node, name: str) -> list[str]:
         if isinstance(node, yaml.SequenceNode):
             return [text for part in node.value for text in self.texts(part, name)]
+        if _is_null(node) and (name in LISTS or name in NULLABLE):
+            return ["none"]
         return [self.text(node, name)]
 
     def text(self, node: yaml.Node, name: str) -> str:

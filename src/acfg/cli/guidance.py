@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any, get_args
 
 import acfg
@@ -18,6 +19,7 @@ NUMBERS: dict[str, type] = {
     if (kind := o.FLAG_TYPES.get(get_args(option.annotation)[0])) in (int, float) and isinstance(kind, type)
 }
 WORDS = ("scope", "measure")
+NULLABLE = [name for name, option in OPTIONS.items() if option.default is None]  # `none` turns these off
 CONSTANTS = {"True": True, "False": False, "None": None}
 
 ONE: o.Flags = {
@@ -85,10 +87,9 @@ def option_values(flags: Mapping[str, Any]) -> dict[str, list[Any]]:
     for name in (name for name in OPTIONS if flags.get(name) not in (None, [])):
         given = flags[name] if isinstance(flags[name], list) else [flags[name]]
         if name == "interval":
-            ends = numbers(name, given, float)
-            values[name] = [ends] if len(ends) % 2 else [ends[i : i + 2] for i in range(0, len(ends), 2)]
+            values[name] = _parse_intervals(given)
         elif name in NUMBERS and isinstance(given[0], str):
-            values[name] = numbers(name, given, NUMBERS[name])
+            values[name] = numbers(name, given, NUMBERS[name], allow_none=name in NULLABLE)
         elif name in WORDS:
             values[name] = o.split(name, given)
         else:
@@ -109,9 +110,25 @@ def assignments(flag: str, texts: Sequence[str]) -> dict[str, list[Any]]:
     return values
 
 
-def numbers(name: str, texts: Sequence[str], kind: type) -> list[Any]:
+def _parse_intervals(texts: Sequence[str]) -> list[list[float] | None]:
+    """Each two numbers are the start and end of one interval, and each `none` is a setting without an interval."""
+    intervals: list[list[float] | None] = []
+    for is_none, group in groupby(numbers("interval", texts, float, allow_none=True), lambda end: end is None):
+        ends = list(group)
+        if is_none:
+            intervals += ends
+        elif len(ends) % 2:
+            intervals.append(ends)  # the guidance refuses it, and says why
+        else:
+            intervals += [ends[i : i + 2] for i in range(0, len(ends), 2)]
+    return intervals
+
+
+def numbers(name: str, texts: Sequence[str], kind: type, allow_none: bool = False) -> list[Any]:
+    """Parse comma-separated numbers. With `allow_none`, the word `none` becomes None."""
+    parts = [part.strip().lower() for text in texts for part in text.split(",")]
     try:
-        return [kind(part) for text in texts for part in text.split(",")]
+        return [None if allow_none and part == "none" else kind(part) for part in parts]
     except ValueError:
         wanted = "whole numbers" if kind is int else "numbers"
         raise ValueError(

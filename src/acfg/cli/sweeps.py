@@ -39,9 +39,5 @@ def sampler_settings(flags: Mapping[str, Any]) -> dict[str, Any]:
     settings = {name: value for name, value in flags.items() if name in PLAIN_KEYWORDS}
     for name in (name for name in LISTS if settings.get(name)):
         parts = o.split(name, settings[name])
-        if KINDS[name] is not str:
-            values = iter(numbers(name, [part for part in parts if part.lower() != "none"], KINDS[name]))
-            settings[name] = [None if part.lower() == "none" else next(values) for part in parts]
-        else:
-            settings[name] = parts
+        settings[name] = parts if KINDS[name] is str else numbers(name, parts, KINDS[name], allow_none=True)
     return settings
