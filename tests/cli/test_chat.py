@@ -27,7 +27,7 @@ class Terminal:
 
 
 def come_to_the_foreground():
-    """Take the terminal, and heed its Ctrl-C: a shell's background job ignores SIGINT, and so do its children."""
+    """Take the terminal and enable Ctrl-C: a shell's background job ignores SIGINT, and so do its children."""
     fcntl.ioctl(0, termios.TIOCSCTTY, 0)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 

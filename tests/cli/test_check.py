@@ -1,4 +1,4 @@
-"""`acfg check` holds on sound models, and names what is wrong with broken ones."""
+"""`acfg check` passes on correct models, and names what is wrong with broken ones."""
 
 import json
 import re
@@ -29,7 +29,7 @@ def failed(results):
     return [result.name for result in results if result.status == "failed"]
 
 
-def misread(model, fault):
+def misconfigured(model, fault):
     """The same weights, with a wrong mask id, shift or RoPE base."""
     wrong, network = copy(model), copy(model._runner.network)
     if fault == "mask id":
@@ -46,26 +46,26 @@ def misread(model, fault):
 
 @pytest.mark.parametrize("fault", [None, "mask id", "logit shift", "RoPE base"])
 @pytest.mark.parametrize("name", ["puzzles", "modernbert"])
-def test_a_misread_model_fails_by_the_name_of_its_fault(modernbert, name, fault, monkeypatch):
-    if name == "modernbert":  # each other reading takes half a second
+def test_a_misconfigured_model_fails_the_matching_check(modernbert, name, fault, monkeypatch):
+    if name == "modernbert":  # each alternative configuration takes half a second
         monkeypatch.setattr("acfg.selftest.sense.ROPE_FACTORS", (50,))
         monkeypatch.setattr("acfg.selftest.sense.MOST_MASKS", 1)
-    model = misread(modernbert if name == "modernbert" else acfg.load("builtin:puzzles"), fault)
+    model = misconfigured(modernbert if name == "modernbert" else acfg.load("builtin:puzzles"), fault)
     with torch.inference_mode():
         results = list(sense_checks(model, samples_for(model)))
     assert [name for name in failed(results) if name != "masked words"] == [fault] * bool(fault), results
     assert fault or not failed(results)
 
 
-def test_the_command_passes_and_its_speed_gives_hours(cli):
+def test_the_command_passes_and_lets_a_dry_run_estimate_hours(cli):
     evaluation = ["eval", "--model", "builtin:puzzles", "--tasks", "sudoku_generated:12", "--limit", 1, "--dry-run"]
     assert "run `acfg check`" in cli(*evaluation)[1]
     status, output, _ = cli("check", "--model", "builtin:puzzles", "--json")
     found = json.loads(output)
     assert (status, found["passed"]) == (0, True) and found["versions"]["torch"] and found["tokens_a_second"] > 0
     assert [each["name"] for each in found["checks"] if each["status"] != "ok"] == ["chat reply"]
-    for spelled in ([], ["--device", "cpu", "--dtype", "float32"]):
-        assert re.search(r"About \S+ hours", cli(*evaluation, *spelled)[1])
+    for explicit_flags in ([], ["--device", "cpu", "--dtype", "float32"]):
+        assert re.search(r"About \S+ hours", cli(*evaluation, *explicit_flags)[1])
 
 
 def test_the_command_fails_with_the_likely_cause(cli, tmp_path):

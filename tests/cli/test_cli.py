@@ -14,7 +14,7 @@ import typer
 
 import acfg
 from acfg.cli import COMMANDS, app
-from acfg.cli.help import EXAMPLES, FIRST
+from acfg.cli.help import EXAMPLES, MAIN_FLAGS
 from tests.support import reciting, results_of, write_rows
 
 
@@ -42,7 +42,7 @@ def test_help_groups_every_flag_and_ends_with_examples_that_parse(cli, name):
     assert all(
         re.search(rf"(?m)^  (-n, )?{each.opts[0]}\b", output) for each in command.params if each.opts[0][0] == "-"
     )
-    assert name not in FIRST or re.search(r"Other:\n  --help .*\n\nExamples:", output)
+    assert name not in MAIN_FLAGS or re.search(r"Other:\n  --help .*\n\nExamples:", output)
     for line in EXAMPLES[name]:
         command.make_context(name, shlex.split(line.partition(" >")[0])[2:])
 
@@ -87,7 +87,7 @@ def test_a_file_of_prompts_keeps_its_order_and_fields(cli, tiny, tiny_folder, tm
     assert [record["ids"] for record in records] == [result.ids for result in expected]
 
 
-def test_a_models_control_characters_stay_text(cli, tiny, monkeypatch):
+def test_control_characters_in_an_answer_are_escaped(cli, tiny, monkeypatch):
     text = "\x1b[2J[red]\x9b\n"
     answer = tiny.tokenizer.encode(text)
     monkeypatch.setattr(acfg, "load", lambda *args, **options: reciting(tiny, answer))

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import acfg
-from acfg.cli.answer_file import opened
+from acfg.cli.answer_file import open_answer_file
 from acfg.cli.terminal import print_json
 from tests.support import counting, write_rows
 
@@ -33,11 +33,11 @@ def generate(cli, tiny, tmp_path, monkeypatch):
 def test_the_first_answer_does_not_wait_for_the_last_prompt(generate, tiny, monkeypatch):
     passes, encode, passes_before = counting(tiny, monkeypatch), tiny.tokenizer.encode, {}
 
-    def noting(text):
+    def recording_encode(text):
         passes_before[text] = len(passes)
         return encode(text)
 
-    monkeypatch.setattr(tiny.tokenizer, "encode", noting)
+    monkeypatch.setattr(tiny.tokenizer, "encode", recording_encode)
     assert generate("--batch-size", 1)[0] == 0 and passes_before["Prompt 4"] >= 4
 
 
@@ -88,14 +88,14 @@ def test_answers_of_another_run_are_neither_reused_nor_lost(generate, out, weak_
         ('{"acfg": {"format_version": 2}}\n', "has format version 2"),
     ],
 )
-def test_a_foreign_file_is_left_alone_before_the_model_loads(generate, out, content, cause):
+def test_a_file_that_acfg_did_not_write_is_refused_before_the_model_loads(generate, out, content, cause):
     out.write_text(content)
     status, _, errors = generate("--out", out, "--model", "./not-loaded")
     assert status == 2 and cause in errors and out.read_text() == content
 
 
 def test_two_jobs_cannot_write_one_file(generate, out):
-    with opened(out):
+    with open_answer_file(out):
         status, _, errors = generate("--out", out)
         assert status == 2 and "another acfg generate is writing" in errors
     assert generate("--out", out)[0] == 0

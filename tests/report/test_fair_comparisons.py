@@ -14,7 +14,7 @@ from tests.report.test_report import browser, opened, read_csv  # noqa: F401
 from tests.support import edit_json, results_of, scripted, write_rows
 
 ROWS = [{"prompt": f"q{i:02}:", "answer": "abcd"} for i in range(40)]
-WRITING = {"length": 4, "metric": "exact_match"}
+GENERATION = {"length": 4, "metric": "exact_match"}
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def model(tiny):
 def run(model, tmp_path_factory):
     own = {"none": {"steps": [2, 4]}, "static": {"steps": [1, 2]}}
     return acfg.evaluate(
-        model, ROWS, [None, acfg.Static(1)], tmp_path_factory.mktemp("run"), per_guidance=own, **WRITING
+        model, ROWS, [None, acfg.Static(1)], tmp_path_factory.mktemp("run"), per_guidance=own, **GENERATION
     )
 
 
@@ -51,7 +51,7 @@ def test_each_guidance_runs_at_its_own_settings(run):
     assert scores == {("none", 2): 0, ("none", 4): 1, ("static", 1): 1, ("static", 2): 1}
 
 
-def test_a_gain_that_more_steps_also_give_is_no_gain_at_equal_cost(model, run):
+def test_guidance_does_not_win_at_equal_cost_if_more_steps_do_as_well(model, run):
     report = acfg.compare(run)
     found = {c["setting"]: c for c in report.comparisons if c["guidance_against"] == "none" != c["guidance"]}
     two, one = (found[f"static w=1 (steps={steps})"] for steps in (2, 1))
@@ -61,20 +61,22 @@ def test_a_gain_that_more_steps_also_give_is_no_gain_at_equal_cost(model, run):
         "cannot tell",
     )
     assert (one["against"], one["verdict"], one["equal_cost_against"]) == ("none (steps=2)", "better", None)
-    assert "unguided decoding does as well" in report.answer and "Does it help at equal cost?" in repr(report)
+    assert "not clearly different from unguided decoding" in report.answer and "Does it help at equal cost?" in repr(
+        report
+    )
 
 
 def test_the_cost_plot_has_a_point_for_each_setting(run):
     study = acfg.compare(run).study
-    (final,) = study.finals
-    curves = cost_curves(final, study.cells, list(study.cells[0].offsets), "passes")
+    (choice,) = study.choices
+    curves = cost_curves(choice, study.cells, list(study.cells[0].offsets), "passes")
     points = {name: sorted(point[:2] for point in own) for name, own in curves.items()}
     assert points == {"none": [(2, 0), (4, 100)], "static": [(2, 100), (4, 100)]}
     assert len(score_against_cost(study)) == 1
 
 
 @pytest.mark.parametrize("label", ["none (steps=4)", "No guidance (steps=4)", "none\n(steps=4)"])
-def test_a_printed_label_is_a_baseline(run, label):
+def test_a_printed_label_can_be_the_baseline(run, label):
     report = acfg.compare(run, baseline=label)
     assert [c["against"] for c in report.comparisons] == ["none (steps=4)"] * 3
     assert "none (steps=4)" in report.answer
@@ -93,7 +95,7 @@ def test_every_printed_label_is_accepted_and_no_other(run):
 def test_tuning_chooses_the_sampler_for_each_guidance(model, tmp_path, tune_first):
     guidances = [None, acfg.Static(0.01), acfg.Static(1)]
     options = {"steps": [1, 2, 4], "tune_sampler": True, "tune_first": tune_first}
-    run = acfg.evaluate(model, ROWS, guidances, tmp_path, **options, **WRITING)
+    run = acfg.evaluate(model, ROWS, guidances, tmp_path, **options, **GENERATION)
     report = acfg.compare(run)
     (c,) = report.comparisons
     assert (c["setting"], c["against"], c["n"]) == ("static w=1 (steps=1)", "none (steps=4)", 28)
@@ -103,7 +105,7 @@ def test_tuning_chooses_the_sampler_for_each_guidance(model, tmp_path, tune_firs
     assert "report.html" in report.write(tmp_path)
 
 
-def test_lists_in_flags_and_configs_give_one_run(cli, tiny_folder, tmp_path):
+def test_lists_in_flags_and_in_configs_give_the_same_run(cli, tiny_folder, tmp_path):
     write_rows(tmp_path / "q.jsonl", ROWS[:2])
     common = ["eval", "--model", tiny_folder, "--tasks", tmp_path / "q.jsonl", "--guidance", "none", "--length", 2]
     assert cli(*common, "--temperature", "0,1", "--top-k", "none,3", "--out", tmp_path / "flags")[0] == 0
@@ -234,15 +236,17 @@ def pairs_of(report):
     return [(c["setting"], c["against"]) for c in report.comparisons]
 
 
-def test_a_guidance_meets_the_unguided_run_with_its_own_settings(model):
+def test_a_guidance_is_compared_with_no_guidance_at_the_same_sampler_settings(model):
     own = {"none": {"steps": [1, 2, 4]}}
-    report = acfg.compare(acfg.evaluate(model, ROWS[:8], [None, acfg.Static(1)], steps=2, per_guidance=own, **WRITING))
+    report = acfg.compare(
+        acfg.evaluate(model, ROWS[:8], [None, acfg.Static(1)], steps=2, per_guidance=own, **GENERATION)
+    )
     assert pairs_of(report)[0] == ("static w=1", "none (steps=2)") and "against none (steps=2)" in report.answer
 
 
 def test_a_baselines_label_is_found_in_each_model(model, tiny, tmp_path):
     runs = [
-        acfg.evaluate(each, ROWS[:2], None, tmp_path / name, steps=[2, 4], **WRITING)
+        acfg.evaluate(each, ROWS[:2], None, tmp_path / name, steps=[2, 4], **GENERATION)
         for name, each in (("a", model), ("b", tiny))
     ]
     expected = [(f"none ({name} steps=2)", f"none ({name} steps=4)") for name in "ab"]
@@ -251,7 +255,7 @@ def test_a_baselines_label_is_found_in_each_model(model, tiny, tmp_path):
 
 def test_the_sampler_is_tuned_across_runs(tiny):
     runs = [
-        acfg.evaluate(tiny, ROWS[:10], guidance, steps=steps, tune_sampler=True, **WRITING)
+        acfg.evaluate(tiny, ROWS[:10], guidance, steps=steps, tune_sampler=True, **GENERATION)
         for guidance, steps in ((None, [2, 4]), (acfg.Static(1), [1, 2]))
     ]
     ((ours, theirs),) = pairs_of(acfg.compare(*runs))

@@ -59,14 +59,14 @@ def test_repeats_are_one_unit_in_intervals_tests_and_tuning(tiny):
     assert "Questions repeat in rows" in repr(twice) and "Questions repeat" not in repr(once)
 
 
-def test_other_intervals_gain_nothing_from_repeats():
+def test_repeats_do_not_narrow_the_intervals_of_other_metrics():
     values = [random.Random(i).random() for i in range(15)]
     for aggregate in (None, lambda items: sum(items) / len(items)):
         assert summarize(values * 2, aggregate, [*range(15)] * 2) == pytest.approx(summarize(values, aggregate))
 
 
-def test_a_few_items_that_differ_are_no_verdict_however_many_tie():
-    assert paired.compare([0.9] * 5 + [0.5] * 995, [0.1] * 5 + [0.5] * 995).p == 1 / 16  # Student's alone is 0.025
+def test_a_few_differing_items_among_many_ties_give_no_verdict():
+    assert paired.compare([0.9] * 5 + [0.5] * 995, [0.1] * 5 + [0.5] * 995).p == 1 / 16  # the t-test gives 0.025
 
 
 def test_an_items_candidates_share_draws_though_their_prompts_differ(tiny, monkeypatch):
@@ -90,7 +90,7 @@ def test_items_whose_choices_are_prompts_are_one_unit_only_if_those_are_the_same
     assert unit("A shot", 7) == unit("Another", 7) != unit("A shot", 8)
 
 
-def test_intervals_that_were_stored_without_regard_to_repeats_are_pointed_out(tiny, tmp_path):
+def test_old_intervals_that_ignored_repeats_get_a_warning(tiny, tmp_path):
     run = acfg.evaluate(tiny, [{"prompt": "Q: ", "choices": ["x", "y"], "answer": "A"}] * 3, None, tmp_path)
     assert "too narrow" not in acfg.compare(tmp_path).text()
     write_rows(tmp_path / "items.jsonl", [{k: v for k, v in item.items() if k != "unit"} for item in run.items])

@@ -69,8 +69,8 @@ def test_a_run_with_shared_maskings_gets_no_verdict(model, tmp_path):
 
 def test_the_answer_and_the_papers_table_agree_with_the_items(study):
     report = acfg.compare(study)
-    held_out = [item for item in study.items if item["task"] == "gains_50%" and not item["tuning"]]
-    kinds = [item["prompt"][0] for item in held_out if item["guidance"] == "none"]
+    test_items = [item for item in study.items if item["task"] == "gains_50%" and not item["tuning"]]
+    kinds = [item["prompt"][0] for item in test_items if item["guidance"] == "none"]
     plain, guided = 100 * kinds.count("e") / 56, 100 * (56 - kinds.count("l")) / 56
     assert report.answer.startswith(
         f"Guidance helps on 1 of 2 benchmarks: the largest difference is +{guided - plain:.1f} ["
@@ -82,13 +82,13 @@ def test_the_answer_and_the_papers_table_agree_with_the_items(study):
     assert "↑" not in table[3][2] and table[3][4].startswith("2.00") and float(table[4][4][:-1]) < 1.7
     assert float(table[2][3]) == pytest.approx((float(table[2][1]) + float(table[2][2].strip("*"))) / 2, abs=0.1)
     assert re.search(r"\| w \| 0.1 \| 2 \|\n.*\n\| score \| [\d.]+ \| \*\*[\d.]+\*\* \|", report.text("paper-markdown"))
-    assert "p (Holm)" in repr(report) and "this benchmark cannot tell" in repr(report)
+    assert "p (Holm)" in repr(report) and "this benchmark is too small" in repr(report)
 
 
 @pytest.mark.parametrize(
     ("task", "caution"),
     [
-        (rows(11, 0, 9), "not clearly above chance on rows (55.0, and 50.0 for a guess)"),
+        (rows(11, 0, 9), "not clearly above chance on rows (55.0; guessing scores 50.0)"),
         (rows(20, 0), "at the ceiling"),
         (rows(32, 8), None),
     ],
@@ -144,7 +144,7 @@ def test_models_share_one_table_and_are_compared_only_if_asked(model, tiny):
     assert len(report.comparisons) == 3 and len(acfg.compare(first, second, across_models=True).comparisons) == 4
 
 
-def test_a_likelihood_stands_in_the_row_of_each_number_of_steps(tiny):
+def test_a_likelihood_score_appears_in_the_row_of_each_step_count(tiny):
     tasks = [{"q": rows(2, 0)}, "countdown_generated:3"]
     run = acfg.evaluate(tiny, tasks, None, limit=2, shots=0, length=2, steps=[1, 2], metric="acc")
     lines = acfg.compare(run).text("paper-markdown").split("\n\n")[1].split("\n")[2:]
@@ -154,5 +154,5 @@ def test_a_likelihood_stands_in_the_row_of_each_number_of_steps(tiny):
 
 def test_a_baseline_that_lost_the_tuning_is_refused(model):
     study = acfg.evaluate(model, rows(10, 20), GRID, samples=3, tune_first=True)
-    with pytest.raises(ValueError, match="ran on the tuning items alone"):
+    with pytest.raises(ValueError, match="ran only on the tuning items"):
         acfg.compare(study, baseline="static w=0.1")

@@ -59,7 +59,7 @@ def read_csv(path):
         return list(csv.DictReader(file))
 
 
-def test_comparisons_are_those_of_the_items(cli, evaluate):
+def test_comparisons_match_the_item_scores(cli, evaluate):
     run, output = evaluate("run", "--guidance", "none,static,adaptive,random", "--scale", 3)
     assert "Does guidance help?" in output and cli("report", run)[1] == output
     right = {}
@@ -74,7 +74,7 @@ def test_comparisons_are_those_of_the_items(cli, evaluate):
         assert float(row["passes"]) == float(row["passes_against"]) * (2 if row["against"] == "none" else 1)
 
 
-def test_text_stays_text_in_every_format(cli, evaluate, browser):
+def test_special_characters_are_escaped_in_every_format(cli, evaluate, browser):
     run, _ = evaluate("run", "--guidance", "none,adaptive", "--scale", "1,4", "--rho", "0.3,0.9")
     assert cli("report", run, "--format", "markdown")[1] == (run / "report.md").read_text()
     flipped = read_csv(run / "report-flipped.csv")
@@ -93,14 +93,14 @@ def test_text_stays_text_in_every_format(cli, evaluate, browser):
         assert HOSTILE in page.locator("details").first.inner_text()
 
 
-def test_awkward_cells():
+def test_cells_with_markup_are_escaped():
     table = Table("t", ["a"], [["[x](y) *z* _w_ `v`\nu"]])
     assert r"| [x]\(y) \*z\* \_w\_ \`v\` u |" in formats.markdown([table])
     assert "\n{}[x]" in formats.latex([table])
     assert formats.spreadsheet([{"a": "-1+2", "b": -1.5, "c": " @x"}]).split("\r\n")[1] == "'-1+2,-1.5,' @x"
 
 
-def test_runs_are_merged_if_alike_and_their_differences_listed_if_not(cli, evaluate, browser):
+def test_matching_runs_are_merged_and_other_runs_list_their_differences(cli, evaluate, browser):
     flags = ["--limit", 6, "--length", 4, "--shots", 1]
     none, guided, cached, other = (
         evaluate(name, *flags, *more, tasks="countdown_generated")[0]
@@ -112,7 +112,7 @@ def test_runs_are_merged_if_alike_and_their_differences_listed_if_not(cli, evalu
         }.items()
     )
     output = cli("report", none, guided)[1]
-    assert "differ in more" not in output and re.search(r"items 6:\nadaptive +none ", output)
+    assert "differ in more" not in output and re.search(r" 6 items:\nadaptive +none ", output)
     output = cli("report", none, guided, cached, other)[1]
     for line in (r"settings.shots +1 +1 +1 +2", r"sampler.cache +- +- +weak +-", "sampler.stop", "prompts.countdown"):
         assert re.search(line, output)
@@ -150,14 +150,17 @@ def test_only_the_same_questions_are_paired(cli, evaluate, tmp_path):
     first, _ = evaluate("first", "--guidance", "none,static", "--limit", 12)
     second, _ = evaluate("second", "--guidance", "none,adaptive")
     output = cli("report", first, second)[1]
-    assert re.search(r"items 12:\nadaptive +static ", output) and re.search(r"items 30:\nadaptive +none ", output)
+    assert re.search(r" 12 items:\nadaptive +static ", output) and re.search(r" 30 items:\nadaptive +none ", output)
     assert "18 items that only one of" in output and "(second)" not in output
 
     path = tmp_path / f"{TASK}.jsonl"
     path.write_text(path.read_text().replace(' 1"', ' one"'))
     third, _ = evaluate("third", "--scale", 2)
     assert cli("report", second, third)[0] == 0
-    assert int(read_csv(second / "report-comparisons.csv")[0]["n"]) in (20, 21)  # those not tuned on, less the edited
+    assert int(read_csv(second / "report-comparisons.csv")[0]["n"]) in (
+        20,
+        21,
+    )  # those not tuned on, minus the edited one
     path.write_text(path.read_text().replace("window", "door"))
     assert "have no items in common" in cli("report", second, evaluate("fourth")[0])[1]
 
@@ -169,7 +172,7 @@ def test_a_setting_picked_from_an_earlier_grid_is_marked_and_the_old_report_move
     assert not list(run.glob("report*")) and list(run.glob("earlier/*/report.tex"))
 
 
-def test_what_is_no_run_is_refused(cli, evaluate, tmp_path):
+def test_a_missing_or_damaged_run_is_refused(cli, evaluate, tmp_path):
     assert "is not a run folder" in cli("report", tmp_path / "nothing")[2]
     run, _ = evaluate("run", "--limit", 2)
     (run / "items.jsonl").write_text("{")
@@ -229,7 +232,7 @@ def test_the_trace_page(cli, tiny, tiny_folder, tmp_path, browser):
     assert status == 2 and "cannot be written" in errors
 
 
-def test_the_trace_page_shows_what_a_sampler_took_back_and_which_fork_won(tiny, tmp_path, browser):
+def test_the_trace_page_shows_remasked_tokens_and_the_winning_fork(tiny, tmp_path, browser):
     a, b, c = tiny.tokenizer.encode("abc")
 
     def changes_its_mind(x):

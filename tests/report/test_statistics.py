@@ -55,7 +55,7 @@ def test_the_interval_of_a_continuous_difference_covers():
 
 
 @pytest.mark.parametrize("continuous", [False, True])
-def test_with_no_effect_verdicts_are_rare_though_the_best_of_the_grid_would_mislead(continuous):
+def test_false_verdicts_are_rare_with_a_tuning_split_and_common_without(continuous):
     rng, runs, fair, naive, covered = np.random.default_rng(1), 300, 0, 0, []
     for _ in range(runs):
         ability = rng.normal(size=120) + rng.normal(size=(len(GRID), 120))  # the items' own, and each setting's noise
@@ -80,10 +80,10 @@ def test_a_real_effect_is_found_at_its_setting():
         ("random", "none"): "cannot tell",
     }
     assert [tuned.chosen.label for tuned in study.tuned][1:] == ["adaptive w=1 rho=0.7", "random w=1 rho=0.7"]
-    assert all(len(c.items) == 280 and not set(c.items) & set(study.tuned[0].tuning) for c in study.comparisons)
+    assert all(len(c.items) == 280 and not set(c.items) & set(study.tuned[0].tuning_items) for c in study.comparisons)
 
 
-def test_a_metric_where_lower_is_better_turns_the_verdict_round():
+def test_the_verdict_is_reversed_if_lower_is_better():
     two = cells([[1] * 20, [0] * 20], grid(["none", "static"], {}))
     assert [Study(two, 0.3, lower).comparisons[0].verdict for lower in ([], [("task", "acc")])] == ["worse", "better"]
 
@@ -99,7 +99,7 @@ def distinct_2(texts):
     return len(set(pairs)) / len(pairs)
 
 
-def test_a_score_that_repeats_would_change_has_an_interval_that_covers():
+def test_the_interval_of_a_corpus_level_metric_covers():
     corpora = np.random.default_rng(4).zipf(1.5, (150, 20, 6)).tolist()
     found = [summarize(texts, distinct_2) for texts in corpora]
     truth = np.mean([value for value, _, _ in found])

@@ -25,10 +25,10 @@ def test_only_a_program_that_reaches_its_end_passes():
     assert dict(zip(cases, run_programs(list(cases)), strict=True)) == cases
 
 
-def test_each_limit_costs_one_program(monkeypatch):
+def test_a_program_that_exceeds_a_limit_fails_alone(monkeypatch):
     monkeypatch.setattr(programs, "LIMITS", Limits(cpu_seconds=1, memory=2**28, file_size=1000))
-    hogs = ["while True: print(1)", "bytearray(2**29)", "with open('a', 'w') as file: file.write('a' * 2000)"]
-    assert run_programs([*hogs, "bytearray(2**20)"]) == [False, False, False, True]
+    too_large = ["while True: print(1)", "bytearray(2**29)", "with open('a', 'w') as file: file.write('a' * 2000)"]
+    assert run_programs([*too_large, "bytearray(2**20)"]) == [False, False, False, True]
 
 
 def test_a_program_that_waits_is_ended(monkeypatch):
@@ -67,7 +67,7 @@ def test_a_program_runs_once(tmp_path):
     assert (tmp_path / "runs").read_text() == "x"
 
 
-def test_a_failure_to_start_is_no_wrong_answer(monkeypatch, tmp_path):
+def test_a_failure_to_start_is_an_error_and_not_a_wrong_answer(monkeypatch, tmp_path):
     monkeypatch.setattr(programs, "CHILD", tmp_path / "absent.py")
     with pytest.raises(ValueError, match=r"did not start.*absent\.py"):
         run_programs(["'never run'"])

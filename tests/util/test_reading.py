@@ -56,7 +56,7 @@ def test_files_as_people_save_them(tmp_path, name, encoding, line_end):
         ("a.csv", b"question\na\n", "no header row that names prompt"),
         ("a.csv", b"id,prompt\n1,a, b\n", "line 2: more cells than columns"),
         ("a.tsv", b'id\tprompt\n1\t"cut\nshort', "line 2: this is not valid CSV"),
-        ("a.json", b'{"id": [1], "prompt": ["a", "b"]}', "the columns differ in their rows"),
+        ("a.json", b'{"id": [1], "prompt": ["a", "b"]}', "the columns have different rows"),
         ("a.xlsx", b"PK\3\4\0\0", "does not read .xlsx files"),
         ("a.parquet", b"PAR1 cut short", "cannot be read as Parquet"),
         ("a.csv", b'prompt\n"never closed\nb\n', "line 2: this is not valid CSV"),
@@ -130,8 +130,8 @@ def prompts_of(path):
         ("a.txt", "Prompt\n", ["Prompt"], ""),
         ("a.json", '{"prompt": [1, 2], "tags": ["a"]}', [[1, 2]], ""),
         ("a.csv", 'prompt\nDear friend,\nHello, world\n"a, ""b"""\n', ["Dear friend,", "Hello, world", 'a, "b"'], ""),
-        ("a.csv", 'prompt\n"a, b",\n', ["a, b"], "line 2: a closing ','"),
-        ("a.csv", "id,prompt\n1,Dear friend,\n", ["Dear friend"], "line 2: a closing ','"),
+        ("a.csv", 'prompt\n"a, b",\n', ["a, b"], "line 2: a trailing ','"),
+        ("a.csv", "id,prompt\n1,Dear friend,\n", ["Dear friend"], "line 2: a trailing ','"),
         ("a.csv", "id,prompt\n1,a\n2, \n", ["a", " "], "line 3: the prompt is empty"),
         ("a.csv", 'id,prompt\n1,"[1, 2]"\n', ["[1, 2]"], ""),
         ("a.jsonl", json.dumps({"Messages": CHAT}), [CHAT], ""),
@@ -143,7 +143,7 @@ def prompts_of(path):
         ("a.txt", "[MASK] is big, I say\nWell, yes\n", ["[MASK] is big, I say", "Well, yes"], ""),
     ],
 )
-def test_what_a_file_means_and_the_word_where_it_is_in_doubt(tmp_path, caplog, name, content, prompts, warning):
+def test_an_ambiguous_file_is_read_with_a_warning(tmp_path, caplog, name, content, prompts, warning):
     (tmp_path / name).write_text(content)
     assert prompts_of(tmp_path / name) == prompts
     assert warning in caplog.text and bool(warning) == bool(caplog.text)
@@ -157,7 +157,7 @@ def test_one_column_is_read_back_as_pandas_writes_it(tmp_path_factory, prompts):
         assert prompts_of(path) == prompts
 
 
-def test_conversations_and_gaps_as_pandas_saves_them(tmp_path):
+def test_conversations_and_empty_cells_as_pandas_saves_them(tmp_path):
     frame = pd.DataFrame({"prompt": ["a", None], "messages": [None, CHAT], "x": [np.nan, 1.5]}, index=[7, 3])
     frame.to_parquet(tmp_path / "a.parquet")
     frame.to_csv(tmp_path / "a.csv")
@@ -223,12 +223,12 @@ def test_an_unclear_table_in_memory_is_refused(tiny, table, cause):
     [
         ("a.tsv", 'id\tprompt\n1\t"Go on\n2\tprint ""\n3\tthree"\n', "lines 2 to 4 are read as one row"),
         ("a.tsv", 'prompt\tnote\n"Go on\ntwo\tx\nthree"\n', "lines 2 to 4 are read as one row"),
-        ("a.csv", "prompt\nprompt, polite and short\nb\n", "line 1 is taken for a title"),
+        ("a.csv", "prompt\nprompt, polite and short\nb\n", "line 1 is read as a title"),
     ],
 )
-def test_a_reading_that_swallows_lines_says_so(tmp_path, caplog, name, text, said):
+def test_merged_or_skipped_lines_get_a_warning(tmp_path, caplog, name, text, warning):
     (tmp_path / name).write_text(text)
-    assert read_rows(tmp_path / name, ["prompt"]) and said in caplog.text
+    assert read_rows(tmp_path / name, ["prompt"]) and warning in caplog.text
 
 
 def test_a_tables_unused_columns_are_pointed_out(tiny, caplog):

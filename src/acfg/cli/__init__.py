@@ -11,7 +11,7 @@ import typer
 import acfg
 from acfg.cli import chat, check, evaluate, generate, report, score, serve, speed
 from acfg.cli.help import GroupedCommand
-from acfg.cli.terminal import note_users_traceback, visible
+from acfg.cli.terminal import print_user_traceback, visible
 from acfg.util.ranks import is_launched
 
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -32,7 +32,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"max_content_width": 120},
-    epilog="`acfg COMMAND --help` lists a command's flags, and ends with examples.",
+    epilog="`acfg COMMAND --help` lists a command's flags and shows examples.",
 )
 for name, command in COMMANDS.items():
     app.command(name, cls=GroupedCommand)(command)
@@ -52,28 +52,28 @@ def _options(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a legacy code page would lose the answer after all the work
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a legacy code page may be unable to encode the answer
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     try:
         app(prog_name="acfg")
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # avoids a second error when Python exits
         sys.exit(1)
     except (ValueError, OSError) as error:
-        note_users_traceback(error)
+        print_user_traceback(error)
         _fail(str(error))
     except (RuntimeError, MemoryError) as error:
         from acfg.models.memory import is_out_of_memory
 
         if not is_out_of_memory(error):
             raise
-        _fail("out of memory for the weights and one sequence: try a shorter one, --quantize int8 or a larger device")
+        _fail("the weights and one sequence do not fit in memory: try a shorter one, --quantize int8 or a larger GPU")
 
 
 def _fail(cause: str) -> NoReturn:
     rank = f" (rank {os.environ['RANK']})" if is_launched() else ""
     print(visible(f"acfg{rank}: {cause}"), file=sys.stderr, flush=True)
-    if is_launched():  # an orderly exit would wait for the thread that talks to the other ranks
+    if is_launched():  # a normal exit would wait for the thread that talks to the other ranks
         sys.stdout.flush()
         os._exit(2)
     sys.exit(2)

@@ -1,4 +1,4 @@
-"""The file of `acfg generate --out`, which docs/formats.md describes. A whole line in it is never changed."""
+"""The output file of `acfg generate --out` (see docs/formats.md). Complete lines in it are never changed."""
 
 import json
 import os
@@ -22,53 +22,57 @@ from acfg.util.rows import Row
 from acfg.util.writing import SYNC_SECONDS, check_writable, writing_to
 
 FORMAT_VERSION = 1
-STAMP = "acfg"  # the first field of each line
-OPENING = f'{{"{STAMP}": {{"format_version": '.encode()
+STAMP = "acfg"  # the first field of each line, which records how the answer was made
+LINE_START = f'{{"{STAMP}": {{"format_version": '.encode()
 DIFFERENCES = {
     "model": "another model",
     "guidance": "another guidance",
-    "revision": "other settings, or a revision of acfg that gave other results",
+    "revision": "other settings, or a version of acfg that gives different results",
     "settings": "other settings",
-    "row": "another row, or one that has been edited since",
+    "row": "another row, or a row that was edited later",
 }
 
 
-def origin_of(model: "acfg.Model", guidance: "acfg.Guidance | None", settings: Settings, team: Ranks) -> dict[str, Any]:
-    """All that an answer depends on, but its row."""
+def describe_origin(
+    model: "acfg.Model", guidance: "acfg.Guidance | None", settings: Settings, team: Ranks
+) -> dict[str, Any]:
+    """Digests of everything that an answer depends on, except its input row."""
     from acfg.evals.identity import identify_guidances, identify_sampler, model_digest
     from acfg.sampling.choosing import sampler_of
 
-    unique = team.exchange(token_hex(16))[0]
-    weights = model_digest(model, unique)
-    (guided,) = identify_guidances([guidance], unique)
+    run_token = team.exchange(token_hex(16))[0]
+    model_identity = model_digest(model, run_token)
+    (guidance_identity,) = identify_guidances([guidance], run_token)
     # Defaults are left out, so that an option added later leaves stored digests as they are.
     defaults = asdict(Settings())
-    settings = replace(settings, sampler=identify_sampler(sampler_of(settings), unique))
+    settings = replace(settings, sampler=identify_sampler(sampler_of(settings), run_token))
     if not model.block:
-        settings = replace(settings, threshold_given=False)  # it changes nothing there
-    guided |= {"options": {name: value for name, value in guided["options"].items() if value is not None}}
+        settings = replace(settings, threshold_given=False)  # it affects only block diffusion models
+    guidance_identity |= {
+        "options": {name: value for name, value in guidance_identity["options"].items() if value is not None}
+    }
     origin = {
-        "model": weights,
-        "guidance": digest({name: value for name, value in guided.items() if value is not None}),
+        "model": model_identity,
+        "guidance": digest({name: value for name, value in guidance_identity.items() if value is not None}),
         "settings": digest({name: value for name, value in asdict(settings).items() if value != defaults[name]}),
         "revision": revision_of(vars(settings), guidance is not None, model.family, model.block),
     }
     if any(other != origin for other in team.exchange(origin)):
-        raise ValueError("the ranks differ in their model, type or settings: give every node the same")
+        raise ValueError("the ranks have different models, dtypes or settings: use the same on every node")
     return origin
 
 
 @contextmanager
-def opened(path: Path) -> Iterator["AnswerFile"]:
-    """Refuses a file that is foreign or in use, before a model is loaded for nothing."""
+def open_answer_file(path: Path) -> Iterator["AnswerFile"]:
+    """Lock and read the file. It is an error if the file is in use, or holds lines that acfg did not write."""
     if path.suffix.lower() in (*SHEET_ENDINGS, ".parquet"):
-        raise ValueError(f"--out writes JSON Lines, so {path} would have the wrong ending: name a .jsonl file")
+        raise ValueError(f"--out writes JSON Lines, so {path} has the wrong extension: name a .jsonl file")
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a regular file: name one for --out")
     check_writable(path)
-    real = path.resolve()
-    refusal = f"another acfg generate is writing {path}: wait for it, or name another file"
-    with sole_writer(path, real.with_name(f".{real.name}.acfg-lock"), refusal):
+    resolved = path.resolve()
+    in_use_message = f"another acfg generate is writing {path}: wait for it, or name another file"
+    with sole_writer(path, resolved.with_name(f".{resolved.name}.acfg-lock"), in_use_message):
         file = AnswerFile(path)
         yield file
         file.sync()
@@ -76,27 +80,27 @@ def opened(path: Path) -> Iterator["AnswerFile"]:
 
 class AnswerFile:
     def __init__(self, path: Path) -> None:
-        self.path, self.synced = path, time.monotonic()
+        self.path, self.last_sync = path, time.monotonic()
         self.origin: dict[str, Any] = {}
-        self.stamps: list[dict[str, Any]] = []  # of the answers that it holds
-        self.size = 0  # up to the end of the last of them
-        self.lacks_line_end = False
+        self.stamps: list[dict[str, Any]] = []  # one for each stored answer
+        self.size = 0  # bytes up to the end of the last complete answer
+        self.lacks_newline = False
         if path.exists():
             with path.open("rb") as file:
                 for number, line in enumerate(file, 1):
-                    self._take(number, line)
+                    self._read_line(number, line)
 
-    def _take(self, number: int, line: bytes) -> None:
+    def _read_line(self, number: int, line: bytes) -> None:
         try:
             stamp = json.loads(line)[STAMP]
             version = stamp["format_version"]
         except (ValueError, KeyError, TypeError, RecursionError):
-            is_cut_short = not line.endswith(b"\n") and OPENING.startswith(line[: len(OPENING)])
-            if is_cut_short:  # by a kill or a full disk
+            is_incomplete = not line.endswith(b"\n") and LINE_START.startswith(line[: len(LINE_START)])
+            if is_incomplete:  # the process was killed, or the disk was full
                 return
             raise ValueError(
-                f"{self.path}, line {number} was not written by acfg generate --out, so the file is left alone: "
-                "name a new one"
+                f"{self.path}, line {number} was not written by acfg generate --out, so the file is not changed: "
+                "name a new file"
             ) from None
         if version != FORMAT_VERSION:
             raise ValueError(
@@ -104,10 +108,10 @@ class AnswerFile:
             )
         self.stamps.append(stamp)
         self.size += len(line)
-        self.lacks_line_end = not line.endswith(b"\n")
+        self.lacks_newline = not line.endswith(b"\n")
 
     def resume(self, origin: dict[str, Any], rows: list[Row], n: int) -> int:
-        """How many answers it holds. They must be the first of those that this run would give."""
+        """Check that the stored answers are the first answers of this run, and return their number."""
         self.origin = origin
         for index, stamp in enumerate(self.stamps):
             if index >= len(rows) * n:
@@ -118,24 +122,24 @@ class AnswerFile:
                 if stamp.get(name) != expected[name]:
                     raise ValueError(
                         f"{self.path}, line {index + 1} does not answer {row.where}: it comes from {difference}. "
-                        "Name a new file, or delete that line and those after it"
+                        "Name a new file, or delete that line and all later lines"
                     )
         with writing_to(self.path), self.path.open("ab") as file:
             file.truncate(self.size)
-            if self.lacks_line_end:
+            if self.lacks_newline:
                 file.write(b"\n")
         return len(self.stamps)
 
     def append(self, row: Row, record: dict[str, Any]) -> None:
         with writing_to(self.path), self.path.open("ab") as file:
             file.write(f"{json_line({STAMP: self._stamp(row)} | record)}\n".encode())
-        if time.monotonic() - self.synced > SYNC_SECONDS:
+        if time.monotonic() - self.last_sync > SYNC_SECONDS:
             self.sync()
 
     def sync(self) -> None:
         with writing_to(self.path), self.path.open("ab") as file:
             os.fsync(file.fileno())
-        self.synced = time.monotonic()
+        self.last_sync = time.monotonic()
 
     def _stamp(self, row: Row) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION} | self.origin | {"row": digest(row.fields)}

@@ -9,29 +9,28 @@ from typer import Option
 import acfg
 from acfg.cli import live
 from acfg.cli import options as o
-from acfg.cli.guidance import MENU, Selection
-from acfg.cli.prompts import Chat
-from acfg.cli.samplers import AUTHORS, ONE_SAMPLER, one_sampler, suggest_authors_sampler, with_authors_sampler
-from acfg.cli.terminal import note, note_users_traceback, visible
+from acfg.cli.guidance import GUIDANCE_MENU, GuidanceFlags
+from acfg.cli.samplers import AUTHORS_FLAG, ONE_SAMPLER, one_sampler, suggest_authors_sampler, with_authors_sampler
+from acfg.cli.terminal import note, print_user_traceback, visible
 from acfg.errors import PromptError, TooLongError
 from acfg.method.guidance import Guidance
 from acfg.method.options import Menu, accepted, name_of
 
-COMPARED = ("none", "static", "adaptive", "random")  # and those that --guidance named
+COMPARED = ("none", "static", "adaptive", "random")  # /compare also runs the guidances that --guidance named
 HELP = """\
-/guidance NAME [SCALE [RHO]]  change the guidance: a built-in one, or a class that --guidance named
-/compare [MESSAGE]            answer this, or your last message, under each guidance. The chat stays as it is
+/guidance NAME [SCALE [RHO]]  switch to a built-in guidance, or to a class that --guidance named
+/compare [MESSAGE]            answer MESSAGE, or your last one, with each guidance, outside the conversation
 /clear                        forget the conversation
-/quit                         leave, as does Ctrl-D
-Ctrl-C stops an answer. End a line with \\ to go on in the next, and begin with // to send a /."""
+/quit                         leave (or press Ctrl-D)
+Ctrl-C stops an answer. End a line with \\ to continue on the next line. Type // to start a message with /."""
 
 
-@o.sharing(o.MODEL | MENU | o.SAMPLER | ONE_SAMPLER | AUTHORS)
+@o.with_flags(o.MODEL | GUIDANCE_MENU | o.SAMPLER | ONE_SAMPLER | AUTHORS_FLAG)
 def chat(
-    system: Annotated[str | None, Option(help="A system message.")] = None, chat: Chat = None, **flags: Any
+    system: Annotated[str | None, Option(help="A system message.")] = None, chat: o.Chat = None, **flags: Any
 ) -> None:
     """Talk with a chat model, and watch each answer being denoised."""
-    options, menu = o.sampling_settings(flags, **one_sampler(flags)), Selection(flags, offers_all=True).menu()
+    options, menu = o.sampling_settings(flags, **one_sampler(flags)), GuidanceFlags(flags, offers_all=True).menu()
     model = o.load_model(flags)
 
     from acfg.models import check_chat
@@ -40,19 +39,19 @@ def chat(
     with suppress(ImportError):
         import readline  # noqa: F401 (it gives input() editing and history)
 
-    talk = Conversation(model, menu, with_authors_sampler(options, flags, model), system)
-    note(f"{model.name}, {talk.guidance or 'no guidance'}. /help lists the commands.")
-    suggest_authors_sampler(talk.options, flags, model)
+    conversation = Conversation(model, menu, with_authors_sampler(options, flags, model), system)
+    note(f"{model.name}, {conversation.guidance or 'no guidance'}. /help lists the commands.")
+    suggest_authors_sampler(conversation.options, flags, model)
     while True:
         try:
-            if not talk.handle(_read_message()):
+            if not conversation.handle(_read_message()):
                 return
         except EOFError:
             return print()
         except KeyboardInterrupt:
             print()
         except ValueError as error:
-            note_users_traceback(error)
+            print_user_traceback(error)
             note(str(error))
 
 
@@ -63,7 +62,7 @@ def _read_message() -> str:
         try:
             lines.append(input("...> " if sys.stdin.isatty() else ""))
         except EOFError:
-            break  # what was written is still a message
+            break  # send the lines typed so far
     return "\n".join(lines)
 
 
@@ -71,21 +70,21 @@ class Conversation:
     def __init__(self, model: "acfg.Model", menu: Menu, options: dict[str, Any], system: str | None) -> None:
         self.model, self.menu, self.options = model, menu, options
         self.guidance = menu.build(None, {})
-        self.chosen: dict[str, float] = {}  # by /guidance
-        self.opening = [{"role": "system", "content": system}] if system else []
+        self.chosen_options: dict[str, float] = {}  # the options set by /guidance
+        self.system_messages = [{"role": "system", "content": system}] if system else []
         self.turns: list[dict[str, str]] = []
-        if system:  # a template that takes none would refuse every message
-            model.tokenizer.encode_chat([*self.opening, {"role": "user", "content": "Hello"}])
+        if system:  # fail now if the chat template does not allow a system message
+            model.tokenizer.encode_chat([*self.system_messages, {"role": "user", "content": "Hello"}])
 
     def handle(self, line: str) -> bool:
-        """Whether the chat goes on."""
+        """Answer a message or run a command. Return whether the chat continues."""
         command, _, rest = line.strip().partition(" ")
         if command.startswith("//") or (command and not command.startswith("/")):
             message = line.replace("//", "/", 1) if command.startswith("//") else line
-            asked = [*self.turns, {"role": "user", "content": message}]
-            text, is_whole = self._answer(asked, self.guidance)
-            if text or is_whole:
-                self.turns = [*asked, {"role": "assistant", "content": text}]
+            turns_so_far = [*self.turns, {"role": "user", "content": message}]
+            text, is_complete = self._answer(turns_so_far, self.guidance)
+            if text or is_complete:
+                self.turns = [*turns_so_far, {"role": "assistant", "content": text}]
             else:
                 note("That message got no answer, and is not part of the conversation.")
         elif command in ("/clear", "/quit", "/exit") and rest:
@@ -104,11 +103,11 @@ class Conversation:
         return True
 
     def _answer(self, turns: list[dict[str, str]], guidance: Guidance | None) -> tuple[str, bool]:
-        """The text, and whether it is whole. Of one that Ctrl-C stopped, the part that was final."""
+        """Return the answer and whether it is complete. After Ctrl-C, it holds only the text that was already final."""
         from acfg.models.memory import is_out_of_memory
 
         try:
-            steps = acfg.stream(self.model, [self.opening + turns], guidance, **self.options)
+            steps = acfg.stream(self.model, [self.system_messages + turns], guidance, **self.options)
         except PromptError as error:
             if self.turns and isinstance(error.cause, TooLongError):
                 raise ValueError(f"{error.cause} (/clear forgets the conversation)") from None
@@ -129,13 +128,17 @@ class Conversation:
         try:
             given = dict(zip(("scale", "rho")[: len(values)], map(float, values), strict=True))
         except ValueError:
-            raise ValueError("write it as: /guidance adaptive 0.5 0.7") from None
-        self.guidance = self._build(name or name_of(self.guidance), given)
-        self.chosen |= given
+            raise ValueError("expected /guidance NAME [SCALE [RHO]], as in: /guidance adaptive 0.5 0.7") from None
+        self.guidance = self._build_guidance(name or name_of(self.guidance), given)
+        self.chosen_options |= given
         note(f"Now: {self.guidance or 'no guidance'}")
 
-    def _build(self, name: str, given: dict[str, float]) -> Guidance | None:
-        kept = {option: value for option, value in self.chosen.items() if option in accepted(self.menu.kinds.get(name))}
+    def _build_guidance(self, name: str, given: dict[str, float]) -> Guidance | None:
+        kept = {
+            option: value
+            for option, value in self.chosen_options.items()
+            if option in accepted(self.menu.kinds.get(name))
+        }
         return self.menu.build(name, kept | given)
 
     def _compare(self, message: str) -> None:
@@ -144,5 +147,5 @@ class Conversation:
             raise ValueError("there is nothing to answer yet: write /compare and a message")
         for name in dict.fromkeys([*COMPARED, *map(name_of, self.menu.named)]):
             print(visible(f"--- {name}"), flush=True)
-            if not self._answer(turns, self._build(name, {}))[1]:
+            if not self._answer(turns, self._build_guidance(name, {}))[1]:
                 return

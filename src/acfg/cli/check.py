@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from acfg.cli import options as o
-from acfg.cli.prompts import Chat
 from acfg.cli.tables import print_text
 from acfg.cli.terminal import print_json
 
@@ -18,10 +17,10 @@ if TYPE_CHECKING:
     from acfg.selftest.samples import Result
 
 
-@o.sharing(o.MODEL)
+@o.with_flags(o.MODEL)
 def check(
     json: Annotated[bool, Option("--json", help="Print one JSON object, to paste into a bug report.")] = False,
-    chat: Chat = None,
+    chat: o.Chat = None,
     **flags: Any,
 ) -> None:
     """Test the engine and the model on this machine, in about a minute. The exit status is 1 if a check fails."""
@@ -35,29 +34,29 @@ def check(
 
     unquantized = _unquantized_logits(flags) if flags["quantize"] else None
     model, results = o.load_model(flags), []
-    about = {"model": model.name, "family": model.family, "dtype": str(model.dtype).removeprefix("torch.")}
-    about |= {name: flags[name] for name in ("quantize", "compile", "adapter")} | environment(model)
+    info = {"model": model.name, "family": model.family, "dtype": str(model.dtype).removeprefix("torch.")}
+    info |= {name: flags[name] for name in ("quantize", "compile", "adapter")} | environment(model)
     if not json:
-        print_text(f"{model.name} ({model.family}) on {about['device_name']} ({model.device}) in {about['dtype']}")
+        print_text(f"{model.name} ({model.family}) on {info['device_name']} ({model.device}) in {info['dtype']}")
     samples, measured = samples_for(model), dict[str, Any]()
 
-    def measuring() -> Iterator["Result"]:
+    def measure_speed() -> Iterator["Result"]:
         measured.update(capacity(model, samples[0]))
-        # Under every spelling of this device and type.
-        devices, dtypes = (flags["device"], model.device.type, str(model.device)), (flags["dtype"], about["dtype"])
+        # Save the speed under every name of this device and dtype, so that --dry-run finds it under any of them.
+        devices, dtypes = (flags["device"], model.device.type, str(model.device)), (flags["dtype"], info["dtype"])
         for device, dtype in product(devices, dtypes):
-            spelled = o.identifying(flags | {"device": device, "dtype": dtype})
-            keep_throughput(spelled, measured | {"device_name": about["device_name"]})
+            key = o.throughput_key(flags | {"device": device, "dtype": dtype})
+            keep_throughput(key, measured | {"device_name": info["device_name"]})
         yield from ()
 
     groups = {
-        # Whole answers are masked for the engine, since rounding and faults hardly move a prediction that is sure.
+        # The engine checks mask whole answers, because a confident prediction would hide small errors.
         "engine": lambda: engine_checks(model, samples_for(model, every=1), flags["compile"], unquantized),
         "sense": lambda: sense_checks(model, samples, chat),
-        "speed": measuring,
+        "speed": measure_speed,
     }
     with torch.inference_mode():
-        for result in (result for name, group in groups.items() for result in _guarded(name, group)):
+        for result in (result for name, group in groups.items() for result in _run_checks(name, group)):
             results.append(result)
             if not json:
                 print_text(f"{result.status:8}{result.name:14}{result.found}")
@@ -65,15 +64,15 @@ def check(
                     print_text(f"        Likely cause: {result.cause}.")
     passed = all(result.status != "failed" for result in results)
     if json:
-        print_json(about | {"passed": passed, "checks": [result._asdict() for result in results]} | measured)
+        print_json(info | {"passed": passed, "checks": [result._asdict() for result in results]} | measured)
     else:
-        for line in (*_capacity_lines(measured), "Every check holds." if passed else "A check failed."):
+        for line in (*_capacity_lines(measured), "All checks passed." if passed else "A check failed."):
             print_text(line)
     raise Exit(0 if passed else 1)
 
 
-def _guarded(name: str, checks: Callable[[], Iterator["Result"]]) -> Iterator["Result"]:
-    """A crash is a finding too, and the other checks still run."""
+def _run_checks(name: str, checks: Callable[[], Iterator["Result"]]) -> Iterator["Result"]:
+    """Run a group of checks. A crash becomes a failed result, so that the other groups still run."""
     from acfg.selftest.samples import Result
 
     try:
@@ -84,7 +83,7 @@ def _guarded(name: str, checks: Callable[[], Iterator["Result"]]) -> Iterator["R
 
 
 def _unquantized_logits(flags: dict[str, Any]) -> "Tensor | None":
-    """Before the quantized weights load, so that the two are never held together."""
+    """Logits of the unquantized model, or None if it does not fit. It is freed before the quantized model loads."""
     import torch
 
     from acfg.models import runner_of
@@ -97,26 +96,27 @@ def _unquantized_logits(flags: dict[str, Any]) -> "Tensor | None":
         model = o.load_model(flags | {"quantize": None, "compile": False})
         return at_targets(runner_of(model), samples_for(model, every=1), model.mask_id).cpu()
 
-    found = None
+    result = None
     try:
-        found = torch.inference_mode()(logits)()
-    except (ValueError, RuntimeError, MemoryError) as error:  # a cause other than size shows at the next load
+        result = torch.inference_mode()(logits)()
+    except (ValueError, RuntimeError, MemoryError) as error:  # other errors appear again at the next load
         if not isinstance(error, ValueError) and not is_out_of_memory(error):
             raise
     gc.collect()
     if (device := choose_device(flags["device"])).type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-    return found
+    return result
 
 
 def _capacity_lines(measured: dict[str, Any]) -> Iterator[str]:
     if not measured:
         return
     yield (
-        f"Exact A-CFG on {measured['sequence_tokens']} tokens writes {measured['tokens_a_second']:.3g} tokens a "
-        f"second, and {measured['batch_tokens_a_second']:.3g} in a batch of {measured['batch']}."
+        f"On sequences of {measured['sequence_tokens']} tokens, exact A-CFG generates "
+        f"{measured['tokens_a_second']:.3g} tokens a second, "
+        f"and {measured['batch_tokens_a_second']:.3g} in a batch of {measured['batch']}."
     )
     sizes = {name: measured[f"{name}_bytes"] for name in ("peak", "free")}
     yield f"Memory: {', '.join(f'{size / 1e9:.1f} GB {name}' for name, size in sizes.items() if size)}."
     if batch := measured["largest_cached_batch"]:
-        yield f"The largest batch whose KV caches fit, by arithmetic: {batch:,} guided sequences of 1,024 tokens."
+        yield f"Estimated largest batch whose KV caches fit in memory: {batch:,} guided sequences of 1,024 tokens."

@@ -1,4 +1,4 @@
-"""Reads `--config`: YAML whose keys are the flags' Python names, and whose values are read as the flags' are."""
+"""Reads the YAML file of `--config`. Its keys are the flags' Python names, and its values are parsed like flags."""
 
 import json
 import re
@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import yaml
 
 from acfg.cli import options as o
-from acfg.cli.guidance import GRID, NULLABLE, NUMBERS, parsed_word
+from acfg.cli.guidance import GUIDANCE_GRID, NULLABLE, NUMBER_OPTIONS, parse_word
 from acfg.cli.samplers import SAMPLER_LIST
-from acfg.cli.sweeps import KINDS, LISTS
+from acfg.cli.sweeps import LIST_SETTINGS, SETTING_TYPES
 from acfg.evals.tasks.options import PER_TASK
 from acfg.method.options import accepted, find
 from acfg.settings import PLAIN_KEYWORDS
@@ -21,23 +21,24 @@ from acfg.util.logs import log
 from acfg.util.reading import read_text
 
 MAX_CHARACTERS = 2**20
-MAX_VALUES = 100_000  # with aliases, a small file can stand for any number
-TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+MAX_VALUES = 100_000  # YAML aliases can expand a small file into a huge number of values
+BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 NULLS = ("", "~", "null", "Null", "NULL")
-OF_THE_SAMPLER = (*PLAIN_KEYWORDS, *SAMPLER_LIST)
-OF_A_TASK = (*PER_TASK, *OF_THE_SAMPLER, *GRID)
-OF_A_CLASS = tuple(name for name in GRID if name not in ("guidance", "depth"))  # its own depth need not be a float
-OF_A_GUIDANCE = (*OF_A_CLASS, "depth", *OF_THE_SAMPLER)
+SAMPLER_KEYS = (*PLAIN_KEYWORDS, *SAMPLER_LIST)
+TASK_KEYS = (*PER_TASK, *SAMPLER_KEYS, *GUIDANCE_GRID)
+# `depth` is left out, because a user's class may have an argument of that name that is not a float.
+USER_CLASS_KEYS = tuple(name for name in GUIDANCE_GRID if name not in ("guidance", "depth"))
+GUIDANCE_KEYS = (*USER_CLASS_KEYS, "depth", *SAMPLER_KEYS)
 # In these settings a comma separates values, so one number that is written with a comma would become two.
 DECIMAL_COMMA, THOUSANDS_COMMA = r"\d+,\d+", r"\d{1,3},0\d\d"
-COMMAS = {
+COMMA_PATTERNS = {
     name: DECIMAL_COMMA if kind is float else THOUSANDS_COMMA
-    for name, kind in (NUMBERS | KINDS).items()
+    for name, kind in (NUMBER_OPTIONS | SETTING_TYPES).items()
     if kind in (int, float)
 }
-COMMAS |= {"seeds": THOUSANDS_COMMA, "option": DECIMAL_COMMA}
+COMMA_PATTERNS |= {"seeds": THOUSANDS_COMMA, "option": DECIMAL_COMMA}
 
-Pairs = dict[str, tuple[yaml.Node, yaml.Node]]  # by its text, a key and its value
+Pairs = dict[str, tuple[yaml.Node, yaml.Node]]  # from a key's text to its key node and value node
 
 
 class Named(NamedTuple):
@@ -48,19 +49,19 @@ class Named(NamedTuple):
 
 
 def read_config(path: Path, flags: o.Flags) -> dict[str, Any]:
-    """Each value is what its flag would give, but those of `tasks`, `guidance` and `sampler` are lists of `Named`.
+    """Return the config's settings in the same form as parsed flags.
 
-    Under a task, None undoes the run's setting.
+    `tasks`, `guidance` and `sampler` are lists of `Named`. In a task's settings, None cancels the run's setting.
     """
     text = read_text(path)
     if len(text) > MAX_CHARACTERS:
-        raise ValueError(f"{path} is longer than {MAX_CHARACTERS:,} characters, so it is no config")
+        raise ValueError(f"{path} is longer than {MAX_CHARACTERS:,} characters, which is too long for a config")
     try:
         root = yaml.compose(text, yaml.BaseLoader)
         if root is None:
             raise ValueError(f"{path} is empty")
         reader = _Reader(path, text, flags)
-        settings = reader.settings(root, reader.at_top, "setting")
+        settings = reader.settings(root, reader.top_level_keys, "setting")
         return {name: value for name, value in settings.items() if value is not None}
     except RecursionError:
         raise ValueError(f"{path} is nested too deeply") from None
@@ -68,76 +69,78 @@ def read_config(path: Path, flags: o.Flags) -> dict[str, Any]:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
         cause = getattr(error, "problem", None) or error
-        if "\xa0" in text:  # as text that was copied from a web page may
+        if "\xa0" in text:  # common in text that was copied from a web page
             line = text.partition("\xa0")[0].count("\n") + 1
             cause = f"{cause}. Line {line} holds a no-break space"
         raise ValueError(f"{where}: this is not YAML: {cause}") from None
 
 
 class _Reader:
-    """Works on YAML's nodes, which know their lines, and keep `no`, `1e3` and `0123` as they were written."""
+    """Reads YAML nodes, because they have line numbers and keep `no`, `1e3` and `0123` as they were written."""
 
     def __init__(self, path: Path, source: str, flags: o.Flags) -> None:
         self.path, self.source, self.flags, self.values_read = path, source, flags, 0
-        self.at_top = [name for name in flags if name != "config"]
+        self.top_level_keys = [name for name in flags if name != "config"]
 
-    def fault(self, node: yaml.Node, cause: object) -> ValueError:
+    def error_at(self, node: yaml.Node, cause: object) -> ValueError:
         return ValueError(f"{self.path}, line {node.start_mark.line + 1}: {cause}")
 
     def warn_of_comma(self, name: str, node: yaml.Node, pattern: str) -> None:
-        """It reads the text as written, since YAML has already split `[0,5, 1,5]` into four values."""
+        """Warn of a number written with a comma. This needs the source text: YAML splits `[0,5, 1,5]` into four."""
         written = re.sub(r"#.*", "", self.source[node.start_mark.index : node.end_mark.index])
         if isinstance(node, yaml.SequenceNode) and re.fullmatch(r"\[[\d,]*\]", written):
             return  # such as [1,2], a usual way to write a list
-        if found := re.search(rf"(?<![\w.,]){pattern}(?![\w.]|,\d)", written):
-            number = found[0].replace(",", "." if pattern == DECIMAL_COMMA else "")
-            cause = f"{found[0]} in {name} is not read as one number. If one is meant, write {number}"
-            log.warning("%s", self.fault(node, cause))
+        if match := re.search(rf"(?<![\w.,]){pattern}(?![\w.]|,\d)", written):
+            number = match[0].replace(",", "." if pattern == DECIMAL_COMMA else "")
+            cause = f"{match[0]} in {name} is not read as one number. If you mean one number, write {number}"
+            log.warning("%s", self.error_at(node, cause))
 
-    def settings(self, node: yaml.Node, allowed: Sequence[str], noun: str, is_open: bool = False) -> dict[str, Any]:
-        """With `is_open`, any other key is an option of a user's class or of a sampler."""
-        found: dict[str, Any] = {}
+    def settings(
+        self, node: yaml.Node, allowed: Sequence[str], noun: str, allow_options: bool = False
+    ) -> dict[str, Any]:
+        """Parse a mapping of settings. With `allow_options`, unknown keys are options of a user's class or sampler."""
+        settings: dict[str, Any] = {}
         options = []
         for written, (key, value) in self.pairs(node).items():
             name = written.strip().lower().lstrip("-").replace("-", "_")
-            if name not in allowed and is_open:
+            if name not in allowed and allow_options:
                 options.append(self.option(written, value))
                 continue
             try:
                 check_choice(noun, name, allowed)
             except ValueError as error:
-                raise self.fault(key, error) from None
-            if name in found:
-                raise self.fault(key, f"{name} is given twice")
-            if _is_null(value) and name in GRID and allowed is not self.at_top:
-                raise self.fault(key, f"{name} has no value")
-            found[name] = None if _is_null(value) else self.value(name, value)
-            if found[name] == [] and name != "stop":
-                raise self.fault(key, f"{name} is an empty list")
+                raise self.error_at(key, error) from None
+            if name in settings:
+                raise self.error_at(key, f"{name} is given twice")
+            if _is_null(value) and name in GUIDANCE_GRID and allowed is not self.top_level_keys:
+                raise self.error_at(key, f"{name} has no value")
+            settings[name] = None if _is_null(value) else self.value(name, value)
+            if settings[name] == [] and name != "stop":
+                raise self.error_at(key, f"{name} is an empty list")
         if options:
-            found["option"] = [*(found.get("option") or ()), *options]
-        return found
+            settings["option"] = [*(settings.get("option") or ()), *options]
+        return settings
 
     def pairs(self, node: yaml.Node) -> Pairs:
         if not isinstance(node, yaml.MappingNode):
-            raise self.fault(node, "settings must be lines of the form `name: value`, with a space after the colon")
+            raise self.error_at(node, "settings must be lines of the form `name: value`, with a space after the colon")
         merged: Pairs = {}
         own: Pairs = {}
         for key, value in node.value:
-            if (name := self.text(key, "a key")) == "<<":  # YAML's way to take in another mapping's keys
+            if (name := self.text(key, "a key")) == "<<":  # YAML's merge key
                 for other in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
                     merged |= self.pairs(other)
             elif name in own:
-                raise self.fault(key, f"{name} is given twice")
+                raise self.error_at(key, f"{name} is given twice")
             else:
                 own[name] = key, value
         return merged | own
 
     def value(self, name: str, node: yaml.Node) -> Any:
         if name == "tasks":
-            return self.named(node, OF_A_TASK, "setting of one task")
+            return self.named(node, TASK_KEYS, "setting of one task")
         if name == "guidance":
-            return self.named(node, OF_A_GUIDANCE, "option of a guidance")
+            return self.named(node, GUIDANCE_KEYS, "option of a guidance")
         if name == "sampler":
             return self.named(node, (), "option of a sampler")
         if name in ("option", "sampler_option") and isinstance(node, yaml.MappingNode):
@@ -146,47 +149,51 @@ class _Reader:
             return json.dumps(self.data(node))
         if name == "instruction" and isinstance(node, yaml.MappingNode):
             return [f"{key}={self.text(value, key)}" for key, (_, value) in self.pairs(node).items()]
-        if name in COMMAS:
-            self.warn_of_comma(name, node, COMMAS[name])
-        kind = o.kind_of(self.flags[name])
+        if name in COMMA_PATTERNS:
+            self.warn_of_comma(name, node, COMMA_PATTERNS[name])
+        kind = o.type_of(self.flags[name])
         if kind == list[str]:
             return self.texts(node, name)
-        # `suffix: [END]` is more likely a text that lacks its quotes than a list.
-        is_listed = name in KINDS and isinstance(node, yaml.SequenceNode)
-        if is_listed and (kind is bool or all(getattr(part, "style", None) for part in node.value)):
+        # A list of strings needs quotes around each, because `suffix: [END]` probably means the text "[END]".
+        is_list = name in SETTING_TYPES and isinstance(node, yaml.SequenceNode)
+        if is_list and (kind is bool or all(getattr(part, "style", None) for part in node.value)):
             return [self.value(name, part) for part in node.value]
         text = self.text(node, name)
         try:
-            return TRUTHS[text.lower()] if kind is bool else kind(text)
+            return BOOLEANS[text.lower()] if kind is bool else kind(text)
         except (KeyError, ValueError):
             wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
-            raise self.fault(node, f"{name} must be {wanted}, not {text!r:.80}") from None
+            raise self.error_at(node, f"{name} must be {wanted}, not {text!r:.80}") from None
 
     def named(self, node: yaml.Node, allowed: Sequence[str], noun: str) -> list[Named]:
-        """Names with commas between them, a mapping from names to their settings, or a list of either."""
+        """Parse comma-separated names, a mapping from names to their settings, or a list of either."""
         if isinstance(node, yaml.SequenceNode):
             return [each for part in node.value for each in self.named(part, allowed, noun)]
         if isinstance(node, yaml.ScalarNode):
             return [Named(name.strip(), {}) for name in self.text(node, "a name").split(",") if name.strip()]
-        found = []
+        entries = []
         for name, (key, value) in self.pairs(node).items():
             if name in allowed and isinstance(value, yaml.ScalarNode | yaml.SequenceNode) and not _is_null(value):
-                raise self.fault(key, f"{name} must be indented under the name that it belongs to")
-            is_class = allowed is OF_A_GUIDANCE and ":" in name
-            keys, is_open = self.keys_of_class(name, value) if is_class else allowed, is_class or not allowed
-            found.append(Named(name, {} if _is_null(value) else self.settings(value, keys, noun, is_open)))
-        return found
+                raise self.error_at(key, f"{name} must be indented under the name that it belongs to")
+            is_class = allowed is GUIDANCE_KEYS and ":" in name
+            keys = self.keys_of_class(name, value) if is_class else allowed
+            allow_options = is_class or not allowed  # a sampler has no fixed keys
+            entries.append(Named(name, {} if _is_null(value) else self.settings(value, keys, noun, allow_options)))
+        return entries
 
     def keys_of_class(self, reference: str, node: yaml.Node) -> Sequence[str]:
-        """A name such as `temperature` is the class's argument if it has one, and otherwise the sampler's setting."""
+        """The settings allowed under a user's guidance class.
+
+        A name such as `temperature` is an argument of the class if the class takes it, and otherwise a sampler setting.
+        """
         written = {} if _is_null(node) else self.pairs(node)
-        if shared := [name for name in OF_THE_SAMPLER if name in written or name.replace("_", "-") in written]:
-            with suppress(ValueError):  # if the run needs that class, it will say why it cannot be found
-                return (*OF_A_CLASS, *(name for name in shared if name not in accepted(find(reference))))
-        return OF_A_CLASS
+        if shared := [name for name in SAMPLER_KEYS if name in written or name.replace("_", "-") in written]:
+            with suppress(ValueError):  # a failed import is reported later, if the run uses this class
+                return (*USER_CLASS_KEYS, *(name for name in shared if name not in accepted(find(reference))))
+        return USER_CLASS_KEYS
 
     def option(self, name: str, node: yaml.Node) -> str:
-        """As `--option` would spell it."""
+        """Format an option as the NAME=VALUE text that `--option` takes."""
         values = self.data(node)
         self.warn_of_comma(name, node, DECIMAL_COMMA)
         return f"{name}={json.dumps(values if isinstance(values, list) else [values])[1:-1]}"
@@ -197,12 +204,12 @@ class _Reader:
         if isinstance(node, yaml.MappingNode):
             return {name: self.data(value) for name, (_, value) in self.pairs(node).items()}
         text = self.text(node, "an option")
-        return text if getattr(node, "style", None) else parsed_word(text)  # what is quoted stays text
+        return text if getattr(node, "style", None) else parse_word(text)  # a quoted value stays a string
 
     def texts(self, node: yaml.Node, name: str) -> list[str]:
         if isinstance(node, yaml.SequenceNode):
             return [text for part in node.value for text in self.texts(part, name)]
-        if _is_null(node) and (name in LISTS or name in NULLABLE):
+        if _is_null(node) and (name in LIST_SETTINGS or name in NULLABLE):
             return ["none"]
         return [self.text(node, name)]
 
@@ -211,7 +218,7 @@ class _Reader:
         if self.values_read > MAX_VALUES:
             raise ValueError(f"{self.path} holds more than {MAX_VALUES:,} values")
         if not isinstance(node, yaml.ScalarNode):
-            raise self.fault(node, f"{name} takes one value. If this is text, put it in quotes")
+            raise self.error_at(node, f"{name} takes one value. If this is text, put it in quotes")
         return node.value
 
 

@@ -11,10 +11,9 @@ from typer import Argument, Option
 import acfg
 from acfg.cli import live
 from acfg.cli import options as o
-from acfg.cli.answer_file import STAMP, AnswerFile, opened, origin_of
-from acfg.cli.guidance import ONE, Selection
-from acfg.cli.prompts import Chat, Input, read_prompts
-from acfg.cli.samplers import AUTHORS, ONE_SAMPLER, one_sampler, suggest_authors_sampler, with_authors_sampler
+from acfg.cli.answer_file import STAMP, AnswerFile, describe_origin, open_answer_file
+from acfg.cli.guidance import ONE_GUIDANCE, GuidanceFlags
+from acfg.cli.samplers import AUTHORS_FLAG, ONE_SAMPLER, one_sampler, suggest_authors_sampler, with_authors_sampler
 from acfg.cli.terminal import note, print_json, visible
 from acfg.errors import PromptError
 from acfg.settings import Settings
@@ -27,24 +26,24 @@ from acfg.util.writing import check_writable
 MAX_TRACES = 64
 
 
-@o.sharing(o.MODEL | ONE | o.SAMPLER | ONE_SAMPLER | AUTHORS | o.BATCH)
+@o.with_flags(o.MODEL | ONE_GUIDANCE | o.SAMPLER | ONE_SAMPLER | AUTHORS_FLAG | o.BATCH)
 def generate(
     prompt: Annotated[str | None, Argument(help="The text to answer or continue.  [default: standard input]")] = None,
-    input: Input = None,
-    out: Annotated[Path | None, Option(help="Write the answers here as JSON Lines. Run again to resume.")] = None,
+    input: o.Input = None,
+    out: Annotated[Path | None, Option(help="Write the answers to this JSONL file. Run again to resume.")] = None,
     json: o.Json = False,
-    trace: Annotated[Path | None, Option(help="Write an HTML page that steps through the denoising.")] = None,
+    trace: Annotated[Path | None, Option(help="Write an HTML page that shows each denoising step.")] = None,
     infill: Annotated[bool, Option("--infill", help="Fill each [MASK] or [MASK*N] in the prompt.")] = False,
-    chat: Chat = None,
-    n: Annotated[int, Option("--n", "-n", help="Samples for each prompt. Under torchrun, write -n.")] = 1,
+    chat: o.Chat = None,
+    n: Annotated[int, Option("--n", "-n", help="Answers for each prompt. Under torchrun, write -n.")] = 1,
     **flags: Any,
 ) -> None:
-    """Write text with a masked diffusion model, under guidance."""
+    """Generate text with a masked diffusion model and guidance."""
     options = o.sampling_settings(flags, **one_sampler(flags), infill=infill, chat=chat, n=n, trace=bool(trace))
     batch = o.batch_options(flags)
     if ranks.is_launched() and prompt is None and str(input or "-") == "-":
-        raise ValueError("under torchrun, give --input a file: the ranks cannot share standard input")
-    rows = read_prompts(prompt, input)
+        raise ValueError("under torchrun, use --input FILE: the ranks cannot share standard input")
+    rows = o.read_prompts(prompt, input)
     prompts = checked_prompts(rows) if input else [rows[0].fields["prompt"]]
     if unused := unused_columns(rows):
         note(f"Not shown to the model: {unused}")
@@ -53,7 +52,7 @@ def generate(
     if trace and input and trace.resolve() == input.resolve():
         raise ValueError(f"--trace would overwrite the prompts in {input}: name another file")
     if trace and len(rows) * n > MAX_TRACES:
-        raise ValueError(f"--trace holds at most {MAX_TRACES} answers, and these would be {len(rows) * n}")
+        raise ValueError(f"--trace holds at most {MAX_TRACES} answers, and this command would give {len(rows) * n}")
     if trace and ranks.is_lead():
         check_writable(trace)
 
@@ -62,30 +61,30 @@ def generate(
     from acfg.sampling.prompts import uses_chat
     from acfg.sampling.trace import save_page
 
-    selection, settings = Selection(flags), Settings.of(options)
-    sampler_of(settings)  # before the model loads
-    with opened(out) if out and ranks.is_lead() else nullcontext() as file, ranks.joined() as team:
+    selection, settings = GuidanceFlags(flags), Settings.of(options)
+    sampler_of(settings)  # check the sampler before the model loads
+    with open_answer_file(out) if out and ranks.is_lead() else nullcontext() as file, ranks.joined() as team:
         guidance, model = selection.one(), o.load_model(flags)
-        templated = uses_chat(model, settings)
-        note(_describe(model, guidance, templated, chat))
+        uses_template = uses_chat(model, settings)
+        note(_describe(model, guidance, uses_template, chat))
         settings = Settings.of(options := with_authors_sampler(options, flags, model))
         suggest_authors_sampler(options, flags, model)
         stored = 0
         if out:
-            origin = origin_of(model, guidance, settings, team)
+            origin = describe_origin(model, guidance, settings, team)
             stored = team.exchange(file.resume(origin, rows, n) if file else 0)[0]
         try:
             if n * team.size == 1 and not (input or json or out) and sys.stdout.isatty():
                 steps = acfg.stream(model, prompts, guidance, **batch, **options)
-                result = live.LiveAnswer(model, lead="" if templated or infill else prompts[0]).watch(steps)
+                result = live.LiveAnswer(model, prefix="" if uses_template or infill else prompts[0]).watch(steps)
                 traces = [result.trace] if result and result.trace else []
             else:
                 results = generate_in_order(model, prompts, guidance, settings, batch, team, start=stored)
                 results = _with_progress(results, stored, len(rows) * n)
-                traces = _put_results(results, rows, n, file, json, one_a_line=bool(input) or n > 1)
+                traces = _write_results(results, rows, n, file, json, one_per_line=bool(input) or n > 1)
         except PromptError as error:
             failure = f"{rows[error.index].where}: {error.cause}" if input else str(error.cause)
-            team.exchange(None)  # a rank that fails ends the job, so the first must have written all by then
+            team.exchange(None)  # a failing rank ends the job, so wait until rank 0 has written its answers
             raise ValueError(failure) from None
     if out:
         note(f"{len(rows) * n} answers are in {out}" + (f", of which {stored} were there already" if stored else ""))
@@ -94,15 +93,15 @@ def generate(
         note(f"The trace is in {trace}")
 
 
-def _put_results(
+def _write_results(
     results: Iterable[tuple[int, "acfg.Generation"]],
     rows: list[Row],
     n: int,
     file: AnswerFile | None,
     json: bool,
-    one_a_line: bool,
+    one_per_line: bool,
 ) -> list["acfg.Trace"]:
-    """Returns their traces."""
+    """Print the results or append them to the file, and return their traces."""
     traces = []
     for index, result in results:
         row = rows[index // n]
@@ -111,21 +110,21 @@ def _put_results(
         if not ranks.is_lead():
             continue
         if file:
-            file.append(row, _record(row, result, reserved=STAMP))
+            file.append(row, _output_record(row, result, reserved=STAMP))
         elif json:
-            print_json(_record(row, result))
+            print_json(_output_record(row, result))
         else:
-            text = result.text.replace("\\", "\\\\").replace("\n", "\\n") if one_a_line else result.text
+            text = result.text.replace("\\", "\\\\").replace("\n", "\\n") if one_per_line else result.text
             print(visible(text), flush=True)
     return traces
 
 
-def _describe(model: "acfg.Model", guidance: object, templated: bool, asked: bool | None) -> str:
-    framing = "chat template applied" if templated else "no chat template"
-    if asked is None and model.tokenizer.is_chat == templated:
-        framing += " (--no-chat overrides)" if templated else " (not a chat model)"
+def _describe(model: "acfg.Model", guidance: object, uses_template: bool, chat_flag: bool | None) -> str:
+    template = "chat template applied" if uses_template else "no chat template"
+    if chat_flag is None and model.tokenizer.is_chat == uses_template:
+        template += " (--no-chat overrides)" if uses_template else " (not a chat model)"
     dtype = str(model.dtype).removeprefix("torch.")
-    return f"{model.family} on {model.device} in {dtype}; {framing}; {guidance or 'no guidance'}"
+    return f"{model.family} on {model.device} in {dtype}; {template}; {guidance or 'no guidance'}"
 
 
 def _with_progress(results: Iterable[tuple[int, Any]], stored: int, total: int) -> Iterator[tuple[int, Any]]:
@@ -136,8 +135,8 @@ def _with_progress(results: Iterable[tuple[int, Any]], stored: int, total: int) 
             yield index, result
 
 
-def _record(row: Row, result: "acfg.Generation", reserved: str | None = None) -> dict[str, Any]:
-    """The row's own fields, then the result's. A field that has a result's name is kept as `input_NAME`."""
+def _output_record(row: Row, result: "acfg.Generation", reserved: str | None = None) -> dict[str, Any]:
+    """The input row's fields, then the result's. An input field whose name is taken is renamed `input_NAME`."""
     outputs = {"text": result.text, "ids": result.ids, "finish_reason": result.finish_reason, "passes": result.passes}
     fields = {}
     for name, value in row.fields.items():

@@ -1,4 +1,4 @@
-"""The flags that choose guidances, and the guidances that they choose."""
+"""The flags that choose guidances, and the code that builds guidances from them."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -12,52 +12,55 @@ from acfg.method.options import NAMES, OPTIONS, Menu, accepted, check_applicable
 from acfg.settings import weak_model_arguments
 
 CHOICES = f"{' | '.join(NAMES)} | FILE.py:Class | package.module:Class"
-TEXTS = ("negative_prompt", "weak_model")  # these may hold commas, so several take a flag each
-NUMBERS: dict[str, type] = {
+TEXT_OPTIONS = ("negative_prompt", "weak_model")  # these may contain commas, so each value needs its own flag
+NUMBER_OPTIONS: dict[str, type] = {
     name: kind
     for name, option in OPTIONS.items()
     if (kind := o.FLAG_TYPES.get(get_args(option.annotation)[0])) in (int, float) and isinstance(kind, type)
 }
-WORDS = ("scope", "measure")
+WORD_OPTIONS = ("scope", "measure")
 NULLABLE = [name for name, option in OPTIONS.items() if option.default is None]  # `none` turns these off
 CONSTANTS = {"True": True, "False": False, "None": None}
 
-ONE: o.Flags = {
+ONE_GUIDANCE: o.Flags = {
     "guidance": o.flag(str, CHOICES, "adaptive"),
-    **{name: o.described(name, option.annotation, option.default) for name, option in OPTIONS.items()},
-    "option": o.flag(list[str], "An argument of your own class. May be repeated."),
+    **{name: o.setting_flag(name, option.annotation, option.default) for name, option in OPTIONS.items()},
+    "option": o.flag(list[str], "An argument of your own guidance class. May be repeated."),
 }
 _REPEATED = {
     name: o.flag(list[str], f"{get_args(OPTIONS[name].annotation)[1]} May be repeated.")
-    for name in (*TEXTS, "interval")
+    for name in (*TEXT_OPTIONS, "interval")
 }
-MENU: o.Flags = ONE | {
-    "guidance": o.flag(list[str], f"{CHOICES}. {o.LISTED} The first is the default.  [default: adaptive]"),
+GUIDANCE_MENU: o.Flags = ONE_GUIDANCE | {
+    "guidance": o.flag(list[str], f"{CHOICES}. {o.LIST_HELP} The first is the default.  [default: adaptive]"),
     "weak_model": _REPEATED["weak_model"],
 }
-GRID: o.Flags = ONE | {
-    "guidance": o.flag(list[str], f"{CHOICES}. {o.LISTED}  [default: adaptive]"),
+GUIDANCE_GRID: o.Flags = ONE_GUIDANCE | {
+    "guidance": o.flag(list[str], f"{CHOICES}. {o.LIST_HELP}  [default: adaptive]"),
     **{
-        name: o.described(name, OPTIONS[name].annotation, OPTIONS[name].default, listed=True)
-        for name in (*NUMBERS, *WORDS)
+        name: o.setting_flag(name, OPTIONS[name].annotation, OPTIONS[name].default, listed=True)
+        for name in (*NUMBER_OPTIONS, *WORD_OPTIONS)
     },
     **_REPEATED,
     "option": o.flag(
-        list[str], "An argument of your own class, with one value or a list: stride=2,3. May be repeated."
+        list[str], "An argument of your own guidance class, with one value or a list: stride=2,3. May be repeated."
     ),
 }
 
 
-class Selection:
-    """What the flags of a command other than `eval` ask for. All but a weak model is checked before any model loads."""
+class GuidanceFlags:
+    """The guidances that the flags ask for, in every command except `eval`.
+
+    The options are checked here, before any model loads. Only a weak model is checked later.
+    """
 
     def __init__(self, flags: Mapping[str, Any], offers_all: bool = False) -> None:
         self.flags, self.values = flags, option_values(flags)
         self.names = o.split("guidance", flags["guidance"] or ["adaptive"])
         self.kinds = [find(name) for name in self.names]
-        # A server's requests may choose any built-in guidance, so its flags may prepare one that it does not name.
-        prepared = [name for name in self.values if offers_all and name in (*TEXTS, "keep", "depth")]
-        check_applicable(self.kinds, [name for name in self.values if name not in prepared])
+        # A server's requests may choose any built-in guidance, so allow options that the named ones do not take.
+        exempt = [name for name in self.values if offers_all and name in (*TEXT_OPTIONS, "keep", "depth")]
+        check_applicable(self.kinds, [name for name in self.values if name not in exempt])
         for name, kind in zip(self.names, self.kinds, strict=True):
             own = {option: each for option, each in self.values.items() if option in accepted(kind)}
             if "weak_model" not in own:
@@ -66,12 +69,12 @@ class Selection:
     def one(self) -> Guidance | None:
         if len(self.names) > 1 or any(len(values) > 1 for values in self.values.values()):
             raise ValueError("this command takes one guidance, and one value for each option: `acfg eval` takes lists")
-        return grid(self.names, self._loaded())[0]
+        return grid(self.names, self._values_with_weak_models())[0]
 
     def menu(self) -> Menu:
-        return Menu(self.kinds, self._loaded())
+        return Menu(self.kinds, self._values_with_weak_models())
 
-    def _loaded(self) -> dict[str, list[Any]]:
+    def _values_with_weak_models(self) -> dict[str, list[Any]]:
         if "weak_model" not in self.values:
             return self.values
         return self.values | {"weak_model": [load_weak_model(self.flags, name) for name in self.values["weak_model"]]}
@@ -82,38 +85,38 @@ def load_weak_model(flags: Mapping[str, Any], name: str) -> "acfg.Model":
 
 
 def option_values(flags: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """For each option of a guidance that the flags set, its values."""
+    """The list of values of each guidance option that the flags set."""
     values: dict[str, list[Any]] = {}
     for name in (name for name in OPTIONS if flags.get(name) not in (None, [])):
         given = flags[name] if isinstance(flags[name], list) else [flags[name]]
         if name == "interval":
             values[name] = _parse_intervals(given)
-        elif name in NUMBERS and isinstance(given[0], str):
-            values[name] = numbers(name, given, NUMBERS[name], allow_none=name in NULLABLE)
-        elif name in WORDS:
+        elif name in NUMBER_OPTIONS and isinstance(given[0], str):
+            values[name] = parse_numbers(name, given, NUMBER_OPTIONS[name], allow_none=name in NULLABLE)
+        elif name in WORD_OPTIONS:
             values[name] = o.split(name, given)
         else:
             values[name] = list(given)
-    for name, listed in assignments("option", flags.get("option") or ()).items():
+    for name, listed in parse_assignments("option", flags.get("option") or ()).items():
         values.setdefault(name, []).extend(listed)
     return values
 
 
-def assignments(flag: str, texts: Sequence[str]) -> dict[str, list[Any]]:
-    """From texts such as `stride=2,3`."""
+def parse_assignments(flag: str, texts: Sequence[str]) -> dict[str, list[Any]]:
+    """Parse texts such as `stride=2,3` into a list of values for each name."""
     values: dict[str, list[Any]] = {}
     for text in texts:
         name, equals, listed = text.partition("=")
         if not equals:
             raise ValueError(f"--{flag} must be NAME=VALUE, not {text!r}")
-        values.setdefault(name.strip().replace("-", "_"), []).extend(_parsed(listed))
+        values.setdefault(name.strip().replace("-", "_"), []).extend(_parse_values(listed))
     return values
 
 
 def _parse_intervals(texts: Sequence[str]) -> list[list[float] | None]:
     """Each two numbers are the start and end of one interval, and each `none` is a setting without an interval."""
     intervals: list[list[float] | None] = []
-    for is_none, group in groupby(numbers("interval", texts, float, allow_none=True), lambda end: end is None):
+    for is_none, group in groupby(parse_numbers("interval", texts, float, allow_none=True), lambda end: end is None):
         ends = list(group)
         if is_none:
             intervals += ends
@@ -124,7 +127,7 @@ def _parse_intervals(texts: Sequence[str]) -> list[list[float] | None]:
     return intervals
 
 
-def numbers(name: str, texts: Sequence[str], kind: type, allow_none: bool = False) -> list[Any]:
+def parse_numbers(name: str, texts: Sequence[str], kind: type, allow_none: bool = False) -> list[Any]:
     """Parse comma-separated numbers. With `allow_none`, the word `none` becomes None."""
     parts = [part.strip().lower() for text in texts for part in text.split(",")]
     try:
@@ -136,15 +139,15 @@ def numbers(name: str, texts: Sequence[str], kind: type, allow_none: bool = Fals
         ) from None
 
 
-def _parsed(listed: str) -> list[Any]:
-    """JSON values with commas between them, as in `2,0.5,"a,b",[1,2]`. Quotes are optional around a plain word."""
+def _parse_values(listed: str) -> list[Any]:
+    """Parse comma-separated JSON values, as in `2,0.5,"a,b",[1,2]`. A plain word needs no quotes."""
     try:
         return json.loads(f"[{listed}]") or [""]
     except ValueError:
-        return [parsed_word(part) for part in o.split("option", listed)]
+        return [parse_word(part) for part in o.split("option", listed)]
 
 
-def parsed_word(text: str) -> Any:
+def parse_word(text: str) -> Any:
     for read in (json.loads, float):
         try:
             return read(text)

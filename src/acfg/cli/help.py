@@ -1,10 +1,10 @@
-"""`--help`: the few flags that matter first, the rest in groups, and examples at the end."""
+"""The layout of `--help`: the main flags first, the others in groups, and examples at the end."""
 
 from typing import Any
 
 from typer.core import TyperCommand
 
-FIRST = {
+MAIN_FLAGS = {
     "generate": "model guidance scale rho length speed input out",
     "chat": "model guidance scale length speed system",
     "score": "model guidance scale rho samples json",
@@ -24,19 +24,19 @@ GROUPS = {
     "option",
     "Sampler": "sampler sampler_option authors_sampler",
     "Sampling": "length steps block temperature top_k top_p seed order schedule stop stop_at_eos defer_eos suffix",
-    "Approximations, one by one": "speed cache refresh refresh_first lookback lookback_every weak_every weak_lag "
+    "Approximations": "speed cache refresh refresh_first lookback lookback_every weak_every weak_lag "
     "threshold factor entropy_bound",
     "Block diffusion models": "steps_per_block edit_threshold post_steps min_reveal exact_cache",
     "Loading": "revision family tokenizer adapter device dtype quantize compile trust_remote_code chat_template_kwargs",
     "Batches": "batch_size batch_tokens",
 }
-# What stands for each flag's value.
-VALUES = {
+# The placeholder for each flag's value. All other flags get NAME.
+METAVARS = {
     "N": "length steps block top_k seed seeds n limit shots samples rounds port keep refresh refresh_first lookback "
     "lookback_every weak_every steps_per_block post_steps min_reveal batch_size batch_tokens max_tokens "
     "max_prompt_tokens max_body_bytes max_queue drain_seconds",
     "X": "scale rho final_scale plausibility temperature top_p threshold factor entropy_bound edit_threshold tune "
-    "tolerance",
+    "tolerance depth",
     "TEXT": "system stop suffix negative_prompt api_key",
     "PATH": "input out trace config data_dir include_path",
     "JSON": "chat_template_kwargs",
@@ -74,10 +74,10 @@ class GroupedCommand(TyperCommand):
                 formatter.write_dl([(each.name.upper(), each.get_help_record(ctx)[1]) for each in arguments])
         options = {name: each for name, each in parameters.items() if each not in arguments}
         for name, option in options.items():
-            option.metavar = next((value for value, names in VALUES.items() if name in names.split()), "NAME")
+            option.metavar = next((value for value, names in METAVARS.items() if name in names.split()), "NAME")
         groups = {"Options": " ".join(options)}
-        if self.name in FIRST:
-            groups = {"Main options": FIRST[self.name], **GROUPS, "Other": " ".join(options)}
+        if self.name in MAIN_FLAGS:
+            groups = {"Main options": MAIN_FLAGS[self.name], **GROUPS, "Other": " ".join(options)}
         for title, names in groups.items():
             records = [options.pop(name).get_help_record(ctx) for name in names.split() if name in options]
             if records:

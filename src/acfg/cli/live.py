@@ -14,12 +14,12 @@ MASK = "░"
 
 
 class LiveAnswer:
-    def __init__(self, model: "acfg.Model", lead: str = "") -> None:
-        self.model, self.lead = model, lead
-        self.text = ""  # the part that is final
+    def __init__(self, model: "acfg.Model", prefix: str = "") -> None:
+        self.model, self.prefix = model, prefix
+        self.text = ""  # the part of the answer that will not change any more
 
     def watch(self, steps: Iterable["acfg.Step"]) -> "acfg.Generation | None":
-        """Redraw the answer, after the dimmed lead, at every step. The final text stays, even after Ctrl-C."""
+        """Redraw the answer after the dimmed prefix at every step. The final text stays, even after Ctrl-C."""
         screen, result = console(), None
         display = Live(console=screen, transient=True, auto_refresh=False) if screen.is_terminal else nullcontext()
         try:
@@ -27,20 +27,20 @@ class LiveAnswer:
                 for step in steps:
                     self.text, result = step.text, step.result
                     if live:
-                        live.update(_draw(self.model, step, self.lead), refresh=True)
+                        live.update(_draw(self.model, step, self.prefix), refresh=True)
         finally:
-            screen.print(Text.assemble((visible(self.lead), "dim"), visible(self.text)), soft_wrap=True)
+            screen.print(Text.assemble((visible(self.prefix), "dim"), visible(self.text)), soft_wrap=True)
         return result
 
 
-def _draw(model: "acfg.Model", step: "acfg.Step", lead: str) -> Text:
-    fresh = set(step.revealed)
+def _draw(model: "acfg.Model", step: "acfg.Step", prefix: str) -> Text:
+    just_unmasked = set(step.revealed)
 
-    def style(i: int) -> str:
-        return "dim" if step.ids[i] == model.mask_id else "bold green" if i in fresh else ""
+    def style_of(i: int) -> str:
+        return "dim" if step.ids[i] == model.mask_id else "bold green" if i in just_unmasked else ""
 
-    drawing = Text.assemble((visible(lead), "dim"))
-    for look, indices in groupby(range(len(step.ids)), style):
+    drawing = Text.assemble((visible(prefix), "dim"))
+    for style, indices in groupby(range(len(step.ids)), style_of):
         ids = [step.ids[i] for i in indices]
-        drawing.append(f" {MASK}" * len(ids) if look == "dim" else visible(model.tokenizer.decode(ids)), look)
+        drawing.append(f" {MASK}" * len(ids) if style == "dim" else visible(model.tokenizer.decode(ids)), style)
     return drawing

@@ -1,8 +1,10 @@
-"""Flags that several commands share. A flag that is not given is None, and keeps the library's default."""
+"""The flags that several commands share. A flag that is not given is None, which keeps the library's default."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter, signature
+from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import yaml
@@ -12,31 +14,34 @@ import acfg
 from acfg import settings as defaults
 from acfg.cli.terminal import note
 from acfg.settings import PLAIN_KEYWORDS, Settings
+from acfg.util.reading import read_rows, read_text
+from acfg.util.rows import Row
 
-Flags = dict[str, tuple[Any, Any]]  # by name, the annotation and the default
-LISTED = "Comma-separated, or repeated."
+Flags = dict[str, tuple[Any, Any]]  # from a flag's name to its annotation and default
+LIST_HELP = "Comma-separated, or repeated."
 FLAG_TYPES = {int: int, int | None: int, float: float, float | None: float, str | Sequence[str]: list[str]}
 
 
 def flag(kind: Any, help: str, default: Any = None, name: str | None = None) -> tuple[Any, Any]:
-    option = Option(name, help=help) if name else Option(help=help)
+    show_default = default is not False  # "[default: no-tune-first]" would only confuse
+    option = Option(*([name] if name else []), help=help, show_default=show_default)
     return Annotated[kind | None if default is None else kind, option], default
 
 
-def kind_of(declared: tuple[Any, Any]) -> Any:
-    """The type that `flag` was given."""
+def type_of(declared: tuple[Any, Any]) -> Any:
+    """The type of a flag, without its `| None`."""
     kind = get_args(declared[0])[0]
     return get_args(kind)[0] if type(None) in get_args(kind) else kind
 
 
-def given(context: Context, flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are on the command line."""
+def given_flags(context: Context, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags that were typed on the command line."""
     sources = {name: context.get_parameter_source(name) for name in flags}
     return {name: flags[name] for name, source in sources.items() if source and source.name == "COMMANDLINE"}
 
 
-def sharing(flags: Flags) -> Callable[[Any], Any]:
-    """Gives a command these flags after its own. They arrive in its `**flags`."""
+def with_flags(flags: Flags) -> Callable[[Any], Any]:
+    """A decorator that adds these flags to a command. Their values arrive in the command's `**flags`."""
 
     def decorate(command: Any) -> Any:
         *own, _ = signature(command).parameters.values()
@@ -48,43 +53,53 @@ def sharing(flags: Flags) -> Callable[[Any], Any]:
     return decorate
 
 
-def described(name: str, annotation: Any, default: Any, listed: bool = False) -> tuple[Any, Any]:
+def setting_flag(name: str, annotation: Any, default: Any, listed: bool = False) -> tuple[Any, Any]:
     """The flag for a setting that is declared as Annotated[type, help]."""
     kind, help, *_ = get_args(annotation)
     if kind is bool:
         return flag(bool, help, name="--{0}/--no-{0}".format(name.replace("_", "-")))
     if listed:
-        kind, help = str | Sequence[str], f"{help.rstrip('.')}. {LISTED}"
+        kind, help = str | Sequence[str], f"{help.rstrip('.')}. {LIST_HELP}"
     if default not in (None, (), "", Parameter.empty):
         help += f"  [default: {default}]"
     return flag(FLAG_TYPES.get(kind, str), help)
 
 
 MODEL: Flags = {
-    "model": flag(str, f"A folder, a name on the Hub, or builtin:puzzles.  [default: {defaults.MODEL}]"),
+    "model": flag(str, f"A folder, a Hugging Face Hub name, or builtin:puzzles.  [default: {defaults.MODEL}]"),
     "revision": flag(str, "A branch, tag or commit on the Hub."),
-    "tokenizer": flag(str, "Take the tokenizer from this folder, or name on the Hub."),
-    "family": flag(str, "What only a name tells: llada2.0 | llada2.1, or mdlm | bd3lm.  [default: by the name]"),
-    "adapter": flag(str, "A PEFT LoRA to merge in: a folder, or a name on the Hub."),
+    "tokenizer": flag(str, "Load the tokenizer from this folder or Hub name."),
+    "family": flag(
+        str,
+        "The model family, if the files do not show it: llada2.0 | llada2.1 | mdlm | bd3lm  "
+        "[default: from the model's name]",
+    ),
+    "adapter": flag(str, "A PEFT LoRA adapter to merge into the weights: a folder or a Hub name."),
     "device": flag(str, "auto | cpu | mps | cuda | cuda:N", "auto"),
     "dtype": flag(str, " | ".join(defaults.DTYPES), "auto"),
-    "quantize": flag(str, f"An approximation that saves memory (w8a8 also time): {' | '.join(defaults.QUANTIZATIONS)}"),
+    "quantize": flag(str, f"Quantize to save memory (w8a8 is also faster): {' | '.join(defaults.QUANTIZATIONS)}"),
     "compile": flag(bool, "Run the network under torch.compile.", False, "--compile"),
     "trust_remote_code": flag(bool, "Run the checkpoint's own code, if it has any.", False, "--trust-remote-code"),
     "chat_template_kwargs": flag(str, """Variables for the chat template, such as '{"enable_thinking": false}'."""),
 }
-SEED: Flags = {"seed": flag(int, "The seed of all randomness.", 0)}
+SEED: Flags = {"seed": flag(int, "The random seed.", 0)}
 SAMPLER: Flags = SEED | {
-    name: described(name, annotation, getattr(Settings, name)) for name, annotation in PLAIN_KEYWORDS.items()
+    name: setting_flag(name, annotation, getattr(Settings, name)) for name, annotation in PLAIN_KEYWORDS.items()
 }
 BATCH: Flags = {
-    "batch_size": flag(int, "The most sequences that run together."),
-    "batch_tokens": flag(int, "The most tokens that run together.", defaults.BATCH_TOKENS),
+    "batch_size": flag(int, "The maximum number of sequences in a batch."),
+    "batch_tokens": flag(int, "The maximum number of tokens in a batch.", defaults.BATCH_TOKENS),
 }
 
-Samples = Annotated[int | None, Option(help=f"Maskings drawn for each answer.  [default: {defaults.SAMPLES}]")]
-Chat = Annotated[bool, Option("--chat/--no-chat", help="Apply the chat template.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON object a line.")]
+SAMPLES_HELP = f"Monte Carlo samples (random maskings) for each log-likelihood.  [default: {defaults.SAMPLES}]"
+TUNE_HELP = "The fraction of the items used to choose the best of several settings. The rest are test items."
+Input = Annotated[
+    Path | None, Option(help="A file of prompts: text (one per line), or JSONL, JSON, CSV or Parquet with `prompt`.")
+]
+Chat = Annotated[
+    bool | None, Option("--chat/--no-chat", help="Apply the chat template.  [default: on for chat models]")
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON object per line.")]
 
 
 def sampling_settings(flags: Mapping[str, Any], **more: Any) -> dict[str, Any]:
@@ -102,13 +117,26 @@ def batch_options(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def split(name: str, texts: str | Sequence[str]) -> list[str]:
-    """A flag that is repeated adds to its list."""
+    """Split comma-separated values. The values of a repeated flag are joined into one list."""
     parts = []
     for text in [texts] if isinstance(texts, str) else texts:
         parts += [part.strip() for part in text.split(",")]
         if not all(parts):
             raise ValueError(f"--{name.replace('_', '-')} {text!r} has an empty entry")
     return parts
+
+
+def read_prompts(prompt: str | None, path: Path | None) -> list[Row]:
+    """Read the prompts from the command's argument, from a file, or from standard input."""
+    if path is not None:
+        if prompt is not None:
+            raise ValueError("give a prompt or --input, not both")
+        return read_rows(path, ["prompt"])
+    if prompt is None:
+        prompt = "" if sys.stdin.isatty() else read_text(Path("-")).removesuffix("\n")
+        if not prompt:
+            raise ValueError('give a prompt, such as "The history of the city begins", or --input FILE')
+    return [Row("the prompt", {"prompt": prompt})]
 
 
 def model_name(flags: Mapping[str, Any]) -> str:
@@ -131,15 +159,15 @@ def load_model(flags: Mapping[str, Any]) -> "acfg.Model":
     return model
 
 
-def identifying(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags that decide how fast a model runs."""
+def throughput_key(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags that decide a model's speed. `acfg check` saves its measurement under them."""
     named = {name: flags[name] for name in ("device", "dtype", "quantize", "compile")}
     model = flags["model"] or defaults.MODEL
     return named | {"model": os.path.abspath(model) if os.path.isdir(model) else model}
 
 
 def template_kwargs(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Read as YAML, which takes JSON too, and JSON whose quotes a shell has removed."""
+    """Parse --chat-template-kwargs as YAML, which also accepts JSON whose quotes the shell has removed."""
     text = flags["chat_template_kwargs"] or "{}"
     try:
         given = yaml.safe_load(text)

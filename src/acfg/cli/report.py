@@ -1,4 +1,4 @@
-"""`acfg report`, and the part of it that ends `acfg eval`."""
+"""`acfg report`, and the shorter report that `acfg eval` prints at its end."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from acfg.api import compare
-from acfg.cli.options import LISTED, split
+from acfg.cli.options import LIST_HELP, TUNE_HELP, split
 from acfg.cli.tables import print_table, print_text
 from acfg.cli.terminal import note, visible
 from acfg.report.cautions import cautions
@@ -17,32 +17,35 @@ from acfg.report.tables import Table, run_tables
 from acfg.settings import TUNE
 from acfg.util.checks import check_choice
 
-TUNE_HELP = f"The share of the items that choose among a grid's settings.  [default: the run's, or {TUNE}]"
+RUNS_HELP = "Run folders. If several use the same model, each is also compared with the first of them."
+BASELINE_HELP = "Compare every setting only with this one: a guidance's name, or a label from the report."
 
 
 def report(
-    runs: Annotated[list[Path], Argument(help="Run folders. Later ones on a model are also compared with its first.")],
+    runs: Annotated[list[Path], Argument(help=RUNS_HELP)],
     format: Annotated[str, Option(help=f"What to print: terminal | {' | '.join(FORMATS)}")] = "terminal",
-    out: Annotated[Path | None, Option(help="Where the report's files go.  [default: the first run]")] = None,
-    plots: Annotated[list[str] | None, Option(help=f"Write the plots as {' | '.join(PLOT_FORMATS)}. {LISTED}")] = None,
-    tune: Annotated[float | None, Option(help=TUNE_HELP)] = None,
-    baseline: Annotated[str | None, Option(help="Compare all with this guidance, or printed label, alone.")] = None,
+    out: Annotated[Path | None, Option(help="The folder for the report's files.  [default: the first run]")] = None,
+    plots: Annotated[
+        list[str] | None, Option(help=f"Also save the plots: {' | '.join(PLOT_FORMATS)}. {LIST_HELP}")
+    ] = None,
+    tune: Annotated[float | None, Option(help=f"{TUNE_HELP}  [default: the run's, or {TUNE}]")] = None,
+    baseline: Annotated[str | None, Option(help=BASELINE_HELP)] = None,
     across_models: Annotated[bool, Option("--across-models", help="Also compare each model with the first.")] = False,
 ) -> None:
     """Say whether guidance helped, and write the report as HTML, Markdown, LaTeX and CSV."""
     check_choice("format", format, ("terminal", *FORMATS))
     for each in (plot_formats := split("plots", plots or [])):
         check_choice("format of the plots", each, PLOT_FORMATS)
-    made, folder = compare(*runs, baseline=baseline, tune=tune, across_models=across_models), out or runs[0]
+    result, folder = compare(*runs, baseline=baseline, tune=tune, across_models=across_models), out or runs[0]
     if format == "terminal":
-        _print_report(made)
+        _print_report(result)
     else:
-        print(visible(made.text(format).replace("\r\n", "\n")), end="")
-    note(f"Written in {folder}: {', '.join(made.write(folder, plot_formats))}")
+        print(visible(result.text(format).replace("\r\n", "\n")), end="")
+    note(f"Written in {folder}: {', '.join(result.write(folder, plot_formats))}")
 
 
 def print_run(folder: Path) -> None:
-    """Raises, after printing the rest, if any task has no score."""
+    """Print a run's results. If some task could not be graded, raise an error afterwards."""
     (run,) = read_runs([folder])
     if run.results["rows"]:
         if can_compare():
@@ -50,14 +53,14 @@ def print_run(folder: Path) -> None:
         else:
             _print(cautions([run]), run_tables(run))
         note(f"For plots, flipped items, tables for a paper and CSV: acfg report {folder}")
-    if faults := [f"{row['task']} ({row['guidance']}): {row['reason']}" for row in run.results["ungraded"]]:
-        raise ValueError("not graded:\n  " + "\n  ".join(faults))
+    if failures := [f"{row['task']} ({row['guidance']}): {row['reason']}" for row in run.results["ungraded"]]:
+        raise ValueError("not graded:\n  " + "\n  ".join(failures))
 
 
-def _print_report(made: Report) -> None:
-    _print([made.answer, *made.cautions], made.verdicts + made.scores)
-    if made.comparisons:  # by now the first lines have scrolled away
-        print_text(made.answer)
+def _print_report(result: Report) -> None:
+    _print([result.answer, *result.cautions], result.verdicts + result.scores)
+    if result.comparisons:  # repeat the headline, which has scrolled out of view
+        print_text(result.answer)
 
 
 def _print(paragraphs: Sequence[str], tables: Sequence[Table]) -> None:

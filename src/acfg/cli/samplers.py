@@ -1,11 +1,11 @@
-"""The flags that choose samplers, and the samplers that they choose."""
+"""The flags that choose samplers, and the code that builds samplers from them."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import acfg
 from acfg.cli import options as o
-from acfg.cli.guidance import assignments
+from acfg.cli.guidance import parse_assignments
 from acfg.cli.terminal import note
 from acfg.settings import BUILT_IN_SAMPLERS
 
@@ -19,14 +19,16 @@ ONE_SAMPLER: o.Flags = {
     "sampler_option": o.flag(list[str], f"{OPTION}. May be repeated."),
 }
 SAMPLER_LIST: o.Flags = {
-    "sampler": o.flag(list[str], f"{CHOICES}. {o.LISTED}  [default: default]"),
+    "sampler": o.flag(list[str], f"{CHOICES}. {o.LIST_HELP}  [default: default]"),
     "sampler_option": o.flag(list[str], f"{OPTION}, or a list of values: particles=4,8. May be repeated."),
 }
 
-AUTHORS: o.Flags = {
-    "authors_sampler": o.flag(bool, "Decode as the authors of LLaDA-Instruct or Dream do.", False, "--authors-sampler")
+AUTHORS_FLAG: o.Flags = {
+    "authors_sampler": o.flag(
+        bool, "Use the sampler settings of LLaDA's or Dream's authors.", False, "--authors-sampler"
+    )
 }
-# Of their chat models, by family. A block diffusion model's defaults are its authors' already.
+# The authors' settings for their chat models, by family. Block diffusion models use their authors' by default.
 AUTHORS_SETTINGS: dict[str, dict[str, Any]] = {
     "LLaDA": {"block": 32},
     "Dream": {"schedule": "dream", "order": "entropy", "temperature": 0.2, "top_p": 0.95},
@@ -38,7 +40,7 @@ def _authors_settings(model: "acfg.Model") -> dict[str, Any]:
 
 
 def with_authors_sampler(options: dict[str, Any], flags: Mapping[str, Any], model: "acfg.Model") -> dict[str, Any]:
-    """Settings that are given override the authors'."""
+    """Apply --authors-sampler. Explicit settings override the authors' settings."""
     if not flags["authors_sampler"]:
         return options
     if not _authors_settings(model) and not model.block:
@@ -50,16 +52,16 @@ def suggest_authors_sampler(options: Mapping[str, Any], flags: Mapping[str, Any]
     authors = _authors_settings(model)
     has_chosen = options.keys() & {*authors, "speed"} or flags["sampler"]
     if authors and not has_chosen and not options.get("infill") and options.get("chat") is not False:
-        shown = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in authors.items())
-        note(f"{model.family}'s authors decode with {shown}: --authors-sampler sets that.")
+        as_flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in authors.items())
+        note(f"{model.family}'s authors decode with {as_flags}: add --authors-sampler to do the same.")
 
 
-def samplers_of(flags: Mapping[str, Any]) -> list["Sampler"]:
-    """Each sampler at every combination of its options; none if the flags are silent.
+def build_samplers(flags: Mapping[str, Any]) -> list["Sampler"]:
+    """Build each sampler with every combination of its options. The list is empty if no sampler flag is given.
 
-    A config's `sampler` is a list of names, each with options of its own, which override the shared ones.
+    In a config, each name under `sampler` may have its own options, which override the shared ones.
     """
-    named, shared = flags.get("sampler"), assignments("sampler-option", flags.get("sampler_option") or ())
+    named, shared = flags.get("sampler"), parse_assignments("sampler-option", flags.get("sampler_option") or ())
     if not named and not shared:
         return []
 
@@ -67,18 +69,19 @@ def samplers_of(flags: Mapping[str, Any]) -> list["Sampler"]:
 
     if not named or isinstance(named[0], str):
         named = [(name, {}) for name in o.split("sampler", named or "default")]
-    found = []
+    samplers = []
     for name, own in named:
-        values = assignments("sampler-option", own.get("option") or ())
-        found += (swept := sweep(name, shared | values))
+        values = parse_assignments("sampler-option", own.get("option") or ())
+        swept = sweep(name, shared | values)
+        samplers += swept
         check_applicable(swept, values)
-    check_applicable(found, shared)
-    return found
+    check_applicable(samplers, shared)
+    return samplers
 
 
 def one_sampler(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """As a setting."""
-    if len(samplers := samplers_of(flags)) > 1:
+    """The `sampler` setting for a command that takes only one sampler. Empty if no sampler flag is given."""
+    if len(samplers := build_samplers(flags)) > 1:
         raise ValueError(
             "this command takes one sampler, and one value for each option: `acfg eval` takes lists. "
             """Write a value that holds a comma as a JSON string: --sampler-option 'name="a,b"'"""

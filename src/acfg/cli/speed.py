@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from acfg.cli import options as o
-from acfg.cli.guidance import ONE, Selection
-from acfg.cli.prompts import Chat, Input, read_prompts
+from acfg.cli.guidance import ONE_GUIDANCE, GuidanceFlags
 from acfg.cli.tables import print_table, print_text
 from acfg.cli.terminal import print_json
 from acfg.errors import PromptError
@@ -20,21 +19,21 @@ from acfg.util.progress import Progress
 if TYPE_CHECKING:
     from acfg.sampling.frontier import Point
 
-LENGTH = 64  # two blocks show what a cache gains, in a quarter of the usual length's time
-SHAPE = {name: o.SAMPLER[name] for name in ("seed", "temperature", "top_k", "top_p", "order", "stop", "suffix")} | {
-    "length": o.flag(int, f"Answer tokens.  [default: {LENGTH}; encoders {ENCODER_LENGTH}]"),
+LENGTH = 64  # two blocks are enough to show a cache's speedup, and much faster than the usual length
+SETTINGS = {name: o.SAMPLER[name] for name in ("seed", "temperature", "top_k", "top_p", "order", "stop", "suffix")} | {
+    "length": o.flag(int, f"The answer length in tokens.  [default: {LENGTH}, or {ENCODER_LENGTH} for encoders]"),
     "block": o.flag(int, f"Fill the answer in blocks of this size.  [default: {SPEED_BLOCK}, or as trained]"),
 }
 
 
-@o.sharing(o.MODEL | ONE | SHAPE | o.BATCH)
+@o.with_flags(o.MODEL | ONE_GUIDANCE | SETTINGS | o.BATCH)
 def speed(
-    prompt: Annotated[str | None, Argument(help="A prompt like those you will run.  [default: standard input]")] = None,
-    input: Input = None,
-    limit: Annotated[int, Option(help="Use the file's first so many prompts.")] = 4,
-    tolerance: Annotated[float, Option(help="The largest error to recommend, as a share of no guidance's.")] = 0.5,
-    rounds: Annotated[int, Option(help="Time each speed so many times.")] = 3,
-    chat: Chat = None,
+    prompt: Annotated[str | None, Argument(help="A typical prompt of yours.  [default: standard input]")] = None,
+    input: o.Input = None,
+    limit: Annotated[int, Option(help="Use only this many prompts from the file.")] = 4,
+    tolerance: Annotated[float, Option(help="The largest relative KL error to accept.")] = 0.5,
+    rounds: Annotated[int, Option(help="How many times to time each speed.")] = 3,
+    chat: o.Chat = None,
     json: o.Json = False,
     **flags: Any,
 ) -> None:
@@ -42,14 +41,14 @@ def speed(
     check_integer("limit", limit)
     check_integer("rounds", rounds)
     check_number("tolerance", tolerance)
-    options = {name: flags[name] for name in SHAPE if flags[name] not in (None, [])} | {"chat": chat}
+    options = {name: flags[name] for name in SETTINGS if flags[name] not in (None, [])} | {"chat": chat}
     Settings.of(options)
-    batch, rows = o.batch_options(flags), read_prompts(prompt, input)[:limit]
+    batch, rows = o.batch_options(flags), o.read_prompts(prompt, input)[:limit]
     prompts = checked_prompts(rows) if input else [rows[0].fields["prompt"]]
 
     from acfg.sampling.frontier import measure, recommend
 
-    guidance, model = Selection(flags).one(), o.load_model(flags)
+    guidance, model = GuidanceFlags(flags).one(), o.load_model(flags)
     options.setdefault("length", min(model.default_length, LENGTH))
     options.setdefault("block", model.block or SPEED_BLOCK)
     try:
@@ -64,24 +63,25 @@ def speed(
             print_json(measured | {"recommended": point is best})
         return
     print_table(_table(points))
-    print_text(f"Take --speed {best.speed}: it is the fastest whose error is at most {tolerance} of no guidance's.")
+    print_text(f"Take --speed {best.speed}: it is the fastest with a relative KL error of at most {tolerance}.")
     if best.speed == "fastest":
         print_text(
-            "It reveals several tokens a step, which the error leaves out. "
-            f"To see what that costs on a task, run: acfg eval --speed exact,{best.speed} --block {options['block']}"
+            "It unmasks several tokens per step, and the error does not measure that. "
+            f"To see the effect on a task, run: acfg eval --speed exact,{best.speed} --block {options['block']}"
         )
 
 
 def _table(points: list["Point"]) -> Table:
-    header = ["--speed", "tokens a second", "against exact", "error", "same top token", "same written", "tokens a step"]
+    header = ["--speed", "tokens a second", "speedup", "KL error", "same top token", "same output", "tokens a step"]
     notes = [
-        "Error: the KL from the exact prediction, as a share of no guidance's, ± its standard error over the prompts.",
-        "Same written: of the tokens that it chose, those that the exact answer has too.",
+        "KL error: KL from the exact guided prediction, relative to unguided decoding (0 is exact, 1 is as far as no "
+        "guidance), ± its standard error over the prompts.",
+        "Same output: the fraction of the generated tokens that match the exact answer.",
     ]
     table = Table("Speed and fidelity", header, [], notes=notes)
     for point in points:
-        found, gain = point.fidelity, point.tokens_a_second / points[0].tokens_a_second
-        error = f"{found.share:.2f}" + (f" ± {found.share_stderr:.2f}" if found.share_stderr else "")
-        same = [f"{found.same_top:.0%}", f"{found.same_written:.0%}", f"{found.tokens_a_step:.1f}"]
-        table.rows.append([point.speed, f"{point.tokens_a_second:.1f}", f"{gain:.1f}x", error, *same])
+        fidelity, speedup = point.fidelity, point.tokens_a_second / points[0].tokens_a_second
+        error = f"{fidelity.share:.2f}" + (f" ± {fidelity.share_stderr:.2f}" if fidelity.share_stderr else "")
+        same = [f"{fidelity.same_top:.0%}", f"{fidelity.same_written:.0%}", f"{fidelity.tokens_a_step:.1f}"]
+        table.rows.append([point.speed, f"{point.tokens_a_second:.1f}", f"{speedup:.1f}x", error, *same])
     return table

@@ -1,4 +1,4 @@
-"""Writing to the terminal. Text from a model or a file is shown, never interpreted."""
+"""Writing to the terminal. Control characters in text from a model or a file are escaped."""
 
 import contextlib
 import importlib
@@ -12,30 +12,30 @@ from typing import Any
 from rich.console import Console
 
 from acfg.errors import GuidanceError, SamplerError
-from acfg.util.frames import plain
+from acfg.util.frames import to_json_value
 from acfg.util.ranks import is_lead
 from acfg.util.writing import UNSAFE, visible
 
 
-def console(stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+def console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False)
 
 
 def note(text: str) -> None:
-    """Of several ranks, only the first speaks."""
+    """Print a message on standard error. Under torchrun, only rank 0 prints."""
     if is_lead():
         print(visible(text), file=sys.stderr, flush=True)
 
 
-def note_users_traceback(error: BaseException) -> None:
-    """Where in their own code a user's guidance or sampler failed, without acfg's frames."""
+def print_user_traceback(error: BaseException) -> None:
+    """Print the traceback of an error in a user's guidance or sampler, without acfg's own frames."""
     if not isinstance(error, GuidanceError | SamplerError) or error.__cause__ is None:
         return
-    ours = (str(Path(__file__).parents[1]), contextlib.__file__, importlib.__file__, "<frozen")
+    internal_paths = (str(Path(__file__).parents[1]), contextlib.__file__, importlib.__file__, "<frozen")
     report = TracebackException.from_exception(error.__cause__)
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(internal_paths)]
     if not report.stack and isinstance(error, SamplerError):
-        return  # its message has the line
+        return  # the error's message already names the line
     print(visible("".join(report.format(chain=False))), end="", file=sys.stderr, flush=True)
 
 
@@ -44,6 +44,6 @@ def print_json(record: dict[str, Any]) -> None:
 
 
 def json_line(record: dict[str, Any]) -> str:
-    """JSON has no NaN or infinity, so those are null."""
-    line = json.dumps(plain(record), ensure_ascii=False, allow_nan=False)
+    """Format a record as one line of JSON. NaN and infinity become null."""
+    line = json.dumps(to_json_value(record), ensure_ascii=False, allow_nan=False)
     return re.sub(f"{UNSAFE.pattern}|[\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", line)

@@ -1,4 +1,4 @@
-"""The HTML pages. Each is one file that loads nothing, and every value in it is escaped."""
+"""The HTML templates. Each page is one file that needs no network, and every value in it is escaped."""
 
 from typing import Any
 

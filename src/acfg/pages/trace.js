@@ -8,8 +8,8 @@ const shade = (confidence) => [244 - 228 * confidence, 248 - 178 * confidence, 2
 const isChanged = (choice) => choice.revealed && (choice.token !== choice.unguided_token || !choice.unguided_revealed);
 const element = (tag, textContent, className = "") => Object.assign(document.createElement(tag), { textContent, className });
 
-// Each id's text. A character that spans several tokens goes to the last of them.
-function spell(ids, { pieces, mask_id }) {
+// Returns the text of each token. A character that spans several tokens is shown with the last of them.
+function tokenTexts(ids, { pieces, mask_id }) {
   const decoder = new TextDecoder(), encoder = new TextEncoder();
   return ids.map((id) => {
     const parts = (id === mask_id ? " ░" : pieces[id]).split(/\\x([89a-f][0-9a-f])/);
@@ -27,10 +27,10 @@ function showTokens() {
     for (const position of masked_again) ids[position] = trace.mask_id;
   }
   const { confidence, remasked, choices, masked_again, replaced, inserted } = trace.steps[step];
-  const spans = spell(ids, trace).map((text, position) => {
+  const spans = tokenTexts(ids, trace).map((text, position) => {
     const span = element("span", text, ids[position] === trace.mask_id ? "mask" : "");
     span.classList.toggle("given", trace.ids[position] !== trace.mask_id);
-    span.classList.toggle("line-break", /^[\r\n]+$/.test(text)); // it has no width in which to show a colour
+    span.classList.toggle("line-break", /^[\r\n]+$/.test(text)); // a line break has no width, so draw a symbol
     span.title = `position ${position}, confidence ${confidence[position]}`;
     return span;
   });
@@ -44,7 +44,7 @@ function showTokens() {
   }
   for (const later of trace.steps.slice(step + 1)) for (const position of later.inserted) spans[position].hidden = true;
   $("tokens").replaceChildren(...spans);
-  // The step that ends a block's editing changes nothing.
+  // The last editing step of a block has no choices.
   if (choices.length) $("tokens").scrollTop = spans[choices[0].position].offsetTop - $("tokens").clientHeight / 2;
 }
 
@@ -66,33 +66,33 @@ function showChoices() {
   $("choices").replaceChildren(...rows);
 }
 
-// Clears a canvas and draws its axes: steps across, and ticks given as [share of the height, label].
-function axes(canvas, name, ticks) {
-  const pen = canvas.getContext("2d"), count = trace.steps.length;
-  pen.clearRect(0, 0, canvas.width, canvas.height);
-  Object.assign(pen, { font: "24px system-ui", fillStyle: "#566070", textAlign: "right", textBaseline: "middle" });
-  for (const [share, label] of ticks) pen.fillText(label, AREA.left - 10, AREA.top + share * AREA.height);
-  pen.textAlign = "center";
-  for (let i = 0; i < count; i += Math.ceil(count / 8)) pen.fillText(i + 1, across(i + 0.5), AREA.top + AREA.height + 22);
-  pen.fillText("step", across(count / 2), canvas.height - 18);
-  pen.save();
-  pen.rotate(-Math.PI / 2);
-  pen.fillText(name, -AREA.top - AREA.height / 2, 14);
-  pen.restore();
-  return pen;
+// Clears a canvas and draws its axes: steps on x, and y ticks given as [fraction of the height, label].
+function drawAxes(canvas, name, ticks) {
+  const ctx = canvas.getContext("2d"), count = trace.steps.length;
+  ctx.clearRect(0, 0, canvas.width, canvas.height);
+  Object.assign(ctx, { font: "24px system-ui", fillStyle: "#566070", textAlign: "right", textBaseline: "middle" });
+  for (const [share, label] of ticks) ctx.fillText(label, AREA.left - 10, AREA.top + share * AREA.height);
+  ctx.textAlign = "center";
+  for (let i = 0; i < count; i += Math.ceil(count / 8)) ctx.fillText(i + 1, xOfStep(i + 0.5), AREA.top + AREA.height + 22);
+  ctx.fillText("step", xOfStep(count / 2), canvas.height - 18);
+  ctx.save();
+  ctx.rotate(-Math.PI / 2);
+  ctx.fillText(name, -AREA.top - AREA.height / 2, 14);
+  ctx.restore();
+  return ctx;
 }
 
-const across = (steps) => AREA.left + (steps / trace.steps.length) * AREA.width;
+const xOfStep = (steps) => AREA.left + (steps / trace.steps.length) * AREA.width;
 
-function markStep(pen) {
-  Object.assign(pen, { strokeStyle: "#1c2430", lineWidth: 2 });
-  pen.strokeRect(across(step), AREA.top, across(step + 1) - across(step), AREA.height);
+function markStep(ctx) {
+  Object.assign(ctx, { strokeStyle: "#1c2430", lineWidth: 2 });
+  ctx.strokeRect(xOfStep(step), AREA.top, xOfStep(step + 1) - xOfStep(step), AREA.height);
 }
 
-function showHeat() {
+function showHeatMap() {
   const [start, stop] = $("whole").checked ? [0, trace.ids.length] : trace.answer, rows = stop - start;
   const ticks = [0, Math.floor(rows / 2), rows - 1].map((row) => [(row + 0.5) / rows, start + row]);
-  const pen = axes($("heat"), "position", ticks), image = new ImageData(trace.steps.length, rows);
+  const ctx = drawAxes($("heat"), "position", ticks), image = new ImageData(trace.steps.length, rows);
   trace.steps.forEach(({ confidence }, column) => {
     for (let row = 0; row < rows; row++) {
       image.data.set([...shade(confidence[start + row]), 255], 4 * (row * image.width + column));
@@ -100,60 +100,60 @@ function showHeat() {
   });
   const cells = new OffscreenCanvas(image.width, rows);
   cells.getContext("2d").putImageData(image, 0, 0);
-  pen.imageSmoothingEnabled = false;
-  pen.drawImage(cells, AREA.left, AREA.top, AREA.width, AREA.height);
+  ctx.imageSmoothingEnabled = false;
+  ctx.drawImage(cells, AREA.left, AREA.top, AREA.width, AREA.height);
   const radius = Math.max(1.5, Math.min(5, AREA.height / rows / 2));
   const dot = (column, position, colour) => {
     if (position >= stop) return; // a block diffusion model also fills the rest of its last block
-    pen.fillStyle = colour;
-    pen.beginPath();
-    pen.arc(across(column + 0.5), AREA.top + ((position - start + 0.5) / rows) * AREA.height, radius, 0, 7);
-    pen.fill();
+    ctx.fillStyle = colour;
+    ctx.beginPath();
+    ctx.arc(xOfStep(column + 0.5), AREA.top + ((position - start + 0.5) / rows) * AREA.height, radius, 0, 7);
+    ctx.fill();
   };
   trace.steps.forEach(({ choices, masked_again, replaced }, column) => {
     for (const { position, revealed } of choices) if (revealed) dot(column, position, "#f59e0b");
     for (const position of [...masked_again, ...replaced]) dot(column, position, "#e5243b");
   });
-  markStep(pen);
+  markStep(ctx);
 }
 
 function showLines() {
   const levels = [0, 0.25, 0.5, 0.75, 1];
-  const pen = axes($("lines"), "confidence", levels.map((level) => [1 - level, level]));
-  pen.fillStyle = "#e2e6ec";
-  for (const level of levels) pen.fillRect(AREA.left, AREA.top + level * AREA.height, AREA.width, 2);
+  const ctx = drawAxes($("lines"), "confidence", levels.map((level) => [1 - level, level]));
+  ctx.fillStyle = "#e2e6ec";
+  for (const level of levels) ctx.fillRect(AREA.left, AREA.top + level * AREA.height, AREA.width, 2);
   [["mean_confidence", "mean", "#104696"], ["min_confidence", "minimum", "#d9480f"]].forEach(([key, name, colour], i) => {
-    Object.assign(pen, { strokeStyle: colour, fillStyle: colour, lineWidth: 4, lineCap: "round", textAlign: "right" });
-    pen.beginPath();
+    Object.assign(ctx, { strokeStyle: colour, fillStyle: colour, lineWidth: 4, lineCap: "round", textAlign: "right" });
+    ctx.beginPath();
     trace.steps.forEach((each, column) => {
-      const point = [across(column + 0.5), AREA.top + (1 - each[key]) * AREA.height];
-      if (column === 0) pen.moveTo(...point);
-      pen.lineTo(...point);
+      const point = [xOfStep(column + 0.5), AREA.top + (1 - each[key]) * AREA.height];
+      if (column === 0) ctx.moveTo(...point);
+      ctx.lineTo(...point);
     });
-    pen.stroke();
-    pen.fillText(`${name} ${trace.steps[step][key].toFixed(2)}`, AREA.left + AREA.width - 200 * (1 - i), $("lines").height - 18);
+    ctx.stroke();
+    ctx.fillText(`${name} ${trace.steps[step][key].toFixed(2)}`, AREA.left + AREA.width - 200 * (1 - i), $("lines").height - 18);
   });
-  markStep(pen);
+  markStep(ctx);
 }
 
-function go(to) {
+function goToStep(to) {
   step = Math.max(0, Math.min(to, trace.steps.length - 1));
   const changed = trace.steps.filter(({ choices }) => choices.some(isChanged)).length;
   const { scale, remasked, fork } = trace.steps[step];
   $("slider").value = step;
   $("counter").textContent = `Step ${step + 1} of ${trace.steps.length}`;
-  $("about").textContent = `${trace.guidance}. Guidance changed ${changed} of ${trace.steps.length} steps, marked under the slider. ` +
-    `This step: scale ${+scale.toFixed(3)}, ${remasked.length} tokens re-masked for the weak pass.` +
+  $("about").textContent = `${trace.guidance}. Guidance changed ${changed} of ${trace.steps.length} steps (marked under the slider). ` +
+    `This step: scale ${+scale.toFixed(3)}, ${remasked.length} tokens re-masked for the unconditional pass.` +
     (trace.sampler === "default" ? "" : ` Sampler: ${trace.sampler}.`) +
     (trace.fork ? ` Fork ${trace.fork} became the answer. This step was taken by fork ${fork}.` : "");
-  for (const show of [showTokens, showChoices, showHeat, showLines]) show();
+  for (const show of [showTokens, showChoices, showHeatMap, showLines]) show();
 }
 
 function play(on) {
   clearInterval(timer);
-  timer = on && setInterval(() => (step + 1 < trace.steps.length ? go(step + 1) : play(false)), 250);
+  timer = on && setInterval(() => (step + 1 < trace.steps.length ? goToStep(step + 1) : play(false)), 250);
   $("play").textContent = on ? "Pause" : "Play";
-  if (on && step + 1 === trace.steps.length) go(0);
+  if (on && step + 1 === trace.steps.length) goToStep(0);
 }
 
 function select(index) {
@@ -162,33 +162,33 @@ function select(index) {
   $("slider").max = trace.steps.length - 1;
   const marks = trace.steps.flatMap(({ choices }, i) => {
     if (!choices.some(isChanged)) return [];
-    const mark = Object.assign(element("span", ""), { title: `Guidance changed step ${i + 1}`, onclick: () => go(i) });
+    const mark = Object.assign(element("span", ""), { title: `Guidance changed step ${i + 1}`, onclick: () => goToStep(i) });
     mark.style.left = `${(100 * i) / Math.max(trace.steps.length - 1, 1)}%`;
     return [mark];
   });
   $("marks").replaceChildren(...marks);
-  go(0);
+  goToStep(0);
 }
 
 traces.forEach((each, index) => {
-  const given = spell(each.ids.filter((id) => id !== each.mask_id), each);
-  $("which").append(new Option(`${index + 1}: ${given.join("").slice(-80)}`, index));
+  const prompt = tokenTexts(each.ids.filter((id) => id !== each.mask_id), each);
+  $("which").append(new Option(`${index + 1}: ${prompt.join("").slice(-80)}`, index));
 });
 $("colour-bar").firstElementChild.style.background = `linear-gradient(to right, rgb(${shade(0)}), rgb(${shade(1)}))`;
 $("which").hidden = traces.length === 1;
 $("which").onchange = () => select(+$("which").value);
-$("slider").oninput = () => go(+$("slider").value);
-$("back").onclick = () => go(step - 1);
-$("forward").onclick = () => go(step + 1);
+$("slider").oninput = () => goToStep(+$("slider").value);
+$("back").onclick = () => goToStep(step - 1);
+$("forward").onclick = () => goToStep(step + 1);
 $("play").onclick = () => play(!timer);
-$("whole").onchange = showHeat;
+$("whole").onchange = showHeatMap;
 for (const canvas of [$("heat"), $("lines")]) {
   canvas.onclick = ({ offsetX }) => {
-    go(Math.floor(((offsetX * canvas.width / canvas.clientWidth - AREA.left) / AREA.width) * trace.steps.length));
+    goToStep(Math.floor(((offsetX * canvas.width / canvas.clientWidth - AREA.left) / AREA.width) * trace.steps.length));
   };
 }
 document.onkeydown = ({ key, target }) => {
   const move = { ArrowLeft: -1, ArrowRight: 1 }[key];
-  if (move && target !== $("slider") && target !== $("which")) go(step + move);
+  if (move && target !== $("slider") && target !== $("which")) goToStep(step + move);
 };
 select(0);

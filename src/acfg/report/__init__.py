@@ -1,1 +1,1 @@
-"""From run folders to a verdict on guidance. Nothing here needs a model, or imports torch."""
+"""Reads run folders and reports whether guidance helps. Nothing here needs a model or imports torch."""

@@ -1,23 +1,25 @@
-"""Where the score without guidance leaves no room for a comparison to tell anything."""
+"""Warns if the score without guidance is so low or so high that a comparison cannot show much."""
 
 from collections.abc import Sequence
 from math import hypot
 from statistics import fmean
 from typing import Any
 
-from acfg.report.labels import metric_label, rates_in, sampler_label
+from acfg.report.labels import metric_label, percent_metrics, sampler_label
 from acfg.report.runs import Run
 
 MARGIN = 0.05
-TOO_LOW = "A comparison there says little. Check the framing: --suffix, --shots, --chat, --length."
-TOO_HIGH = "A comparison there says little, as there is no room for a gain."
+TOO_LOW = (
+    "Comparisons mean little at that score. Check the prompt and answer format: --suffix, --shots, --chat, --length."
+)
+TOO_HIGH = "Comparisons mean little at that score, because guidance has no room to improve it."
 
 
 def cautions(runs: Sequence[Run]) -> list[str]:
-    """A task's levels are pooled, as in its comparisons. Its metric with the highest score speaks for it."""
+    """The warnings for these runs. Each task is judged by its highest-scoring metric, with its levels pooled."""
     tasks: dict[str, dict[str, list[dict[str, Any]]]] = {}
     for run in runs:
-        rates = rates_in(row for row in run.results["rows"] if row["higher_is_better"])
+        rates = percent_metrics(row for row in run.results["rows"] if row["higher_is_better"])
         for row in run.results["rows"]:
             if row["guidance"] == "none" and (row["task"], metric_label(row)) in rates and row["value"] is not None:
                 name = " ".join(filter(None, [row["task"], sampler_label(row.get("sampler"))]))
@@ -25,24 +27,24 @@ def cautions(runs: Sequence[Run]) -> list[str]:
                 tasks.setdefault(name, {}).setdefault(metric_label(row), []).append(row)
     low, high = [], []
     for name, metrics in tasks.items():
-        rows = max(metrics.values(), key=lambda rows: _pooled(rows, "value"))
-        value, chance = _pooled(rows, "value"), _pooled(rows, "chance")
-        # The levels' errors are independent, so their intervals' reaches add in quadrature.
-        reaches = [row["n"] * (row["value"] - (row["low"] or 0)) for row in rows]
-        lowest = value - hypot(*reaches) / sum(row["n"] for row in rows)
+        rows = max(metrics.values(), key=lambda rows: _weighted_mean(rows, "value"))
+        value, chance = _weighted_mean(rows, "value"), _weighted_mean(rows, "chance")
+        # The levels' errors are independent, so the half-widths of their intervals add in quadrature.
+        half_widths = [row["n"] * (row["value"] - (row["low"] or 0)) for row in rows]
+        lower_bound = value - hypot(*half_widths) / sum(row["n"] for row in rows)
         if 1 - MARGIN <= value <= 1:
             high.append(f"{name} ({100 * value:.1f})")
-        elif chance and (value <= chance + MARGIN or lowest <= chance):
-            low.append(f"{name} ({100 * value:.1f}, and {100 * chance:.1f} for a guess)")
-        elif value <= 2 * MARGIN and lowest <= MARGIN:
+        elif chance and (value <= chance + MARGIN or lower_bound <= chance):
+            low.append(f"{name} ({100 * value:.1f}; guessing scores {100 * chance:.1f})")
+        elif value <= 2 * MARGIN and lower_bound <= MARGIN:
             low.append(f"{name} ({100 * value:.1f})")
-    found = []
+    warnings = []
     if low:
-        found.append(f"Without guidance the model is not clearly above chance on {', '.join(low)}. {TOO_LOW}")
+        warnings.append(f"Without guidance the model is not clearly above chance on {', '.join(low)}. {TOO_LOW}")
     if high:
-        found.append(f"Without guidance the model is at the ceiling on {', '.join(high)}. {TOO_HIGH}")
-    return found
+        warnings.append(f"Without guidance the model is at the ceiling on {', '.join(high)}. {TOO_HIGH}")
+    return warnings
 
 
-def _pooled(rows: list[dict[str, Any]], key: str) -> float:
+def _weighted_mean(rows: list[dict[str, Any]], key: str) -> float:
     return fmean([row.get(key) or 0 for row in rows], [row["n"] for row in rows])

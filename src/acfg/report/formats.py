@@ -1,4 +1,4 @@
-"""Tables as plain text, HTML, Markdown, LaTeX and CSV. Text stays text in each."""
+"""Renders tables as plain text, HTML, Markdown, LaTeX and CSV, and escapes the special characters of each."""
 
 import csv
 import io
@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from acfg.pages import render
-from acfg.report.tables import Strong, Table
+from acfg.report.tables import Bold, Table
 from acfg.util.writing import visible
 
-# What GitHub's Markdown would act on. An underscore inside a word, or a bracket that starts no link, is harmless.
-MARKDOWN = re.compile(r"[\\`*<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[:]")
-LATEX = {character: f"\\{character}" for character in "#$%&_{}"} | {
+# The special characters of GitHub's Markdown. An underscore inside a word and a bracket outside a link are harmless.
+MARKDOWN_SPECIAL = re.compile(r"[\\`*<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[:]")
+LATEX_ESCAPES = {character: f"\\{character}" for character in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -30,7 +30,7 @@ def _one_line(text: str) -> str:
     return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text)
 
 
-def _numeric(table: Table) -> list[bool]:
+def _numeric_columns(table: Table) -> list[bool]:
     return [table.numeric_from is not None and i >= table.numeric_from for i in range(len(table.header))]
 
 
@@ -49,46 +49,48 @@ def html(tables: Sequence[Table], lead: Sequence[str] = ()) -> str:
 
 
 def markdown(tables: Sequence[Table], lead: Sequence[str] = ()) -> str:
-    def text(cell: str) -> str:
-        escaped = MARKDOWN.sub(r"\\\g<0>", _one_line(cell))
-        return f"**{escaped}**" if isinstance(cell, Strong) else escaped
+    def escape(cell: str) -> str:
+        escaped = MARKDOWN_SPECIAL.sub(r"\\\g<0>", _one_line(cell))
+        return f"**{escaped}**" if isinstance(cell, Bold) else escaped
 
     def line(cells: Iterable[str]) -> str:
         return f"| {' | '.join(cells)} |"
 
-    blocks = list(map(text, lead))
+    blocks = list(map(escape, lead))
     for table in tables:
-        rule = ["---:" if is_numeric else "---" for is_numeric in _numeric(table)]
-        lines = [map(text, table.header), rule, *(map(text, row) for row in table.rows)]
-        blocks += [f"## {text(table.title)}", "\n".join(map(line, lines)), *map(text, table.notes)]
+        rule = ["---:" if is_numeric else "---" for is_numeric in _numeric_columns(table)]
+        lines = [map(escape, table.header), rule, *(map(escape, row) for row in table.rows)]
+        blocks += [f"## {escape(table.title)}", "\n".join(map(line, lines)), *map(escape, table.notes)]
     return "\n\n".join(blocks) + "\n"
 
 
 def latex(tables: Sequence[Table]) -> str:
-    def text(cell: str) -> str:
-        escaped = _one_line(cell).translate(str.maketrans(LATEX))
+    def escape(cell: str) -> str:
+        escaped = _one_line(cell).translate(str.maketrans(LATEX_ESCAPES))
         escaped = re.sub(r"(?<![\w-])-(?=\d)", "$-$", escaped)  # a minus, not a hyphen
-        return rf"\textbf{{{escaped}}}" if isinstance(cell, Strong) else escaped
+        return rf"\textbf{{{escaped}}}" if isinstance(cell, Bold) else escaped
 
     def line(cells: list[str]) -> str:
-        # The line break before it would take a leading [ or * as its own argument.
+        # LaTeX would read a leading [ or * as an argument of the previous row's line break.
         guard = "{}" if cells[0].lstrip().startswith(("[", "*")) else ""
-        # A mark hangs to the right, so that the figures stay aligned.
-        return guard + " & ".join(re.sub(r"\$\^\S+?arrow\}\$", r"\\rlap{\g<0>}", text(cell)) for cell in cells) + r" \\"
+        # Arrows get zero width, so that the numbers stay aligned.
+        return (
+            guard + " & ".join(re.sub(r"\$\^\S+?arrow\}\$", r"\\rlap{\g<0>}", escape(cell)) for cell in cells) + r" \\"
+        )
 
     lines = [r"% Needs \usepackage{adjustbox,booktabs}"]
     for table in tables:
-        caption = " ".join(map(text, [table.title.rstrip("?") + ("?" if "?" in table.title else "."), *table.notes]))
+        caption = " ".join(map(escape, [table.title.rstrip("?") + ("?" if "?" in table.title else "."), *table.notes]))
         lines += ["", r"\begin{table*}", r"\centering", rf"\caption{{{caption}}}"]
         lines += [r"\begin{adjustbox}{max width=\textwidth, max totalheight=0.85\textheight}"]
-        columns = "".join("r" if is_numeric else "l" for is_numeric in _numeric(table))
+        columns = "".join("r" if is_numeric else "l" for is_numeric in _numeric_columns(table))
         lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", line(table.header), r"\midrule"]
         lines += [*map(line, table.rows), r"\bottomrule", r"\end{tabular}", r"\end{adjustbox}", r"\end{table*}"]
     return "\n".join(lines) + "\n"
 
 
 def spreadsheet(records: Iterable[dict[str, Any]]) -> str:
-    """Numbers stay numbers. Text that a spreadsheet would take for a formula gets an apostrophe before it."""
+    """Render records as CSV. Text that a spreadsheet would read as a formula gets a leading apostrophe."""
 
     def cell(value: Any) -> Any:
         return f"'{value}" if isinstance(value, str) and re.match(r"[\t\r]|\s*[=+\-@]", value) else value

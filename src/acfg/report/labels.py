@@ -1,4 +1,4 @@
-"""How settings, metrics and scores are written, the same in every table."""
+"""The labels of settings, metrics and scores, which are the same in every table."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from acfg.evals.tasks.task import RATE_NAMES, digest
 from acfg.method.guidance import CONTROLS
 from acfg.method.options import OPTIONS
 
-NAMES = {  # in the table for a paper
+NAMES = {  # the guidances' names in the paper-style table
     "none": "No guidance",
     "static": "Static CFG",
     "adaptive": "A-CFG",
@@ -20,49 +20,56 @@ NAMES = {  # in the table for a paper
     "negative": "Negative prompt",
     "model": "Weak model",
 }
-MAX_SHOWN = 40  # characters of an option's value
-# Choices that go without saying, such as scope=all.
-USUAL = [(name, option.default) for name, option in OPTIONS.items() if isinstance(option.default, str)]
+MAX_VALUE_LENGTH = 40  # characters
+# Default choices, such as scope=all, which labels leave out.
+DEFAULT_CHOICES = [(name, option.default) for name, option in OPTIONS.items() if isinstance(option.default, str)]
 
 
 def guidance_label(row: Mapping[str, Any], variant: str = "") -> str:
     words = [row["guidance"]]
     if row["scale"] is not None:
-        ramp = "" if row.get("final_scale") is None else f" to {_spelled(row['final_scale'])}"
-        words.append(f"w={_spelled(row['scale'])}{ramp}")
+        ramp = "" if row.get("final_scale") is None else f" to {_format_option(row['final_scale'])}"
+        words.append(f"w={_format_option(row['scale'])}{ramp}")
     options = row["options"]
     for name in sorted(options, key=lambda name: name in CONTROLS):
-        is_usual = options[name] is None or (name, options[name]) in USUAL
-        if not is_usual and name not in ("scale", "final_scale"):
-            words.append(f"{name}={_spelled(options[name])}")
+        is_default = options[name] is None or (name, options[name]) in DEFAULT_CHOICES
+        if not is_default and name not in ("scale", "final_scale"):
+            words.append(f"{name}={_format_option(options[name])}")
     if variant:
         words.append(f"({variant})")
     return " ".join(words)
 
 
-def _spelled(value: Any) -> str:
+def _format_option(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.12g}"
     if isinstance(value, list) and all(isinstance(each, int | float) for each in value):
-        text = ",".join(map(_spelled, value))
+        text = ",".join(map(_format_option, value))
     elif isinstance(value, str) and re.fullmatch(r"[\w./-]+", value):
         text = value
     else:
         text = json.dumps(value, ensure_ascii=False)
-    # Labels tell settings apart, so one that is cut short ends in a digest of the whole.
-    return text if len(text) <= MAX_SHOWN else f"{text[: MAX_SHOWN - 10]}...{digest(text)[:7]}"
+    # Labels must be unique, so a shortened value ends with a digest of the full value.
+    return text if len(text) <= MAX_VALUE_LENGTH else f"{text[: MAX_VALUE_LENGTH - 10]}...{digest(text)[:7]}"
 
 
 def sampler_label(sampler: Mapping[str, Any] | None) -> str:
-    return " ".join(f"{name}={_of_sampler(name, value)}" for name, value in (sampler or {}).items())
+    return " ".join(f"{name}={_format_sampler_setting(name, value)}" for name, value in (sampler or {}).items())
 
 
-def _of_sampler(name: str, value: Any) -> str:
-    return "none" if value is None else str(value) if name == "sampler" else _spelled(value)
+def _format_sampler_setting(name: str, value: Any) -> str:
+    if value is None:
+        return "none"
+    return str(value) if name == "sampler" else _format_option(value)
+
+
+def as_text(value: Any) -> str:
+    """A string as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def setting_label(row: Mapping[str, Any]) -> str:
-    """What tells a run's rows of one task and metric apart."""
+    """The guidance and the sampler settings of a row. It is unique among a run's rows of one task and metric."""
     return guidance_label(row, sampler_label(row.get("sampler")))
 
 
@@ -74,17 +81,18 @@ def task_label(row: Mapping[str, Any]) -> str:
     return row["task"] if row["level"] is None else f"{row['task']}:{row['level']}"
 
 
-def rates_in(rows: Iterable[Mapping[str, Any]]) -> set[tuple[str, str]]:
-    """The tasks' metrics that are shown in percent. All rows of one must agree, so that they share a scale."""
-    found: dict[tuple[str, str], bool] = {}
+def percent_metrics(rows: Iterable[Mapping[str, Any]]) -> set[tuple[str, str]]:
+    """The (task, metric) pairs to show in percent. A metric counts only if it is a rate in all of its rows."""
+    is_rate_by_key: dict[tuple[str, str], bool] = {}
     for row in rows:
         is_rate = (row.get("is_binary") or RATE_NAMES.search(row["metric"])) and 0 <= (row["value"] or 0) <= 1 + 1e-9
         key = row["task"], metric_label(row)
-        found[key] = found.get(key, True) and bool(is_rate)
-    return {key for key, is_rate in found.items() if is_rate}
+        is_rate_by_key[key] = is_rate_by_key.get(key, True) and bool(is_rate)
+    return {key for key, is_rate in is_rate_by_key.items() if is_rate}
 
 
-def with_interval(is_rate: bool, value: float | None, low: float | None, high: float | None, sign: str = "") -> str:
+def format_score(is_rate: bool, value: float | None, low: float | None, high: float | None, sign: str = "") -> str:
+    """Format a value as `71.4 [35.9, 91.8]`, in percent if it is a rate. The interval is optional."""
     if value is None:
         return "not finite"
     numbers = [f"{100 * x:{sign}.1f}" if is_rate else f"{x:{sign}.4g}" for x in (value, low, high) if x is not None]

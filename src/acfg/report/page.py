@@ -1,4 +1,4 @@
-"""What report.html shows beyond the tables."""
+"""Builds report.html: the tables of the other formats, plus plots, flipped items and how to repeat the run."""
 
 import json
 import shlex
@@ -12,13 +12,13 @@ from acfg.report.flips import flipped_items
 from acfg.report.labels import metric_label, sampler_label
 from acfg.report.runs import Run
 from acfg.report.study import Study
-from acfg.report.tables import Table, is_figure
+from acfg.report.tables import Table, is_number
 
-SHOWN = 10  # of the items that a comparison won, and of those that it lost
+MAX_FLIPS = 10  # won items shown for each comparison, and as many lost items
 
 
 def report_page(runs: Sequence[Run], study: Study, **parts: Any) -> str:
-    """`parts` are the texts and tables that other formats have too."""
+    """Render the page. `parts` holds the texts and tables that the other formats also use."""
     return render(
         "report.html",
         **parts,
@@ -26,17 +26,17 @@ def report_page(runs: Sequence[Run], study: Study, **parts: Any) -> str:
         costs=list(map(plots.address, curves.score_against_cost(study))),
         variety=list(map(plots.address, curves.perplexity_against_entropy(study))),
         levels=list(_level_plots(study)),
-        flips=[(c, list(flipped_items(c, SHOWN))) for c in study.comparisons],
+        flips=[(c, list(flipped_items(c, MAX_FLIPS))) for c in study.comparisons],
         repeats=list(map(_how_to_repeat, runs)),
-        shown=SHOWN,
-        is_figure=is_figure,
+        shown=MAX_FLIPS,
+        is_number=is_number,
     )
 
 
 def _level_plots(study: Study) -> Iterator[str]:
-    passed_over = {cell for tuned in study.tuned for cell in tuned.grid if cell is not tuned.chosen}
+    not_chosen = {cell for tuned in study.tuned for cell in tuned.grid if cell is not tuned.chosen}
     charts: dict[str, dict[str, list[dict[str, Any]]]] = {}
-    for cell in (cell for cell in study.cells if len(cell.levels) > 1 and cell not in passed_over):
+    for cell in (cell for cell in study.cells if len(cell.levels) > 1 and cell not in not_chosen):
         for row in sorted((row for row in cell.rows if row["metric"] in cell.rates), key=lambda row: row["level"]):
             charts.setdefault(f"{cell.task}, {metric_label(row)}", {}).setdefault(cell.label, []).append(row)
     return (plots.address(plots.levels(title, lines)) for title, lines in charts.items())

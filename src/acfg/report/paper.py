@@ -1,4 +1,4 @@
-"""The paper's Table 1, for rows whose model and protocol are the paper's."""
+"""The scores in the A-CFG paper's Table 1, shown beside results that use the same model and protocol."""
 
 from typing import Any
 
@@ -20,22 +20,25 @@ TABLE = {
     ("sudoku", 10): (35.0, 34.0, 42.0, 72.0, 80.0),
 }
 NOTE = (
-    "paper: Table 1 of arXiv 2505.20199. It tuned w over 0.5 to 2, gives no intervals, and does not name its metric "
-    "or filter. Its Countdown and Sudoku levels are our assumption, and its instructions for them are not ours."
+    "paper: the score in Table 1 of arXiv 2505.20199. The paper tuned w from 0.5 to 2, gives no intervals, and does "
+    "not name its metric or filter. We assumed its Countdown and Sudoku levels, and our instructions for those differ."
 )
-SETTING = {
+PAPER_OPTIONS = {
     "scale": (None, 0.5, 1, 1.5, 2),
     "rho": (None, RHO),
     "scope": (None, "all"),
     "measure": (None, "max"),
     "interval": (None,),
     "final_scale": (None,),
-    "fingerprint": (None,),  # any other option
+    "fingerprint": (None,),  # set if the guidance has any other option
 }
 
 
 def paper_figure(results: dict[str, Any], row: dict[str, Any]) -> float | None:
-    """In percent. A folder could hold any weights under a familiar name, so the model must come from the Hub."""
+    """The paper's score for this row in percent, or None if the setup differs.
+
+    The model must come from the Hub, because a local folder with the same name could hold any weights.
+    """
     model, settings = results["model"], results["settings"]
     column = model["name"].lower(), row["guidance"]
     shots = STOCK[row["task"]].shots if row["task"] in STOCK else PLANNING_SHOTS
@@ -53,6 +56,6 @@ def paper_figure(results: dict[str, Any], row: dict[str, Any]) -> float | None:
         and all(part["shots"] == shots and part["kind"] != "own" for part in parts)
         and (is_generated or settings["samples"] in (None, SAMPLES))
         and all(name in ("length", "steps") and value == DIFFUSION_LENGTH for name, value in sampler.items())
-        and all(row.get(name) in allowed for name, allowed in SETTING.items())
+        and all(row.get(name) in allowed for name, allowed in PAPER_OPTIONS.items())
     )
     return TABLE[row["task"], row["level"]][COLUMNS.index(column)] if matches else None

@@ -1,4 +1,4 @@
-"""Puts a report together, and writes its files."""
+"""Builds a report and writes its files."""
 
 import json
 import os
@@ -31,7 +31,7 @@ def can_compare() -> bool:
 
 
 def summary(run: Run) -> tuple[list[tables.Table], list[str]]:
-    """A run's scores with what must be said first, and its verdicts if the `eval` extra is there."""
+    """A run's tables, and the paragraphs before them. Verdicts are included if the `eval` extra is installed."""
     if not can_compare():
         return tables.run_tables(run), cautions([run])
     report = Report([run.path])
@@ -41,7 +41,7 @@ def summary(run: Run) -> tuple[list[tables.Table], list[str]]:
 class Report:
     """What `acfg.compare` returns.
 
-    `answer` is the finding in a sentence. `comparisons` is a list of dicts, as in report-comparisons.csv.
+    `answer` is the headline, in words. `comparisons` is a list of dicts, as in report-comparisons.csv.
     """
 
     def __init__(
@@ -67,9 +67,12 @@ class Report:
         rows = {(row["task"], metric_label(row)): row for run in self.runs for row in run.results["rows"]}
         lower_is_better = [key for key, row in rows.items() if not row["higher_is_better"]]
         tune_random = any(run.results["settings"].get("tune_random") for run in self.runs)
-        self.study = Study(self.cells, _share(self.runs, tune), lower_is_better, against, tune_random, across_models)
+        self.study = Study(
+            self.cells, _tuning_fraction(self.runs, tune), lower_is_better, against, tune_random, across_models
+        )
         self.study.skipped += [
-            f"{task}, {metric}: it is no mean over items" + (f" (see {JUDGED})" if metric == "gen_ppl" else "")
+            f"{task}, {metric}: this metric is not a mean over items"
+            + (f" (see {JUDGED})" if metric == "gen_ppl" else "")
             for (task, metric), row in rows.items()
             if not row["is_mean"] and sum(cell.task == task for cell in self.cells) > 1
         ]
@@ -77,10 +80,8 @@ class Report:
         if old := dict.fromkeys(cell.run.name for cell in self.cells if cell.has_old_repeats):
             self.scores[0].notes.append(tables.OLD_REPEATS.format(", ".join(old)))
         self.verdicts = tables.difference_tables(self.runs) + verdicts.study_tables(self.study)
-        self.answer, self.cautions = (
-            verdicts.answer(self.study),
-            verdicts.outdated_runs(self.study) + cautions(self.runs),
-        )
+        self.answer = verdicts.answer(self.study)
+        self.cautions = verdicts.outdated_runs(self.study) + cautions(self.runs)
         self.models = list(dict.fromkeys(run.results["model"]["name"] for run in self.runs))
         self.comparisons = list(self._comparison_records())
 
@@ -91,8 +92,8 @@ class Report:
         return formats.html(self.verdicts, [self.answer, *self.cautions])
 
     def text(self, format: str = "markdown") -> str:
-        """All tables as `markdown` or `latex`, those for a paper as `paper-markdown` or `paper-latex`, or the scores
-        as `csv`."""
+        """The report as `markdown` or `latex`, a paper's tables as `paper-markdown` or `paper-latex`, or the scores as
+        `csv`."""
         check_choice("format", format, FORMATS)
         if format == "csv":
             return formats.spreadsheet(self._score_records())
@@ -104,7 +105,7 @@ class Report:
         return formats.markdown(for_paper) if format == "paper-markdown" else formats.latex(for_paper)
 
     def write(self, folder: str | os.PathLike[str], plots: str | Sequence[str] = ()) -> list[str]:
-        """Write the files that `acfg report` does, and return their names. `plots` is `pdf`, `svg` or both."""
+        """Write the files of `acfg report`, and return their names. `plots` is `pdf`, `svg` or both."""
         from acfg.report.flips import flipped_items
         from acfg.report.page import report_page
 
@@ -129,7 +130,7 @@ class Report:
         }
         contents = self._plot_files(folder, [plots] if isinstance(plots, str) else plots)
         for name, text in texts.items():
-            # Without a byte-order mark, Excel garbles whatever is not ASCII.
+            # Without a byte-order mark, Excel garbles non-ASCII text.
             encoding = "utf-8-sig" if name.endswith(".csv") and not text.isascii() else "utf-8"
             contents[name] = text.encode(encoding, errors="backslashreplace")
         write_report_files(folder, contents)
@@ -141,51 +142,47 @@ class Report:
         return main_tables(self.study)
 
     def _grids(self) -> list["Grid"]:
-        from acfg.report.grids import grid_of
+        from acfg.report.grids import build_grid
 
-        return [grid_of(tuned, self.cells) for tuned in self.study.tuned]
+        return [build_grid(tuned, self.cells) for tuned in self.study.tuned]
 
     def _plot_files(self, folder: Path, asked: Sequence[str]) -> dict[str, bytes]:
         from acfg.report import curves, plots
 
         for format in asked:
             check_choice("format of the plots", format, PLOT_FORMATS)
-        written = {path.suffix[1:] for path in ours_in(folder)}  # an old plot must not contradict the new tables
+        # Plots that are already in the folder are redrawn too, so that they match the new tables.
+        existing = {path.suffix[1:] for path in ours_in(folder)}
         panels = {
             "differences": plots.differences(self.study),
             "cost": curves.score_against_cost(self.study),
             "entropy": curves.perplexity_against_entropy(self.study),
         }
         return {
-            f"report-{name}.{format}": plots.figure(own, format)
-            for name, own in panels.items()
+            f"report-{name}.{format}": plots.figure(plot_panels, format)
+            for name, plot_panels in panels.items()
             for format in PLOT_FORMATS
-            if own and format in (*asked, *written)
+            if plot_panels and format in (*asked, *existing)
         }
 
     def _score_records(self) -> Iterator[dict[str, Any]]:
         names = ("task", "level", "metric", "filter", *GUIDANCE_KEYS, "value", "low", "high", "n", "total", "subset")
         for run in self.runs:
             for row in run.results["rows"]:
-                figure = paper_figure(run.results, row)
-                record = {name: row.get(name) for name in (*names, "empty", "unparsed")}
-                yield (
-                    {"run": run.name}
-                    | record
-                    | {
-                        "paper": figure and round(figure / 100, 3),
-                        "options": json.dumps(row["options"], ensure_ascii=False),
-                        "units": row.get("units"),
-                        "cut_off": row.get("cut_off"),
-                        **{name: row.get(name) for name in ("chance", "shortened", "tuning_only")},
-                        **{name: row.get(name) and json.dumps(row[name]) for name in ("sampler", "by_seed")},
-                    }
-                )
+                paper_score = paper_figure(run.results, row)
+                yield {
+                    "run": run.name,
+                    **{name: row.get(name) for name in (*names, "empty", "unparsed")},
+                    "paper": paper_score and round(paper_score / 100, 3),
+                    "options": json.dumps(row["options"], ensure_ascii=False),
+                    **{name: row.get(name) for name in ("units", "cut_off", "chance", "shortened", "tuning_only")},
+                    **{name: row.get(name) and json.dumps(row[name]) for name in ("sampler", "by_seed")},
+                }
 
     def _comparison_records(self) -> Iterator[dict[str, Any]]:
         at_equal_cost = {(c.metric, c.ours): c for c in self.study.at_equal_cost}
         for c in self.study.comparisons:
-            rival = at_equal_cost.get((c.metric, c.ours)) if self.study.is_main(c) else None
+            equal_cost = at_equal_cost.get((c.metric, c.ours)) if self.study.is_main(c) else None
             yield {
                 "task": c.ours.task,
                 "metric": c.metric,
@@ -209,16 +206,21 @@ class Report:
                 "network_tokens_against": c.theirs.per_item("network_tokens"),
                 "benchmark_items": c.ours.total,
                 "difference_by_seed": json.dumps(c.by_seed) if c.by_seed else None,
-                "equal_cost_against": rival and rival.theirs.label,
-                **{f"equal_cost_{key}": rival and getattr(rival.result, key) for key in ("difference", "low", "high")},
-                "equal_cost_p_corrected": rival and rival.p,
-                "equal_cost_verdict": rival and rival.verdict,
+                "equal_cost_against": equal_cost and equal_cost.theirs.label,
+                **{
+                    f"equal_cost_{key}": equal_cost and getattr(equal_cost.result, key)
+                    for key in ("difference", "low", "high")
+                },
+                "equal_cost_p_corrected": equal_cost and equal_cost.p,
+                "equal_cost_verdict": equal_cost and equal_cost.verdict,
             }
 
 
-def _share(runs: Sequence[Run], asked: float | None) -> float:
+def _tuning_fraction(runs: Sequence[Run], asked: float | None) -> float:
+    """The fraction of tuning items: the one asked for, or else the runs' own."""
     settings = [run.results["settings"] for run in runs]
     for run, own in zip(runs, settings, strict=True):
-        if (own.get("tune_first") or own.get("tune_only")) and asked not in (None, share := own.get("tune", TUNE)):
-            raise ValueError(f"{run.name} ran its grids on a share of {share} alone, so tune cannot be {asked}")
+        share = own.get("tune", TUNE)
+        if (own.get("tune_first") or own.get("tune_only")) and asked not in (None, share):
+            raise ValueError(f"{run.name} was already tuned with tune={share}, so tune cannot be {asked}")
     return asked or next((own["tune"] for own in settings if "tune" in own), TUNE)

@@ -1,4 +1,4 @@
-"""Reads run folders, and tells in what they differ."""
+"""Reads run folders into cells (the scores of one setting on one task), and finds how runs differ."""
 
 import json
 import sys
@@ -12,7 +12,7 @@ from acfg.evals.replies import lacks_rest, stopped_in_reasoning
 from acfg.evals.revisions import OWN_DRAWS, revision_of
 from acfg.evals.store import ITEMS, MANIFEST, RESULTS, RunFolder
 from acfg.evals.tasks.task import digest
-from acfg.report.labels import guidance_label, metric_label, rates_in, sampler_label, setting_label
+from acfg.report.labels import guidance_label, metric_label, percent_metrics, sampler_label, setting_label
 from acfg.settings import TUNE
 from acfg.util.reading import read_json
 from acfg.util.reasoning import without_reasoning
@@ -29,34 +29,34 @@ class Run(NamedTuple):
 
 @dataclass(eq=False)
 class Cell:
-    """One guidance setting's scores on one task."""
+    """One guidance setting's scores on one task: one cell of the table of scores."""
 
     task: str
     guidance: dict[str, Any]
     run: Run
-    cost: dict[str, Any]  # its row of the run's costs
-    variant: str = ""  # names a run or a sampler's settings, where the task ran in ways that differ beyond guidance
-    origin: str = ""  # the part of that which names a run
-    group: str = ""  # the part of it that tuning does not choose
-    model: str = ""  # a digest of its weights
-    writes: bool = False  # whether the task is one of generation
+    cost: dict[str, Any]  # this cell's row in the run's costs
+    variant: str = ""  # the run's name and sampler settings, if the task ran in ways that differ in more than guidance
+    origin: str = ""  # the part of `variant` that names the run
+    group: str = ""  # the part of `variant` that tuning does not choose
+    model: str = ""  # a digest of the model's weights
+    is_generation: bool = False  # whether the task is a generation task
     total: int = 0  # items in the whole benchmark
-    tuning: set[str] | None = None  # its tuning items, if the run itself kept them apart
+    tuning: set[str] | None = None  # the tuning items, if the run made the split itself
     by_seed: dict[str, dict[int, dict[str, list[float]]]] = field(default_factory=dict)  # by metric, seed and item
-    scores: dict[str, dict[str, float]] = field(default_factory=dict)  # by metric, by item
+    scores: dict[str, dict[str, float]] = field(default_factory=dict)  # by metric and item
     rates: set[str] = field(default_factory=set)  # the metrics that are shown in percent
     offsets: dict[str, int] = field(default_factory=dict)  # where each item's line starts in items.jsonl
-    later_offsets: dict[str, list[int]] = field(default_factory=dict)  # those of its other seeds and repeats
-    parts: list[dict[str, Any]] = field(default_factory=list)  # the records of its task, one for each entry
-    rows: list[dict[str, Any]] = field(default_factory=list)  # its own, of the run's results
-    prompts: dict[str, int] = field(default_factory=dict)  # each item's, hashed
+    later_offsets: dict[str, list[int]] = field(default_factory=dict)  # the same for its other seeds and repeats
+    parts: list[dict[str, Any]] = field(default_factory=list)  # the task's records, such as one for each level
+    rows: list[dict[str, Any]] = field(default_factory=list)  # this cell's rows in the run's results
+    prompts: dict[str, int] = field(default_factory=dict)  # a hash of each item's prompt
     levels: set[int | None] = field(default_factory=set)
     has_shared_draws: bool = False  # whether its likelihoods were estimated with the same maskings for every item
-    has_old_replies: bool = False  # whether an earlier release ended or read some of its replies by other rules
-    has_old_repeats: bool = False  # whether its stored intervals took repeated questions for independent ones
+    has_old_replies: bool = False  # whether an earlier release stopped or parsed some replies differently
+    has_old_repeats: bool = False  # whether the stored intervals treated repeated questions as independent
 
     def per_item(self, cost: str) -> float | None:
-        """Under one seed. None where the run did not count it."""
+        """The cost per item and seed, or None if the run did not record this kind of cost."""
         seeds = max(map(len, self.by_seed.values()), default=1)
         return None if self.cost.get(cost) is None else self.cost[cost] / len(self.offsets) / seeds
 
@@ -69,17 +69,17 @@ class Cell:
         return self.parts[0].get("grading", {}) if self.parts else {}
 
     def settings(self, ignored: Collection[str] = ()) -> set[str]:
-        """Digests of those that its requests had."""
+        """Digests of the sampler settings of this cell's requests."""
         used = (each for part in self.parts for each in part["settings"])
         return {digest({name: value for name, value in each.items() if name not in ignored}) for each in used}
 
     @property
-    def has_tuning_items_alone(self) -> bool:
+    def has_only_tuning_items(self) -> bool:
         return self.tuning == set(self.offsets)
 
     @property
     def name(self) -> str:
-        """Of its guidance, whatever the setting."""
+        """The guidance's name and the variant, without the guidance's options."""
         return f"{self.guidance['guidance']} ({self.variant})" if self.variant else self.guidance["guidance"]
 
     @property
@@ -87,17 +87,17 @@ class Cell:
         return guidance_label(self.guidance, self.variant)
 
     def records(self, item: str) -> list[dict[str, Any]]:
-        found = []
+        records = []
         with (self.run.path / ITEMS).open("rb") as file:
             for offset in (self.offsets[item], *self.later_offsets.get(item, ())):
                 file.seek(offset)
-                found.append(json.loads(file.readline()))
-        return found
+                records.append(json.loads(file.readline()))
+        return records
 
 
 def read_runs(paths: Sequence[Path]) -> list[Run]:
     paths = list({path.resolve(): path for path in paths}.values())
-    short = len({path.resolve().name for path in paths}) == len(paths)
+    has_unique_names = len({path.resolve().name for path in paths}) == len(paths)
     runs = []
     for path in paths:
         if not path.is_dir() or RunFolder(path).manifest is None:
@@ -108,26 +108,26 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
             )
         results = read_json(path / RESULTS)
         if missing := {"rows", "costs", "ungraded", "model", "settings", "tasks", "revision"} - results.keys():
-            raise ValueError(f"{path / RESULTS} lacks {min(missing)}: `acfg grade` writes it anew")
-        runs.append(Run(path.resolve().name if short else str(path), path, upgraded(results)))
+            raise ValueError(f"{path / RESULTS} lacks {min(missing)}: run `acfg grade` to rebuild it")
+        runs.append(Run(path.resolve().name if has_unique_names else str(path), path, upgraded(results)))
     return runs
 
 
 def read_cells(runs: Sequence[Run]) -> list[Cell]:
-    """A setting that several runs hold in the same variant counts once, from the run with the most items."""
-    found = [cell for run in runs for cell in _cells_of(run)]
-    variants: dict[str, list[Cell]] = {}  # by task, the first cell of each
-    rates = rates_in(row for run in runs for row in run.results["rows"])
-    for cell in found:
+    """Read the cells of all runs. If several runs have the same setting and variant, keep the one with most items."""
+    all_cells = [cell for run in runs for cell in _read_run_cells(run)]
+    variants: dict[str, list[Cell]] = {}  # for each task, the first cell of each variant
+    rates = percent_metrics(row for run in runs for row in run.results["rows"])
+    for cell in all_cells:
         cell.rates = {metric for task, metric in rates if task == cell.task}
-        firsts = variants.setdefault(cell.task, [])
-        if not any(_are_alike(cell, first) for first in firsts):
-            firsts.append(cell)
+        first_cells = variants.setdefault(cell.task, [])
+        if not any(_have_same_protocol(cell, first) for first in first_cells):
+            first_cells.append(cell)
     cells: dict[tuple[str, str], Cell] = {}
-    for cell in found:
-        if len(firsts := variants[cell.task]) > 1:
-            first = next(first for first in firsts if _are_alike(cell, first))
-            cell.origin = first.run.name if any(other.run is not first.run for other in firsts) else ""
+    for cell in all_cells:
+        if len(first_cells := variants[cell.task]) > 1:
+            first = next(first for first in first_cells if _have_same_protocol(cell, first))
+            cell.origin = first.run.name if any(other.run is not first.run for other in first_cells) else ""
             cell.variant = f"{cell.origin} {sampler_label(first.cost.get('sampler'))}".strip()
         if any(_is_other_version(cell, earlier) for earlier in cells.values()):
             cell.origin = cell.run.name
@@ -141,23 +141,25 @@ def read_cells(runs: Sequence[Run]) -> list[Cell]:
 
 
 def _group_across_samplers(cells: list[Cell]) -> None:
-    """Only runs that differ in more than the swept settings stay apart."""
+    """For --tune-sampler: put cells in one group if they differ only in the swept sampler settings."""
     for task in dict.fromkeys(cell.task for cell in cells):
-        own = [cell for cell in cells if cell.task == task]
-        swept = {name for cell in own for name in cell.cost.get("sampler") or ()}
-        for cell in own:
+        task_cells = [cell for cell in cells if cell.task == task]
+        swept = {name for cell in task_cells for name in cell.cost.get("sampler") or ()}
+        for cell in task_cells:
             cell.group = next(
-                other.run.name for other in own if other.run is cell.run or _are_alike(cell, other, swept)
+                other.run.name
+                for other in task_cells
+                if other.run is cell.run or _have_same_protocol(cell, other, swept)
             )
-            if any(_is_other_version(cell, other, within_variant=False) for other in own):
+            if any(_is_other_version(cell, other, within_variant=False) for other in task_cells):
                 cell.group = cell.run.name
-        if len({cell.group for cell in own}) == 1:
-            for cell in own:
+        if len({cell.group for cell in task_cells}) == 1:
+            for cell in task_cells:
                 cell.group = ""
 
 
 def _is_other_version(ours: Cell, theirs: Cell, within_variant: bool = True) -> bool:
-    """Whether they go by one name, though the class was edited or the weak model has other weights."""
+    """Whether two guidances have the same name, although the class was edited or the weak model has other weights."""
     a, b = ours.guidance, theirs.guidance
     is_same_task = ours.task == theirs.task and (ours.variant == theirs.variant or not within_variant)
     if ours.run is theirs.run or not is_same_task or a["guidance"] != b["guidance"]:
@@ -165,18 +167,21 @@ def _is_other_version(ours: Cell, theirs: Cell, within_variant: bool = True) -> 
     return a["source"] != b["source"] or (ours.label == theirs.label and a["fingerprint"] != b["fingerprint"])
 
 
-def _are_alike(ours: Cell, theirs: Cell, ignored: Collection[str] = ()) -> bool:
-    """Whether the same model got the same requests, for the items that both have."""
+def _have_same_protocol(ours: Cell, theirs: Cell, ignored: Collection[str] = ()) -> bool:
+    """Whether two cells come from the same model and the same requests, on the items that both have."""
 
     def protocol(cell: Cell) -> list[Any]:
         model = cell.run.results["model"]
-        about = True, model["family"], model.get("block")
-        latest = max((revision_of(each, *about) for part in cell.parts for each in part["settings"]), default=OWN_DRAWS)
+        revision_arguments = True, model["family"], model.get("block")
+        latest = max(
+            (revision_of(each, *revision_arguments) for part in cell.parts for each in part["settings"]),
+            default=OWN_DRAWS,
+        )
         revision = 1 if cell.has_shared_draws else min(max(cell.run.results["revision"], OWN_DRAWS), latest)
         loaded = [model.get(name) for name in ("fingerprint", "dtype", "quantize", "chat_template_kwargs")]
         return [*loaded, revision, cell.settings(ignored), cell.grading]
 
-    if ours.run is theirs.run:  # a cell may have run on the tuning items alone
+    if ours.run is theirs.run:  # do not compare items: a cell may have only the tuning items
         return ours.cost.get("sampler") == theirs.cost.get("sampler")
     shared = ours.prompts.keys() & theirs.prompts.keys()
     return (
@@ -186,15 +191,15 @@ def _are_alike(ours: Cell, theirs: Cell, ignored: Collection[str] = ()) -> bool:
     )
 
 
-def _cells_of(run: Run) -> list[Cell]:
-    """Repeats of a question become one item, with the first one's name and the mean of their scores."""
+def _read_run_cells(run: Run) -> list[Cell]:
+    """Read one run's cells. Repeats of a question become one item, with the first's name and their mean score."""
     cells = {}
-    firsts: dict[tuple[Cell, str], str] = {}
+    first_names: dict[tuple[Cell, str], str] = {}
     repeats: dict[tuple[Cell, str, str], list[float]] = {}
     try:
         settings = run.results["settings"]
         has_own_stop = any("stop" in own for own in (settings["sampler"], *settings.get("per_task", {}).values()))
-        means = {(row["task"], metric_label(row)) for row in run.results["rows"] if row["is_mean"]}
+        mean_metrics = {(row["task"], metric_label(row)) for row in run.results["rows"] if row["is_mean"]}
         for cost in run.results["costs"]:
             cell = Cell(
                 cost["task"],
@@ -217,8 +222,8 @@ def _cells_of(run: Run) -> list[Cell]:
             cell = cells[record["task"], setting_label(with_options(record))]
             item = sys.intern(stored_name(record))
             unit = stored_unit(record)
-            cell.has_old_repeats |= "unit" not in record and (cell, unit) in firsts
-            item = firsts.setdefault((cell, unit), item)
+            cell.has_old_repeats |= "unit" not in record and (cell, unit) in first_names
+            item = first_names.setdefault((cell, unit), item)
             if cell.offsets.setdefault(item, offset) != offset:
                 cell.later_offsets.setdefault(item, []).append(offset)
             cell.prompts.setdefault(item, hash(str(record["prompt"])))
@@ -226,7 +231,7 @@ def _cells_of(run: Run) -> list[Cell]:
                 cell.tuning = cell.tuning or set()
                 if record["tuning"]:
                     cell.tuning.add(item)
-            cell.writes = "text" in record["outputs"][0]
+            cell.is_generation = "text" in record["outputs"][0]
             cell.levels.add(record["level"])
             cell.has_shared_draws |= run.results["revision"] < OWN_DRAWS and any(
                 output.get("stderr", 0) != 0 and "candidate" in output for output in record["outputs"]
@@ -235,7 +240,7 @@ def _cells_of(run: Run) -> list[Cell]:
             needs_rest &= "stop" not in (record.get("sampler") or {})
             cell.has_old_replies |= any(_is_old_reply(output, needs_rest) for output in record["outputs"])
             for score in record["scores"]:
-                if (cell.task, metric := metric_label(score)) in means:
+                if (cell.task, metric := metric_label(score)) in mean_metrics:
                     repeats.setdefault((cell, metric, item), []).append(value := float(score["value"]))
                     if (seed := record.get("seed")) is not None:
                         cell.by_seed.setdefault(metric, {}).setdefault(seed, {}).setdefault(item, []).append(value)
@@ -244,36 +249,40 @@ def _cells_of(run: Run) -> list[Cell]:
     except (KeyError, TypeError, ValueError, OSError):
         cells.clear()
     if run.results["costs"] and not (cells and all(cell.offsets for cell in cells.values())):
-        raise ValueError(f"{run.path / ITEMS} is missing or damaged: `acfg grade` writes it anew")
+        raise ValueError(f"{run.path / ITEMS} is missing or damaged: run `acfg grade` to rebuild it")
     return list(cells.values())
 
 
 def _is_old_reply(output: dict[str, Any], needs_rest: bool) -> bool:
-    """Whether it was stopped too soon, or graded with its reasoning."""
+    """Whether an earlier release stopped this reply too soon, or graded it together with its reasoning."""
     if "text" not in output:
         return False
     was_misread = "graded_text" not in output and without_reasoning(output["text"]) != output["text"]
     return was_misread or stopped_in_reasoning(output) or (needs_rest and lacks_rest(output))
 
 
-def earlier_settings(run: Run) -> int:
+def count_earlier_settings(run: Run) -> int:
     """How many other guidance settings were run in this folder before."""
     before = [upgraded(read_json(path))["settings"] for path in run.path.glob(f"earlier/*/{MANIFEST}")]
     now = run.results["settings"]
 
-    def split(settings: dict[str, Any]) -> list[Any]:
-        own = {task: each["limit"] for task, each in settings.get("per_task", {}).items() if "limit" in each}
-        return [settings.get("tune", TUNE), settings["limit"], settings["seed"], own]
+    def split_settings(settings: dict[str, Any]) -> list[Any]:
+        task_limits = {task: each["limit"] for task, each in settings.get("per_task", {}).items() if "limit" in each}
+        return [settings.get("tune", TUNE), settings["limit"], settings["seed"], task_limits]
 
-    # What ran on these very tuning items alone has not seen the held-out ones.
-    is_apart = now.get("tune_first") or now.get("tune_only")
-    seen = [each for each in before if not (is_apart and each.get("tune_only") and split(each) == split(now))]
-    labels = {guidance_label(guidance) for settings in seen for guidance in settings.get("guidances", [])}
+    # An earlier run on only the same tuning items has not seen the test items, so it does not count.
+    has_test_split = now.get("tune_first") or now.get("tune_only")
+    counted = [
+        each
+        for each in before
+        if not (has_test_split and each.get("tune_only") and split_settings(each) == split_settings(now))
+    ]
+    labels = {guidance_label(guidance) for settings in counted for guidance in settings.get("guidances", [])}
     return len(labels - {"none", *map(guidance_label, run.results["settings"]["guidances"])})
 
 
 def read_items(folder: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each with the offset of its line."""
+    """Yield each record of items.jsonl with the byte offset of its line."""
     offset = 0
     with (folder / ITEMS).open("rb") as file:
         for line in file:
@@ -282,7 +291,7 @@ def read_items(folder: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def differences(runs: Sequence[Run]) -> dict[str, list[Any]]:
-    """Everything but guidance in which the runs are not all alike, with each one's value."""
+    """Everything except guidance that differs between the runs, with each run's value."""
     flat = []
     for run in runs:
         parts = {name: run.results.get(name) for name in ("model", "settings", "environment", "revision")}

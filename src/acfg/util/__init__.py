@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of models or guidance."""
+"""General helpers that know nothing about models or guidance."""

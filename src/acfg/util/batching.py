@@ -11,7 +11,7 @@ Item = TypeVar("Item")
 
 
 def bucket(size: int, smallest: int = 8, per_doubling: int = 2) -> int:
-    """By default the next of 8, 16, 24, 32, 48, 64, 96, ...: few shapes, and at most a third of one unused."""
+    """Round a size up, by default to 8, 16, 24, 32, 48, 64, 96, ... This gives few shapes and little padding."""
     step = max(smallest, 2 ** (size - 1).bit_length() // (2 * per_doubling))
     return -(-size // step) * step
 
@@ -19,29 +19,32 @@ def bucket(size: int, smallest: int = 8, per_doubling: int = 2) -> int:
 def pack(
     items: Iterable[Item], size: Callable[[Item], int], budget: int, most: int | None = None
 ) -> Iterator[list[Item]]:
-    """Consecutive runs of at most `most` items whose sizes fit the budget; an item above it goes alone."""
-    run: list[Item] = []
+    """Split items, in order, into batches of at most `most` items whose total size is at most `budget`.
+
+    An item that is larger than the budget gets a batch of its own.
+    """
+    batch: list[Item] = []
     used = 0
     for item in items:
-        if run and (used + size(item) > budget or len(run) == most):
-            yield run
-            run, used = [], 0
-        run.append(item)
+        if batch and (used + size(item) > budget or len(batch) == most):
+            yield batch
+            batch, used = [], 0
+        batch.append(item)
         used += size(item)
-    if run:
-        yield run
+    if batch:
+        yield batch
 
 
 def tensor_of(values: Sequence[int]) -> Tensor:
-    """int64, on the host. For a few values this is several times quicker than `torch.tensor`."""
+    """An int64 tensor on the CPU. For a few values this is several times faster than `torch.tensor`."""
     return torch.from_numpy(np.array(values, dtype=np.int64))
 
 
 def join(tensors: Sequence[Tensor]) -> Tensor:
-    """`torch.cat` that does not copy a lone tensor."""
+    """Like `torch.cat`, but a single tensor is returned without a copy."""
     return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """A blocking copy would make the host wait for all the GPU's queued work."""
+    """Copy a tensor to the device without waiting for the GPU's queued work."""
     return tensor.to(device, non_blocking=device.type == "cuda")

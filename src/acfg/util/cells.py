@@ -1,4 +1,4 @@
-"""What a cell means. A sheet holds only text, so lists and numbers arrive as JSON, pandas or NumPy print them."""
+"""Interprets the cells of a user's table. In a CSV file, lists are text, as JSON, pandas or NumPy prints them."""
 
 import ast
 import json
@@ -8,7 +8,7 @@ from typing import Any
 from acfg.util.rows import Row, matching
 
 STRING = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
-# The end of a value, and the bare space that NumPy prints before the next. Strings are matched whole, to skip them.
+# Matches the end of a value and the space after it, which is NumPy's separator. Strings match whole, to skip them.
 VALUE_AND_GAP = re.compile(rf"""({STRING}|[\d.\]}})])(\s+(?=['"\d\[{{-]))?""")
 
 
@@ -17,12 +17,12 @@ def is_blank(value: Any) -> bool:
 
 
 def without_point_zero(text: str) -> str:
-    """One gap in a column of whole numbers makes pandas write them all as 2.0."""
+    """Turn "2.0" into "2". pandas writes whole numbers that way if their column has an empty cell."""
     return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
 
 
 def structured(row: Row, name: str) -> Any:
-    """A field that must hold a list or an object."""
+    """Parse a field that must hold a list or an object."""
     value = parsed(row.fields[name])
     if not isinstance(value, list | dict):
         raise ValueError(f'{row.where}: {name} must be JSON, such as ["a", "b"], not {row.fields[name]!r:.80}')
@@ -30,7 +30,7 @@ def structured(row: Row, name: str) -> Any:
 
 
 def parsed(value: Any) -> Any:
-    """The list or object that a text spells. Any other value is returned as it is."""
+    """Parse a text that holds a list or an object. Any other value is returned unchanged."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{", "(")):
         return value
     for read in (json.loads, _python_literal):
@@ -51,7 +51,7 @@ def _python_literal(text: str) -> Any:
 
 
 class _WithoutNumpy(ast.NodeTransformer):
-    """array([1], dtype=int32) is [1], and np.str_('a') is 'a'."""
+    """Removes NumPy's wrappers: array([1], dtype=int32) becomes [1], and np.str_('a') becomes 'a'."""
 
     def visit_Call(self, node: ast.Call) -> Any:
         if node.args and re.fullmatch(r"array|np\.\w+", ast.unparse(node.func)):
@@ -64,7 +64,7 @@ def is_conversation(value: Any) -> bool:
 
 
 def prompt_field(row: Row) -> str:
-    """`prompt`, or `messages` in a row that has only those."""
+    """The name of the field with the row's prompt: `prompt`, or `messages` if `prompt` is missing or empty."""
     messages = [name for name in matching(row.fields, "messages") if not is_blank(row.fields[name])]
     if messages and is_blank(row.fields.get("prompt")):
         return messages[0]
@@ -72,7 +72,7 @@ def prompt_field(row: Row) -> str:
 
 
 def prompt_of(row: Row) -> Any:
-    """Text, ids or chat messages."""
+    """The row's prompt: text, token ids or chat messages."""
     name = prompt_field(row)
     value = row.fields.get(name)
     if value is None:
@@ -85,6 +85,7 @@ def prompt_of(row: Row) -> Any:
 
 
 def says_nothing(prompt: Any) -> bool:
+    """Whether the prompt is empty, apart from a system message."""
     if is_conversation(prompt):
         return all(is_blank(message.get("content")) for message in prompt if message["role"] != "system")
     return is_blank(prompt) or prompt == []

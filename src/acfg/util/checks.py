@@ -13,7 +13,7 @@ from acfg.errors import SettingError
 
 
 def as_list(value: Any) -> Any:
-    """Tensors and arrays count as lists."""
+    """Convert a tensor or an array to a list. Any other value is returned unchanged."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -23,13 +23,13 @@ def is_ids(value: Any) -> bool:
 
 def check_integer(name: str, value: Any, low: float = 1, high: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise SettingError(f"{name} must be a whole number{_bounds(low, high)}, not {value!r}", name)
+        raise SettingError(f"{name} must be a whole number{_describe_bounds(low, high)}, not {value!r}", name)
 
 
 def check_number(name: str, value: Any, low: float = 0, high: float = math.inf) -> None:
     is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
     if not is_number or not low <= value <= high:
-        raise SettingError(f"{name} must be a number{_bounds(low, high)}, not {value!r}", name)
+        raise SettingError(f"{name} must be a number{_describe_bounds(low, high)}, not {value!r}", name)
 
 
 def check_flag(name: str, value: Any) -> None:
@@ -49,12 +49,13 @@ def check_choice(name: str, value: Any, choices: Collection[str], hint: str | No
         raise SettingError(f"unknown {name} {value!r}: {hint}", name)
 
 
-def missing_extra(user: str, library: str, extra: str) -> ValueError:
-    # This interpreter's pip finds the extra in the installed package, and does not look for acfg anywhere else.
-    return ValueError(f'{user} needs {library}: run {shlex.quote(sys.executable)} -m pip install "acfg[{extra}]"')
+def missing_extra(feature: str, library: str, extra: str) -> ValueError:
+    """The error for a missing optional dependency, with the command that installs it."""
+    # Name this interpreter's pip, which uses the installed acfg instead of searching PyPI for that name.
+    return ValueError(f'{feature} needs {library}: run {shlex.quote(sys.executable)} -m pip install "acfg[{extra}]"')
 
 
-def _bounds(low: float, high: float) -> str:
+def _describe_bounds(low: float, high: float) -> str:
     if high < math.inf:
         return f" from {low} to {high}"
     return f" of at least {low}" if low > -math.inf else ""

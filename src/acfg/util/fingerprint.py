@@ -1,7 +1,7 @@
-"""A digest of an object as it is now: its data, and the user's code that it would run.
+"""Hashes an object's current data and the user's code that it would run.
 
-Code counts by its bytecode, with the defaults, closures and globals that it uses, so a class from a notebook has a
-digest too. A library's code counts by its name. Two digests may differ though nothing changed; that only costs a rerun.
+User code is hashed by its bytecode and the defaults, closures and globals that it uses, so this also works for a class
+in a notebook. Library code is hashed by name. A digest may change although the object did not; that only costs a rerun.
 """
 
 import pickle
@@ -17,8 +17,8 @@ import torch
 from acfg.util.libraries import is_library_file
 
 CACHED_FUNCTION: Any = type(cache(print))
-# What Python and dataclasses add to a class. It holds places and addresses, and changes nothing that runs.
-BOOKKEEPING = {
+# Attributes that Python and dataclasses add to a class. They hold locations, and do not affect results.
+IGNORED_ATTRIBUTES = {
     *("__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"),
     *("__annotations__", "__annotate_func__", "__annotations_cache__", "__dataclass_fields__", "__dataclass_params__"),
     *("__repr__", "__orig_bases__", "__parameters__"),
@@ -26,11 +26,14 @@ BOOKKEEPING = {
 
 
 def fingerprint(value: object, stand_in: Callable[[Any], object] = lambda _: None) -> str | None:
-    """None if some part cannot be looked into, such as an open file. `stand_in` may replace any part by another."""
+    """The digest, or None if some part (such as an open file) cannot be hashed.
+
+    `stand_in` may return a replacement for any part, which is then hashed instead.
+    """
     digest = sha256()
     try:
         _Hasher(SimpleNamespace(write=digest.update), stand_in).dump(value)
-    except Exception:  # objects refuse pickling in any way they like
+    except Exception:  # pickling can raise any exception
         return None
     return digest.hexdigest()[:32]
 
@@ -39,12 +42,13 @@ class _Hasher(pickle.Pickler):
     def __init__(self, output: Any, stand_in: Callable[[Any], object]) -> None:
         super().__init__(output, protocol=5)
         self.stand_in = stand_in
-        self.seen: dict[int, tuple[int, object]] = {}  # holding each object keeps its id its own
+        self.seen: dict[int, tuple[int, object]] = {}  # keeps each object alive, so that its id is not reused
 
     def persistent_id(self, value: Any) -> object:
-        """What is hashed in the value's place, or None for the value as pickle writes it."""
+        """Return what to hash instead of this value, or None to hash the pickled value."""
         if isinstance(value, str):
-            return value.encode(errors="surrogatepass")  # or pickle would tell equal strings apart by their identity
+            # pickle would write two equal strings differently from one string that is used twice.
+            return value.encode(errors="surrogatepass")
         if isinstance(value, set | frozenset):
             return sorted(value, key=repr)
         if isinstance(value, torch.Tensor):
@@ -61,34 +65,35 @@ class _Hasher(pickle.Pickler):
         if id(value) in self.seen:
             return self.seen[id(value)][0]
         self.seen[id(value)] = len(self.seen), value
-        return _code(value)
+        return _describe_code(value)
 
 
-def _code(value: FunctionType | type | ModuleType) -> object:
+def _describe_code(value: FunctionType | type | ModuleType) -> object:
+    """What to hash for a function, class or module."""
     if isinstance(value, FunctionType):
         closure = [cell.cell_contents for cell in value.__closure__ or ()]
         if _is_library(value.__globals__.get("__name__")) and value.__code__.co_filename != "<string>":
             # A library's decorator holds the user's function in its closure.
             return value.__module__, value.__qualname__, closure
-        used = {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}
+        used = {name: value.__globals__[name] for name in _names_used(value.__code__) if name in value.__globals__}
         return value.__code__, value.__defaults__, value.__kwdefaults__, closure, used
     if isinstance(value, ModuleType):
         if _is_library(value.__name__):
             return [value.__name__]
         return {name: part for name, part in vars(value).items() if not name.startswith("__")}
-    # A class that `exec` made in a bare namespace says that it is from builtins.
-    is_executed = value.__module__ == "builtins" and "__module__" in vars(value)
-    if _is_library(value.__module__) and not is_executed and "<locals>" not in value.__qualname__:
+    # A class that `exec` made in a bare namespace claims to be from builtins.
+    is_from_exec = value.__module__ == "builtins" and "__module__" in vars(value)
+    if _is_library(value.__module__) and not is_from_exec and "<locals>" not in value.__qualname__:
         return value.__module__, value.__qualname__
     return (
         value.__name__,
         value.__bases__,
-        {name: part for name, part in vars(value).items() if name not in BOOKKEEPING},
+        {name: part for name, part in vars(value).items() if name not in IGNORED_ATTRIBUTES},
     )
 
 
-def _names(code: CodeType) -> list[str]:
-    inner = [name for part in code.co_consts if isinstance(part, CodeType) for name in _names(part)]
+def _names_used(code: CodeType) -> list[str]:
+    inner = [name for part in code.co_consts if isinstance(part, CodeType) for name in _names_used(part)]
     return [*code.co_names, *inner]
 
 

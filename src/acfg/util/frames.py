@@ -1,4 +1,4 @@
-"""Tables in memory: pandas, Polars, Arrow, datasets, and a dict of columns. None of those libraries is imported."""
+"""Reads tables in memory (pandas, Polars, Arrow, datasets, a dict of columns) without importing those libraries."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,12 +11,12 @@ from acfg.util.rows import Row, as_row, has_names
 
 
 def is_frame(value: Any) -> bool:
-    """Iterating over one gives its columns or their names as often as its rows."""
+    """Whether the value is a data frame. Iterating over a frame may give its columns instead of its rows."""
     return not isinstance(value, Mapping) and (hasattr(value, "column_names") or hasattr(type(value), "columns"))
 
 
 def rows_of(table: Any) -> list[Any]:
-    """From a frame, a dict of columns, or rows. Cells become what JSON can hold."""
+    """The rows of a data frame, a dict of columns or a list of rows, with cells converted to JSON values."""
     if isinstance(table, Mapping):
         return _rows_of_columns(table)
     if hasattr(type(table), "columns"):
@@ -29,7 +29,7 @@ def rows_of(table: Any) -> list[Any]:
         table = table.to_dicts()
     elif hasattr(type(table), "columns"):  # pandas
         table = table.to_dict("records")
-    return [plain(row) for row in table]
+    return [to_json_value(row) for row in table]
 
 
 def _rows_of_columns(table: Mapping[Any, Any]) -> list[dict[str, Any]]:
@@ -37,33 +37,33 @@ def _rows_of_columns(table: Mapping[Any, Any]) -> list[dict[str, Any]]:
     for name, column in table.items():
         if isinstance(column, str | bytes) or not isinstance(column, Iterable):
             raise ValueError(f"a dict must hold columns, and {name!r} is {column!r:.80}: put a single row in a list")
-        # DataFrame.to_dict() makes each column a dict by the row's index.
+        # DataFrame.to_dict() makes each column a dict from row index to value.
         columns[name] = column if isinstance(column, Mapping) else dict(enumerate(as_list(column)))
     indices = next(iter(columns.values()), {}).keys()
     if any(column.keys() != indices for column in columns.values()):
-        raise ValueError(f"the columns differ in their rows: { ({name: len(c) for name, c in columns.items()})!r:.200}")
-    return [plain({name: column[index] for name, column in columns.items()}) for index in indices]
+        raise ValueError(f"the columns have different rows: { ({name: len(c) for name, c in columns.items()})!r:.200}")
+    return [to_json_value({name: column[index] for name, column in columns.items()}) for index in indices]
 
 
-def plain(value: Any) -> Any:
-    """As JSON can hold it. Each of pandas' marks for an empty cell is None."""
+def to_json_value(value: Any) -> Any:
+    """Convert a value to JSON's types. NaN, infinity and pandas' missing values become None."""
     value = as_list(value)
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, str | int | None):
         return value
     if isinstance(value, Mapping):
-        return {str(name): plain(each) for name, each in value.items()}
+        return {str(name): to_json_value(each) for name, each in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(each) for each in value]
+        return [to_json_value(each) for each in value]
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     return None if type(value).__name__ in ("NAType", "NaTType") else str(value)
 
 
 def prompts_in(prompts: Any) -> Any:
-    """The prompts of a table. What is no table is passed on."""
-    prompts, rows = _table("prompts", prompts, ["prompt"])
+    """The prompts of a table. Anything that is not a table is returned as it is."""
+    prompts, rows = _as_table("prompts", prompts, ["prompt"])
     if rows is None:
         return prompts
     if unused := unused_columns(rows):
@@ -76,34 +76,35 @@ def unused_columns(rows: list[Row]) -> str:
 
 
 def pairs_in(pairs: Any) -> Any:
-    """The `context` and `answer` of each row of a table. What is no table is passed on."""
-    pairs, rows = _table("pairs", pairs, ["context", "answer"])
+    """The `context` and `answer` of each row of a table. Anything that is not a table is returned as it is."""
+    pairs, rows = _as_table("pairs", pairs, ["context", "answer"])
     return pairs if rows is None else [(row.fields["context"], row.fields["answer"]) for row in rows]
 
 
 def texts_in(texts: Any) -> Any:
-    """The `text` of each row of a table. What is no table is passed on."""
-    texts, rows = _table("texts", texts, ["text"])
+    """The `text` of each row of a table. Anything that is not a table is returned as it is."""
+    texts, rows = _as_table("texts", texts, ["text"])
     if rows is None:
         return texts
-    _warn_of_empty([row for row in rows if is_blank(row.fields["text"])], "text")
+    _warn_if_empty([row for row in rows if is_blank(row.fields["text"])], "text")
     return [row.fields["text"] for row in rows]
 
 
 def checked_prompts(rows: list[Row]) -> list[Any]:
+    """Each row's prompt, with a warning if some are empty."""
     prompts = [prompt_of(row) for row in rows]
-    # An empty prompt asks for unconditional text, but is more often a gap in the table.
-    _warn_of_empty([row for row, prompt in zip(rows, prompts, strict=True) if says_nothing(prompt)], "prompt")
+    # An empty prompt asks for unconditional text, but is more often a missing cell.
+    _warn_if_empty([row for row, prompt in zip(rows, prompts, strict=True) if says_nothing(prompt)], "prompt")
     return prompts
 
 
-def _warn_of_empty(rows: list[Row], noun: str) -> None:
+def _warn_if_empty(rows: list[Row], noun: str) -> None:
     if rows:
-        log.warning(f"{rows[0].where}: the {noun} is empty, and is run as it is (rows like this: {len(rows)})")
+        log.warning(f"{rows[0].where}: the {noun} is empty, but is run anyway (empty rows: {len(rows)})")
 
 
-def _table(noun: str, given: Any, required: Sequence[str]) -> tuple[Any, list[Row] | None]:
-    """What was given, with an iterator made a list, and its rows if it is a table."""
+def _as_table(noun: str, given: Any, required: Sequence[str]) -> tuple[Any, list[Row] | None]:
+    """Return the input (as a list, if it was an iterator) and its rows, or None for the rows if it is not a table."""
     if hasattr(given, "iloc") and not is_frame(given) and has_names(list(map(str, given.index)), required):
         given = [given.to_dict()]  # a Series that is one row of a frame, and not one column
     if not is_frame(given) and not isinstance(given, Mapping):

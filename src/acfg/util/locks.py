@@ -1,4 +1,4 @@
-"""One writer at a time. Apart from writing.py, so that `acfg --help` does not wait for filelock."""
+"""A file lock. It is not in writing.py, so that `acfg --help` does not have to import filelock."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from acfg.util.writing import writing_to
 
 @contextmanager
 def sole_writer(path: Path, lock_file: Path, refusal: str) -> Iterator[None]:
-    """The system frees the lock when its process ends, however that happens."""
+    """Hold the lock, or raise the error `refusal` if it is taken. The lock is freed even if the process is killed."""
     lock = FileLock(lock_file)
     with writing_to(path):
         try:

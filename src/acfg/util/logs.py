@@ -1,4 +1,4 @@
-"""The one logger, by which a program or the command shows or silences acfg's notes and warnings."""
+"""acfg's logger. Configure it to show or silence acfg's notes and warnings."""
 
 import logging
 from functools import lru_cache

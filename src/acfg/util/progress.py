@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar in a terminal, and in a log, if asked for, a line a minute."""
+"""Shows progress on standard error: a bar in a terminal, or optionally one line a minute in a log."""
 
 import sys
 import time
@@ -20,10 +20,13 @@ class Progress:
     def __init__(
         self, label: str, logged: bool = False, quiet_seconds: float = 0, span: tuple[float, float] = (0, 1)
     ) -> None:
-        """Work that is over within `quiet_seconds` logs nothing. One stage of several fills only `span` of the bar."""
+        """With `logged`, print lines when there is no terminal, unless the work ends within `quiet_seconds`.
+
+        `span` is the part of the bar that this stage fills, if the work has several stages.
+        """
         console = Console(stderr=True)
         columns = progress.BarColumn(), progress.TextColumn("{task.description}", markup=False)
-        # Results are drawn above the bar only if they go to the terminal: they must still reach a file or pipe.
+        # Redirect standard output above the bar only if it is a terminal, so that results still reach a file or pipe.
         self.bar = progress.Progress(*columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty())
         self.bar.add_task(label, total=1)
         self.span, self.has_begun = span, False
@@ -48,7 +51,7 @@ class Progress:
             print(self.row.description, file=sys.stderr, flush=True)
 
     def show(self, text: str, share: float) -> None:
-        """`share` of this stage is done. The time left includes the stages that follow."""
+        """Show that the fraction `share` of this stage is done. The time left includes the later stages."""
         start, end = self.span
         if done := share * (end - start):
             left = (time.monotonic() - self.started) * ((1 - start) / done - 1)
@@ -57,7 +60,7 @@ class Progress:
         self.has_begun = bool(share)
 
     def _log_on_a_timer(self) -> None:
-        # A batch's answers come in a burst, so an estimate printed at the first of them would be far too long.
+        # A batch's answers arrive all at once, so a time estimate printed at the first answer would be far too high.
         pause = max(POLL_SECONDS, self.quiet_seconds)
         while not self.finished.wait(pause):
             if self.has_begun:

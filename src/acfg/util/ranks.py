@@ -1,4 +1,4 @@
-"""The processes that torchrun starts, and all that they say to each other. Alone, a process is rank 0 of 1."""
+"""Communication between the processes (ranks) that torchrun starts. Without torchrun, a process is rank 0 of 1."""
 
 import heapq
 import os
@@ -33,16 +33,19 @@ class Ranks:
     rank, size = 0, 1
 
     def gather(self, items: Iterable[Item]) -> Iterator[Item]:
-        """Work through this rank's `items`, and yield every rank's as they come, until all have finished."""
+        """Iterate over this rank's `items`, and yield the items of all ranks as they arrive, until all have finished."""
         return iter(items)
 
     def exchange(self, value: Item) -> list[Item]:
-        """Every rank's value, by rank. No rank returns before all have called."""
+        """Return every rank's value, in rank order. It waits until all ranks have called it."""
         values = dict(self.gather([(self.rank, value)]))
         return [values[rank] for rank in range(self.size)]
 
     def share(self, costs: Sequence[int]) -> list[int]:
-        """The indices of this rank's part, ascending. The dearest piece left goes to the rank with the least."""
+        """Divide work among the ranks, and return this rank's indices in ascending order.
+
+        The most expensive remaining piece always goes to the rank with the least work.
+        """
         loads, mine = [(0, rank) for rank in range(self.size)], []
         for index in sorted(range(len(costs)), key=lambda i: -costs[i]):
             load, rank = loads[0]
@@ -56,7 +59,7 @@ ALONE = Ranks()
 
 
 class _Connected(Ranks):
-    """One thread trades messages at every tick. So a dead rank is noticed at once, however long the others' work is."""
+    """Ranks under torchrun. A thread exchanges messages at every tick, so a dead rank is noticed even in long work."""
 
     def __init__(self) -> None:
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -71,7 +74,8 @@ class _Connected(Ranks):
             nonlocal working
             while working and (wait or not self.inbox.empty()):
                 message = self.inbox.get()
-                working -= not message
+                if not message:
+                    working -= 1
                 yield from message
 
         for item in items:
@@ -80,27 +84,28 @@ class _Connected(Ranks):
         self.outbox.put([])
         yield from receive(wait=True)
 
-    def trade(self) -> None:
+    def exchange_messages(self) -> None:
         import torch.distributed as dist
 
         while True:
-            said: list[Any] = [None] * self.size
+            received: list[Any] = [None] * self.size
             leaving = self.leaving.is_set()
             try:
-                dist.all_gather_object(said, (leaving, [self.outbox.get() for _ in range(self.outbox.qsize())]))
+                dist.all_gather_object(received, (leaving, [self.outbox.get() for _ in range(self.outbox.qsize())]))
             except RuntimeError:
                 message = f"acfg: rank {self.rank} lost another rank, so the job ends. `acfg eval` resumes if run again"
                 print(message, file=sys.stderr, flush=True)
-                os._exit(1)  # the main thread may be deep in a pass. What it finished is already written
-            for message in (message for _, messages in said for message in messages):
+                os._exit(1)  # do not wait for a forward pass: all finished answers are already written
+            for message in (message for _, messages in received for message in messages):
                 self.inbox.put(message)
-            if all(left for left, _ in said):
+            if all(left for left, _ in received):
                 return
             time.sleep(TICK_SECONDS)
 
 
 @contextmanager
 def joined() -> Iterator[Ranks]:
+    """Connect to the other ranks, if torchrun started this process."""
     if not is_launched():
         yield ALONE
         return
@@ -117,11 +122,11 @@ def joined() -> Iterator[Ranks]:
     except RuntimeError as error:
         cause = " ".join(str(error).split())[:300]
         raise ValueError(
-            f"the ranks could not reach each other (GLOO_SOCKET_IFNAME picks the network): {cause}"
+            f"the ranks could not reach each other (GLOO_SOCKET_IFNAME selects the network interface): {cause}"
         ) from None
     ranks = _Connected()
-    (trader := Thread(target=ranks.trade, daemon=True)).start()
-    yield ranks  # after an error the process just ends, and that is how the others learn of it
+    (thread := Thread(target=ranks.exchange_messages, daemon=True)).start()
+    yield ranks  # no cleanup after an error: the other ranks notice when this process ends
     ranks.leaving.set()
-    trader.join()
+    thread.join()
     dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""The one reader of users' files: plain text, JSON Lines, JSON, CSV, TSV and Parquet."""
+"""Reads users' files: plain text, JSON Lines, JSON, CSV, TSV and Parquet."""
 
 import json
 import re
@@ -8,39 +8,41 @@ from pathlib import Path
 from typing import Any
 
 from acfg.util.cells import is_conversation
-from acfg.util.checks import is_ids
+from acfg.util.checks import is_ids, missing_extra
 from acfg.util.frames import rows_of
 from acfg.util.logs import log
-from acfg.util.parquet import is_parquet, parquet_rows
 from acfg.util.rows import Row, as_row, has_names
 from acfg.util.sheets import find_header, looks_like_sheet, sheet_rows
 
 MAX_BYTES = 2**28
 MAX_LINES = 2_000_000
-MAX_LINE = 2**24  # characters
+MAX_LINE_LENGTH = 2**24  # characters
 MAX_DEPTH = 64
 SHEET_ENDINGS = (".csv", ".tsv")
 TABLE_ENDINGS = (".jsonl", ".ndjson", ".json", *SHEET_ENDINGS, ".parquet")
-# Of tables that acfg does not read. One that holds text is read as any other text is, with a warning.
-OTHER_TABLE_ENDINGS = (".xlsx", ".xls", ".ods", ".arrow", ".feather", ".yaml", ".yml", ".toml", ".xml", ".gz", ".zip")
+# Table formats that acfg does not support. If such a file is text, it is read as plain text, with a warning.
+UNSUPPORTED_ENDINGS = (".xlsx", ".xls", ".ods", ".arrow", ".feather", ".yaml", ".yml", ".toml", ".xml", ".gz", ".zip")
+PARQUET_MAGIC = b"PAR1"
+PANDAS_INDEX = "__index_level_"  # the prefix of the columns in which pandas saves its index
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # Python writes an empty cell as NaN
 
-Found = Iterable[tuple[str, Any]]  # each row's place in its file, and its value
+LocatedRows = Iterable[tuple[str, Any]]  # each row's place in its file, and its value
 
 
 def read_rows(path: Path, required: Sequence[str]) -> list[Row]:
-    """The rows of a file, by its ending. Names are matched to `required` whatever their case.
+    """Read a file's rows, in the format of its extension. Field names are matched to `required`, ignoring case.
 
     A line of plain text, or a JSON value that is not an object, is the value of the first required field.
     """
     data = _read_bytes(path)
-    if path.suffix.lower() == ".parquet" or is_parquet(data):
-        found: Found = _numbered("row", parquet_rows(path, data, MAX_LINES))
-    elif path.suffix.lower() in OTHER_TABLE_ENDINGS:
-        found = _text_rows(path, _text_of_other_table(path, data), required)
+    is_parquet = data.startswith(PARQUET_MAGIC) and data.endswith(PARQUET_MAGIC)
+    if path.suffix.lower() == ".parquet" or is_parquet:
+        located: LocatedRows = _numbered("row", _parquet_rows(path, data))
+    elif path.suffix.lower() in UNSUPPORTED_ENDINGS:
+        located = _text_rows(path, _decode_unsupported(path, data), required)
     else:
-        found = _text_rows(path, _decode(path, data), required)
-    rows = [as_row(f"{path}, {place}", value, required) for place, value in found]
+        located = _text_rows(path, _decode(path, data), required)
+    rows = [as_row(f"{path}, {place}", value, required) for place, value in located]
     if not rows:
         raise ValueError(f"{path} holds no rows")
     return rows
@@ -66,16 +68,16 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
 
 
 def tables_in(folder: Path) -> dict[str, Path]:
-    """A folder's files of rows, by their names without the ending."""
-    found: dict[str, Path] = {}
+    """The table files in a folder, by their names without the extension."""
+    tables: dict[str, Path] = {}
     for path in sorted(folder.iterdir(), key=lambda path: (path.suffix.lower() == ".parquet", path)):
         is_table = path.suffix.lower() in TABLE_ENDINGS and not path.name.startswith(".")
-        if not is_table or found.setdefault(path.stem, path) == path:
+        if not is_table or tables.setdefault(path.stem, path) == path:
             continue
         if path.suffix.lower() != ".parquet":
-            raise ValueError(f"{found[path.stem]} and {path.name} could both be meant: keep one of them there")
-        log.warning(f"{found[path.stem]} is read, and {path.name} is not")  # the download that it was made from
-    return found
+            raise ValueError(f"{tables[path.stem]} and {path.name} have the same name: keep only one of them")
+        log.warning(f"{tables[path.stem]} is read, and {path.name} is not")  # probably the original download
+    return tables
 
 
 def _read_bytes(path: Path) -> bytes:
@@ -96,31 +98,47 @@ def _decode(path: Path, data: bytes) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8") from None
     if "\0" in text:
-        raise ValueError(f"{path} holds zero bytes, so it is not UTF-8 text; save the file as UTF-8")
+        raise ValueError(f"{path} contains NUL bytes, so it is not UTF-8 text; save the file as UTF-8")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     if text.count("\n") > MAX_LINES:
         raise ValueError(f"{path} has more than {MAX_LINES:,} lines: split it")
     return text
 
 
-def _text_of_other_table(path: Path, data: bytes) -> str:
+def _parquet_rows(path: Path, data: bytes) -> list[dict[str, Any]]:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise missing_extra(str(path), "pyarrow", "parquet") from None
+    try:
+        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
+        if file.metadata.num_rows > MAX_LINES:
+            raise ValueError(f"it has more than {MAX_LINES:,} rows, so split it")
+        table = file.read(use_threads=False)
+        return rows_of(table.drop_columns([name for name in table.column_names if name.startswith(PANDAS_INDEX)]))
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise ValueError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def _decode_unsupported(path: Path, data: bytes) -> str:
     problem, advice = f"{path}: acfg does not read {path.suffix} files", "save it as CSV, JSON Lines or Parquet"
     try:
         text = _decode(path, data)
     except ValueError:
         raise ValueError(f"{problem}; {advice}") from None
-    log.warning(f"{problem}, so this one is read as a .txt file is. If it is a table, {advice}")
+    log.warning(f"{problem}, so this one is read as plain text. If it is a table, {advice}")
     return text
 
 
-def _text_rows(path: Path, text: str, required: Sequence[str]) -> Found:
+def _text_rows(path: Path, text: str, required: Sequence[str]) -> LocatedRows:
     ending = path.suffix.lower()
     for number, line in _lines(text) if ending != ".json" else ():
-        if len(line) > MAX_LINE:
-            raise ValueError(f"{path}, line {number} is longer than {MAX_LINE:,} characters")
+        if len(line) > MAX_LINE_LENGTH:
+            raise ValueError(f"{path}, line {number} is longer than {MAX_LINE_LENGTH:,} characters")
     if ending not in TABLE_ENDINGS:
-        ending = _ending_by_content(path, text, required)
-        if ending == ".csv" and (rows := _rows_under_a_header(path, text, required)):
+        ending = _guess_extension(path, text, required)
+        if ending == ".csv" and (rows := _try_csv(path, text, required)):
             return rows
     if ending == ".json":
         return _json_rows(path, text, required)
@@ -131,8 +149,8 @@ def _text_rows(path: Path, text: str, required: Sequence[str]) -> Found:
     return ((f"line {number}", line) for number, line in _lines(text))
 
 
-def _ending_by_content(path: Path, text: str, required: Sequence[str]) -> str:
-    """For standard input, and a file whose name does not tell."""
+def _guess_extension(path: Path, text: str, required: Sequence[str]) -> str:
+    """Guess the format of standard input, or of a file with an unknown extension."""
     number, first_line = next(_lines(text), (0, ""))
     first, whole = _json_or_none(first_line), _json_or_none(text)
     if is_conversation(first):
@@ -145,18 +163,20 @@ def _ending_by_content(path: Path, text: str, required: Sequence[str]) -> str:
     if header and header.line == number and not first_line.startswith("|"):  # Markdown's tables begin with a bar
         return ".csv"
     if header or looks_like_sheet(text) or re.match(r"""\s*(\[\s*)?\{\s*["']""", text):
-        log.warning(f"{path} looks like a table, but each whole line is read as text. If it is one, give it its ending")
+        log.warning(
+            f"{path} looks like a table, but each line is read as text. For a table, name it .csv, .tsv or .jsonl"
+        )
     return ".txt"
 
 
-def _rows_under_a_header(path: Path, text: str, required: Sequence[str]) -> list[tuple[str, Any]]:
-    """There are none if the text is no valid table: its first line may be a header only by chance."""
+def _try_csv(path: Path, text: str, required: Sequence[str]) -> list[tuple[str, Any]]:
+    """Read the text as CSV. Return no rows if that fails, since its first line may look like a header by chance."""
     try:
         rows = list(sheet_rows(path, text, required))
         for place, fields in rows:
             as_row(f"{path}, {place}", fields, required)
     except ValueError as error:
-        log.warning(f"{error}. So this is not read as a table, and each whole line is text")
+        log.warning(f"{error}. So this is not read as a table, and each line is read as text")
         return []
     if rows:
         log.warning(f"{path} is read as a table, since its first line is a header: {next(_lines(text))[1]!r:.80}")
@@ -164,17 +184,17 @@ def _rows_under_a_header(path: Path, text: str, required: Sequence[str]) -> list
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
-    # Not splitlines(), which also cuts at characters that may stand inside a JSON string.
+    # Not splitlines(), which also splits at characters that may occur inside a JSON string.
     return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
 
 
 def _is_array_of_rows(text: str) -> bool:
-    """As against one line that holds a prompt's ids or messages."""
+    """Whether the text is one JSON array of rows, rather than one prompt's token ids or messages."""
     content = _json_or_none(text)
     return isinstance(content, list) and dict in map(type, content) and not is_conversation(content)
 
 
-def _numbered(noun: str, values: Iterable[Any]) -> Found:
+def _numbered(noun: str, values: Iterable[Any]) -> LocatedRows:
     return ((f"{noun} {number}", value) for number, value in enumerate(values, 1))
 
 
@@ -185,15 +205,18 @@ def _json_or_none(text: str) -> Any:
         return None
 
 
-def _parse(path: Path, text: str, first_line: int = 1) -> Any:
+def _parse_json(path: Path, text: str, first_line: int = 1) -> Any:
+    """Parse JSON, and refuse it if it is nested more deeply than MAX_DEPTH."""
     try:
         content = _DECODER.decode(text)
         level = [content]
         for _ in range(MAX_DEPTH):
-            holders = (
+            containers = (
                 each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
             )
-            if not (level := [value for holder in holders for value in holder if isinstance(value, dict | list)]):
+            if not (
+                level := [value for container in containers for value in container if isinstance(value, dict | list)]
+            ):
                 return content
         raise RecursionError
     except json.JSONDecodeError as error:
@@ -204,15 +227,15 @@ def _parse(path: Path, text: str, first_line: int = 1) -> Any:
         ) from None
 
 
-def _json_lines(path: Path, text: str) -> Found:
-    return ((f"line {number}", _parse(path, line, number)) for number, line in _lines(text))
+def _json_lines(path: Path, text: str) -> LocatedRows:
+    return ((f"line {number}", _parse_json(path, line, number)) for number, line in _lines(text))
 
 
-def _json_rows(path: Path, text: str, required: Sequence[str]) -> Found:
+def _json_rows(path: Path, text: str, required: Sequence[str]) -> LocatedRows:
     first_line, _, rest = text.strip().partition("\n")
-    if rest and isinstance(_json_or_none(first_line), dict):  # often saved under this ending
+    if rest and isinstance(_json_or_none(first_line), dict):  # JSON Lines is often saved as .json
         return _json_lines(path, text)
-    content = _parse(path, text)
+    content = _parse_json(path, text)
     if _holds_columns(content, required):
         try:
             return _numbered("row", rows_of(content))
@@ -222,7 +245,7 @@ def _json_rows(path: Path, text: str, required: Sequence[str]) -> Found:
 
 
 def _holds_columns(content: Any, required: Sequence[str]) -> bool:
-    """As pandas' `to_json` writes by default. One row whose prompt is ids or messages holds no list of texts."""
+    """Whether the JSON is a dict of columns, as pandas writes it, rather than one row with token ids or messages."""
     if not isinstance(content, dict) or not has_names(list(content), required):
         return False
     if any(is_conversation(column) or not isinstance(column, dict | list) for column in content.values()):

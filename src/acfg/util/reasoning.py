@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable, Sequence
 
 OPENING, CLOSING = "<think>", "</think>"
-PROMPT_END = 16  # tokens that are enough to spell an opening tag and the white space after it
-LEADING_GAP = re.compile(r"\A(\s*\n|[ \t]*)")  # not the first line's indentation, which code needs
-LATER_REASONING = re.compile(rf"(?s){OPENING}.*?{CLOSING}")  # a lone opening tag within a text is only text
+PROMPT_END_TOKENS = 16  # enough tokens to hold an opening tag and the white space after it
+LEADING_GAP = re.compile(r"\A(\s*\n|[ \t]*)")  # keeps the first line's indentation, which code needs
+LATER_REASONING = re.compile(rf"(?s){OPENING}.*?{CLOSING}")  # an unclosed tag within a text is ordinary text
 
 
 def reasoning_span(text: str) -> range:
-    """From the opening tag to the first character of the answer. Empty if the text does not begin with reasoning."""
+    """The range from the opening tag to the start of the answer. Empty if the text does not begin with reasoning."""
     start = len(text) - len(text.lstrip())
     if not text.startswith(OPENING, start):
         return range(0)
@@ -24,7 +24,7 @@ def may_open_reasoning(text: str) -> bool:
 
 
 def without_reasoning(text: str, is_open: bool = False) -> str:
-    """Empty if the reasoning never ends. `is_open` says that the prompt ended with the opening tag."""
+    """Remove the reasoning. If it never ends, the result is empty. `is_open` means that the prompt opened it."""
     before, closing, after = text.partition(CLOSING)
     if is_open or (closing and OPENING not in before):
         text = LEADING_GAP.sub("", after)
@@ -34,12 +34,12 @@ def without_reasoning(text: str, is_open: bool = False) -> str:
 
 
 def opens_reasoning(prompt: Sequence[int], decode: Callable[[Sequence[int]], str]) -> bool:
-    """Whether it ends with the opening tag, as some chat templates do."""
-    return decode(prompt[-PROMPT_END:]).rstrip().endswith(OPENING)
+    """Whether the prompt ends with the opening tag, as it does with some chat templates."""
+    return decode(prompt[-PROMPT_END_TOKENS:]).rstrip().endswith(OPENING)
 
 
 def split_reasoning(text: str, is_open: bool, is_final: bool) -> tuple[str, str]:
-    """The reasoning that a reply begins with, and the rest. As the text grows, each of the two only grows."""
+    """Split a reply into its leading reasoning and the rest. While a reply streams, both parts only ever grow."""
     if not is_open:
         if not is_final and OPENING.startswith(text.lstrip()):
             return "", ""
@@ -54,7 +54,7 @@ def split_reasoning(text: str, is_open: bool, is_final: bool) -> tuple[str, str]
 
 
 def find_stops(text: str, stops: Sequence[str]) -> list[int]:
-    """Where each stop string first occurs outside the reasoning. One that names a tag counts inside it too."""
+    """The first position of each stop string outside the reasoning. A stop string with a think tag counts anywhere."""
     span, found = reasoning_span(text), []
     for stop in stops:
         at = text.find(stop)

@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-STAND_INS = {"prompt": "messages"}  # a row that lacks the first may have the second
+ALTERNATIVE_NAMES = {"prompt": "messages"}  # a row may have `messages` instead of `prompt`
 
 
 class Row(NamedTuple):
-    where: str  # file and line, for messages
+    where: str  # file and line, for error messages
     fields: dict[str, Any]
 
 
 def as_row(where: str, value: Any, required: Sequence[str]) -> Row:
-    """Names are matched to `required` whatever their case. A value that is no dict is the first required field."""
+    """Make a Row with the `required` fields, ignoring case. A value that is not a dict becomes the first of them."""
     if not required and not isinstance(value, dict):
         raise ValueError(f"{where}: a row must be a JSON object")
     fields = value if isinstance(value, dict) else {required[0]: value}
@@ -20,7 +20,7 @@ def as_row(where: str, value: Any, required: Sequence[str]) -> Row:
         if name in fields:
             continue
         matches = matching(fields, name)
-        if not matches and name in STAND_INS and matching(fields, STAND_INS[name]):
+        if not matches and name in ALTERNATIVE_NAMES and matching(fields, ALTERNATIVE_NAMES[name]):
             continue
         if len(matches) != 1:
             problem = "several fields" if matches else "no field"
@@ -30,8 +30,9 @@ def as_row(where: str, value: Any, required: Sequence[str]) -> Row:
 
 
 def matching(names: Iterable[str], wanted: str) -> list[str]:
+    """The names that equal `wanted`, ignoring case and surrounding spaces."""
     return [name for name in names if name.strip().lower() == wanted.lower()]
 
 
 def has_names(names: Sequence[str], required: Sequence[str]) -> bool:
-    return all(matching(names, name) or matching(names, STAND_INS.get(name, name)) for name in required)
+    return all(matching(names, name) or matching(names, ALTERNATIVE_NAMES.get(name, name)) for name in required)

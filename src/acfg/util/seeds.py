@@ -1,4 +1,4 @@
-"""Randomness is derived from what it is for, so no result depends on batching, order or resumption."""
+"""Each random draw is seeded by a hash of its purpose, so no result depends on batching, order or resuming."""
 
 from hashlib import blake2b
 from typing import TYPE_CHECKING

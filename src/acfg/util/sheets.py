@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets, pandas and people write them."""
+"""Reads CSV and TSV files, whether a spreadsheet, pandas or a person wrote them."""
 
 import csv
 import io
@@ -11,8 +11,8 @@ from acfg.util.logs import log
 from acfg.util.rows import has_names
 
 DELIMITERS = ",;\t|"
-NO_DELIMITER = "\0"  # text that holds one has been refused already
-HEADER_LINES = 20  # a title may stand above the header
+NO_DELIMITER = "\0"  # never occurs, because text with NUL is refused earlier
+HEADER_LINES = 20  # a title may come before the header
 
 
 class Header(NamedTuple):
@@ -35,7 +35,7 @@ def find_header(path: Path, text: str, required: Sequence[str]) -> Header | None
         if header and not (is_title and required):
             return header
         if header and below:
-            log.warning(f"{path}: line {header.line} is taken for a title, and line {below.line} for the header")
+            log.warning(f"{path}: line {header.line} is read as a title, and line {below.line} as the header")
     return None
 
 
@@ -64,7 +64,7 @@ def sheet_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[tuple
     named = [name for name in names if name]
     if len(set(named)) < len(named):
         raise ValueError(f"{path}, line {header.line}: two columns have the same name")
-    overlong = []
+    lines_with_trailing_delimiter = []
     for line, cells in records:
         if any(cell.strip() for cell in cells[len(names) :]):
             raise ValueError(
@@ -74,16 +74,18 @@ def sheet_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[tuple
         if is_header_again or not any(cell.strip() for cell in cells):
             continue
         if len(cells) > len(names):
-            overlong.append(line)
+            lines_with_trailing_delimiter.append(line)
         pairs = enumerate(zip(names, cells, strict=False), 1)
         yield f"line {line}", {name or f"column {i}": cell for i, (name, cell) in pairs if name or cell}
-    if overlong and header.delimiter in ",;":
-        log.warning(f"{path}, line {overlong[0]}: a closing {header.delimiter!r} is left out. If it is text, quote it")
+    if lines_with_trailing_delimiter and header.delimiter in ",;":
+        log.warning(
+            f"{path}, line {lines_with_trailing_delimiter[0]}: a trailing {header.delimiter!r} is ignored. If it is text, quote it"
+        )
 
 
 def _records(path: Path, table: str, header: Header) -> list[_Record]:
-    spaced = f"{header.delimiter} " in table.partition("\n")[0]  # otherwise a leading space is part of its value
-    reader = csv.reader(io.StringIO(table), delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
+    has_spaces = f"{header.delimiter} " in table.partition("\n")[0]  # otherwise a leading space is part of its value
+    reader = csv.reader(io.StringIO(table), delimiter=header.delimiter, skipinitialspace=has_spaces, strict=True)
     records, line = [], header.line
     try:
         for cells in reader:
@@ -96,7 +98,7 @@ def _records(path: Path, table: str, header: Header) -> list[_Record]:
 
 
 def _single_column(path: Path, table: str, header: Header) -> list[_Record]:
-    """With no second column to lead to, a comma is text."""
+    """Read a table with one column, in which a comma is part of the text."""
     try:
         records = _records(path, table, header._replace(delimiter=NO_DELIMITER))
     except ValueError:
@@ -105,7 +107,7 @@ def _single_column(path: Path, table: str, header: Header) -> list[_Record]:
 
 
 def _tab_records(path: Path, table: str, header: Header) -> list[_Record]:
-    """Spreadsheets and pandas quote a TSV's cells as in CSV. Scripts do not, and then a quote is text."""
+    """Read a TSV. Spreadsheets and pandas quote cells as in CSV, but scripts do not, and then a quote is text."""
     lines = table.split("\n")
     unquoted = [_Record(number, line.split("\t")) for number, line in enumerate(lines, header.line)]
     try:
@@ -114,26 +116,26 @@ def _tab_records(path: Path, table: str, header: Header) -> list[_Record]:
         if all(len(cells) == header.width for _, cells in unquoted if cells != [""]):
             return unquoted
         raise
-    doubtful = []
+    ambiguous = []
     for line, cells in records:
         start = line - header.line
         spanned = unquoted[start : start + 1 + "".join(cells).count("\n")]
         is_escaped = any('""' in each for each in lines[start : start + len(spanned)])
         if len(spanned) == 1 or is_escaped or not len(spanned[0].cells) == len(spanned[-1].cells) == header.width:
             if any("\n" in cell and "\t" in cell for cell in cells):
-                log.warning(f"{path}, lines {line} to {spanned[-1].line} are read as one row: a quote holds their tabs")
+                log.warning(f"{path}, lines {line} to {spanned[-1].line} are read as one row: the tabs are in quotes")
             continue
         if header.width > 1 and all(len(each.cells) == header.width and each.cells[0] for each in spanned):
-            log.warning(f"{path}, lines {line} to {spanned[-1].line} each fill the columns, so quotes are read as text")
+            log.warning(f"{path}, lines {line} to {spanned[-1].line} are complete rows, so quotes are read as text")
             return unquoted
-        doubtful.append(f"lines {line} to {spanned[-1].line}")
-    if doubtful:
-        log.warning(f"{path}, {doubtful[0]} are read as one quoted cell. If the quotes are text, save the file as CSV")
+        ambiguous.append(f"lines {line} to {spanned[-1].line}")
+    if ambiguous:
+        log.warning(f"{path}, {ambiguous[0]} are read as one quoted cell. If the quotes are text, save the file as CSV")
     return records
 
 
 def looks_like_sheet(text: str) -> bool:
-    """Whether it has a first line of short names, or tabs, and as many cells on the lines below."""
+    """Whether the text looks like a table: short names or tabs on the first line, and equally many cells below."""
     lines = [line for line in text.split("\n", HEADER_LINES)[:HEADER_LINES] if line.strip()]
     if len(lines) < 2:
         return False

@@ -1,4 +1,4 @@
-"""Safe output: a failed write leaves the old file, and text on a terminal stays text."""
+"""Safe output: a failed write keeps the old file, and control characters never reach the terminal."""
 
 import os
 import re
@@ -8,18 +8,19 @@ from pathlib import Path
 from secrets import token_hex
 from typing import TextIO
 
-SYNC_SECONDS = 5  # between flushes to disk of a file that answers are appended to
-# Control characters but newline and tab, the marks that reorder text, and halves of surrogate pairs.
+SYNC_SECONDS = 5  # how often a file of answers is flushed to disk
+# Control characters except newline and tab, bidirectional text controls, and unpaired surrogates.
 UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def visible(text: str) -> str:
+    """Escape the characters that could control a terminal."""
     return UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
-    """Names the path in an error, which a full disk's does not."""
+    """Turn an OSError into an error that names the path, which a full disk's error does not."""
     try:
         yield
     except OSError as error:
@@ -28,18 +29,18 @@ def writing_to(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
-    """Write a file that appears whole or not at all."""
-    draft = _draft(path)
+    """Write to a temporary file, and rename it to `path` only when it is complete."""
+    temporary = _temporary_path(path)
     try:
         with writing_to(path):
-            with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            with temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(path)
+            temporary.replace(path)
     finally:
         with suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
 
 
 def write_text(path: Path, text: str) -> None:
@@ -53,13 +54,13 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def check_writable(path: Path) -> None:
-    """For use before the work whose result goes there."""
+    """Check that the file can be written. Call this before the work that produces its content."""
     if path.is_dir():
         raise ValueError(f"{path} is a folder: name a file")
     with writing_to(path):
-        (draft := _draft(path)).touch()
-        draft.unlink()
+        (temporary := _temporary_path(path)).touch()
+        temporary.unlink()
 
 
-def _draft(path: Path) -> Path:
+def _temporary_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.{token_hex(4)}")
