@@ -48,9 +48,8 @@ def describe_origin(
     settings = replace(settings, sampler=identify_sampler(sampler_of(settings), run_token))
     if not model.block:
         settings = replace(settings, threshold_given=False)  # it affects only block diffusion models
-    guidance_identity |= {
-        "options": {name: value for name, value in guidance_identity["options"].items() if value is not None}
-    }
+    options = {name: value for name, value in guidance_identity["options"].items() if value is not None}
+    guidance_identity |= {"options": options}
     origin = {
         "model": model_identity,
         "guidance": digest({name: value for name, value in guidance_identity.items() if value is not None}),

@@ -134,11 +134,8 @@ class Conversation:
         note(f"Now: {self.guidance or 'no guidance'}")
 
     def _build_guidance(self, name: str, given: dict[str, float]) -> Guidance | None:
-        kept = {
-            option: value
-            for option, value in self.chosen_options.items()
-            if option in accepted(self.menu.kinds.get(name))
-        }
+        allowed = accepted(self.menu.kinds.get(name))
+        kept = {option: value for option, value in self.chosen_options.items() if option in allowed}
         return self.menu.build(name, kept | given)
 
     def _compare(self, message: str) -> None:

@@ -49,9 +49,10 @@ class Study:
         self.flags = {**defaults, **config, **given}
         if "tune_first" in given and "tune_only" not in given:
             self.flags["tune_only"] = False
-        self.tasks = (
-            o.split("tasks", given["tasks"]) if "tasks" in given else [name for name, _ in config.get("tasks", ())]
-        )
+        if "tasks" in given:
+            self.tasks = o.split("tasks", given["tasks"])
+        else:
+            self.tasks = [name for name, _ in config.get("tasks", ())]
         if not self.tasks:
             raise ValueError("give --tasks, or a --config that has them")
         by_task = self._settings_by_task(self._build_options({}))
@@ -118,9 +119,8 @@ class Study:
             given = parse_assignments("sampler-option", self.given["sampler_option"])
             named = list(named)
             for i, (name, own) in enumerate(named):
-                kept = [
-                    text for text in own.get("option", ()) if not parse_assignments("", [text]).keys() & given.keys()
-                ]
+                texts = own.get("option", ())
+                kept = [text for text in texts if given.keys().isdisjoint(parse_assignments("", [text]))]
                 named[i] = Named(name, {"option": kept})
         if not (samplers := build_samplers(flags | dict(self.given) | {"sampler": named})):
             return {}
@@ -139,9 +139,7 @@ class Study:
             if kept.keys() & SAMPLER_LIST.keys():
                 sampling |= self._sampler_setting({**task, **kept})
             if by_guidance.setdefault(name_of(find(name)), sampling) != sampling:
-                raise ValueError(
-                    f"{name} is listed twice with different sampler settings: list it once, with lists of values"
-                )
+                raise ValueError(f"{name} is listed twice with different sampler settings: use lists of values instead")
         return {name: sampling for name, sampling in by_guidance.items() if sampling}
 
     def _guidance_entries(self, task: Flags) -> list[tuple[Named, bool]]:
@@ -163,25 +161,22 @@ class Study:
             yield _GuidanceGrid(name, {key: each for key, each in values.items() if key in accepted(kind)})
 
     def _check_grids(self) -> None:
-        kinds = list(dict.fromkeys(find(guidance_grid.name) for guidance_grid in self.grids))
+        kinds = list(dict.fromkeys(find(each.name) for each in self.grids))
         check_applicable(kinds, list(option_values(self.given)))
         # --guidance and --tasks may leave out the guidance that an option in the config is meant for.
         if "guidance" not in self.given and "tasks" not in self.given:
             check_applicable(kinds, list(option_values(self.config)))
             for name, settings in self.config["tasks"]:
-                if grids := self.per_task.get(self.options.whole_name(name)):
-                    check_applicable(
-                        [find(guidance_grid.name) for guidance_grid in grids], list(option_values(settings))
-                    )
-                else:  # a suite's option may apply to only some of its tasks
-                    check_applicable(kinds, list(option_values(settings)))
-        for guidance_grid in self.grids:
-            if "weak_model" not in guidance_grid.values:
-                grid([guidance_grid.name], guidance_grid.values)
+                grids = self.per_task.get(self.options.whole_name(name), [])
+                # A suite has no grids of its own, and its options may apply to only some of its tasks.
+                check_applicable([find(each.name) for each in grids] or kinds, list(option_values(settings)))
+        for each in self.grids:
+            if "weak_model" not in each.values:
+                grid([each.name], each.values)
 
     @property
     def grids(self) -> list[_GuidanceGrid]:
-        return [guidance_grid for grids in (self.shared, *self.per_task.values()) for guidance_grid in grids]
+        return [each for grids in (self.shared, *self.per_task.values()) for each in grids]
 
     def lineup(self, load: Callable[[str], "acfg.Model"]) -> Lineup:
         load_once = cache(load)

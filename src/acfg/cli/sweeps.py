@@ -11,9 +11,8 @@ from acfg.settings import PLAIN_KEYWORDS, Settings
 SETTING_TYPES = {name: o.type_of(o.SAMPLER[name]) for name in PLAIN_KEYWORDS if name != "stop"}
 # Repeating one of these flags adds to its list. For the other flags only the last use counts, as in earlier releases.
 REPEATABLE = ("steps", "cache", "speed")
-LIST_SETTINGS = [
-    name for name, kind in SETTING_TYPES.items() if kind is not bool and name != "suffix"
-]  # a suffix may contain commas
+# A suffix is not a list, because it may contain commas.
+LIST_SETTINGS = [name for name, kind in SETTING_TYPES.items() if kind is not bool and name != "suffix"]
 HELP = {"length": "The answer length in tokens.  [default: set by the task; 256 for the paper's tasks]"}
 
 
@@ -41,7 +40,6 @@ def sampler_settings(flags: Mapping[str, Any]) -> dict[str, Any]:
     settings = {name: value for name, value in flags.items() if name in PLAIN_KEYWORDS}
     for name in (name for name in LIST_SETTINGS if settings.get(name)):
         parts = o.split(name, settings[name])
-        settings[name] = (
-            parts if SETTING_TYPES[name] is str else parse_numbers(name, parts, SETTING_TYPES[name], allow_none=True)
-        )
+        kind = SETTING_TYPES[name]
+        settings[name] = parts if kind is str else parse_numbers(name, parts, kind, allow_none=True)
     return settings

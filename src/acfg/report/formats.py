@@ -74,9 +74,8 @@ def latex(tables: Sequence[Table]) -> str:
         # LaTeX would read a leading [ or * as an argument of the previous row's line break.
         guard = "{}" if cells[0].lstrip().startswith(("[", "*")) else ""
         # Arrows get zero width, so that the numbers stay aligned.
-        return (
-            guard + " & ".join(re.sub(r"\$\^\S+?arrow\}\$", r"\\rlap{\g<0>}", escape(cell)) for cell in cells) + r" \\"
-        )
+        escaped = [re.sub(r"\$\^\S+?arrow\}\$", r"\\rlap{\g<0>}", escape(cell)) for cell in cells]
+        return guard + " & ".join(escaped) + r" \\"
 
     lines = [r"% Needs \usepackage{adjustbox,booktabs}"]
     for table in tables:

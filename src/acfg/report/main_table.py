@@ -47,14 +47,16 @@ class _Benchmark:
             len(origins := {cell.origin for cell in cells.values()}) == 1
         ):  # the run's name was needed only between models
             (origin,) = origins
-            cells = {(group.removeprefix(origin).strip(), name): cell for (group, name), cell in cells.items()}
+            cells = {Method(group.removeprefix(origin).strip(), name): cell for (group, name), cell in cells.items()}
         return replace(self, cells=cells)
 
     def cell(self, method: Method) -> Cell | None:
         """A method's cell. Sampler settings do not affect a likelihood task, so all their rows share its cell."""
-        without_sampler = self.cells.get(("", method[1]))
+        without_sampler = self.cells.get(Method("", method.name))
         is_shared = (
-            without_sampler and not without_sampler.is_generation and method[0] in without_sampler.run.sampler_labels()
+            without_sampler
+            and not without_sampler.is_generation
+            and method.group in without_sampler.run.sampler_labels()
         )
         return without_sampler if is_shared else self.cells.get(method)
 
@@ -71,7 +73,7 @@ class _Benchmark:
         return fmean([row["value"] for row in rows], [row["n"] for row in rows])
 
     def cost(self, method: Method, base: Method) -> float | None:
-        ours, theirs = self.cell(method), self.cell(base) or self.cell(("", base[1]))
+        ours, theirs = self.cell(method), self.cell(base) or self.cell(Method("", base.name))
         return cost_ratio(ours, theirs) if ours and theirs else None
 
 
@@ -98,9 +100,8 @@ def main_tables(study: Study) -> list[Table]:
     header += [_heading(each, columns) for each in columns]
     by_model = {model: [each.of_model(model) for each in columns] for model in names}
     first_metrics = [i for i, each in enumerate(columns) if all(each.task != other.task for other in columns[:i])]
-    has_average = len(first_metrics) > 1 and all(
-        columns[i].is_rate and columns[i].direction == 1 for i in first_metrics
-    )
+    are_rates = all(columns[i].is_rate and columns[i].direction == 1 for i in first_metrics)
+    has_average = len(first_metrics) > 1 and are_rates
     rows, notes = [], [_column_notes(columns)]
     for model, benchmarks in by_model.items():
         model_rows = _rows(benchmarks, [benchmarks[i] for i in first_metrics], has_average, study)
@@ -129,18 +130,18 @@ def _benchmarks(study: Study) -> Iterator[_Benchmark]:
         elif other_metric := next((choice for choice in study.choices if choice.task == task), None):
             yield _Benchmark(task, metric, direction, other_metric.chosen, None)
         else:
-            yield _Benchmark(
-                task, metric, direction, _all_settings([cell for cell in cells if cell.task == task]), None
-            )
+            task_cells = [cell for cell in cells if cell.task == task]
+            yield _Benchmark(task, metric, direction, _all_settings(task_cells), None)
 
 
 def _all_settings(cells: list[Cell]) -> dict[Method, Cell]:
     """Give every setting its own row, for a task on which tuning could not choose one."""
-    methods = [(cell.variant, cell.guidance["guidance"]) for cell in cells]
-    return {
-        (f"{variant} {_options_label(cell)}".strip() if methods.count((variant, name)) > 1 else variant, name): cell
-        for (variant, name), cell in zip(methods, cells, strict=True)
-    }
+    methods = [Method(cell.variant, cell.guidance["guidance"]) for cell in cells]
+    rows = {}
+    for method, cell in zip(methods, cells, strict=True):
+        group = f"{method.group} {_options_label(cell)}".strip() if methods.count(method) > 1 else method.group
+        rows[Method(group, method.name)] = cell
+    return rows
 
 
 def _model_names(cells: list[Cell]) -> dict[str, str]:
@@ -157,7 +158,11 @@ def _heading(column: _Benchmark, columns: list[_Benchmark]) -> str:
     heading = column.task + (f":{','.join(map(str, levels))}" if levels else "")
     if sum(other.task == column.task for other in columns) > 1:
         heading += f" {column.metric}"
-    return heading + SUBSET * _is_subset(column) + UNTESTED * (column.tuning_items is None)
+    if _is_subset(column):
+        heading += SUBSET
+    if column.tuning_items is None:
+        heading += UNTESTED
+    return heading
 
 
 def _is_subset(column: _Benchmark) -> bool:
@@ -171,21 +176,14 @@ def _rows(
     marks = {(c.metric, c.ours): MARKS.get(c.verdict, "") for c in study.comparisons if study.is_main(c)}
     columns = [list(map(_method_label, methods))]
     for each in benchmarks:
-        own_marks = [
-            marks.get((_tested_metric(each.metric), cell), "") if cell else "" for cell in map(each.cell, methods)
-        ]
+        metric = _tested_metric(each.metric)
+        own_marks = [marks.get((metric, cell), "") if cell else "" for cell in map(each.cell, methods)]
         columns.append(_format_column(each.is_rate, list(map(each.score, methods)), each.direction, own_marks))
     if has_average:
         scores = [[each.score(method) for each in first_metrics] for method in methods]
-        columns.append(
-            _format_column(
-                True,
-                [None if None in row_scores else _mean(row_scores) for row_scores in scores],
-                1,
-                [""] * len(methods),
-            )
-        )
-    base = max(methods, key=lambda method: (method[1] == study.reference, method[0] == study.reference_variant))
+        averages = [None if None in row else _mean(row) for row in scores]
+        columns.append(_format_column(True, averages, 1, [""] * len(methods)))
+    base = max(methods, key=lambda method: (method.name == study.reference, method.group == study.reference_variant))
     costs = [_mean([each.cost(method, base) for each in first_metrics]) for method in methods]
     columns.append(["" if cost is None else f"{cost:.2f}×" for cost in costs])  # noqa: RUF001
     return [list(row) for row in zip(*columns, strict=True)]
@@ -194,7 +192,7 @@ def _rows(
 def _row_methods(benchmarks: list[_Benchmark]) -> list[Method]:
     """The table's rows. A method is left out if all its scores already appear in the rows of sampler settings."""
     methods = list(dict.fromkeys(method for each in benchmarks for method in each.cells))
-    with_sampler = [method for method in methods if method[0]]
+    with_sampler = [method for method in methods if method.group]
     already_shown = {each.cell(method) for each in benchmarks for method in with_sampler}
     return [
         method
@@ -245,14 +243,11 @@ def _model_notes(benchmarks: list[_Benchmark]) -> str:
         has_several = sum(other.task == each.task for other in benchmarks) > 1
         for method, cell in each.cells.items():
             sampler = sampler_label(cell.cost.get("sampler"))
-            if setting := " ".join(part for part in (_options_label(cell), sampler) if part not in method[0]):
+            if setting := " ".join(part for part in (_options_label(cell), sampler) if part not in method.group):
                 where = f"{each.task} {each.metric}" if has_several else each.task
                 settings.setdefault(method, {}).setdefault(setting, []).append(where)
-    for method, tasks_by_setting in settings.items():
-        places = [
-            setting if len(tasks_by_setting) == 1 else f"{setting} on {', '.join(where)}"
-            for setting, where in tasks_by_setting.items()
-        ]
+    for method, used in settings.items():
+        places = [setting if len(used) == 1 else f"{setting} on {', '.join(where)}" for setting, where in used.items()]
         notes.append(f"{_method_label(method)}: {'; '.join(places)}.")
     return " ".join(notes)
 
@@ -265,7 +260,7 @@ def _mark_notes(benchmarks: list[_Benchmark], study: Study) -> list[str]:
         notes.append("Scores are means over seeds.")
     notes.append("The best score is in bold.")
     if tests := [c for c in study.comparisons if study.is_main(c)]:
-        against = _method_label((study.reference_variant, study.reference))
+        against = _method_label(Method(study.reference_variant, study.reference))
         notes.append(
             f"↑ and ↓: better and worse than {against} in a paired test (p at most 0.05 "
             f"after {holm_note(study.comparisons)})."

@@ -172,9 +172,9 @@ def _have_same_protocol(ours: Cell, theirs: Cell, ignored: Collection[str] = ())
 
     def protocol(cell: Cell) -> list[Any]:
         model = cell.run.results["model"]
-        revision_arguments = True, model["family"], model.get("block")
+        arguments = True, model["family"], model.get("block")
         latest = max(
-            (revision_of(each, *revision_arguments) for part in cell.parts for each in part["settings"]),
+            (revision_of(each, *arguments) for part in cell.parts for each in part["settings"]),
             default=OWN_DRAWS,
         )
         revision = 1 if cell.has_shared_draws else min(max(cell.run.results["revision"], OWN_DRAWS), latest)

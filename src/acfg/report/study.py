@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from acfg.evals import tuning
 from acfg.evals.tasks.task import BESIDE_JUDGED, JUDGED
@@ -12,7 +12,12 @@ from acfg.report import paired
 from acfg.report.baselines import Baseline
 from acfg.report.runs import Cell
 
-Method = tuple[str, str]  # a `Cell.group` and a guidance's name
+
+class Method(NamedTuple):
+    """A guidance, before tuning has chosen its setting."""
+
+    group: str  # see `Cell.group`
+    name: str  # the guidance's name
 
 
 @dataclass
@@ -100,7 +105,7 @@ class Comparison:
 
     @property
     def means(self) -> list[float]:
-        """Our score and theirs, on the items compared."""
+        """The mean scores of `ours` and `theirs` on the compared items."""
         return [fmean(cell.scores[self.metric][item] for item in self.items) for cell in (self.ours, self.theirs)]
 
     @property
@@ -176,10 +181,7 @@ class Study:
                 if ours.guidance["guidance"] == "none" or tuning.is_about_variety(metric, ours.kind):
                     continue
                 candidates = [cell for cell in self.cells if _is_cheaper_and_unguided(cell, ours, choice)]
-                if (
-                    all((metric, ours, candidate) in already_compared for candidate in candidates)
-                    and len(candidates) < 2
-                ):
+                if len(candidates) < 2 and all((metric, ours, cell) in already_compared for cell in candidates):
                     continue
                 best = max(candidates, key=choice.tuning_score)
                 comparison = _paired_test(ours, best, choice.test_items(ours, best), choice)
@@ -204,9 +206,8 @@ class Study:
             names = (item for grid in methods.values() if len(grid) > 1 for item in grid[0].scores[metric])
             tuning_items = tuning.tuning_names(names, self.tune)
         tuning_metric = tuning.tuned_by(metric, cells[0].scores, cells[0].kind)
-        if tuning_metric != metric and (
-            earlier := [f for f in self.choices if (f.task, f.metric) == (task, tuning_metric)]
-        ):
+        earlier = [each for each in self.choices if (each.task, each.metric) == (task, tuning_metric)]
+        if tuning_metric != metric and earlier:
             chosen: dict[Method, Cell] | None = earlier[0].chosen
         else:
             chosen = self._choose(metric, methods, tuning_items, direction, is_split_stored=bool(stored_splits))
@@ -235,32 +236,24 @@ class Study:
         scores: dict[Cell, float] = {grid[0]: 0 for grid in methods.values()}
         grids = {method: (grid, common_items(grid, metric)) for method, grid in methods.items() if len(grid) > 1}
         for grid, common in grids.values():
-            grid_tuning_items = [item for item in common if item in tuning_items]
-            if not grid_tuning_items or (
-                grid_tuning_items == common and not is_split_stored
-            ):  # no tuning items, or no test items
+            tuned_on = [item for item in common if item in tuning_items]
+            if not tuned_on or (tuned_on == common and not is_split_stored):  # no tuning items, or no test items
                 return None
-            scores |= {
-                cell: direction * fmean(cell.scores[metric][item] for item in grid_tuning_items) for cell in grid
-            }
+            scores |= {cell: direction * fmean(cell.scores[metric][item] for item in tuned_on) for cell in grid}
 
         chosen: dict[Method, Cell] = {}
-        for variant in dict.fromkeys(variant for variant, _ in methods):
-            cells = [cell for method, grid in methods.items() if method[0] == variant for cell in grid]
-            best_indices = tuning.choose(
-                list(map(_tuning_record, cells)), [scores[cell] for cell in cells], self.tune_random
-            )
-            chosen |= {(variant, name): cells[index] for name, index in best_indices.items()}
+        for group in dict.fromkeys(method.group for method in methods):
+            cells = [cell for method, grid in methods.items() if method.group == group for cell in grid]
+            best = tuning.choose(list(map(_tuning_record, cells)), [scores[cell] for cell in cells], self.tune_random)
+            chosen |= {Method(group, name): cells[index] for name, index in best.items()}
         for method, (grid, common) in grids.items():
-            adaptive, cell = chosen.get((method[0], "adaptive")), chosen[method]
+            adaptive, cell = chosen.get(Method(method.group, "adaptive")), chosen[method]
             is_control = bool(
                 adaptive and not self.tune_random and tuning.is_control(_tuning_record(cell), _tuning_record(adaptive))
             )
-            grid_tuning_items = [item for item in common if item in tuning_items]
+            tuned_on = [item for item in common if item in tuning_items]
             test_items = [item for item in cell.scores[metric] if item not in tuning_items]
-            self.tuned.append(
-                TunedGrid(metric, grid, cell, is_control, grid_tuning_items, test_items, common, direction)
-            )
+            self.tuned.append(TunedGrid(metric, grid, cell, is_control, tuned_on, test_items, common, direction))
         return {method: chosen[method] for method in methods}
 
     def _compare(self, ours: Cell, theirs: Cell, choice: ChosenSettings) -> None:
@@ -285,14 +278,11 @@ def _paired_test(ours: Cell, theirs: Cell, items: list[str], choice: ChosenSetti
 
 
 def _is_cheaper_and_unguided(cell: Cell, guided: Cell, choice: ChosenSettings) -> bool:
-    if (cell.task, cell.model, cell.guidance["guidance"]) != (
-        guided.task,
-        guided.model,
-        "none",
-    ) or not cell.is_generation:
-        return False
     return (
-        choice.metric in cell.scores
+        (cell.task, cell.model) == (guided.task, guided.model)
+        and cell.guidance["guidance"] == "none"
+        and cell.is_generation
+        and choice.metric in cell.scores
         and bool(choice.test_items(cell, guided))
         and _have_same_judge(choice.metric, cell, guided)
         and tuning.costs_no_more(cost_ratio(cell, guided), 1)
@@ -319,7 +309,7 @@ def common_items(cells: Sequence[Cell], metric: str) -> list[str]:
 def _group_by_method(cells: list[Cell]) -> dict[Method, list[Cell]]:
     methods: dict[Method, list[Cell]] = {}
     for cell in cells:
-        methods.setdefault((cell.group, cell.guidance["guidance"]), []).append(cell)
+        methods.setdefault(Method(cell.group, cell.guidance["guidance"]), []).append(cell)
     return methods
 
 
@@ -351,20 +341,20 @@ def _pairings(
         peers = [other for other, other_cell in methods.items() if across_models or _have_same_model(other_cell, cell)]
         # For each guidance's name, its method in the first group, or else its first method in this run.
         same_run = [other for other in peers if methods[other].run is cell.run]
-        firsts = {other[1]: other for other in reversed(same_run)}
-        firsts |= {other[1]: other for other in peers if other[0] == peers[0][0]}
+        firsts = {other.name: other for other in reversed(same_run)}
+        firsts |= {other.name: other for other in peers if other.group == peers[0].group}
         # For each guidance's name, the closest method. Prefer the same group, then the same sampler settings, then the
         # most expensive method of this run that costs no more. Later entries override earlier ones.
-        ranks = {other: _similarity(methods[other], cell) for other in same_run if other[0] != group}
+        ranks = {other: _similarity(methods[other], cell) for other in same_run if other.group != group}
         similar = sorted((other for other in ranks if any(ranks[other])), key=ranks.__getitem__)
-        nearest = firsts | {other[1]: other for other in similar}
-        nearest |= {other[1]: other for other in peers if other[0] == group}
+        nearest = firsts | {other.name: other for other in similar}
+        nearest |= {other.name: other for other in peers if other.group == group}
 
         if baseline:
-            named = [other for other in peers if other[1] == baseline.name and other[0] in baseline.groups]
+            named = [other for other in peers if other.name == baseline.name and other.group in baseline.groups]
             others = named[:1] or [nearest.get(baseline.name, method)]
         elif name == "adaptive":
-            others = [nearest.get("none", method), (group, "static"), (group, "random"), firsts[name]]
+            others = [nearest.get("none", method), Method(group, "static"), Method(group, "random"), firsts[name]]
         elif name in ("none", "static", "random"):
             others = [nearest.get("none", method), firsts[name]]
         else:

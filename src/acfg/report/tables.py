@@ -91,7 +91,9 @@ def run_tables(run: Run, named: bool = False) -> list[Table]:
     if any(row["subset"] for row in rows):
         scores.notes.append("* A subset of the benchmark: not comparable with scores on the full benchmark.")
     if any(row.get("cut_off") for row in rows):
-        scores.notes.append("Wrong at full length: wrong answers that used all of --length, so they may be cut off.")
+        scores.notes.append(
+            "Wrong at full length: wrong answers that used the whole answer length, and may be cut off."
+        )
     if repeated := dict.fromkeys(row["task"] for row in rows if row.get("units", row["n"]) < row["n"]):
         scores.notes.append(f"Questions repeat in {', '.join(repeated)}. Intervals and tests count each question once.")
     shortened: dict[str, dict[int | None, int]] = {}
@@ -122,7 +124,7 @@ def _cost_table(costs: list[Row]) -> Table:
         tokens = "" if cost.get("network_tokens") is None else f"{cost['network_tokens']:,}"
         speed = f"{'~' if cost['together'] else ''}{cost['tokens'] / max(cost['seconds'], 1e-9):,.1f}"
         rows.append([cost["task"], setting_label(cost), f"{cost['passes']:,}", tokens, speed])
-    header = ["task", "guidance", "passes", "tokens through the network", "answer tokens a second"]
+    header = ["task", "guidance", "function evaluations", "tokens through the network", "answer tokens a second"]
     notes = [SHARED_TIMING_NOTE] if any(cost["together"] for cost in costs) else []
     return Table("Cost of each setting, if run alone", header, rows, notes, grouped=1)
 

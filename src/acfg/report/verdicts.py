@@ -91,7 +91,7 @@ def _main_sentences(study: Study, main: list[Comparison]) -> Iterator[str]:
     if len(tasks) > 1:
         undecided = [task for task in tasks if task not in _task_names(better + worse)]
         kinds = {"Better on": _task_names(better), "Worse on": _task_names(worse), "No verdict on": undecided}
-        yield from (f"{lead} {', '.join(own)}" for lead, own in kinds.items() if own)
+        yield from (f"{lead} {', '.join(names)}" for lead, names in kinds.items() if names)
 
 
 def _variety_sentence(study: Study, main: list[Comparison]) -> Iterator[str]:
@@ -110,8 +110,8 @@ def _equal_cost_sentence(study: Study) -> Iterator[str]:
     tasks_by_verdict: dict[str, list[str]] = {}
     for task in _task_names(valid):
         first = next(c.metric for c in valid if c.ours.task == task)
-        own = [c for c in valid if (c.ours.task, c.metric) == (task, first)]
-        c = max(own, key=lambda c: (c.verdict == "better", c.verdict != "worse", c.direction * c.means[0]))
+        of_task = [c for c in valid if (c.ours.task, c.metric) == (task, first)]
+        c = max(of_task, key=lambda c: (c.verdict == "better", c.verdict != "worse", c.direction * c.means[0]))
         tasks_by_verdict.setdefault(c.verdict, []).append(
             f"{task} ({c.ours.name} against {c.theirs.name}: {_format_difference(c)} in {c.metric})"
         )
@@ -125,7 +125,7 @@ def outdated_runs(study: Study) -> list[str]:
     names: dict[str, dict[str, None]] = {}
     for cell in (cell for c in study.comparisons for cell in c.outdated):
         names.setdefault(SHARED_DRAWS if cell.has_shared_draws else OLD_REPLIES, {})[cell.run.name] = None
-    return [text.format(", ".join(own)) for text, own in names.items()]
+    return [text.format(", ".join(runs)) for text, runs in names.items()]
 
 
 def _is_against_acfg(c: Comparison) -> bool:

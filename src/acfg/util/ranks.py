@@ -33,7 +33,7 @@ class Ranks:
     rank, size = 0, 1
 
     def gather(self, items: Iterable[Item]) -> Iterator[Item]:
-        """Iterate over this rank's `items`, and yield the items of all ranks as they arrive, until all have finished."""
+        """Iterate over this rank's `items`, and yield the items of all ranks as they come, until all have finished."""
         return iter(items)
 
     def exchange(self, value: Item) -> list[Item]:

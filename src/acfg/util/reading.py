@@ -211,12 +211,9 @@ def _parse_json(path: Path, text: str, first_line: int = 1) -> Any:
         content = _DECODER.decode(text)
         level = [content]
         for _ in range(MAX_DEPTH):
-            containers = (
-                each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
-            )
-            if not (
-                level := [value for container in containers for value in container if isinstance(value, dict | list)]
-            ):
+            containers = [each for each in level if isinstance(each, dict | list)]
+            level = [value for each in containers for value in (each.values() if isinstance(each, dict) else each)]
+            if not any(isinstance(value, dict | list) for value in level):
                 return content
         raise RecursionError
     except json.JSONDecodeError as error:

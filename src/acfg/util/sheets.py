@@ -64,7 +64,7 @@ def sheet_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[tuple
     named = [name for name in names if name]
     if len(set(named)) < len(named):
         raise ValueError(f"{path}, line {header.line}: two columns have the same name")
-    lines_with_trailing_delimiter = []
+    trailing_lines = []
     for line, cells in records:
         if any(cell.strip() for cell in cells[len(names) :]):
             raise ValueError(
@@ -74,12 +74,12 @@ def sheet_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[tuple
         if is_header_again or not any(cell.strip() for cell in cells):
             continue
         if len(cells) > len(names):
-            lines_with_trailing_delimiter.append(line)
+            trailing_lines.append(line)
         pairs = enumerate(zip(names, cells, strict=False), 1)
         yield f"line {line}", {name or f"column {i}": cell for i, (name, cell) in pairs if name or cell}
-    if lines_with_trailing_delimiter and header.delimiter in ",;":
+    if trailing_lines and header.delimiter in ",;":
         log.warning(
-            f"{path}, line {lines_with_trailing_delimiter[0]}: a trailing {header.delimiter!r} is ignored. If it is text, quote it"
+            f"{path}, line {trailing_lines[0]}: a trailing {header.delimiter!r} is ignored. If it is text, quote it"
         )
 
 
