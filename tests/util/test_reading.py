@@ -219,7 +219,7 @@ def test_an_unclear_table_in_memory_is_refused(tiny, table, cause):
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "said"),
+    ("name", "text", "warning"),
     [
         ("a.tsv", 'id\tprompt\n1\t"Go on\n2\tprint ""\n3\tthree"\n', "lines 2 to 4 are read as one row"),
         ("a.tsv", 'prompt\tnote\n"Go on\ntwo\tx\nthree"\n', "lines 2 to 4 are read as one row"),
