@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import acfg
+from acfg.settings import EvaluateKeywords, SamplerKeywords
 from reference.checkpoint import write_checkpoint
 from tests.support import counting, items_of, results_of, write_rows
 
@@ -300,6 +301,10 @@ def test_rows_in_memory_are_a_task_like_their_file(tiny, cli, tmp_path, form):
 def test_bad_arguments(tiny, arguments, cause):
     with pytest.raises(ValueError, match=cause):
         acfg.evaluate(**{"model": tiny, "tasks": ROWS, "guidances": None} | arguments)
+
+
+def test_type_checkers_accept_every_sampler_setting_in_evaluate():
+    assert EvaluateKeywords.__annotations__.keys() == SamplerKeywords.__annotations__.keys()
 
 
 def test_a_run_without_a_folder_lasts_as_long_as_what_uses_it(tiny, tmp_path):

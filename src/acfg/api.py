@@ -13,9 +13,9 @@ from acfg.evals.lineup import Entrants, Lineup, Unscaled
 from acfg.evals.records import guidance_record, with_options
 from acfg.evals.store import RunFolder
 from acfg.evals.tasks.building import build_tasks
-from acfg.evals.tasks.naming import named_tasks
+from acfg.evals.tasks.from_python import named_tasks
 from acfg.evals.tasks.options import Options
-from acfg.evals.tasks.own_metrics import stored_metric
+from acfg.evals.tasks.user_metrics import stored_metric
 from acfg.method.builtin import Static
 from acfg.method.guidance import Guidance, check_guidance
 from acfg.method.options import build, find, name_of

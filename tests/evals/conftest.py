@@ -1,11 +1,12 @@
 from functools import cache
 
 import pytest
-from lm_eval.tasks._index import TaskIndex
 
 
 @pytest.fixture(scope="session")
 def index_of():
+    from lm_eval.tasks._index import TaskIndex  # not at the top, so that test_lm_eval_internals.py runs if it moves
+
     build = TaskIndex.build
     return cache(lambda folder: build([folder]))
 
@@ -17,4 +18,4 @@ def each_folder_is_indexed_once(index_of, monkeypatch):
     def build(folders):
         return {name: entry for folder in folders for name, entry in index_of(folder).items()}
 
-    monkeypatch.setattr(TaskIndex, "build", staticmethod(build))
+    monkeypatch.setattr("lm_eval.tasks._index.TaskIndex.build", staticmethod(build))

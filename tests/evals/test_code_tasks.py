@@ -214,5 +214,5 @@ def test_a_bad_row_is_named_before_the_run(tmp_path, file, row, message):
 def test_sciq_needs_neither_support_nor_a_training_split(tmp_path, caplog):
     write_rows(tmp_path / "sciq/test.jsonl", [SCIQ | {"support": ""}])
     assert task_of("sciq", tmp_path).items[0].requests[3].answer == " water" and not caplog.text
-    with pytest.raises(ValueError, match=r"train\.jsonl is missing, and sciq takes its shots from it"):
+    with pytest.raises(ValueError, match=r"train\.jsonl is missing, and sciq takes its few-shot examples from it"):
         task_of("sciq", tmp_path, shots=1)

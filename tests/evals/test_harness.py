@@ -9,7 +9,7 @@ import torch
 from lm_eval.api.instance import Instance
 
 import acfg
-from acfg.evals.tasks import stock_loading
+from acfg.evals.tasks import harness_loading
 from acfg.evals.tasks.building import build_tasks
 from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.presets import STOCK, SUITES
@@ -145,7 +145,7 @@ def test_guidance_acts_and_simple_evaluate_agrees(cli, tiny, tiny_folder, made_u
     values = [output["value"] for item in items_of(tmp_path) for output in item["outputs"]]
     assert values[:8] == pytest.approx(values[8:16], abs=1e-4) and values[:8] != pytest.approx(values[16:], abs=0.01)
 
-    tasks, manager = load_tasks(["piqa"], made_up), stock_loading._manager_for("piqa", None)
+    tasks, manager = load_tasks(["piqa"], made_up), harness_loading._manager_for("piqa", None)
     theirs = lm_eval.simple_evaluate(DiffusionLM(tiny, samples=4), tasks=tasks, task_manager=manager)
     responses = [response[0][0] for sample in theirs["samples"]["piqa"] for response in sample["resps"]]
     assert responses == pytest.approx(values[16:], abs=1e-4)
@@ -195,7 +195,7 @@ def test_chat_keeps_the_templates_tokens_and_the_messages_text(cli, tiny_chat, m
     flags = "--tasks piqa --guidance none --samples 1 --shots 2 --chat"
     assert cli("eval", "--data-dir", made_up, "--out", tmp_path, *flags.split())[0] == 0
     ours, model.seen[:] = sorted(model.seen), []
-    lm, manager = DiffusionLM(model, None, samples=1, greedy=False), stock_loading._manager_for("piqa", None)
+    lm, manager = DiffusionLM(model, None, samples=1, greedy=False), harness_loading._manager_for("piqa", None)
     lm_eval.simple_evaluate(
         lm, tasks=load_tasks(["piqa"], made_up), num_fewshot=2, apply_chat_template=True, task_manager=manager
     )
@@ -243,7 +243,7 @@ def test_a_groups_inline_and_python_tasks_read_the_data_folder(tmp_path):
 @pytest.mark.parametrize("as_text", [False, True])
 def test_the_registered_model(tiny, tiny_folder, made_up, as_text):
     def responses(model, **options):
-        tasks, manager = load_tasks(["piqa"], made_up), stock_loading._manager_for("piqa", None)
+        tasks, manager = load_tasks(["piqa"], made_up), harness_loading._manager_for("piqa", None)
         results = lm_eval.simple_evaluate(model, tasks=tasks, task_manager=manager, **options)
         return [response[0][0] for sample in results["samples"]["piqa"] for response in sample["resps"]]
 

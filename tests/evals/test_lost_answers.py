@@ -3,9 +3,9 @@
 import pytest
 
 import acfg
+from acfg.evals.tasks.building import build_tasks
 from acfg.evals.tasks.matching import grade_text
 from acfg.evals.tasks.options import Options
-from acfg.evals.tasks.own import Own
 from acfg.evals.tasks.planning import Planning
 from acfg.evals.tasks.task import Item
 from tests.support import reciting, write_rows
@@ -140,5 +140,5 @@ def test_columns_that_the_model_does_not_see_and_examples_that_it_sees_twice_are
     ids=str,
 )
 def test_columns_that_only_sound_like_choices_leave_a_written_task(more):
-    task = Own("mine", Options(rows={"mine": [{"prompt": "Capital?", "answer": "Rome"} | more]}))
+    (task,) = build_tasks(Options(["mine"], rows={"mine": [{"prompt": "Capital?", "answer": "Rome"} | more]}))
     assert (task.items[0].requests[0].kind, task.unused) == ("generation", list(more))

@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 
 import acfg
 from acfg.evals.tasks.building import build_tasks
-from acfg.evals.tasks.naming import named_tasks
+from acfg.evals.tasks.from_python import named_tasks
 from acfg.evals.tasks.options import Options
-from acfg.evals.tasks.own import Own
 from acfg.evals.tasks.splits import read_splits
 from tests.support import items_of, results_of, write_rows
 
@@ -21,6 +20,11 @@ QUIZ = [
     {"id": "q1", "question": "Où est 東京?", "choices": ["Japon", "Pérou; Chili"], "answer": "Japon"},
     {"id": "q2", "question": "Two\nlines", "choices": ["=1", "b, c", "d"], "answer": "d"},
 ]
+
+
+def task_from(path, **options):
+    (task,) = build_tasks(Options([str(path)], **options))
+    return task
 
 
 def write_sheet(path, rows, delimiter=";", encoding="utf-16"):
@@ -45,6 +49,26 @@ def test_questions_with_choices(cli, tiny, tiny_folder, tmp_path):
         assert item["fields"] == {"id": row["id"]}
 
 
+def test_a_file_of_prompts_and_answers_is_read_once(tmp_path, caplog):
+    (tmp_path / "quiz.csv").write_text("Prompt,Answer\nOne?,1,\nTwo?,2\n")  # the closing comma gets a warning
+    assert [item.target for item in task_from(tmp_path / "quiz.csv").items] == [["1"], ["2"]]
+    assert len(caplog.records) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"prompt": "a"}\n{', "no field named 'answer'.* open-ended: .*line 2: this is not JSON"),
+        ('{"prompt": "a", "answer": "b"}\n{"prompt": "c"}', "line 2: no field named 'answer'.* some rows have an"),
+        ("{", r"\A[^(]*line 1: this is not JSON \([^(]*\)\Z"),  # said once
+    ],
+)
+def test_a_file_that_is_neither_kind_of_task_gets_both_reasons(tmp_path, text, message):
+    (tmp_path / "quiz.jsonl").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        task_from(tmp_path / "quiz.jsonl")
+
+
 def test_every_way_of_writing_a_quiz_gives_the_same_items(tmp_path):
     write_rows(tmp_path / "clean.jsonl", QUIZ)
     write_sheet(tmp_path / "indices.csv", [row | {"answer": i} for row, i in zip(QUIZ, (0, 2), strict=True)])
@@ -54,7 +78,7 @@ def test_every_way_of_writing_a_quiz_gives_the_same_items(tmp_path):
         for row, letter in zip(QUIZ, "aC", strict=True)
     ]
     write_sheet(tmp_path / "letters.tsv", lettered, "\t", "utf-8-sig")
-    clean, *others = (Own(tmp_path / name, Options()).items for name in ("clean.jsonl", "indices.csv", "letters.tsv"))
+    clean, *others = (task_from(tmp_path / name).items for name in ("clean.jsonl", "indices.csv", "letters.tsv"))
     assert [item.target for item in clean] == [0, 2] and others == [clean, clean]
 
 
@@ -80,14 +104,14 @@ def test_every_way_of_writing_a_quiz_gives_the_same_items(tmp_path):
 def test_an_unclear_file_is_refused_with_its_line(tmp_path, rows, cause):
     write_rows(tmp_path / "quiz.jsonl", rows)
     with pytest.raises(ValueError, match=f"quiz.jsonl, {cause}"):
-        Own(tmp_path / "quiz.jsonl", Options())
+        task_from(tmp_path / "quiz.jsonl")
 
 
 @pytest.fixture(scope="module")
 def sums(tmp_path_factory):
     path = tmp_path_factory.mktemp("own") / "sums.jsonl"
     write_rows(path, [{"prompt": "1+0 =", "answer": 1}, {"prompt": "1+1 =", "answer": [2, "Two"]}])
-    return Own(path, Options(shots=1))
+    return task_from(path, shots=1)
 
 
 @pytest.mark.parametrize(
@@ -202,7 +226,7 @@ def test_every_spelling_of_a_key_means_the_same_choice(tmp_path, caplog, choices
     frame.to_csv(tmp_path / "quiz.csv", index=False)
     frame.to_parquet(tmp_path / "quiz.parquet")
     for name in ("quiz.csv", "quiz.parquet"):
-        items = Own(tmp_path / name, Options()).items
+        items = task_from(tmp_path / name).items
         assert [item.requests[item.target].answer for item in items] == [" Rome", " Bern", " Oslo"]
     assert not caplog.text
 
@@ -221,14 +245,14 @@ def test_every_spelling_of_a_key_means_the_same_choice(tmp_path, caplog, choices
 )
 def test_a_doubtful_reading_is_said(tmp_path, caplog, row, target, warning):
     write_rows(tmp_path / "quiz.jsonl", [{"question": "q"} | row])
-    assert Own(tmp_path / "quiz.jsonl", Options()).items[0].target == target
+    assert task_from(tmp_path / "quiz.jsonl").items[0].target == target
     assert warning in caplog.text and bool(warning) == bool(caplog.text)
 
 
 def test_several_right_answers_as_pandas_writes_them(tmp_path):
     answers = [["Rome", "Roma"], pd.Series(["Rome", "Roma"], dtype=object).to_numpy(), "[1, 2]"]
     pd.DataFrame({"question": "q", "answer": answers}).to_csv(tmp_path / "quiz.csv")
-    assert [item.target for item in Own(tmp_path / "quiz.csv", Options()).items] == [
+    assert [item.target for item in task_from(tmp_path / "quiz.csv").items] == [
         *[["Rome", "Roma"]] * 2,
         ["[1, 2]"],
     ]

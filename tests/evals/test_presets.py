@@ -134,7 +134,7 @@ def test_math_without_shots_leads_with_the_metric_that_needs_none(tmp_path, monk
     task.recipe = PRESETS["llada-instruct"].recipes["minerva_math"]
     (scores,) = task.grade([[{"text": r"So we get $\boxed{2}$."}]])
     assert [(score.metric, score.value) for score in scores] == [("math_verify", 1), ("exact_match", 0)]
-    monkeypatch.setattr("acfg.evals.tasks.stock.find_spec", lambda name: None)
+    monkeypatch.setattr("acfg.evals.tasks.harness_task.find_spec", lambda name: None)
     with pytest.raises(ValueError, match=r"acfg\[math\]"):
         built("minerva_math", tmp_path)
 

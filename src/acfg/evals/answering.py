@@ -1,7 +1,8 @@
 """Has a model answer requests. Each answer is plain data, and is yielded as soon as it is done."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any
 
@@ -35,6 +36,8 @@ class Answerer:
     def __init__(self, model: Model, batch_size: int | None = None, batch_tokens: int = BATCH_TOKENS) -> None:
         check_batch(batch_size, batch_tokens)
         self.model, self.batch = model, (batch_size, batch_tokens)
+        # Most of a task's prompts end with the same token, and its answers begin with few different ones.
+        self._drops_space = lru_cache(maxsize=1024)(partial(_drops_space, model.tokenizer.decode))
 
     def answer(self, requests: Sequence[Request], guidances: Sequence[Guidance | None]) -> Iterator[Answered]:
         groups: dict[object, dict[int, Request]] = {}
@@ -92,16 +95,22 @@ class Answerer:
     def _generate(self, requests: dict[int, Request], guidances: Sequence[Guidance | None]) -> Iterator[Answered]:
         # A request's guidances run side by side, to share passes. Cached ones cannot, and are timed better apart.
         cached = bool(self.model.block) or any("cache" in request.settings for request in requests.values())
-        for together in [[g] for g in range(len(guidances))] if cached else [list(range(len(guidances)))]:
-            work = (
-                ((index, g, is_whole, is_open), Denoising(self.model, layout, guidances[g], settings, request.sample))
-                for index, request in requests.items()
-                for layout, settings, is_whole, is_open in [self._prepared(request)]
-                for g in together
-            )
-            for (index, g, is_whole, is_open), sequence in self._scheduler(len(together)).run(work):
+        indices = list(range(len(guidances)))
+        groups = [[g] for g in indices] if cached else [indices]
+
+        def sequences(group: list[int]) -> Iterator[tuple[tuple[int, int, bool, bool], Denoising]]:
+            for index, request in requests.items():
+                layout, settings, is_whole, is_open = self._prepared(request)
+                for g in group:
+                    sequence = Denoising(self.model, layout, guidances[g], settings, request.sample)
+                    yield (index, g, is_whole, is_open), sequence
+
+        for group in groups:
+            for (index, g, is_whole, is_open), sequence in self._scheduler(len(group)).run(sequences(group)):
                 if sequence.result:
-                    yield index, {g: generation_record(sequence, is_whole, is_open)}
+                    before = sequence.root.ids[: sequence.first_span.start][-1:].tolist()
+                    follows_space = self._drops_space(tuple(before), tuple(sequence.result.ids[:1]))
+                    yield index, {g: generation_record(sequence, is_whole, is_open, follows_space)}
 
     def _prepared(self, request: Request) -> tuple[Layout, Settings, bool, bool]:
         """Its layout and settings, whether the whole reply is written, and whether the prompt opens the reasoning."""
@@ -165,6 +174,11 @@ class Answerer:
                 undecoded = []
         yield from decode(undecoded)
         yield from map(finish, list(parts))  # empty texts, which have no window
+
+
+def _drops_space(decode: Callable[[list[int]], str], before: tuple[int, ...], first: tuple[int, ...]) -> bool:
+    """Whether decoding an answer alone drops the space between the token before it and its first, as WordPiece does."""
+    return decode([*before, *first]) == f"{decode([*before])} {decode([*first])}"
 
 
 def _settings(request: Request) -> Settings:

@@ -1,4 +1,8 @@
-"""What answering will take, counted from the tokenizer and the data alone. All counts come from `weak_passes`."""
+"""Counts the forward passes and tokens that answering will take, from the tokenizer and the data alone.
+
+`estimate_run` is for `--dry-run`: it tokenizes every prompt and lists every input, which is exact but slow.
+`rough_tokens` is fast enough for the start of every run, where it drives the progress bar and the split over ranks.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -7,6 +11,7 @@ from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from acfg.evals.answering import Answerer
+from acfg.evals.checking import Checker
 from acfg.evals.records import settings_record
 from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.task import Request, Task, blaming
@@ -16,6 +21,7 @@ from acfg.method.options import name_of
 from acfg.method.planner import count_passes, weak_passes
 from acfg.sampling.plan import Plan, plan_answer, plan_as_scored, weak_length
 from acfg.sampling.prompts import Layout
+from acfg.scoring.draws import count_draws
 from acfg.settings import Settings
 
 Guidances = Sequence[Guidance | None]
@@ -41,6 +47,31 @@ def passes_per_input(kind: str, guidances: Guidances) -> int:
 def one_of_each(guidances: Guidances) -> Guidances:
     """One setting of each guidance, in place of the winner that tuning has yet to choose."""
     return [*{name_of(guidance): guidance for guidance in reversed(guidances)}.values()]
+
+
+def rough_tokens(checker: Checker, requests: Sequence[Request], guidances: Guidances) -> Iterator[int]:
+    """Check each of one item's requests, and yield about how many tokens its conditional passes take."""
+    counted: set[str] = set()  # the prompts of one-token choices, such as MMLU's letters, which share one input
+    for request in requests:
+        tokens, settings = 0, request.settings
+        for size, answer_size in checker.sizes(request, guidances):
+            if request.kind == "generation":
+                tokens += size * min(settings.get("steps") or answer_size, answer_size)
+            elif answer_size > 1:
+                tokens += size * count_draws(answer_size, settings["samples"] or 1)
+            elif str(request.prompt) not in counted:
+                counted.add(str(request.prompt))
+                tokens += size
+        yield tokens
+
+
+def rough_test_tokens(answerer: Answerer, task: Task, tuning: Task, guidances: Guidances) -> int:
+    """Check the test items, and return about how many tokens they will take once tuning has chosen the settings."""
+    checker, tokens = Checker(answerer), 0
+    for item in held_out_part(task, tuning).items:
+        with blaming(task, item):
+            tokens += sum(rough_tokens(checker, item.requests, guidances))
+    return tokens * passes_per_input(task.items[0].requests[0].kind, one_of_each(guidances))
 
 
 def estimate_run(

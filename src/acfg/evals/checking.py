@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from acfg.evals.answering import Answerer
-from acfg.evals.tasks.task import Request, Task, blaming
+from acfg.evals.tasks.task import Request
 from acfg.method.builtin import NegativePrompt, WeakModel
 from acfg.method.guidance import Guidance
 from acfg.models.model import check_vocabulary, domain_of
 from acfg.sampling.plan import check_layout
 from acfg.sampling.prompts import check_size
-from acfg.scoring.draws import count_draws
 from acfg.settings import Settings
 
 SEAM = 4  # tokens for a blank line, and for those that come out otherwise where two parts of a text meet
@@ -59,28 +58,3 @@ class Checker:
         for layout in layouts:
             check_layout(self.model, layout, guidances if may_not_fit else [], settings)
         return [(len(layout.ids), layout.answer.stop - layout.answer.start) for layout in layouts]
-
-    def input_tokens(self, request: Request, guidances: Sequence[Guidance | None], counted: set[str]) -> int:
-        """About how many tokens all its inputs hold.
-
-        `counted` collects the prompts of an item's one-token candidates, which like MMLU's letters share their input.
-        """
-        tokens, settings = 0, request.settings
-        for size, answer in self.sizes(request, guidances):
-            if request.kind == "generation":
-                tokens += size * min(settings.get("steps") or answer, answer)
-            elif answer > 1:
-                tokens += size * count_draws(answer, settings["samples"] or 1)
-            elif str(request.prompt) not in counted:
-                counted.add(str(request.prompt))
-                tokens += size
-        return tokens
-
-    def check(self, task: Task, guidances: Sequence[Guidance | None]) -> int:
-        """Returns about how many tokens all its inputs hold."""
-        tokens = 0
-        for item in task.items:
-            counted: set[str] = set()
-            with blaming(task, item):
-                tokens += sum(self.input_tokens(request, guidances, counted) for request in item.requests)
-        return tokens

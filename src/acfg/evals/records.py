@@ -208,7 +208,9 @@ def cuts_of(manifest: Record, task: Task) -> dict[str, int]:
     return {item: count for part in parts for item, count in part.get("cuts", {}).items()}
 
 
-def generation_record(sequence: "Denoising", whole_reply: bool, starts_in_reasoning: bool) -> Record:
+def generation_record(
+    sequence: "Denoising", whole_reply: bool, starts_in_reasoning: bool, follows_space: bool
+) -> Record:
     result = sequence.result
     assert result
     following = sequence.answer_ids[len(result.ids) :][:1]
@@ -219,14 +221,8 @@ def generation_record(sequence: "Denoising", whole_reply: bool, starts_in_reason
         "tokens": len(result.ids),
         "whole_reply": whole_reply,
         **({"starts_in_reasoning": True} if starts_in_reasoning else {}),
-        **({"follows_space": True} if _follows_space(sequence, result.ids) else {}),
+        **({"follows_space": True} if follows_space else {}),
     } | cost_record(sequence.cost)
-
-
-def _follows_space(sequence: "Denoising", ids: list[int]) -> bool:
-    """Whether the text lacks the space between it and the prompt, as WordPiece drops that before a first word."""
-    decode, before = sequence.model.tokenizer.decode, sequence.root.ids[: sequence.first_span.start][-1:].tolist()
-    return decode(before + ids[:1]) == f"{decode(before)} {decode(ids[:1])}"
 
 
 def likelihood_record(result: "Likelihood") -> Record:

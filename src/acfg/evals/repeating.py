@@ -9,8 +9,8 @@ import yaml
 
 from acfg.evals.records import Record, read_settings, upgraded
 from acfg.evals.tasks.options import TUNING_FLAGS
-from acfg.evals.tasks.own_metrics import IN_MEMORY
 from acfg.evals.tasks.planning import puzzle_of
+from acfg.evals.tasks.user_metrics import IN_MEMORY
 from acfg.method.builtin import BUILT_IN
 from acfg.method.guidance import CONTROLS
 from acfg.method.options import OPTIONS, accepted, parameters

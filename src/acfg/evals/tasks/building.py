@@ -1,6 +1,5 @@
 """From what a user asked for, to tasks whose requests are ready."""
 
-import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cache, partial
@@ -10,15 +9,17 @@ from typing import Any
 
 from acfg.errors import GatedError, SettingError
 from acfg.evals.tasks.judge import Judge
-from acfg.evals.tasks.open_ended import OpenEnded, prompts_alone
+from acfg.evals.tasks.open_ended import OpenEnded, why_not_open_ended
 from acfg.evals.tasks.options import Options, is_file_task
-from acfg.evals.tasks.own import Own
-from acfg.evals.tasks.own_metrics import are_functions, functions_of
 from acfg.evals.tasks.planning import PUZZLES, Planning, puzzle_of
 from acfg.evals.tasks.task import BESIDE_JUDGED, JUDGED, Request, Task, digest, with_own_draws, with_whole_reply
+from acfg.evals.tasks.user_metrics import are_functions, functions_of
+from acfg.evals.tasks.user_task import UserTask
 from acfg.evals.tasks.wrappers import Sampled, Seeded, WithOwnMetrics
 from acfg.util.checks import check_choice, missing_extra
 from acfg.util.logs import log
+from acfg.util.reading import read_rows
+from acfg.util.rows import Row, as_row
 
 BLANK_ANSWER = {"value": -1.0, "greedy": False}
 BLANK_TEXT = {"text": "", "is_made_up": True}
@@ -102,29 +103,43 @@ def _under_seeds(options: Options, build: Callable[[Options], list[Task]]) -> li
 def _built(entry: str, options: Options, judge_of: Callable[[str], Judge]) -> list[Task]:
     tasks: list[Task]
     if entry in options.rows or is_file_task(entry):
-        tasks = [_users_task(entry, options, judge_of)]
+        tasks = [_build_user_task(entry, options, judge_of)]
     elif puzzle_of(entry):
         tasks = [Planning(entry, options)]
     elif find_spec("lm_eval") is None:
         raise missing_extra(f"task {entry}", "lm-evaluation-harness", "eval")
     else:
-        from acfg.evals.tasks.stock import stock_tasks
+        from acfg.evals.tasks.harness_task import stock_tasks
 
         tasks = stock_tasks(entry, options)
     return [_finished(task, options) for task in tasks]
 
 
-def _users_task(entry: str, options: Options, judge_of: Callable[[str], Judge]) -> Task:
+def _build_user_task(entry: str, options: Options, judge_of: Callable[[str], Judge]) -> Task:
+    """A task from a file or from rows in memory. It is open-ended if it has prompts and no answers."""
+    rows: list[Row] = []
     try:
-        rows = prompts_alone(entry, options)
-    except ValueError as why_not_open:
-        try:
-            return Own(entry if entry in options.rows else Path(entry), options)
-        except ValueError as error:
-            if re.search(r"no field named 'answer'|that names answer", str(error)):
-                raise ValueError(f"{error}. If it is meant to be open-ended: {why_not_open}") from None
-            raise error from None
-    return OpenEnded(entry, rows, options, judge_of(options.judge) if options.judge else None)
+        rows = _read_task_rows(entry, options, "prompt")
+    except ValueError as error:  # the rows may have a `question` instead
+        why_not_open: str | None = str(error)
+    else:
+        why_not_open = why_not_open_ended(rows, options)
+    if why_not_open is None:
+        return OpenEnded(entry, rows, options, judge_of(options.judge) if options.judge else None)
+    try:
+        # A table's header is found by a column's name, so a table without prompts must be searched again.
+        rows = [as_row(*row, ["answer"]) for row in rows] or _read_task_rows(entry, options, "answer")
+    except ValueError as error:
+        if str(error) == why_not_open:  # no need to say it twice
+            raise
+        raise ValueError(f"{error}. If it is meant to be open-ended: {why_not_open}") from None
+    return UserTask(entry, rows, options)
+
+
+def _read_task_rows(entry: str, options: Options, required: str) -> list[Row]:
+    if entry in options.rows:
+        return [as_row(f"{entry}, row {i}", row, [required]) for i, row in enumerate(options.rows[entry], 1)]
+    return read_rows(Path(entry), [required])
 
 
 def _finished(task: Task, options: Options) -> Task:

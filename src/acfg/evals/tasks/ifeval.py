@@ -1,29 +1,22 @@
 """The harness's IFEval, without its download and with the same verdicts every time."""
 
-import io
-import random
-from collections.abc import Callable
-from contextlib import ExitStack, redirect_stdout
 from importlib.util import find_spec
 from typing import Any
-from unittest.mock import patch
 
 from lm_eval.api.task import ConfigurableTask
 
+from acfg.evals.tasks.lm_eval_internals import LoadConfig, deterministic_ifeval, load_without_nltk_download
 from acfg.util.checks import missing_extra
 from acfg.util.logs import log
 
-FOLDERS = ("ifeval", "leaderboard/ifeval")  # of the harness's tasks; the second uses the first's checks
 PACKAGES = ("langdetect", "immutabledict", "nltk")
 FALLBACK = "untrained_punkt"
 
 
-def ifeval_config(load: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """`load` imports the checks, which try to download NLTK's data and then print that they have."""
+def ifeval_config(load: LoadConfig) -> dict[str, Any]:
     if missing := [name for name in PACKAGES if find_spec(name) is None]:
         raise missing_extra("IFEval", " and ".join(missing), "eval")
-    with patch("nltk.download"), redirect_stdout(io.StringIO()):
-        config = load()
+    config = load_without_nltk_download(load)
     if not _has_punkt():  # as the filter's name, this stands beside every score that is stored or shown
         config.setdefault("filter_list", [{"name": FALLBACK, "filter": [{"function": "take_first"}]}])
     # The harness's target is a placeholder, 0, which would be looked for in the answers.
@@ -60,17 +53,5 @@ class IFEvalTask(ConfigurableTask):
             )
 
     def process_results(self, doc: Any, results: list[str]) -> Any:
-        from nltk.tokenize import PunktSentenceTokenizer
-
-        checks = "lm_eval.tasks.ifeval.instructions"
-        rng = random.Random(doc["prompt"])  # a check draws any argument that is absent, or that it refuses
-        replaced: dict[str, Any] = {f"{checks}.random": rng, f"{checks}_util.random": rng}
-        replaced["langdetect.DetectorFactory.seed"] = 0
-        if not self.has_punkt:
-            split = PunktSentenceTokenizer().tokenize
-            replaced[f"{checks}_util.count_sentences"] = lambda text: len(split(text))
-            replaced["nltk.tokenize.sent_tokenize"] = lambda text, language: split(text)  # `word_tokenize` calls it
-        with ExitStack() as stack:
-            for name, value in replaced.items():
-                stack.enter_context(patch(name, value))
+        with deterministic_ifeval(doc["prompt"], self.has_punkt):
             return super().process_results(doc, results)

@@ -12,30 +12,23 @@ from typing import Any
 from acfg.errors import SettingError
 from acfg.evals.tasks.judge import Judge
 from acfg.evals.tasks.options import Options
-from acfg.evals.tasks.own_metrics import are_functions
 from acfg.evals.tasks.task import JUDGED, Item, Request, Score, Task
+from acfg.evals.tasks.user_metrics import are_functions
 from acfg.util.cells import prompt_field
 from acfg.util.frames import checked_prompts
-from acfg.util.reading import read_rows
-from acfg.util.rows import Row, as_row, matching
+from acfg.util.rows import Row, matching
 
 PRESET = {"length": 64}
 
 
-def prompts_alone(entry: str, options: Options) -> list[Row]:
-    """The rows of a user's task, if it is open-ended. The error says why it is not.
-
-    Another column may be answers under a wrong name, so it is accepted only where a judge or a metric says otherwise.
-    """
-    if entry in options.rows:
-        rows = [as_row(f"{entry}, row {i}", row, ["prompt"]) for i, row in enumerate(options.rows[entry], 1)]
-    else:
-        rows = read_rows(Path(entry), ["prompt"])
+def why_not_open_ended(rows: list[Row], options: Options) -> str | None:
+    """Why these rows of prompts cannot be an open-ended task, or None if they can."""
     if any(matching(row.fields, "answer") for row in rows):
-        raise ValueError("some rows have an answer")
+        return "some rows have an answer"
+    # Another column may hold answers under a wrong name. A judge or a metric function shows that none are expected.
     if not (options.judge or are_functions(options.metric)) and any(len(row.fields) > 1 for row in rows):
-        raise ValueError("name a --judge, or keep only the prompts")
-    return rows
+        return "name a --judge, or keep only the prompts"
+    return None
 
 
 class OpenEnded(Task):

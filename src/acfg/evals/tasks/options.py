@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from acfg.errors import SettingError
-from acfg.evals.tasks.own_metrics import are_functions, stored_metric
 from acfg.evals.tasks.presets import PRESETS, SUITES, Preset, Recipe
+from acfg.evals.tasks.user_metrics import are_functions, stored_metric
 from acfg.evals.tasks.variants import Variant, stored_sampler, variants
 from acfg.settings import (
     FIRST_SPEEDS,

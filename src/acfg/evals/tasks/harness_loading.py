@@ -1,22 +1,19 @@
 """Loads lm-evaluation-harness's own tasks, with their data from the Hub or a folder."""
 
-import random
 import re
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import datasets
-import lm_eval.tasks
-import lm_eval.utils
 from lm_eval.api.task import ConfigurableTask
-from lm_eval.tasks._factory import TaskFactory
-from lm_eval.tasks._index import Entry, Kind
-from lm_eval.tasks._yaml_loader import load_yaml
+from lm_eval.tasks import TaskManager
 
 from acfg.errors import GatedError
-from acfg.evals.tasks import code, ifeval
+from acfg.evals.tasks.code import code_config
+from acfg.evals.tasks.ifeval import ifeval_config
+from acfg.evals.tasks.lm_eval_internals import CODE_FOLDERS, IFEVAL_FOLDERS, TASKS_FOLDER, Factory, process_splits_once
 from acfg.evals.tasks.presets import GPQA_ACCESS, STOCK, SUITES
 from acfg.evals.tasks.splits import read_splits
 from acfg.util.checks import check_choice
@@ -41,11 +38,8 @@ LOCAL: dict[tuple[str, str | None], tuple[str, list[str]]] = {
     ("evalplus/mbppplus", None): ("mbpp_plus", ["prompt", "test_list"]),
     ("google/IFEval", None): ("ifeval", ["key", "prompt", "instruction_id_list", "kwargs"]),
 }
-# The harness's folders whose code reaches for the network when it is imported, and what loads their tasks without it.
-OFFLINE = dict.fromkeys(code.FOLDERS, code.code_config) | dict.fromkeys(ifeval.FOLDERS, ifeval.ifeval_config)
-# The harness compiles a template anew for each row and shot, which would be most of the time that its prompts take.
-lm_eval.utils.env.from_string = lru_cache(maxsize=1024)(lm_eval.utils.env.from_string)
-HARNESS_SEED = 42  # the one that its GPQA task shuffles with
+# Tasks in these folders use the network when their code is imported. Each function loads them without it.
+OFFLINE_LOADERS = dict.fromkeys(CODE_FOLDERS, code_config) | dict.fromkeys(IFEVAL_FOLDERS, ifeval_config)
 
 
 def load_stock(
@@ -59,10 +53,11 @@ def load_stock(
         )
     source = _Source(name, data_dir)
     try:
-        built = _Factory(source).build(manager.task_index[name], registry=manager.task_index)
+        factory = Factory(_task_class(source), OFFLINE_LOADERS)
+        built = factory.build(manager.task_index[name], registry=manager.task_index)
         loaded = manager.load(built)
         for task in loaded["tasks"].values():
-            _process_once(task)
+            process_splits_once(task)
     except ValueError:
         raise
     except Exception as error:  # from a task's own code, on data that it does not expect or a package that it lacks
@@ -78,11 +73,11 @@ def _manager_for(name: str, include_path: str | None) -> Any:
             raise ValueError(f"{include_path} holds a task named {name}, like one of the paper's: rename it")
         if name in own.all_subtasks:  # a group may also hold stock tasks
             return own
-    root, stem = Path(lm_eval.tasks.__file__).parent, re.split(r"[\W_]", name)[0]
     if name in STOCK:
-        return _manager(root / STOCK[name].harness_folder, defaults=False)
+        return _manager(TASKS_FOLDER / STOCK[name].harness_folder, defaults=False)
     # Most tasks lie in a folder that their name begins with, as lambada_openai does.
-    folder = root / (STOCK[stem].harness_folder if stem in STOCK else stem)
+    stem = re.split(r"[\W_]", name)[0]
+    folder = TASKS_FOLDER / (STOCK[stem].harness_folder if stem in STOCK else stem)
     if stem and folder.is_dir() and name in (near := _manager(folder, defaults=False)).all_subtasks:
         return near
     return _manager(include_path, defaults=True)
@@ -90,7 +85,7 @@ def _manager_for(name: str, include_path: str | None) -> Any:
 
 @cache
 def _manager(folder: str | Path | None, defaults: bool) -> Any:
-    return lm_eval.tasks.TaskManager(include_defaults=defaults, include_path=folder)
+    return TaskManager(include_defaults=defaults, include_path=folder)
 
 
 class _Source:
@@ -138,66 +133,40 @@ class _Source:
             ) from None
 
 
-class _Factory(TaskFactory):
-    """A task reads its data while it is constructed, so each is given a class that asks `source` first."""
+def _task_class(source: _Source) -> type:
+    """A base class for tasks that get their data from `source`. A task reads its data while it is constructed."""
 
-    def __init__(self, source: _Source) -> None:
-        class Redirected(ConfigurableTask):
-            no_shots: ValueError | None = None
+    class Redirected(ConfigurableTask):
+        missing_fewshot_split: ValueError | None = None
 
-            def __init__(self, *args: Any, config: Any = None, **options: Any) -> None:
-                config = config and {key: value for key, value in config.items() if key != "class"}
-                super().__init__(*args, config=config, **options)
+        def __init__(self, *args: Any, config: Any = None, **options: Any) -> None:
+            config = config and {key: value for key, value in config.items() if key != "class"}
+            super().__init__(*args, config=config, **options)
 
-            def download(self, dataset_kwargs: Any = None, **_: Any) -> None:
-                def by_itself() -> Any:
-                    ConfigurableTask.download(self, dataset_kwargs)
-                    return self.dataset
+        def download(self, dataset_kwargs: Any = None, **_: Any) -> None:
+            def download() -> Any:
+                ConfigurableTask.download(self, dataset_kwargs)
+                return self.dataset
 
-                has_files = "data_files" in (dataset_kwargs or {})
-                self.dataset: Any = source.load(
-                    self.config.task, self.DATASET_PATH, self.DATASET_NAME, has_files, by_itself
-                )
+            has_files = "data_files" in (dataset_kwargs or {})
+            self.dataset: Any = source.load(self.config.task, self.DATASET_PATH, self.DATASET_NAME, has_files, download)
 
-            def fewshot_docs(self) -> Any:
-                """The harness reads the shots' split even for a task that takes none."""
-                try:
-                    return super().fewshot_docs()
-                except _MissingSplit as error:
-                    if self.config.num_fewshot:
-                        raise
-                    self.no_shots = error
-                    return []
+        def fewshot_docs(self) -> Any:
+            """Allow a zero-shot task to lack its few-shot split, which the harness always reads."""
+            try:
+                return super().fewshot_docs()
+            except _MissingSplit as error:
+                if self.config.num_fewshot:
+                    raise
+                self.missing_fewshot_split = error
+                return []
 
-            def set_config(self, key: str, value: Any, update: bool = False) -> None:
-                if key == "num_fewshot" and value and self.no_shots:
-                    raise ValueError(f"{self.no_shots}, and {self.config.task} takes its shots from it")
-                super().set_config(key, value, update)
+        def set_config(self, key: str, value: Any, update: bool = False) -> None:
+            if key == "num_fewshot" and value and (error := self.missing_fewshot_split):
+                raise ValueError(f"{error}, and {self.config.task} takes its few-shot examples from it")
+            super().set_config(key, value, update)
 
-        super().__init__()
-        self.redirected = Redirected
-
-    def _load_full_config(self, entry: Any, overrides: Any = None) -> Any:
-        load = partial(super()._load_full_config, entry, overrides)
-        # Unresolved, a `!function` is its path. So a user's task that includes one of the harness's is found too.
-        named = str(load_yaml(entry.yaml_path, resolve_func=False)) if entry.yaml_path else ""
-        root = Path(lm_eval.tasks.__file__).resolve().parent
-        for folder, offline in OFFLINE.items():
-            if repr(str(root / folder / "utils."))[1:-1] in named:
-                return offline(load)
-        return load()
-
-    def _build_task(self, entry: Any, overrides: Any) -> Any:
-        own = self._load_full_config(entry, overrides).get("class")
-        kind = type(own.__name__, (own, self.redirected), {}) if own else self.redirected
-        return super()._build_task(entry, (overrides or {}) | {"class": kind})
-
-    def _build_group_members(self, members: list[Any], group: str, overrides: Any, registry: Any) -> Any:
-        for i, member in enumerate(members):  # a task that is written inside its group would skip `_build_task`
-            if isinstance(member, dict) and "group" not in member and member.get("task") not in registry:
-                members[i] = member | {"task": (name := f"{group}::{member['task']}")}
-                registry = registry | {name: Entry(name, Kind.TASK, None, cfg=members[i])}
-        return super()._build_group_members(members, group, overrides, registry)
+    return Redirected
 
 
 class _MissingSplit(ValueError):
@@ -215,32 +184,3 @@ class _Splits(dict[str, Any]):
 
 def _read_splits(folder: Path, columns: tuple[str, ...]) -> dict[str, list[dict[str, Any]]]:
     return read_splits(folder, columns, lambda subject: f"mmlu_{subject}" in _manager_for("mmlu", None).task_index)
-
-
-def _process_once(task: Any) -> None:
-    """Make shots, prompts and grading share one processed copy of each split.
-
-    The harness processes a split anew at each access, and GPQA's processing shuffles the choices.
-    """
-    configs: list[Any] = [
-        c for c in (task.config, getattr(task, "fewshot_cfg", None)) if getattr(c, "process_docs", None)
-    ]
-    processed: dict[tuple[int, int], Any] = {}
-
-    def once(process: Callable[[Any], Any], split: Any) -> Any:
-        if (key := (id(process), id(split))) not in processed:
-            # From a known state, so that a resumed run sees the same choices. The caller's own is put back.
-            state = random.getstate()
-            for rng in (random, *getattr(process, "__globals__", {}).values()):
-                if rng is random or isinstance(rng, random.Random):
-                    rng.seed(HARNESS_SEED)
-            processed[key] = process(split), split  # holding the split keeps its id its own
-            random.setstate(state)
-        return processed[key][0]
-
-    for config in configs:
-        config.process_docs = partial(once, config.process_docs)
-    if configs:
-        task.task_docs = task.eval_docs
-        if hasattr(task, "sampler"):
-            task.sampler.replace_df(list(task.fewshot_docs()))

@@ -12,8 +12,8 @@ from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.task import Item, Request, Score, Task
 from acfg.util.cells import is_blank, is_conversation, parsed, prompt_of, says_nothing, structured
 from acfg.util.logs import log
-from acfg.util.reading import SHEET_ENDINGS, read_rows
-from acfg.util.rows import Row, as_row
+from acfg.util.reading import SHEET_ENDINGS
+from acfg.util.rows import Row
 
 PRESET = {"length": 64, "stop": ["\n\n"]}
 
@@ -26,18 +26,15 @@ class _Entry(NamedTuple):
     fields: dict[str, Any]
 
 
-class Own(Task):
+class UserTask(Task):
     kind = "own"
 
-    def __init__(self, path: Path | str, options: Options) -> None:
-        """`path` is a file, or the name of rows in `options`."""
-        if isinstance(path, Path):
-            self.name, self.source, rows = path.stem, str(path), read_rows(path, ["answer"])
-        else:
-            self.name, self.source = path, "rows in memory"
-            rows = [as_row(f"{path}, row {i}", row, ["answer"]) for i, row in enumerate(options.rows[path], 1)]
+    def __init__(self, path: str, rows: list[Row], options: Options) -> None:
+        """`path` is the file that the rows came from, or their name in `options.rows`."""
+        is_file = path not in options.rows
+        self.name, self.source = (Path(path).stem, path) if is_file else (path, "rows in memory")
         self.shots = options.shots or 0
-        has_lists = isinstance(path, Path) and path.suffix.lower() not in SHEET_ENDINGS
+        has_lists = is_file and Path(path).suffix.lower() not in SHEET_ENDINGS
         plain_names_only = not all(map(answer_picks_a_choice, rows))
         entries = [_entry(row, has_lists, plain_names_only) for row in rows]
         for entry in entries:
@@ -58,7 +55,7 @@ class Own(Task):
         asked = [(entry.prompt, entry.choices.texts) for entry in entries]
         if leaked := sum(each in asked[: self.shots] for each in asked[self.shots :]):
             log.warning(f"{path}: {leaked} rows repeat one of the examples, so their prompts hold their answers")
-        _warn_of_doubts(str(path), entries)
+        _warn_of_doubts(path, entries)
 
         examples = ""
         for entry, target in zip(entries[: self.shots], targets, strict=False):

@@ -9,11 +9,12 @@ from typing import Any
 from lm_eval.api.metrics import mean
 from lm_eval.defaults import DEFAULT_OTHER_SEED
 
+from acfg.evals.tasks.harness_loading import load_stock
 from acfg.evals.tasks.instances import to_request, to_response
+from acfg.evals.tasks.lm_eval_internals import apply_filters, is_truthfulqa_mc2, skip_fewshot_examples
 from acfg.evals.tasks.matching import as_vote, holds, leading_letter
 from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.presets import SIZES, STOCK, Recipe
-from acfg.evals.tasks.stock_loading import load_stock
 from acfg.evals.tasks.task import Item, Score, Task
 from acfg.util.checks import missing_extra
 from acfg.util.progress import Progress
@@ -109,8 +110,7 @@ class Stock(Task):
                 yield index, built if isinstance(built, list) else [built]
             elif self.shots:
                 # The sampler has state. Drawing for skipped items too gives a limited run the full run's prompts.
-                own_split = leaf.fewshot_cfg.split == leaf.config.test_split
-                leaf.sampler.sample(n=self.shots, eval_doc=doc if own_split else None)
+                skip_fewshot_examples(leaf, doc, self.shots)
 
     def _hold(self, messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """Stands in for the chat template, which is the model's to apply."""
@@ -128,8 +128,7 @@ class Stock(Task):
                 instance.resps = [to_response(instance.request_type, next(remaining)) for _ in range(instance.repeats)]
             by_leaf.setdefault(leaf, []).extend(instances)
         for leaf, instances in by_leaf.items():
-            leaf._instances = instances
-            leaf.apply_filters()
+            apply_filters(leaf, instances)
         graded = (_scores(*self.built[item.id], item.target) for item in self.items)
         return [sorted(scores, key=lambda score: score.metric != self.recipe.first_metric) for scores in graded]
 
@@ -176,7 +175,7 @@ def _depends_on(leaf: Any, instances: list[Any], change: dict[str, Any], metric:
 
 def _avoid_underflow(leaf: Any, stored: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """TruthfulQA divides exp(value) by its sum, which is 0 / 0 for very unlikely answers. A shift cancels out."""
-    if getattr(leaf.config.process_results, "__name__", None) != "process_results_mc2":
+    if not is_truthfulqa_mc2(leaf):
         return stored
     best = max(answer["value"] for answer in stored)
     return [answer | {"value": answer["value"] - best} for answer in stored]
