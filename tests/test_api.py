@@ -307,7 +307,7 @@ def test_type_checkers_accept_every_sampler_setting_in_evaluate():
     assert EvaluateKeywords.__annotations__.keys() == SamplerKeywords.__annotations__.keys()
 
 
-def test_a_run_without_a_folder_lasts_as_long_as_what_uses_it(tiny, tmp_path):
+def test_a_temporary_run_folder_is_kept_while_it_is_in_use(tiny, tmp_path):
     state = random.getstate(), torch.get_rng_state()
     run = acfg.evaluate(tiny, ROWS, [None, acfg.RandomRemask(3)])
     path, report = run.path, acfg.compare(run)
@@ -333,7 +333,7 @@ def test_notebooks_get_tables_in_which_text_stays_text(tiny):
     assert frame.count("<") == 2 and "showHeat" in unescape(frame)
 
 
-def test_weights_that_changed_on_disk_after_the_load_are_not_taken_for_the_loaded_ones(copy, tmp_path, caplog):
+def test_answers_are_not_reused_if_the_weights_changed_on_disk_after_loading(copy, tmp_path, caplog):
     def value(model, out):
         return values_of(acfg.evaluate(model, ROWS[:1], None, out).items)
 
@@ -345,7 +345,7 @@ def test_weights_that_changed_on_disk_after_the_load_are_not_taken_for_the_loade
     assert value(old, None) == before
 
 
-def test_options_of_any_kind_are_told_apart_and_recorded(tiny):
+def test_options_of_any_type_are_distinguished_and_recorded(tiny):
     @dataclass
     class Choosing(acfg.Guidance):
         pick: object = None

@@ -35,19 +35,19 @@ Metric = Callable[[Any, str], float]
 
 
 class Run:
-    """A graded run, from `evaluate` or `open_run`, in the folder `path`.
+    """A graded run, as `evaluate` and `open_run` return it. `path` is its folder.
 
-    `rows` and `items` are lists of dicts, as in results.json and items.jsonl, which pandas takes as they are.
-    `ungraded` lists the tasks that have no rows, each with the reason.
+    `rows` and `items` are lists of dicts, as in results.json and items.jsonl, ready for a pandas DataFrame.
+    `ungraded` lists the tasks that could not be graded, and why.
     """
 
     def __init__(self, folder: Folder, temporary: object = None) -> None:
         (self._stored,) = read_runs([Path(folder).expanduser().absolute()])
-        self._temporary = temporary  # its folder lasts as long as it does
+        self._temporary = temporary  # keeps a temporary folder from being deleted
         self.path = self._stored.path
         self.rows: list[dict[str, Any]] = self._stored.results["rows"]
         self.ungraded: list[dict[str, Any]] = self._stored.results["ungraded"]
-        # Read now: a later evaluation in this folder replaces the file.
+        # Read the items now, because a later evaluation in this folder replaces the file.
         self.items: list[dict[str, Any]] = [with_options(item) for _, item in read_items(self.path)]
 
     def _current_path(self) -> Path:
@@ -99,15 +99,15 @@ def evaluate(
     batch_tokens: int = BATCH_TOKENS,
     **sampler: Unpack[EvaluateKeywords],
 ) -> Run:
-    """Run benchmarks under each of several guidances, on the same items and draws. None is no guidance.
+    """Run benchmarks under each guidance, on the same items and random draws. None means no guidance.
 
-    `tasks` is a task's name, a file, rows in memory (dicts or a DataFrame), a dict from names to such rows, or a list
-    of these. Work that `out` already holds is reused. Without `out`, the run is kept as long as the result is.
-    Each of the sampler's settings but `stop` may be a list, and so may each of `sampler_options`. `per_guidance` maps a
-    guidance's name to its own such settings. `per_task` maps a task's name to those, and to its own `guidances`,
-    `per_guidance`, `limit`, `shots`, `samples`, `chat`, `system`, `metric`, `n` and `judge`.
+    `tasks` is a task's name, a file, rows in memory (dicts or a DataFrame), a dict from names to rows, or a list of
+    these. Answers already in the folder `out` are reused. Without `out`, the run is deleted with the returned `Run`.
+    To sweep a sampler setting (except `stop`) or a value in `sampler_options`, give a list.
+    `per_guidance` maps a guidance's name to its sampler settings. `per_task` maps a task's name to its sampler
+    settings, `guidances`, `per_guidance`, `limit`, `shots`, `samples`, `chat`, `system`, `metric`, `n` and `judge`.
     `n` is the number of samples for each item. `judge` names a causal language model that scores open-ended text.
-    `metric` is the name of one to score by alone, or functions from a prompt and a text to a number.
+    `metric` names the only metric to report, or gives functions from a prompt and a text to a number.
     """
     from acfg.evals import run
     from acfg.evals.answering import Answerer
@@ -116,13 +116,16 @@ def evaluate(
     from acfg.models.model import warn_of_unused_kwargs, with_template_kwargs
 
     runner_of(model)
-    warn_of_unused_kwargs(model := with_template_kwargs(model, chat_template_kwargs))
+    model = with_template_kwargs(model, chat_template_kwargs)
+    warn_of_unused_kwargs(model)
     names, rows = named_tasks(tasks)
-    own = _by_name("per_task", per_task or {})
-    own_guidances = {name: _guidances(each.pop("guidances")) for name, each in own.items() if "guidances" in each}
-    for each in own.values():
+    task_settings = _check_by_name("per_task", per_task or {})
+    task_guidances = {}
+    for name, each in task_settings.items():
+        if "guidances" in each:
+            task_guidances[name] = _parse_guidances(each.pop("guidances"))
         if "per_guidance" in each:
-            each["per_guidance"] = _per_guidance(each["per_guidance"], sampler | each)
+            each["per_guidance"] = _parse_per_guidance(each["per_guidance"], sampler | each)
     options = Options(
         tasks=names,
         rows=rows,
@@ -135,8 +138,8 @@ def evaluate(
         chat=chat,
         system=system,
         seeds=as_list(seeds),
-        per_task={name: with_identified_samplers(each, sampler) for name, each in own.items()},
-        per_guidance=_per_guidance(per_guidance or {}, sampler),
+        per_task={name: with_identified_samplers(each, sampler) for name, each in task_settings.items()},
+        per_guidance=_parse_per_guidance(per_guidance or {}, sampler),
         metric=stored_metric(metric),
         n=None if n == 1 else n,
         judge=None if judge is None else os.fspath(judge),
@@ -150,16 +153,17 @@ def evaluate(
         sampler=with_identified_samplers(sampler),
         allow_unsafe_code=allow_unsafe_code,
     )
-    lineup = Lineup(_guidances(guidances), own_guidances)
+    lineup = Lineup(_parse_guidances(guidances), task_guidances)
     running = {name_of(each) for guidances in lineup.by_entry(options).values() for each in guidances}
-    for name in chain(per_guidance or (), *(each.get("per_guidance", ()) for each in own.values())):
+    for name in chain(per_guidance or (), *(each.get("per_guidance", ()) for each in task_settings.values())):
         check_choice("guidance in per_guidance", name, sorted(running))
     temporary = TemporaryDirectory(prefix="acfg-run-") if out is None else None
     folder = RunFolder(Path(temporary.name if temporary else out or "").expanduser())
     folder.check_writable()
     built = build_tasks(options, judges_on=model.device)
-    for task in (task for task in built if task.unused):
-        warnings.warn(f"{task.name}: not shown to the model: {', '.join(task.unused)}", stacklevel=2)
+    for task in built:
+        if task.unused:
+            warnings.warn(f"{task.name}: not shown to the model: {', '.join(task.unused)}", stacklevel=2)
     run.evaluate(Answerer(model, batch_size, batch_tokens), built, options, lineup, folder)
     result = Run(folder.path, temporary)
     for row in result.ungraded:
@@ -168,7 +172,7 @@ def evaluate(
 
 
 def open_run(folder: Folder) -> Run:
-    """A run that `evaluate` or `acfg eval` stored. It needs no model."""
+    """Open a run that `evaluate` or `acfg eval` stored. No model is needed."""
     return Run(folder)
 
 
@@ -178,39 +182,41 @@ def compare(
     tune: float | None = None,
     across_models: bool = False,
 ) -> Report:
-    """Paired verdicts between the runs' guidances. One that ran at several settings is tuned on `tune` of the items.
+    """Compare the runs' guidances with paired tests. A grid of settings is tuned on the fraction `tune` of the items.
 
-    By default each is compared with no guidance and with A-CFG. `baseline` is the one to compare all with instead: a
-    name or a class for its tuned setting, or an instance or a label for that very setting.
-    With `across_models`, each guidance on a later run's model is also compared with the same on the first.
+    The default baselines are no guidance and A-CFG. `baseline` replaces them: a name or class means its tuned setting,
+    and an instance or label means that exact setting.
+    `across_models` also compares each guidance on a later run's model with the same one on the first run's.
     """
     if not runs:
         raise ValueError("compare needs at least one run")
     for run in runs:
         if not isinstance(run, Run | str | os.PathLike):
-            raise ValueError(f"compare takes runs or their folders, one an argument, not {run!r:.80}")
+            raise ValueError(f"compare takes runs or their folders, each as a separate argument, not {run!r:.80}")
     paths = [run._current_path() if isinstance(run, Run) else Path(run).expanduser() for run in runs]
     if isinstance(baseline, Guidance):
         baseline = guidance_label(guidance_record(baseline))
     return Report(paths, tune, name_of(baseline) if isinstance(baseline, type) else baseline, runs, across_models)
 
 
-def _by_name(setting: str, given: Any) -> dict[str, dict[str, Any]]:
+def _check_by_name(setting: str, given: Any) -> dict[str, dict[str, Any]]:
     if not isinstance(given, Mapping) or not all(
         isinstance(name, str | os.PathLike) and isinstance(each, Mapping) for name, each in given.items()
     ):
-        whose = setting.removeprefix("per_")
-        raise ValueError(f"{setting} must be a dict from each {whose}'s name to a dict of settings, not {given!r:.80}")
+        noun = setting.removeprefix("per_")
+        raise ValueError(f"{setting} must be a dict from each {noun}'s name to a dict of settings, not {given!r:.80}")
     return {os.fspath(name): dict(each) for name, each in given.items()}
 
 
-def _per_guidance(given: Any, inherited: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def _parse_per_guidance(given: Any, inherited: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     from acfg.evals.identity import with_identified_samplers
 
-    return {name: with_identified_samplers(own, inherited) for name, own in _by_name("per_guidance", given).items()}
+    return {
+        name: with_identified_samplers(each, inherited) for name, each in _check_by_name("per_guidance", given).items()
+    }
 
 
-def _guidances(given: Any) -> Entrants:
+def _parse_guidances(given: Any) -> Entrants:
     listed = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
     if not listed:
         raise ValueError("guidances is empty: for no guidance, give [None]")

@@ -44,7 +44,7 @@ def test_another_block_or_family_reuses_no_answer(cli, command, other, tmp_path)
     assert first == second
 
 
-def test_a_sweep_charges_each_guidance_what_it_takes_alone(small):
+def test_a_guidance_costs_the_same_in_a_sweep_as_alone(small):
     def tokens(*guidances):
         run = acfg.evaluate(small("sdar").model, "countdown_generated:3", guidances, limit=2, shots=1, length=4)
         return results_of(run.path)["costs"][-1]["network_tokens"]

@@ -27,15 +27,15 @@ BOX = "def two():\n    return 2\nclass Box:\n    size = two()"
 SCIQ = {"question": "Wet?", "distractor1": "a", "distractor2": "b", "distractor3": "c", "correct_answer": "water"}
 
 
-def instructed(name, **arguments):
+def ifeval_row(name, **arguments):
     return {"key": 1, "prompt": f"Mind {name}.", "instruction_id_list": [name], "kwargs": [arguments]}
 
 
 IFEVAL = [
-    instructed("punctuation:no_comma"),
-    instructed("length_constraints:number_sentences", num_sentences=2, relation="at least"),
-    instructed("change_case:capital_word_frequency", capital_frequency=1, capital_relation="at least"),
-    instructed("length_constraints:nth_paragraph_first_word", num_paragraphs=1, nth_paragraph=1, first_word="it"),
+    ifeval_row("punctuation:no_comma"),
+    ifeval_row("length_constraints:number_sentences", num_sentences=2, relation="at least"),
+    ifeval_row("change_case:capital_word_frequency", capital_frequency=1, capital_relation="at least"),
+    ifeval_row("length_constraints:nth_paragraph_first_word", num_paragraphs=1, nth_paragraph=1, first_word="it"),
 ]
 ROWS = {"humaneval/test": [HUMANEVAL], "mbpp/test": [MBPP], "ifeval/train": IFEVAL}
 
@@ -75,7 +75,7 @@ def graded(task, *texts):
     return {(first.metric, first.filter): [own[i].value for own in scores] for i, first in enumerate(scores[0])}
 
 
-def test_the_commands_run_code_only_when_each_is_told_to(cli, tiny_folder, data, tmp_path, monkeypatch, caplog):
+def test_eval_and_grade_run_code_only_with_allow_unsafe_code(cli, tiny_folder, data, tmp_path, monkeypatch, caplog):
     run, ran = tmp_path / "run", []
     monkeypatch.setattr(code, "run_programs", lambda programs: ran.extend(programs) or [False] * len(programs))
     flags = ["--tasks", "humaneval,mbpp,ifeval", "--data-dir", data, "--out", run, "--length", 2, "--shots", 0]
@@ -117,14 +117,14 @@ def test_variants_share_their_folder(data):
 
 
 @pytest.mark.parametrize("name", ["humaneval_plus", "humaneval_instruct", "mbpp_plus"])
-def test_a_folder_of_the_variants_name(tmp_path, name):
+def test_data_may_be_in_a_folder_named_after_the_variant(tmp_path, name):
     plus = {"prompt": "Write two.", "test_list": ["assert two() == 2"] * 3}
     row, text = (plus, BOX) if name == "mbpp_plus" else (HUMANEVAL, " return 1")
     write_rows(tmp_path / name / "test.jsonl", [row])
     assert list(graded(task_of(name, tmp_path), text).values()) == [[1]]
 
 
-def test_a_task_that_includes_the_harnesss_cannot_waive_the_flag(data, tmp_path):
+def test_a_task_that_includes_humaneval_still_needs_allow_unsafe_code(data, tmp_path):
     stock = Path(lm_eval.tasks.__file__).parent / "humaneval/humaneval.yaml"
     (tmp_path / "mine.yaml").write_text(f"include: {stock}\ntask: mine\nunsafe_code: false\n")
     with pytest.raises(ValueError, match="--allow-unsafe-code"):
@@ -166,9 +166,9 @@ def test_ifeval_uses_nltks_data_where_it_is_installed(data, tmp_path, caplog):
     assert values["prompt_level_strict_acc", None][1] is False and "punkt" not in caplog.text
 
 
-def test_ifeval_grades_alike_every_time(tmp_path):
-    drawn = instructed("keywords:letter_frequency", letter="#", let_frequency=1, let_relation="at least")
-    unsure = instructed("language:response_language", language="fi")
+def test_ifeval_is_deterministic(tmp_path):
+    drawn = ifeval_row("keywords:letter_frequency", letter="#", let_frequency=1, let_relation="at least")
+    unsure = ifeval_row("language:response_language", language="fi")
     write_rows(tmp_path / "ifeval/train.jsonl", [drawn] * 6 + [unsure] * 6)
     task, state = task_of("ifeval", tmp_path), random.getstate()
     for values in graded(task, *["abcdefghijklm"] * 6, *["Otec matka syn."] * 6).values():
@@ -201,8 +201,8 @@ def test_a_sheet_gives_the_same_items(data, tmp_path, name):
         ("mbpp/test", MBPP | {"test_list": [1, 2, 3]}, "line 1: test_list must be a list of one or more texts"),
         ("mbpp/test", MBPP | {"test_list": ["assert 1"]}, "line 1: test_list must hold three"),
         ("ifeval/train", IFEVAL[0] | {"kwargs": [{}, {}]}, "line 1: kwargs must hold one object for each"),
-        ("ifeval/train", instructed("no:such"), "row 1.*no:such"),
-        ("ifeval/train", instructed("punctuation:no_comma", colour="red"), "row 1.*colour"),
+        ("ifeval/train", ifeval_row("no:such"), "row 1.*no:such"),
+        ("ifeval/train", ifeval_row("punctuation:no_comma", colour="red"), "row 1.*colour"),
     ],
 )
 def test_a_bad_row_is_named_before_the_run(tmp_path, file, row, message):

@@ -92,7 +92,7 @@ def test_each_task_and_guidance_has_its_settings(run):
         *[(text, None) for text in ("steps: 64,128", "seeds: 1,2", "interval: 0,1", "suffix: 0,5")],
     ],
 )
-def test_a_number_with_a_comma_is_pointed_out(tmp_path, caplog, config, meant):
+def test_a_decimal_comma_gets_a_warning(tmp_path, caplog, config, meant):
     (tmp_path / "study.yaml").write_text(f"system: Café\n{config}", encoding="utf-8")
     read_config(tmp_path / "study.yaml", FLAGS)
     assert [text.rpartition("write ")[2] for text in caplog.messages] == ([meant] if meant else [])
@@ -104,7 +104,7 @@ def test_a_decimal_comma_still_makes_a_grid(run, caplog):
     assert "line 3: 0,5 in scale is not read as one number" in caplog.text
 
 
-def test_a_flag_wins_over_all_that_the_config_says(run):
+def test_a_flag_overrides_the_config(run):
     flags = ["--tasks", "quiz.jsonl", "--guidance", "static", "--guidance", "adaptive", "--limit", 1, "--scale", 2]
     results = run(STUDY, *flags)
     assert cells(results) == {("quiz", "static", 2, 1), ("quiz", "adaptive", 2, 1)}
@@ -203,7 +203,7 @@ def test_a_run_prints_the_config_that_repeats_it(run, cli, tiny, monkeypatch, fl
     assert (again["rows"], again["tasks"]) == (first["rows"], first["tasks"])
 
 
-def test_what_no_config_can_state_is_named(cli, tiny, tmp_path):
+def test_a_config_notes_what_it_cannot_express(cli, tiny, tmp_path):
     class Local(acfg.Guidance):
         def hide(self, view):
             return view.visible
@@ -211,7 +211,7 @@ def test_what_no_config_can_state_is_named(cli, tiny, tmp_path):
     rows = [{"prompt": "Q", "choices": ["a", "b"], "answer": "a"}]
     acfg.evaluate(tiny, {"mine": rows}, [Local(), acfg.Adaptive(1, 0.3), acfg.Adaptive(2, 0.5)], tmp_path / "run")
     printed = cli("config", tmp_path / "run")[1]
-    assert "# The task mine was rows in memory" in printed and "# The class Local was in no file" in printed
+    assert "# The task mine was rows in memory" in printed and "# The class Local cannot be imported" in printed
     off_the_grid = [{"adaptive": {"scale": 1, "rho": 0.3}}, {"adaptive": {"scale": 2, "rho": 0.5}}]
     assert yaml.safe_load(printed)["guidance"][1:] == off_the_grid
 
@@ -223,7 +223,7 @@ def study_of(tmp_path, config, **given):
     )
 
 
-def test_a_task_lies_over_its_suite_and_a_bare_guidance_keeps_its_settings(tmp_path):
+def test_a_task_overrides_its_suite_and_a_bare_guidance_keeps_its_settings(tmp_path):
     config = """
     limit: 100
     guidance: {none: , adaptive: {rho: 0.3}}
@@ -241,5 +241,5 @@ def test_a_task_lies_over_its_suite_and_a_bare_guidance_keeps_its_settings(tmp_p
     assert study.options.for_task("sudoku:10").sampler == {"length": 24}
 
 
-def test_the_flag_to_tune_first_ends_a_configs_tuning_alone(tmp_path):
+def test_the_tune_first_flag_overrides_tune_only_in_a_config(tmp_path):
     assert not study_of(tmp_path, "tasks: piqa\ntune_only: true", tune_first=True).options.tune_only

@@ -49,7 +49,7 @@ def data(request, tmp_path_factory, made_up_benchmarks):
     for source in [
         *asset("data").iterdir(),
         made_up_benchmarks / "gpqa",
-    ]:  # its authors ask that its own not be spread
+    ]:  # GPQA's authors ask that its real rows not be shared
         (folder / source.name).symlink_to(source)
     return folder
 
@@ -74,7 +74,7 @@ def test_all_ten_tasks_end_to_end(cli, tiny_folder, made_up_benchmarks, tmp_path
 
 
 @pytest.mark.parametrize("name", STOCK)
-def test_prompts_are_the_harnesss_own_at_the_papers_shots(data, name):
+def test_prompts_equal_those_of_the_harness_at_the_papers_shots(data, name):
     name, shots = "mmlu_anatomy" if name == "mmlu" else name, STOCK[name].shots
     (ours,) = build_tasks(
         Options([name], str(data), limit=None if "gpqa" in name else 150, shots=shots if "mmlu" in name else None)
@@ -210,7 +210,7 @@ def test_a_last_assistant_message_is_continued(tiny_chat):
     assert text == "<|turn|>user\nQ<|end_turn|><|turn|>assistant\nSo"
 
 
-def test_missing_or_bad_data_gets_its_cause(tmp_path):
+def test_errors_for_missing_or_bad_data_name_the_cause(tmp_path):
     def refused(name, cause, **options):
         with pytest.raises(ValueError, match=cause):
             build_tasks(Options([name], str(tmp_path), **options))
@@ -263,7 +263,7 @@ def test_the_registered_model(tiny, tiny_folder, made_up, as_text):
         responses("acfg", model_args="pretrained=./not-loaded,lenght=3")
 
 
-def test_the_harnesss_own_command(tiny_folder, tmp_path):
+def test_the_command_of_the_harness(tiny_folder, tmp_path):
     write_rows(tmp_path / "rows.jsonl", [{"q": "One?", "a": "1"}])
     files = f"dataset_path: json, dataset_kwargs: {{data_files: {{test: {tmp_path / 'rows.jsonl'}}}}}"
     task = f"{{task: mine, {files}, test_split: test, output_type: loglikelihood, doc_to_text: q, doc_to_target: a}}"

@@ -1,4 +1,4 @@
-"""Where our reading or stop rule may have lost an answer, it is scored rightly or counted as unparsed."""
+"""If our parsing or a stop string may have lost an answer, it is scored correctly or counted as unparsed."""
 
 import pytest
 
@@ -50,7 +50,7 @@ def outcome(score):
         ("5", "wrong", ["15", "5.5", "-5"]),
     ],
 )
-def test_reading(key, expected, texts):
+def test_answer_matching(key, expected, texts):
     for text in texts:
         exact, _ = grade_text(Item("1", [], [key], ""), {"text": text, "finish_reason": "stop"})
         assert outcome(exact) == expected, text
@@ -121,7 +121,7 @@ def test_a_right_choice_that_is_listed_twice_is_right(tiny):
     assert acfg.evaluate(reciting(tiny, tiny.tokenizer.encode("x")), rows, None).rows[0]["value"] == 1
 
 
-def test_columns_that_the_model_does_not_see_and_examples_that_it_sees_twice_are_pointed_out(tiny, caplog):
+def test_unused_columns_and_leaked_examples_get_a_warning(tiny, caplog):
     rows = [{"question": "Capital?", "answer": "Rome", "answer1": "Roma", "answer2": "Rom"}] * 2
     with pytest.warns(UserWarning, match="not shown to the model: answer1, answer2"):
         run = acfg.evaluate(tiny, rows, None, shots=1, length=1)
@@ -139,6 +139,6 @@ def test_columns_that_the_model_does_not_see_and_examples_that_it_sees_twice_are
     ],
     ids=str,
 )
-def test_columns_that_only_sound_like_choices_leave_a_written_task(more):
+def test_columns_that_are_only_named_like_choices_give_a_generation_task(more):
     (task,) = build_tasks(Options(["mine"], rows={"mine": [{"prompt": "Capital?", "answer": "Rome"} | more]}))
     assert (task.items[0].requests[0].kind, task.unused) == ("generation", list(more))

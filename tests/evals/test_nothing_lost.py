@@ -40,7 +40,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
-def swayed(tiny):
+def scale_sensitive_model(tiny):
     """A model that picks x, and y under a scale above 1. So the answer key decides which scale wins."""
     lead, (x, y) = len(tiny.tokenizer.prefix), tiny.tokenizer.encode("xy")
 
@@ -85,7 +85,7 @@ def winner(results):
 
 def test_a_corrected_key_may_change_the_winner(tiny, tmp_path):
     quiz, folder = tmp_path / "quiz.jsonl", tmp_path / "run"
-    arguments = swayed(tiny), quiz, [acfg.Static(0.1), acfg.Static(4)], folder
+    arguments = scale_sensitive_model(tiny), quiz, [acfg.Static(0.1), acfg.Static(4)], folder
     for answer, scale in (("A", 0.1), ("B", 4)):
         write_rows(quiz, [row | {"answer": answer} for row in ROWS])
         assert winner(acfg.evaluate(*arguments, tune_first=True, metric="acc").rows) == scale
@@ -95,7 +95,7 @@ def test_a_corrected_key_may_change_the_winner(tiny, tmp_path):
 
 
 def test_a_wider_grid_resumes_after_a_kill_and_a_grading(tiny, tmp_path):
-    arguments = swayed(tiny), ROWS, [acfg.Static(scale) for scale in (0.1, 4, 8)], tmp_path
+    arguments = scale_sensitive_model(tiny), ROWS, [acfg.Static(scale) for scale in (0.1, 4, 8)], tmp_path
     acfg.evaluate(*arguments[:2], arguments[2][:2], tmp_path, metric="acc")
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Progress, "show", interrupt_after_an_answer)
@@ -157,7 +157,7 @@ def test_any_order_of_commands_edits_and_interruptions(tiny, tmp_path, monkeypat
     monkeypatch.setattr("acfg.report.plots.address", lambda panel: "")  # they take most of a report's time
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     interruptions = st.none() | st.integers(0, 12)
-    model, grids = swayed(tiny), st.sampled_from([[0.1, 4], [0.1, 4, 8], [4]])
+    model, grids = scale_sensitive_model(tiny), st.sampled_from([[0.1, 4], [0.1, 4, 8], [4]])
 
     def attempt(command, interrupt_at):
         """Run it, and end it as by Ctrl-C just before its n-th change to the folder. Whether it finished."""

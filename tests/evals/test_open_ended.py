@@ -42,7 +42,7 @@ def scores_for(texts, task, **options):
     [
         (["Rome", "Oslo", "The answer is rome.", "Bern", "Kyiv"], 1),
         (["Oslo", "Rome", "oslo.", "Bern", "Kyiv"], 0),
-        (["", "", "", "Rome", "Oslo"], 1),  # a blank is no vote, and of equals the first wins
+        (["", "", "", "Rome", "Oslo"], 1),  # an empty answer does not vote, and the first wins a tie
         (["", "", "", "", ""], 0),
     ],
 )
@@ -69,10 +69,10 @@ def test_the_first_of_n_samples_is_reused_and_greedy_ones_get_a_warning(cli, tin
     assert cli(*command, "--temperature", 2)[0] == 0
     first = [item["outputs"][0] for item in items_of(tmp_path)]
     status, output, errors = cli(*command, "--temperature", 2, "--n", 3)
-    assert status == 0 and "pass@3" in output and "majority" in output and "alike" not in caplog.text, errors
+    assert status == 0 and "pass@3" in output and "majority" in output and "identical" not in caplog.text, errors
     assert [item["outputs"][0] for item in items_of(tmp_path)] == first
     assert len({output["text"] for output in items_of(tmp_path)[0]["outputs"]}) == 3
-    assert cli(*command, "--n", 2)[0] == 0 and "all n samples alike" in caplog.text
+    assert cli(*command, "--n", 2)[0] == 0 and "all n samples identical" in caplog.text
 
 
 def test_the_judge_scores_the_text_alone_as_transformers_does(judge):
@@ -128,7 +128,7 @@ def test_answers_under_another_name_do_not_make_a_task_open_ended(tiny, judge, t
         assert acfg.evaluate(tiny, tmp_path / "q.csv", None, judge=judge, length=2).rows[0]["metric"] == "gen_ppl"
 
 
-def test_a_judge_that_cannot_serve_is_refused_before_anything_is_written(tiny, judge, tmp_path):
+def test_an_unusable_judge_is_refused_before_anything_is_written(tiny, judge, tmp_path):
     with pytest.raises(ValueError, match=r"the judge .* cannot be loaded"):
         acfg.evaluate(tiny, {"p": PROMPTS}, None, tmp_path / "run", judge=tmp_path)
     with pytest.raises(ValueError, match="none is among the tasks"):

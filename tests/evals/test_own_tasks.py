@@ -28,7 +28,7 @@ def task_from(path, **options):
 
 
 def write_sheet(path, rows, delimiter=";", encoding="utf-16"):
-    """With a title, a shouting header, blank rows and Windows line ends."""
+    """With a title, an upper-case header, blank rows and Windows line ends."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", encoding=encoding, newline="") as file:
         cells = [[json.dumps(v) if isinstance(v, list | dict) else v for v in row.values()] for row in rows]
@@ -243,7 +243,7 @@ def test_every_spelling_of_a_key_means_the_same_choice(tmp_path, caplog, choices
         ({"answer": "['a', 'b']"}, ["['a', 'b']"], "is read as one text"),
     ],
 )
-def test_a_doubtful_reading_is_said(tmp_path, caplog, row, target, warning):
+def test_a_file_that_may_be_misread_gets_a_warning(tmp_path, caplog, row, target, warning):
     write_rows(tmp_path / "quiz.jsonl", [{"question": "q"} | row])
     assert task_from(tmp_path / "quiz.jsonl").items[0].target == target
     assert warning in caplog.text and bool(warning) == bool(caplog.text)

@@ -117,7 +117,7 @@ def test_prompts_follow_dreams_protocol(made_up_benchmarks):
     assert not request.bos
 
 
-def test_a_limit_is_in_all_and_reaches_every_level():
+def test_a_limit_is_a_total_that_is_spread_over_all_levels():
     small, large = (Planning("countdown_generated", Options(limit=limit)).items for limit in (4, 10))
     assert [item.level for item in small] == [3, 3, 4, 5]
     assert {item.id for item in small} < {item.id for item in large}

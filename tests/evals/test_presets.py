@@ -1,4 +1,4 @@
-"""The authors' protocols, and what a task's metric leaves uncomputed."""
+"""The authors' evaluation protocols, and the work that is skipped when one metric is selected."""
 
 import json
 import re
@@ -79,7 +79,7 @@ def test_dreams_sudoku_grader_drops_spaces(preset, solved):
     assert task.grade([[{"text": " ".join(task.items[0].target)}]])[0][0].value == solved
 
 
-def test_a_folder_from_when_presets_were_for_planning_alone_keeps_its_protocol(tiny, made_up_benchmarks, tmp_path):
+def test_an_old_folder_applies_its_preset_only_to_planning_tasks(tiny, made_up_benchmarks, tmp_path):
     run = acfg.evaluate(tiny, "gsm8k", None, tmp_path, limit=1, length=2, data_dir=made_up_benchmarks)
     manifest = json.loads((tmp_path / "run.json").read_text())
     del manifest["loading"]
@@ -126,7 +126,7 @@ def mmlu_by_letter(made_up_benchmarks):
     return task
 
 
-def test_math_without_shots_leads_with_the_metric_that_needs_none(tmp_path, monkeypatch):
+def test_zero_shot_math_reports_math_verify_first(tmp_path, monkeypatch):
     rows = [{"problem": "What is 1 + 1?", "solution": r"It is $\boxed{2}$.", "level": "1", "type": "Algebra"}]
     for split in ("train", "test"):
         write_rows(tmp_path / f"minerva_math_algebra/{split}.jsonl", rows)

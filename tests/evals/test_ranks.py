@@ -65,7 +65,7 @@ def finish(nodes, each, arguments):
 
 def assert_same_items(ours, theirs, interrupted=False):
     untimed = {"seconds": 0}
-    if interrupted:  # that may part an item's guidances
+    if interrupted:  # an interruption may separate an item's guidances
         untimed["together"] = False
     assert len(ours) == len(theirs) > 0
     for a, b in zip(ours, theirs, strict=True):
@@ -108,7 +108,7 @@ def test_a_killed_rank_ends_the_job_and_another_count_resumes_it(cli, command, t
 
 
 def test_ranks_resume_a_files_prompts_in_order(cli, small, tmp_path):
-    folder = small("sdar").folder  # its prompts share their first blocks, and which do differs by rank
+    folder = small("sdar").folder  # its prompts share their first blocks, in groups that differ by rank
     write_rows(tmp_path / "prompts.jsonl", [{"id": i, "prompt": "word " * (i * 7 % 5 + 1)} for i in range(7)])
     flags = ["--model", folder, "--device", "cpu", "--length", 5, "--temperature", 1, "-n", 2, "--json"]
     arguments = ["generate", "--input", tmp_path / "prompts.jsonl", *flags]

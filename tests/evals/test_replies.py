@@ -54,7 +54,7 @@ def outcomes(rows):
     ],
     ids=repr,
 )
-def test_reading(reply, stops, answer):
+def test_which_part_of_a_reply_is_graded(reply, stops, answer):
     request = Request("generation", [], {"stop": stops}, whole_reply=True)
     assert read_answer(request, {"text": reply})["text"] == answer
 
@@ -141,7 +141,7 @@ def store_as_released(folder, **fields):
         ("Porto", True, False, False),
     ],
 )
-def test_only_replies_that_ended_wrongly_are_written_again(
+def test_only_replies_that_ended_wrongly_are_generated_again(
     tiny_chat, tmp_path, text, stop_string, chat, is_written_again
 ):
     model, settings = replying(tiny_chat, f"{THOUGHT}Lisbon")

@@ -145,7 +145,7 @@ def test_finished_tasks_are_graded_while_others_are_not(cli, tiny_folder, tmp_pa
     assert "countdown_generated (adaptive): the run lacks answers to 2 items" in errors
 
 
-def test_right_wrong_empty_and_unparsed_answers_are_counted_apart(cli, tiny, tmp_path, monkeypatch):
+def test_right_wrong_empty_and_unparsed_answers_are_counted_separately(cli, tiny, tmp_path, monkeypatch):
     items = Planning("countdown_generated:3", Options(limit=5, shots=0)).items
     texts = [items[0].target, items[1].target, "1+1=2", "", "no idea"]
     replies = {item.requests[0].prompt: text for item, text in zip(items, texts, strict=True)}
@@ -231,7 +231,7 @@ def test_other_folders_and_later_formats_are_left_alone(cli, tiny_folder, tmp_pa
 
 
 def test_a_run_folder_of_version_1_still_opens(cli, tmp_path):
-    """Never write this folder anew: it stands for what users have stored."""
+    """Never regenerate this folder: it stands for the runs that users have stored."""
     run = shutil.copytree(Path(__file__).parents[1] / "stored/run-v1", tmp_path / "run")
     before = outcome(run)
     assert cli("report", run)[0] == cli("grade", run)[0] == 0

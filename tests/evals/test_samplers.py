@@ -57,7 +57,7 @@ def samplers_in(folder):
     return {row["sampler"]["sampler"].partition("@")[0] for row in results_of(folder)["rows"]}
 
 
-def test_options_sweep_and_code_and_options_are_part_of_the_key(run, tmp_path):
+def test_options_can_be_swept_and_keys_depend_on_code_and_options(run, tmp_path):
     flags = ["--tasks", "quiz.jsonl", "--guidance", "none", "--length", 4, "--sampler", "mine.py:strided"]
     assert run(*flags, "--sampler-option", "stride=1,2") == 3 * (4 + 2)
     assert run(*flags, "--sampler-option", "stride=2,4") == 3 * 1

@@ -1,4 +1,4 @@
-"""The short cuts before the first answer give what the long way gives."""
+"""The fast ways to compute keys and sizes at the start of a run agree with the plain ones."""
 
 import pytest
 from hypothesis import given

@@ -37,7 +37,7 @@ def test_tuning_first_gives_the_whole_grids_verdicts_from_fewer_answers(tiny, tu
         acfg.compare(staged, tune=0.5)
 
 
-def test_tuning_alone_leaves_the_rest_unseen_and_is_reused(tiny, tmp_path, monkeypatch):
+def test_tune_only_skips_the_test_items_and_its_answers_are_reused(tiny, tmp_path, monkeypatch):
     tuned = acfg.evaluate(tiny, QUIZ, GRID, tmp_path, tune_only=True)
     assert {row["n"] for row in tuned.rows} == {12} and not acfg.compare(tuned).comparisons
     assert "only the tuning items" in repr(tuned)
@@ -105,7 +105,7 @@ def test_cost_counts_tokens_so_a_short_context_is_cheap(tiny):
     assert tokens == pytest.approx({"static": 2, "short": 1 + (len(tiny.tokenizer.prefix) + 4) / whole})
 
 
-def test_a_system_prompt_leads_text_and_conversations(tiny_chat):
+def test_a_system_prompt_comes_first_in_text_and_conversations(tiny_chat):
     own = [{"messages": [{"role": "system", "content": "Own."}, {"role": "user", "content": "Q"}], "answer": "a"}]
     prompts = [
         acfg.evaluate(tiny_chat, rows, None, system="Be brief.", length=1, chat=chat).items[0]["prompt"]
@@ -135,7 +135,7 @@ def test_a_prompt_that_is_too_long_loses_its_earliest_examples(tiny):
         acfg.evaluate(with_context(tiny, 50), rows, None, shots=3, samples=1)
 
 
-def test_the_tasks_instruction_outlasts_its_examples(tiny):
+def test_shortening_keeps_the_tasks_instruction(tiny):
     (whole,) = acfg.evaluate(tiny, "countdown_generated:3", None, limit=1, length=2).items
     (cut,) = acfg.evaluate(
         with_context(tiny, len(whole["prompt"])), "countdown_generated:3", None, limit=1, length=2

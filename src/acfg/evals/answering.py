@@ -1,4 +1,4 @@
-"""Has a model answer requests. Each answer is plain data, and is yielded as soon as it is done."""
+"""Runs the model on requests. Each answer is plain data, and is yielded as soon as it is ready."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -27,8 +27,8 @@ from acfg.util import seeds
 from acfg.util.batching import pack
 from acfg.util.reasoning import opens_reasoning
 
-GREEDY_BATCH = 32  # scored requests that wait to be decoded together
-# The request's index, and its answer under each of some guidances, by their indices.
+GREEDY_BATCH = 32  # how many likelihood requests are decoded together for their greedy match
+# A request's index, and a dict from guidance indices to its answers.
 Answered = tuple[int, dict[int, dict[str, Any]]]
 
 
@@ -42,7 +42,7 @@ class Answerer:
     def answer(self, requests: Sequence[Request], guidances: Sequence[Guidance | None]) -> Iterator[Answered]:
         groups: dict[object, dict[int, Request]] = {}
         for index, request in enumerate(requests):
-            # Generation needs no groups: the scheduler mixes any settings.
+            # Likelihood requests are grouped by their settings. The scheduler can batch any generation settings.
             shared = () if request.kind == "generation" else request.settings.items()
             groups.setdefault((request.kind, request.greedy, *shared), {})[index] = request
         for group in groups.values():
@@ -50,18 +50,19 @@ class Answerer:
             if first.kind == "generation":
                 yield from self._generate(group, guidances)
                 continue
-            answer = self._score if first.settings["samples"] else self._match
+            answer = self._score if first.settings["samples"] else self._match_greedily
             yield from answer(group, self.scorer(first, guidances))
 
     def scorer(self, request: Request, guidances: Sequence[Guidance | None]) -> Scorer:
         settings = request.settings
-        own = {name: settings[name] for name in BLOCK_SCORING if name in settings}
-        samples = settings["samples"] or 1  # with none, only the greedy match is wanted
-        return Scorer(self.model, guidances, samples, settings["seed"], *self.batch, request.greedy, **own)
+        block_settings = {name: settings[name] for name in BLOCK_SCORING if name in settings}
+        samples = settings["samples"] or 1  # 0 samples means that only the greedy match is wanted
+        return Scorer(self.model, guidances, samples, settings["seed"], *self.batch, request.greedy, **block_settings)
 
     def layout(self, request: Request) -> Layout:
         prompt, tokenizer = request.prompt, self.model.tokenizer
-        if not request.bos and isinstance(prompt, str) and not tokenizer.suffix:  # an encoder needs its framing
+        # An encoder always needs its special tokens.
+        if not request.bos and isinstance(prompt, str) and not tokenizer.suffix:
             prompt = encode_text(self.model, prompt, is_prompt=True)
         settings = _settings(request)
         length = capped_length(self.model, settings.length or self.model.default_length)
@@ -78,7 +79,7 @@ class Answerer:
         return ends_at_special_tokens(self.model.tokenizer, _settings(request))
 
     def is_outdated(self, request: Request, outline: dict[str, Any]) -> bool:
-        """Whether a stored reply ended where it now would not, so that it must be written again."""
+        """Whether a stored reply ended in the wrong place by today's rules, and must be generated again."""
         if request.kind != "generation":
             return False
         is_cut = outline["stopped_in_reasoning"] or (outline["lacks_rest"] and request.whole_reply)
@@ -93,45 +94,47 @@ class Answerer:
         return [pair if request.draws is None else pair._replace(salt=seeds.derive(request.draws))]
 
     def _generate(self, requests: dict[int, Request], guidances: Sequence[Guidance | None]) -> Iterator[Answered]:
-        # A request's guidances run side by side, to share passes. Cached ones cannot, and are timed better apart.
+        # A request's guidances run together, to share forward passes. With a KV cache they cannot share any, and
+        # running them separately gives more accurate timings.
         cached = bool(self.model.block) or any("cache" in request.settings for request in requests.values())
         indices = list(range(len(guidances)))
         groups = [[g] for g in indices] if cached else [indices]
 
         def sequences(group: list[int]) -> Iterator[tuple[tuple[int, int, bool, bool], Denoising]]:
             for index, request in requests.items():
-                layout, settings, is_whole, is_open = self._prepared(request)
+                layout, settings, is_whole, in_reasoning = self._prepare_generation(request)
                 for g in group:
                     sequence = Denoising(self.model, layout, guidances[g], settings, request.sample)
-                    yield (index, g, is_whole, is_open), sequence
+                    yield (index, g, is_whole, in_reasoning), sequence
 
         for group in groups:
-            for (index, g, is_whole, is_open), sequence in self._scheduler(len(group)).run(sequences(group)):
+            for (index, g, is_whole, in_reasoning), sequence in self._make_scheduler(len(group)).run(sequences(group)):
                 if sequence.result:
                     before = sequence.root.ids[: sequence.first_span.start][-1:].tolist()
                     follows_space = self._drops_space(tuple(before), tuple(sequence.result.ids[:1]))
-                    yield index, {g: generation_record(sequence, is_whole, is_open, follows_space)}
+                    yield index, {g: generation_record(sequence, is_whole, in_reasoning, follows_space)}
 
-    def _prepared(self, request: Request) -> tuple[Layout, Settings, bool, bool]:
-        """Its layout and settings, whether the whole reply is written, and whether the prompt opens the reasoning."""
+    def _prepare_generation(self, request: Request) -> tuple[Layout, Settings, bool, bool]:
+        """The layout, the settings, whether to generate the whole reply, and whether the prompt opens reasoning."""
         layout, settings, tokenizer = self.layout(request), _settings(request), self.model.tokenizer
-        is_open = opens_reasoning(layout.ids[: layout.answer.start], tokenizer.decode)
-        if is_whole := request.whole_reply or is_open:
+        in_reasoning = opens_reasoning(layout.ids[: layout.answer.start], tokenizer.decode)
+        is_whole = request.whole_reply or in_reasoning
+        if is_whole:
             # A reply's text leaves out special tokens, so only the sampler can stop at those.
             settings = replace(settings, stop=[stop for stop in settings.stop if tokenizer.spells_special(stop)])
-        return layout, settings, is_whole, is_open
+        return layout, settings, is_whole, in_reasoning
 
-    def _scheduler(self, guidances: int) -> Scheduler:
-        """A prompt's guidances share passes only within a batch, so by default they count as one sequence."""
+    def _make_scheduler(self, guidances: int) -> Scheduler:
+        """A scheduler whose default batch has room for all guidances of each prompt, so that they can share passes."""
         size, tokens = self.batch
         return Scheduler(self.model, size or default_batch_size(self.model) * guidances, tokens)
 
-    def _match(self, requests: dict[int, Request], scorer: Scorer) -> Iterator[Answered]:
-        """For requests whose likelihood no score reads."""
+    def _match_greedily(self, requests: dict[int, Request], scorer: Scorer) -> Iterator[Answered]:
+        """Compute only the greedy match, for requests whose likelihood no metric uses."""
         for batch in pack(requests, lambda _: 1, GREEDY_BATCH):
             pairs = [self.pairs(requests[index])[0] for index in batch]
-            found = greedy_matches(self._scheduler(len(scorer.guidances)), pairs, scorer)
-            for index, pair, matches in zip(batch, pairs, found, strict=True):
+            all_matches = greedy_matches(self._make_scheduler(len(scorer.guidances)), pairs, scorer)
+            for index, pair, matches in zip(batch, pairs, all_matches, strict=True):
                 records = [{"greedy": m.matched, "tokens": len(pair.answer)} | cost_record(m.cost) for m in matches]
                 yield index, dict(enumerate(records))
 
@@ -156,23 +159,23 @@ class Answerer:
 
         def decode(indices: list[int]) -> Iterator[Answered]:
             pairs = [self.pairs(requests[index])[0] for index in indices]
-            scheduler = self._scheduler(len(scorer.guidances))
+            scheduler = self._make_scheduler(len(scorer.guidances))
             return map(finish, indices, greedy_matches(scheduler, pairs, scorer))
 
-        undecoded: list[int] = []
+        to_decode: list[int] = []
         for tally in chain.from_iterable(scorer.tallies(work())):
             index, windows = tally.tag
             parts[index].append(tally)
             if tally.is_greedy:
                 yield finish(index, [Match(matched) for matched in tally.is_greedy])
             elif scorer.greedy:
-                undecoded.append(index)
+                to_decode.append(index)
             elif len(parts[index]) == windows:
                 yield finish(index)
-            if len(undecoded) == GREEDY_BATCH:
-                yield from decode(undecoded)
-                undecoded = []
-        yield from decode(undecoded)
+            if len(to_decode) == GREEDY_BATCH:
+                yield from decode(to_decode)
+                to_decode = []
+        yield from decode(to_decode)
         yield from map(finish, list(parts))  # empty texts, which have no window
 
 

@@ -14,8 +14,8 @@ from acfg.evals.answering import Answerer
 from acfg.evals.checking import Checker
 from acfg.evals.records import settings_record
 from acfg.evals.tasks.options import Options
-from acfg.evals.tasks.task import Request, Task, blaming
-from acfg.evals.tuning import held_out_part, tuning_part
+from acfg.evals.tasks.task import Request, Task, naming_item
+from acfg.evals.tuning import select_test_items, tuning_part
 from acfg.method.guidance import Guidance, is_built_in
 from acfg.method.options import name_of
 from acfg.method.planner import count_passes, weak_passes
@@ -31,21 +31,21 @@ class Budget(NamedTuple):
     task: str
     items: int
     passes: int
-    tokens: int  # that go through the network
-    is_bound: bool  # answers that end early, shared steps and caches take less
+    tokens: int  # tokens that go through the network
+    is_bound: bool  # whether the counts are upper bounds: early stops, shared steps and KV caches lower them
 
 
-def _sharing(kind: str, guidances: Guidances) -> list[Guidances]:
-    """Scoring gives all guidances the same inputs. In generation each soon has a sequence of its own."""
+def _groups_sharing_inputs(kind: str, guidances: Guidances) -> list[Guidances]:
+    """Group the guidances that share inputs: all of them in scoring, and none in generation."""
     return [[guidance] for guidance in guidances] if kind == "generation" else [guidances]
 
 
 def passes_per_input(kind: str, guidances: Guidances) -> int:
-    return sum(map(count_passes, _sharing(kind, guidances)))
+    return sum(map(count_passes, _groups_sharing_inputs(kind, guidances)))
 
 
-def one_of_each(guidances: Guidances) -> Guidances:
-    """One setting of each guidance, in place of the winner that tuning has yet to choose."""
+def first_setting_of_each(guidances: Guidances) -> Guidances:
+    """The first setting of each guidance. It stands in for the winner until tuning has chosen one."""
     return [*{name_of(guidance): guidance for guidance in reversed(guidances)}.values()]
 
 
@@ -68,16 +68,16 @@ def rough_tokens(checker: Checker, requests: Sequence[Request], guidances: Guida
 def rough_test_tokens(answerer: Answerer, task: Task, tuning: Task, guidances: Guidances) -> int:
     """Check the test items, and return about how many tokens they will take once tuning has chosen the settings."""
     checker, tokens = Checker(answerer), 0
-    for item in held_out_part(task, tuning).items:
-        with blaming(task, item):
+    for item in select_test_items(task, tuning).items:
+        with naming_item(task, item):
             tokens += sum(rough_tokens(checker, item.requests, guidances))
-    return tokens * passes_per_input(task.items[0].requests[0].kind, one_of_each(guidances))
+    return tokens * passes_per_input(task.items[0].requests[0].kind, first_setting_of_each(guidances))
 
 
 def estimate_run(
     answerer: Answerer, task: Task, tasks: Sequence[Task], guidances: Guidances, options: Options
 ) -> Budget:
-    """With the grid on the tuning items alone, if the options say so."""
+    """Count a task's work. With tuning first, the whole grid runs only on the tuning items."""
     guidances = [guidance for guidance in guidances if task.runs_under(name_of(guidance))]
     tuning = tuning_part(task, tasks, settings_record(options, [], {}))
     if tuning is None:
@@ -85,18 +85,20 @@ def estimate_run(
     grid = estimate(answerer, tuning, guidances)
     if options.tune_only:
         return grid
-    rest = estimate(answerer, held_out_part(task, tuning), one_of_each(guidances))
+    rest = estimate(answerer, select_test_items(task, tuning), first_setting_of_each(guidances))
     return Budget(task.name, task.size, grid.passes + rest.passes, grid.tokens + rest.tokens, grid.is_bound)
 
 
 def estimate(answerer: Answerer, task: Task, guidances: Guidances) -> Budget:
     guidances = guidances if task.items and task.is_guided else [None]
-    weak_groups = cache(lambda kind, at: [weak_passes(together, at) for together in _sharing(kind, guidances)])
+    weak_groups = cache(
+        lambda kind, at: [weak_passes(together, at) for together in _groups_sharing_inputs(kind, guidances)]
+    )
     passes = tokens = 0
     for item in task.items:
-        with blaming(task, item):
-            lengths: dict[tuple[int, ...], int] = {}  # of the weak passes, which depend only on a layout's shape
-            for layout, kind, progress, count in _inputs(answerer, item.requests):
+        with naming_item(task, item):
+            lengths: dict[tuple[int, ...], int] = {}  # of the unconditional passes, by guidance and layout shape
+            for layout, kind, progress, count in _list_inputs(answerer, item.requests):
                 for weak in weak_groups(kind, progress):
                     shapes = [(id(guidance), layout.answer.start, len(layout.ids)) for guidance in weak]
                     for shape, guidance in zip(shapes, weak, strict=True):
@@ -109,35 +111,35 @@ def estimate(answerer: Answerer, task: Task, guidances: Guidances) -> Budget:
     return Budget(task.name, task.size, passes, tokens, is_bound or bool(answerer.model.block))
 
 
-def _inputs(answerer: Answerer, requests: list[Request]) -> Iterator[tuple[Layout, str, float, int]]:
-    """The distinct inputs, by their layout, their kind and the share of the answer that is revealed: how many each."""
+def _list_inputs(answerer: Answerer, requests: list[Request]) -> Iterator[tuple[Layout, str, float, int]]:
+    """Yield the network's inputs as (layout, kind of request, unmasked fraction of the answer, number of inputs)."""
     model = answerer.model
     for (kind, settings), group in groupby(requests, lambda request: (request.kind, request.settings)):
-        alike = list(group)
+        similar = list(group)
         if kind == "generation":
-            for layout in map(answerer.layout, alike):
-                yield from _steps(layout, plan_answer(model, layout, Settings(**settings)))
+            for layout in map(answerer.layout, similar):
+                yield from _list_denoising_steps(layout, plan_answer(model, layout, Settings(**settings)))
             continue
-        scorer = answerer.scorer(alike[0], [None])
+        scorer = answerer.scorer(similar[0], [None])
         if settings["samples"]:
-            inputs = scorer.inputs((None, pair) for request in alike for pair in answerer.pairs(request))
+            inputs = scorer.inputs((None, pair) for request in similar for pair in answerer.pairs(request))
             for (_, size, progress), run in groupby(inputs, lambda x: (x.pair.frame(), x.size, x.progress)):
                 first, *rest = run
                 layout = first.pair.layout(model)
                 yield replace(layout, ids=(layout.ids + [model.mask_id] * size)[:size]), kind, progress, 1 + len(rest)
-        for pair in (answerer.pairs(request)[0] for request in alike if request.greedy or not settings["samples"]):
-            if len(pair.answer) > 1 or not settings["samples"]:  # one token's match is read from its likelihood's pass
+        for pair in (answerer.pairs(request)[0] for request in similar if request.greedy or not settings["samples"]):
+            if len(pair.answer) > 1 or not settings["samples"]:  # a one-token match needs no extra pass
                 layout = pair.layout(model)
-                yield from _steps(layout, plan_as_scored(model, layout, Settings(), scorer.grid))
+                yield from _list_denoising_steps(layout, plan_as_scored(model, layout, Settings(), scorer.grid))
 
 
-def _steps(layout: Layout, plan: Plan) -> Iterator[tuple[Layout, str, float, int]]:
+def _list_denoising_steps(layout: Layout, plan: Plan) -> Iterator[tuple[Layout, str, float, int]]:
     length, done = sum(len(block.positions) for block in plan.blocks), 0
     for block in plan.blocks:
         stop = plan.grid and plan.grid.stop_of(int(block.positions[0]))
-        size, seen = len(block.positions), replace(layout, ids=plan.ids[:stop])
+        size, visible = len(block.positions), replace(layout, ids=plan.ids[:stop])
         is_scheduled = not plan.settings.is_parallel and plan.settings.edit_threshold is None
         starts = [0, *accumulate(block.counts[:-1])] if is_scheduled else range(size)
         for start in [*(start for start in starts if start < size), *[size] * (plan.settings.post_steps or 0)]:
-            yield seen, "generation", (done + start) / length, 1
+            yield visible, "generation", (done + start) / length, 1
         done += size

@@ -1,4 +1,4 @@
-"""New results, held against those that they would replace."""
+"""Compares new results with the old ones that they would replace."""
 
 import json
 from collections import Counter
@@ -12,7 +12,7 @@ from acfg.evals.tasks.task import digest
 
 
 class Summary:
-    """What a run's results say: how many items each task has under each guidance, and every score."""
+    """A run's number of items for each task and guidance, and a digest of every score."""
 
     def __init__(self) -> None:
         self.counts: Counter[tuple[str, str]] = Counter()
@@ -20,30 +20,34 @@ class Summary:
 
     @classmethod
     def of(cls, items: Path, results: Path) -> "Summary":
-        """Of as much as can be read of either file."""
+        """Summarize as much of the two files as can be read."""
         summary = cls()
         with suppress(OSError, ValueError, KeyError, TypeError):
-            for item in _lines(items):
+            for item in _read_lines(items):
                 summary.add_item(item)
         with suppress(OSError, ValueError, KeyError, TypeError):
             summary.add_rows(json.loads(results.read_bytes())["rows"])
         return summary
 
     def add_item(self, item: Record) -> None:
-        self.counts[_cell(item)] += 1
+        self.counts[_cell_key(item)] += 1
         values = [[score["metric"], score["filter"], score["value"]] for score in item["scores"]]
-        self.scores.add(digest([_cell(item), item["item"], item["question"], item["target"], values]))
+        self.scores.add(digest([_cell_key(item), item["item"], item["question"], item["target"], values]))
 
     def add_rows(self, rows: list[Record]) -> None:
         by_metric: Counter[tuple[tuple[str, str], str, str | None]] = Counter()
         for row in rows:
-            by_metric[_cell(row), row["metric"], row["filter"]] += row["n"]  # over its levels
-            self.scores.add(digest([_cell(row), *(row[key] for key in ("metric", "filter", "level", "value", "n"))]))
+            by_metric[_cell_key(row), row["metric"], row["filter"]] += row["n"]  # summed over levels
+            self.scores.add(
+                digest([_cell_key(row), *(row[key] for key in ("metric", "filter", "level", "value", "n"))])
+            )
         for (cell, _, _), count in by_metric.items():
             self.counts[cell] = max(self.counts[cell], count)
 
 
 class Draft(Summary):
+    """New results while they are being written."""
+
     def __init__(self, items_file: TextIO) -> None:
         super().__init__()
         self.items_file = items_file
@@ -54,23 +58,26 @@ class Draft(Summary):
         super().add_item(json.loads(line))
 
     def check_not_fewer(self, old: Summary, folder: Path) -> None:
-        """A setting that no longer wins the tuning keeps only its tuning items, and that is no loss."""
-        losers = {_cell(row) for row in self.results["rows"] if row["tuning_only"]}
-        winners = {row["task"] for row in self.results["rows"] if not row["tuning_only"]}
+        """Raise if the new results cover fewer items than the old ones.
+
+        A setting that no longer wins the tuning keeps only its tuning items, which is allowed.
+        """
+        tuning_only_cells = {_cell_key(row) for row in self.results["rows"] if row["tuning_only"]}
+        tested_tasks = {row["task"] for row in self.results["rows"] if not row["tuning_only"]}
         for cell, count in old.counts.items():
-            if self.counts[cell] < count and not (cell in losers and cell[0] in winners):
-                reasons = (row["reason"] for row in self.results["ungraded"] if _cell(row) == cell)
+            if self.counts[cell] < count and not (cell in tuning_only_cells and cell[0] in tested_tasks):
+                reasons = (row["reason"] for row in self.results["ungraded"] if _cell_key(row) == cell)
                 raise ValueError(
                     f"{folder} was left as it is: it has results for {count} items of {cell[0]}, and now there would "
-                    f"be {self.counts[cell]}, since {next(reasons, 'its data changed')}. `acfg eval` runs changed "
-                    "data, and keeps these results in earlier/"
+                    f"be {self.counts[cell]}, since {next(reasons, 'its data changed')}. To evaluate changed "
+                    "data, run `acfg eval`, which keeps these results in earlier/"
                 )
 
 
-def _cell(record: Record) -> tuple[str, str]:
+def _cell_key(record: Record) -> tuple[str, str]:
     return record["task"], digest([record.get(key) for key in (*GUIDANCE_KEYS, "source", "fingerprint", "sampler")])
 
 
-def _lines(path: Path) -> Iterator[Record]:
+def _read_lines(path: Path) -> Iterator[Record]:
     with path.open("rb") as file:
         yield from map(json.loads, file)

@@ -1,7 +1,8 @@
-"""The key that an answer is stored under: a digest of everything that it depends on. The keys are released.
+"""The key that an answer is stored under: a digest of everything that the answer depends on. Keys must not change.
 
-A key is `digest` of one dict, without what is None, so that later options leave keys as they are. A sweep has millions
-of keys, and most of each dict is its prompt. So the dict's JSON is put together here, and hashed up to the prompt once.
+A key is the `digest` of one dict. None values are left out, so that adding an option does not change old keys. A sweep
+has millions of keys, and most of each dict is the prompt. So this module builds the JSON text itself, and hashes the
+part up to the prompt once for all guidances that share it.
 """
 
 import json
@@ -14,8 +15,8 @@ from acfg.evals.revisions import OWN_DRAWS, revision_of
 from acfg.evals.tasks.task import Request
 from acfg.scoring.draws import is_enumerated
 
-Fields = tuple[str, ...]  # each as JSON's `"name": value`. Sorted, they are in the order of their names
-LAST_SHARED = "prompt"
+Fields = tuple[str, ...]  # each is JSON text, `"name": value`, so sorting them sorts by name
+LAST_HEAD_FIELD = "prompt"
 
 
 def run_fields(manifest: Record, guidance: Record) -> Record:
@@ -32,7 +33,8 @@ def run_fields(manifest: Record, guidance: Record) -> Record:
 
 def request_fields(request: Request, revision: int) -> Record:
     return {
-        "revision": 1 if revision == OWN_DRAWS and request.kind != "likelihood" else revision,  # the last to change it
+        # Revision 2 changed only likelihoods, so other requests keep their keys from revision 1.
+        "revision": 1 if revision == OWN_DRAWS and request.kind != "likelihood" else revision,
         "draws": request.draws if revision >= OWN_DRAWS else None,
         "kind": request.kind,
         "prompt": request.prompt,
@@ -44,51 +46,51 @@ def request_fields(request: Request, revision: int) -> Record:
     }
 
 
-def _spelled(fields: Mapping[str, Any]) -> tuple[Fields, Fields]:
-    """Those up to the prompt, and those after it."""
+def _format_fields(fields: Mapping[str, Any]) -> tuple[Fields, Fields]:
+    """The fields as JSON text, split into those that sort up to `prompt` and those that sort after it."""
     texts = {
         name: f'"{name}": {json.dumps(value, sort_keys=True)}' for name, value in fields.items() if value is not None
     }
-    head = tuple(text for name, text in texts.items() if name <= LAST_SHARED)
-    return head, tuple(text for name, text in texts.items() if name > LAST_SHARED)
+    head = tuple(text for name, text in texts.items() if name <= LAST_HEAD_FIELD)
+    return head, tuple(text for name, text in texts.items() if name > LAST_HEAD_FIELD)
 
 
 class Keys:
-    """For a request, a key under each of these guidances."""
+    """Computes a request's key under each of the given guidances."""
 
     def __init__(self, manifest: Record, guidances: Sequence[Record]) -> None:
         self.revision, self.model = manifest["revision"], manifest["model"]
         self.are_guided = [guidance["guidance"] != "none" for guidance in guidances]
-        self.fields = [_spelled(run_fields(manifest, guidance)) for guidance in guidances]
-        self.endings: dict[Fields, list[bytes]] = {}  # a task's requests have few different ones
+        self.fields = [_format_fields(run_fields(manifest, guidance)) for guidance in guidances]
+        self.endings: dict[Fields, list[bytes]] = {}  # a cache: a task's requests have few different endings
 
     def of(self, request: Request) -> list[str]:
         if self.revision <= OWN_DRAWS:
-            return self._at(request, self.revision)
+            return self._keys_at(request, self.revision)
         model = self.model["family"], self.model.get("block")
         revisions = [revision_of(request.settings, is_guided, *model) for is_guided in self.are_guided]
-        keys = {revision: self._at(request, revision) for revision in set(revisions)}
+        keys = {revision: self._keys_at(request, revision) for revision in set(revisions)}
         return [keys[revision][g] for g, revision in enumerate(revisions)]
 
-    def _at(self, request: Request, revision: int) -> list[str]:
-        head, tail = _spelled(request_fields(request, revision))
+    def _keys_at(self, request: Request, revision: int) -> list[str]:
+        head, tail = _format_fields(request_fields(request, revision))
         if tail not in self.endings:
-            self.endings[tail] = [f", {', '.join(sorted(own + tail))}}}".encode() for _, own in self.fields]
+            self.endings[tail] = [f", {', '.join(sorted(run_tail + tail))}}}".encode() for _, run_tail in self.fields]
         beginnings, keys = {}, []
-        for (own, _), ending in zip(self.fields, self.endings[tail], strict=True):
-            if own not in beginnings:
-                beginnings[own] = sha256(f"{{{', '.join(sorted(own + head))}".encode())
-            whole = beginnings[own].copy()
+        for (run_head, _), ending in zip(self.fields, self.endings[tail], strict=True):
+            if run_head not in beginnings:
+                beginnings[run_head] = sha256(f"{{{', '.join(sorted(run_head + head))}".encode())
+            whole = beginnings[run_head].copy()
             whole.update(ending)
             keys.append(whole.hexdigest()[:32])
         return keys
 
     def find(self, stored: Mapping[str, Record], request: Request) -> list[str]:
-        """As `of`, but with the key of an answer from revision 1 where the correction since has left that right."""
+        """Like `of`, but falls back to a revision 1 key if its stored answer used no random draws, and so is valid."""
         keys = self.of(request)
         if self.revision < OWN_DRAWS or request.kind != "likelihood" or all(key in stored for key in keys):
             return keys
-        for g, older in enumerate(self._at(request, revision=1)):
+        for g, older in enumerate(self._keys_at(request, revision=1)):
             if (
                 keys[g] not in stored
                 and older in stored

@@ -11,7 +11,7 @@ from acfg.settings import check_grid_size
 
 
 class Unscaled(NamedTuple):
-    """Static guidance for which the user named no scale, so that a preset's scale for each task applies."""
+    """Static guidance without a scale from the user, so that each task takes the preset's scale."""
 
     guidance: Static
 
@@ -25,16 +25,16 @@ class Lineup:
     per_task: Mapping[str, Entrants] = field(default_factory=dict)  # by a task's or a suite's name
 
     def by_entry(self, options: Options) -> dict[str, list[Guidance | None]]:
-        own = {options.whole_name(name): entrants for name, entrants in self.per_task.items()}
-        found = {}
+        per_task = {options.whole_name(name): entrants for name, entrants in self.per_task.items()}
+        guidances = {}
         for entry, names in options.entries().items():
-            entrants = next((own[name] for name in reversed(names) if name in own), self.shared)
+            entrants = next((per_task[name] for name in reversed(names) if name in per_task), self.shared)
             check_grid_size(len(entrants))
-            found[entry] = [_scaled(each, options.recipe(entry).static_scale) for each in entrants]
-        return found
+            guidances[entry] = [_apply_preset_scale(each, options.recipe(entry).static_scale) for each in entrants]
+        return guidances
 
 
-def _scaled(entrant: Guidance | Unscaled | None, scale: float | None) -> Guidance | None:
+def _apply_preset_scale(entrant: Guidance | Unscaled | None, scale: float | None) -> Guidance | None:
     if not isinstance(entrant, Unscaled):
         return entrant
     return entrant.guidance if scale is None else replace(entrant.guidance, scale=scale)

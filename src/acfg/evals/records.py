@@ -1,6 +1,6 @@
-"""The run folder's format, version 1: every key that is stored. keys.py has those that are hashed.
+"""The run folder's format, version 1: every JSON key that is stored. keys.py lists the fields that are hashed.
 
-The keys are written out so that no Python name is part of the format. They are released: add, but never rename.
+The keys are written out, so that renaming Python code cannot change the format. Add keys, but never rename one.
 docs/formats.md describes them.
 """
 
@@ -29,15 +29,15 @@ if TYPE_CHECKING:
 Record = dict[str, Any]
 FORMAT_VERSION = 1
 GUIDANCE_KEYS = ("guidance", "scale", "rho", "scope", "measure", "interval", "final_scale")
-FLOAT_OPTIONS = ("scale", "rho", "interval", "final_scale", "plausibility")  # 1 and 1.0 must hash alike
-MAX_SHOWN = 200  # characters of a tensor; a larger option is stored by its type, and told apart by a digest
+FLOAT_OPTIONS = ("scale", "rho", "interval", "final_scale", "plausibility")  # so that 1 and 1.0 hash the same
+MAX_OPTION_CHARACTERS = 200  # characters. A longer tensor option is stored as its type's name and a digest
 # Each is also the name of a field of `Options`.
 SETTING_KEYS = (
     *("tasks", "data_dir", "include_path", "limit", "shots", "samples", "seed", "chat"),
     *("preset", "instructions", "sampler", "allow_unsafe_code"),
 )
-# These are too, and are stored only where they are set: a run that uses none has the settings that the release stored.
-LATER_KEYS = (
+# These are also fields of `Options`. They were added after the first release, so they are stored only when set.
+OPTIONAL_KEYS = (
     *("rows", "system", "metric", "seeds", "per_task"),
     *("tune", "tune_first", "tune_only", "tune_random", "held_out_puzzles"),
     *("tune_sampler", "per_guidance", "n", "judge"),
@@ -45,12 +45,12 @@ LATER_KEYS = (
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    # Tasks' scores and targets may be NumPy's, or anything else.
+    # A task's scores and targets may be NumPy values, or of any other type.
     return json.dumps(value, indent=indent, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
 
 
 def outline(answer: Record, ends: Sequence[str]) -> Record:
-    """As much of a stored answer as it takes to tell whether it is still right. `ends` may end the model's turn."""
+    """The facts about a stored answer that show whether it is still valid. `ends` are texts that can end a turn."""
     if "text" not in answer:
         return {"tokens": answer["tokens"]}
     return {
@@ -62,14 +62,14 @@ def outline(answer: Record, ends: Sequence[str]) -> Record:
 
 
 def precedence(answer: Record) -> int:
-    """Of the answers under one key, the highest counts: a reply that was written again, and then a whole one."""
+    """Rank the answers that share a key. A regenerated reply beats an old one, and a whole reply beats a cut one."""
     return 1 + answer["whole_reply"] if "whole_reply" in answer else 0
 
 
 def item_unit(item: Item) -> str:
-    """Equal for repeats of a question, whatever their case, spacing, shots or order of choices."""
-    return _unit(
-        _folded(item.question),
+    """An id that all repeats of a question share, whatever their case, spacing, few-shot examples or choice order."""
+    return _unit_digest(
+        _normalize(item.question),
         [(request.prompt, request.answer) for request in item.requests],
         item.requests[0].kind == "rolling",
     )
@@ -78,53 +78,53 @@ def item_unit(item: Item) -> str:
 def item_name(item: Item) -> str:
     target = json.loads(to_json(item.target))
     first_sample = item.requests[: len(item.requests) // item.samples]
-    return _name(item.id, digest(item.question), target, [request.answer for request in first_sample])
+    return _format_name(item.id, digest(item.question), target, [request.answer for request in first_sample])
 
 
 def stored_name(record: Record) -> str:
-    """Of a line of items.jsonl."""
+    """`item_name` for a line of items.jsonl."""
     first_sample = record["outputs"][: len(record["outputs"]) // record.get("samples", 1)]
     candidates = [output.get("candidate") for output in first_sample]
-    return _name(record["item"], record["question"], record["target"], candidates)
+    return _format_name(record["item"], record["question"], record["target"], candidates)
 
 
-def _name(item: str, question: str, target: Any, candidates: list[str | None]) -> str:
-    """An id alone could be another question in a run with other data."""
+def _format_name(item: str, question: str, target: Any, candidates: list[str | None]) -> str:
+    """The item's id and a digest of its content, since the same id may be another question in other data."""
     return f"{item} {digest([question, target, [(each or '').strip() for each in candidates]])[:8]}"
 
 
 def stored_unit(record: Record) -> str:
-    """Of a line of items.jsonl. One from before they held `unit` has only a digest of its question's exact text."""
+    """`item_unit` for a line of items.jsonl. Old lines lack `unit`, and hold only a digest of the exact question."""
     if "unit" in record:
         return record["unit"]
-    asked = [(output.get("prompt", record["prompt"]), output.get("candidate")) for output in record["outputs"]]
-    return _unit(record["question"], asked, is_rolling=not {"text", "candidate"} & record["outputs"][0].keys())
+    pairs = [(output.get("prompt", record["prompt"]), output.get("candidate")) for output in record["outputs"]]
+    return _unit_digest(record["question"], pairs, is_rolling=not {"text", "candidate"} & record["outputs"][0].keys())
 
 
-def _unit(question: str, asked: list[tuple[Any, str | None]], is_rolling: bool) -> str:
-    prompts = [prompt if isinstance(prompt, str) else prompt[-1]["content"] for prompt, _ in asked]
-    if len(set(prompts)) > 1:  # as in WinoGrande: the item's own lines are those from the first that differs
+def _unit_digest(question: str, pairs: list[tuple[Any, str | None]], is_rolling: bool) -> str:
+    prompts = [prompt if isinstance(prompt, str) else prompt[-1]["content"] for prompt, _ in pairs]
+    if len(set(prompts)) > 1:  # as in WinoGrande: the item's text starts at the first line that differs
         start = commonprefix(prompts).rfind("\n") + 1  # noqa: RUF071 (not paths)
         parts = [prompt[start:] for prompt in prompts]
     else:
         parts = prompts if is_rolling else []
-    parts += [candidate for _, candidate in asked if candidate]
-    return digest([question, sorted(set(map(_folded, parts)))])[:16]
+    parts += [candidate for _, candidate in pairs if candidate]
+    return digest([question, sorted(set(map(_normalize, parts)))])[:16]
 
 
-def _folded(text: str) -> str:
+def _normalize(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
 def guidance_record(guidance: Guidance | None) -> Record:
-    """`source` and `fingerprint` are for identity.py to fill in."""
+    """The guidance as it is stored. identity.py fills in `source` and `fingerprint`."""
     options = {name: _stored_option(name, value) for name, value in options_of(guidance).items()}
     columns = {key: options.get(key) for key in GUIDANCE_KEYS} | {"guidance": name_of(guidance)}
     return columns | {"options": options, "source": None, "fingerprint": None}
 
 
 class Opaque(str):
-    """The name of an option that is no plain data, such as a function or a model."""
+    """The stored name of an option's value that is not plain data, such as a function or a model."""
 
 
 def _stored_option(name: str, value: Any) -> Any:
@@ -138,7 +138,7 @@ def _stored_option(name: str, value: Any) -> Any:
         return int(value)
     if isinstance(value, Real):
         return float(value) if math.isfinite(value) else str(value)
-    if hasattr(value, "tolist") and len(str(listed := value.tolist())) <= MAX_SHOWN:
+    if hasattr(value, "tolist") and len(str(listed := value.tolist())) <= MAX_OPTION_CHARACTERS:
         return _stored_option(name, listed)
     if isinstance(value, set | frozenset):
         return _stored_option(name, sorted(value, key=repr))
@@ -148,7 +148,7 @@ def _stored_option(name: str, value: Any) -> Any:
 
 
 def with_options(record: Record) -> Record:
-    """A guidance's record, or a row that begins with one, from before they held `options`."""
+    """Add `options` to a guidance's record, or to a row of results, that was stored before this key existed."""
     if "options" in record:
         return record
     defaults = parameters(BUILT_IN.get(record["guidance"]))
@@ -156,18 +156,18 @@ def with_options(record: Record) -> Record:
 
 
 def settings_record(options: Options, guidances: list[Record], by_entry: dict[str, list[int]]) -> Record:
-    """`by_entry` says which of the guidances each task runs under."""
-    later = {key: getattr(options, key) for key in LATER_KEYS}
+    """The run's settings as they are stored. `by_entry` gives the indices of each task's guidances."""
+    optional = {key: getattr(options, key) for key in OPTIONAL_KEYS}
     if any(len(indices) < len(guidances) or indices != sorted(indices) for indices in by_entry.values()):
-        later["guidances_of"] = by_entry
+        optional["guidances_of"] = by_entry
     always = {key: getattr(options, key) for key in SETTING_KEYS}
-    return always | {key: value for key, value in later.items() if value} | {"guidances": guidances}
+    return always | {key: value for key, value in optional.items() if value} | {"guidances": guidances}
 
 
 def read_settings(manifest: Record) -> Options:
-    given = {key: value for key, value in manifest["settings"].items() if key in (*SETTING_KEYS, *LATER_KEYS)}
-    has_recipes = "loading" in manifest  # the two came together
-    return Options(**given, has_recipes=has_recipes, has_first_speeds=manifest["revision"] < WIDER_NEAR)
+    given = {key: value for key, value in manifest["settings"].items() if key in (*SETTING_KEYS, *OPTIONAL_KEYS)}
+    has_recipes = "loading" in manifest  # both were added in the same version
+    return Options(**given, has_recipes=has_recipes, has_old_speeds=manifest["revision"] < WIDER_NEAR)
 
 
 def guidances_of(manifest: Record, task: Task) -> list[Record]:
@@ -191,7 +191,7 @@ def upgraded(manifest: Record) -> Record:
 
 def task_record(task: Task, cuts: dict[str, int]) -> Record:
     requests = [request for item in task.items for request in item.requests]
-    later = {"sampler": task.variant, "metrics": task.metrics, "cuts": cuts, "grading": task.grading}
+    optional = {"sampler": task.variant, "metrics": task.metrics, "cuts": cuts, "grading": task.grading}
     return {
         "task": task.name,
         "kind": task.kind,
@@ -200,7 +200,7 @@ def task_record(task: Task, cuts: dict[str, int]) -> Record:
         "source": task.source,
         "settings": list({digest(request.settings): request.settings for request in requests}.values()),
         "prompts": digest([digest([request.prompt, request.answer]) for request in requests]),
-    } | {key: value for key, value in later.items() if value}
+    } | {key: value for key, value in optional.items() if value}
 
 
 def cuts_of(manifest: Record, task: Task) -> dict[str, int]:

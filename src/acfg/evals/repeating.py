@@ -1,4 +1,4 @@
-"""From a run's record, the config that repeats it."""
+"""Builds the config file that repeats a stored run."""
 
 import json
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ from acfg.util.writing import visible
 
 
 class _Quoted(str):
-    """A config's list of suffixes is read as one only if each is in quotes."""
+    """A string that is written in quotes. A config's list of suffixes is read as a list only if each is quoted."""
 
 
 class _Dumper(yaml.SafeDumper):
@@ -29,39 +29,37 @@ _Dumper.add_representer(_Quoted, lambda dumper, text: dumper.represent_scalar("t
 
 
 def config_text(manifest: Record) -> str:
-    config, gaps = config_of(manifest)
-    comments = "".join(f"# {visible(' '.join(gap.split()))}\n" for gap in gaps)
+    config, notes = config_of(manifest)
+    comments = "".join(f"# {visible(' '.join(note.split()))}\n" for note in notes)
     return comments + yaml.dump(config, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=120)
 
 
 def config_of(manifest: Record) -> tuple[Record, list[str]]:
-    """Its keys are the flags' Python names. With it come the parts of the run that no config can state."""
+    """The config, keyed by the flags' Python names, and notes on the parts of the run that a config cannot express."""
     manifest = upgraded(manifest)
     settings, model, options = manifest["settings"], manifest["model"], read_settings(manifest)
     loading = manifest.get("loading", {"model": {"model": model["name"]}, "classes": {}, "opaque": []})
-    gaps = [f"The task {name} was rows in memory: save them to a file, and name that." for name in options.rows]
-    gaps += [f"The option {name} was a Python object: only its name is here." for name in loading["opaque"]]
+    notes = [f"The task {name} was rows in memory: save them to a file, and give its path." for name in options.rows]
+    notes += [f"The option {name} was a Python object: only its name is here." for name in loading["opaque"]]
     for name in dict.fromkeys(each["guidance"] for each in settings["guidances"]):
         if name not in ("none", *BUILT_IN, *loading["classes"]):
-            gaps.append(f"The class {name} was in no file of its own: save it to one, and write FILE.py:{name}.")
+            notes.append(f"The class {name} cannot be imported: save it to a file, and write FILE.py:{name}.")
     if "model" not in loading["model"]:
-        gaps.append(f"The model {model['name']} was not loaded from a checkpoint: save it as one, and name that.")
+        notes.append(f"The model {model['name']} was not loaded from a checkpoint: save it, and give its path.")
 
     if options.preset != "paper" and not options.has_recipes and not all(map(puzzle_of, options.entries())):
-        gaps.append(
-            f"When this ran, the preset {options.preset} left all but the planning tasks as they are without it."
-        )
+        notes.append(f"When this ran, the preset {options.preset} affected only the planning tasks.")
 
-    if options.has_first_speeds and any("speed" in each for task in manifest["tasks"] for each in task["settings"]):
-        gaps.append("When this ran, the named speeds stood for other settings: run.json has them under `tasks`.")
+    if options.has_old_speeds and any("speed" in each for task in manifest["tasks"] for each in task["settings"]):
+        notes.append("When this ran, the named speeds stood for other settings: run.json has them under `tasks`.")
 
     for metric in options.all_metrics:
         if metric and IN_MEMORY in metric:
-            gaps.append(f"The metric {metric} was in no file of its own: save it to one, and write FILE.py:function.")
+            notes.append(f"The metric {metric} cannot be imported: save it to a file, and write FILE.py:function.")
 
     def entries(indices: Iterable[int], per_guidance: Record) -> list[Any]:
-        own = {name: with_samplers(each) for name, each in per_guidance.items()}
-        return _guidance_entries([settings["guidances"][i] for i in indices], loading["classes"], own)
+        sampling = {name: with_samplers(each) for name, each in per_guidance.items()}
+        return _guidance_entries([settings["guidances"][i] for i in indices], loading["classes"], sampling)
 
     def with_samplers(sampling: Record) -> Record:
         if isinstance(sampling.get("suffix"), list):
@@ -72,15 +70,17 @@ def config_of(manifest: Record) -> tuple[Record, list[str]]:
 
     for label, each in loading.get("samplers", {}).items():
         if each["name"] is None or each["opaque"]:
-            gaps.append(f"The sampler {label} or an option of it was a Python object: put it in a file, and name that.")
-    own = {name: with_samplers(dict(options.per_task.get(name, {}))) for name in (*options.tasks, *options.per_task)}
-    everyone, lists = range(len(settings["guidances"])), settings.get("guidances_of", {})
-    for each in own.values():
-        if each.pop("per_guidance", None) is not None:  # a config can state those only under the task's guidances
-            lists = dict.fromkeys(options.entries(), everyone) | lists
-    for name, indices in lists.items():
-        own.setdefault(name, {})["guidance"] = entries(indices, options.for_task(name).per_guidance)
-    is_shared = not options.entries().keys() <= lists.keys()
+            notes.append(f"The sampler {label} or one of its options cannot be imported: save it to a file.")
+    per_task = {
+        name: with_samplers(dict(options.per_task.get(name, {}))) for name in (*options.tasks, *options.per_task)
+    }
+    all_indices, guidance_indices = range(len(settings["guidances"])), settings.get("guidances_of", {})
+    for each in per_task.values():
+        if each.pop("per_guidance", None) is not None:  # a config holds these only in the task's own guidance list
+            guidance_indices = dict.fromkeys(options.entries(), all_indices) | guidance_indices
+    for name, indices in guidance_indices.items():
+        per_task.setdefault(name, {})["guidance"] = entries(indices, options.for_task(name).per_guidance)
+    is_shared = not options.entries().keys() <= guidance_indices.keys()
     config = {
         "model": model["name"],
         **loading["model"],
@@ -94,25 +94,25 @@ def config_of(manifest: Record) -> tuple[Record, list[str]]:
         **{name: settings.get(name) for name in ("system", "metric", "seeds", "n", "judge")},
         **{name: settings.get(name) for name in ("tune", *TUNING_FLAGS)},
         **with_samplers(options.sampler),
-        "guidance": entries(everyone, options.per_guidance) if is_shared else None,
-        "tasks": [{name: each} if each else name for name, each in own.items()],
+        "guidance": entries(all_indices, options.per_guidance) if is_shared else None,
+        "tasks": [{name: each} if each else name for name, each in per_task.items()],
     }
-    return _given(config), gaps
+    return _without_none(config), notes
 
 
 def _sampler_entry(sampler: Record) -> Any:
     name = sampler["name"] or "FILE.py:function"
-    # In a config a list is a sweep, so an option that is a list needs another around it.
+    # In a config a list means a sweep, so a value that is itself a list is wrapped in another.
     options = {key: [value] if isinstance(value, list) else value for key, value in sampler["options"].items()}
     return {name: options} if options else name
 
 
-def _given(settings: Record) -> Record:
+def _without_none(settings: Record) -> Record:
     return {name: value for name, value in settings.items() if value is not None}
 
 
 def _guidance_entries(guidances: list[Record], classes: dict[str, str], samplers: Record) -> list[Any]:
-    """Neighbours that form a grid are written as one."""
+    """The config's list of guidances. Adjacent settings that form a full grid are written as one entry with lists."""
     entries = []
     for name, group in groupby(guidances, lambda guidance: guidance["guidance"]):
         cells = [{key: json.dumps(value) for key, value in each["options"].items()} for each in group]
@@ -126,7 +126,7 @@ def _guidance_entries(guidances: list[Record], classes: dict[str, str], samplers
 
 
 def _flags(name: str, grid: dict[str, list[Any]]) -> Record:
-    """An option goes by its flag where that reads it back as it is, and as JSON under `option` otherwise."""
+    """The flags for a grid of options. An option that no flag can express exactly goes under `option`, as JSON."""
     kind, flags = BUILT_IN.get(name), {}
     flag_of = {option: alias for alias, option in accepted(kind).items() if alias in OPTIONS}
     for option, values in grid.items():

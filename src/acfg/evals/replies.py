@@ -1,7 +1,7 @@
-"""Which part of a reply is its answer. Every task, and the model for lm-evaluation-harness, grades what is read here.
+"""Decides which part of a reply is graded, for every task and for `acfg.harness`.
 
-Reasoning is never part of the answer. A task's stop strings were written for base models, so a chat model writes its
-whole reply, and they are applied here, where it can be seen what they cut off.
+Reasoning is never part of the answer. A task's stop strings were chosen for base models, so a chat model generates its
+whole reply. The stop strings are applied here afterwards, which shows what they cut off.
 """
 
 import re
@@ -20,7 +20,7 @@ INTRODUCTION = re.compile(
     r"(?i)((sure|certainly|okay|of course)\b[.,!]* *)?"
     r"(let(?: me|'s) (think|see)( step by step)?[.!]*|((?![.!?]\s).)*(:|\b(is|are)))?"
 )
-# Looser than INTRODUCTION, since it only raises a doubt.
+# Matches text that has not reached its answer. It is looser than INTRODUCTION, because it only flags an answer.
 NO_ANSWER_YET = re.compile(r"(?i)\A\Z|([:=]|\b(is|are))\Z|\A(sure|certainly|okay|of course|let me|let's|to solve)\b")
 
 
@@ -49,13 +49,13 @@ def _answer_span(reply: str, stops: Sequence[str], skips_introduction: bool) -> 
     return start, len(reply)
 
 
-def stopped_too_soon(answers: list[Answer]) -> bool:
+def stopped_before_answer(answers: list[Answer]) -> bool:
     """Whether a stop string came before any answer, as in "\\n\\nParis" or "It is:\\n\\nParis"."""
     return any(each.get("stop_string") and NO_ANSWER_YET.search(each["text"].strip(MARKUP)) for each in answers)
 
 
 def stopped_in_reasoning(stored: Answer) -> bool:
-    """Whether an earlier release's stop string ended the reply before its reasoning was followed by an answer."""
+    """Whether an older acfg stopped the reply at a stop string during its reasoning, before any answer."""
     if (
         "text" not in stored
         or "whole_reply" in stored
@@ -66,22 +66,25 @@ def stopped_in_reasoning(stored: Answer) -> bool:
 
 
 def lacks_rest(stored: Answer) -> bool:
-    """Whether a stop string ended the model's writing, so that the rest of the reply is unknown."""
+    """Whether generation ended at a stop string, so that the rest of the reply is unknown."""
     return bool(stored.get("stop_string")) and not stored.get("whole_reply")
 
 
 def grade_replies(task: Task, stored: list[list[Answer]]) -> tuple[list[list[Answer]], list[list[Score]]]:
-    """Each item's answers as they were read, and its scores. One that a stop string may have lowered is `unparsed`."""
-    answers = [list(map(read_answer, item.requests, own)) for item, own in zip(task.items, stored, strict=True)]
+    """Each item's answers as graded, and its scores. Scores that a stop string may have lowered are `unparsed`."""
+    answers = [
+        list(map(read_answer, item.requests, item_answers))
+        for item, item_answers in zip(task.items, stored, strict=True)
+    ]
     scores = task.grade(answers) if answers else []
-    for i, (item, own) in enumerate(zip(task.items, answers, strict=True)):
-        if stopped_too_soon(own) or (item.requests[0].whole_reply and any(map(lacks_rest, stored[i]))):
+    for i, (item, item_answers) in enumerate(zip(task.items, answers, strict=True)):
+        if stopped_before_answer(item_answers) or (item.requests[0].whole_reply and any(map(lacks_rest, stored[i]))):
             scores[i] = [replace(score, unparsed=True) if score.is_zero else score for score in scores[i]]
 
-    if cut := [i for i, own in enumerate(answers) if any("uncut" in each for each in own)]:
+    if cut := [i for i, item_answers in enumerate(answers) if any("uncut" in each for each in item_answers)]:
         uncut = [[each | {"text": each["uncut"]} if "uncut" in each else each for each in answers[i]] for i in cut]
-        for i, others in zip(cut, task.with_items(task.items[i] for i in cut).grade(uncut), strict=True):
-            by_label = {other.label: other for other in others}
+        for i, uncut_scores in zip(cut, task.with_items(task.items[i] for i in cut).grade(uncut), strict=True):
+            by_label = {other.label: other for other in uncut_scores}
             scores[i] = [
                 replace(score, unparsed=True)
                 if _may_be_better(task, by_label.get(score.label, score), score)
@@ -93,6 +96,6 @@ def grade_replies(task: Task, stored: list[list[Answer]]) -> tuple[list[list[Ans
 
 def _may_be_better(task: Task, uncut: Score, score: Score) -> bool:
     if not (isinstance(uncut.value, Real) and isinstance(score.value, Real)):
-        return task.aggregator(score.metric) is not None  # as with BLEU, an item has no score of its own to compare
+        return task.aggregator(score.metric) is not None  # with a metric such as BLEU, one item has no score to compare
     gain = (float(uncut.value) - float(score.value)) * (1 if task.higher_is_better(score.metric) else -1)
     return gain > 0 or (uncut.unparsed and score.is_zero)

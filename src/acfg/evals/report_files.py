@@ -1,4 +1,4 @@
-"""Which of a folder's report files acfg wrote. Only those, unedited, are ever replaced or moved."""
+"""Tracks which report files acfg wrote in a folder. Only those are ever replaced or moved, and only if unedited."""
 
 import json
 import re
@@ -9,8 +9,8 @@ from pathlib import Path
 from acfg.util.reading import read_json
 from acfg.util.writing import write_bytes, write_text, writing_to
 
-LEDGER = ".acfg-report.json"  # for each file, the digests of what acfg has written there
-# How each file begins. In a folder from before the ledger, that is all there is to go by.
+DIGESTS_FILE = ".acfg-report.json"  # for each file, the digests of what acfg has written there
+# How each file begins. Older folders have no digests, so their files are recognized by these patterns.
 BEGINNINGS = {
     "report.html": r"<!doctype html>.{0,400}<title>acfg report",
     "report.md": r"(.*\n)?## ([^\n]*: scores with 95% intervals|Does guidance help\?)\n",
@@ -27,8 +27,8 @@ PLOTS = [f"report-{plot}.{format}" for plot in ("differences", "cost", "entropy"
 NAMES = [*BEGINNINGS, *PLOTS]
 
 
-def _ledger(folder: Path) -> dict[str, list[str]]:
-    return read_json(folder / LEDGER, optional=True).get("files", {}) if folder.is_dir() else {}
+def _read_digests(folder: Path) -> dict[str, list[str]]:
+    return read_json(folder / DIGESTS_FILE, optional=True).get("files", {}) if folder.is_dir() else {}
 
 
 def _digest(content: bytes) -> str:
@@ -36,13 +36,15 @@ def _digest(content: bytes) -> str:
 
 
 def ours_in(folder: Path) -> list[Path]:
-    ledger, found = _ledger(folder), []
-    for name, path in ((name, folder / name) for name in NAMES):
+    """The report files in the folder that acfg wrote and nobody has edited."""
+    digests, found = _read_digests(folder), []
+    for name in NAMES:
+        path = folder / name
         if not path.is_file() or path.is_symlink():
             continue
         content = path.read_bytes()
-        if name in ledger:
-            is_ours = _digest(content) in ledger[name]
+        if name in digests:
+            is_ours = _digest(content) in digests[name]
         else:
             beginning = content[:2000].decode("utf-8-sig", "replace")
             is_ours = name in BEGINNINGS and bool(re.match(BEGINNINGS[name], beginning, re.DOTALL))
@@ -54,17 +56,18 @@ def ours_in(folder: Path) -> list[Path]:
 def write_report_files(folder: Path, contents: dict[str, bytes]) -> None:
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    ours, listed = ours_in(folder), _ledger(folder)
+    ours, old_digests = ours_in(folder), _read_digests(folder)
     for path in (folder / name for name in contents):
         if (path.exists() or path.is_symlink()) and path not in ours:
-            raise ValueError(f"{path} is not as acfg wrote it, so no file was written: move it, or name another --out")
-    # The ledger comes first and holds the old digests too, so that an interruption leaves every file accounted for.
-    ledger = {name: [_digest(content)] for name, content in contents.items()}
+            raise ValueError(f"{path} was edited or is not acfg's, so nothing was written: move it, or change --out")
+    # Write the digests first, with the old ones, so that every file is still recognized after an interruption.
+    digests = {name: [_digest(content)] for name, content in contents.items()}
     for path in ours:
-        ledger.setdefault(path.name, []).append(old := _digest(path.read_bytes()))
-        if path.name not in listed:  # it only begins like ours, and may have been edited since
+        old = _digest(path.read_bytes())
+        digests.setdefault(path.name, []).append(old)
+        if path.name not in old_digests:  # only its beginning was recognized, so it may have been edited
             with writing_to(folder):
                 shutil.copyfile(path, path.with_name(f"{path.name}.{old[:8]}.bak"))
-    write_text(folder / LEDGER, json.dumps({"format_version": 1, "files": ledger}))
+    write_text(folder / DIGESTS_FILE, json.dumps({"format_version": 1, "files": digests}))
     for name, content in contents.items():
         write_bytes(folder / name, content)

@@ -1,7 +1,8 @@
-"""The engine's revisions. A correction raises the revision of the answers that it changes, and the others stay valid.
+"""The engine's revisions. A bug fix raises the revision of the answers that it changes. Other answers stay valid.
 
 2: different items get independent draws.
-3: the `near` cache looks back in the weak pass too, and measures those tokens' confidences. The speeds were retuned.
+3: the `near` cache also looks back in the unconditional pass, and updates the confidences of those tokens. The named
+   speeds were retuned.
 """
 
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ OWN_DRAWS, WIDER_NEAR = 2, 3
 
 
 def revision_of(settings: Mapping[str, Any], is_guided: bool, family: str, block: int | None) -> int:
-    """Of an answer with these settings, on a model of this family and block length."""
+    """The revision of an answer with these settings, on a model of this family and block length."""
     if settings.get("speed", "exact") != "exact":
         return WIDER_NEAR
     if settings.get("cache") != "near" or settings.get("lookback") == 0 or block:

@@ -1,4 +1,4 @@
-"""Which items choose among a grid's settings, and which settings they choose. Runs and reports both go by this."""
+"""Splits items into tuning and test items, and chooses each guidance's best setting. Runs and reports share it."""
 
 import math
 from collections.abc import Collection, Iterable, Sequence
@@ -11,32 +11,36 @@ SAME_COST = 1.05  # answers end at different steps, so measured costs are never 
 
 
 def tuning_names(names: Iterable[str], share: float) -> set[str]:
-    """By a hash of each item's name alone, so the split follows no score and is the same in every report of a run."""
+    """Choose the tuning items by a hash of their names, so the split is repeatable and independent of the scores."""
     shuffled = sorted(set(names), key=digest)
     return set(shuffled[: math.ceil(share * len(shuffled))])
 
 
 def tuning_part(task: Task, tasks: Sequence[Task], settings: Record) -> Task | None:
-    """The task on its tuning items, if the run keeps them apart. Tasks of one name, as its levels, are split as one.
+    """The task with only its tuning items, or None if the run does not separate them.
 
-    That needs no grid: a lone setting may have been chosen on these items in an earlier run.
+    Tasks with the same name, such as a puzzle's levels, are split together. A run with a single setting is split too,
+    because an earlier run may have chosen that setting on these items.
     """
     if not (settings.get("tune_only") or (settings.get("tune_first") and task.is_guided)):
         return None
-    names: dict[str, str] = {}  # repeats of a question go by the first one's name
+    names: dict[str, str] = {}  # all repeats of a question use the name of the first
     for item in (item for other in tasks if other.name == task.name for item in other.items):
         names.setdefault(item_unit(item), item_name(item))
     tuning = tuning_names(names.values(), settings.get("tune", TUNE))
     return task.with_items([item for item in task.items if names[item_unit(item)] in tuning])
 
 
-def held_out_part(task: Task, tuning: Task) -> Task:
+def select_test_items(task: Task, tuning: Task) -> Task:
     ids = {item.id for item in tuning.items}
     return task.with_items(item for item in task.items if item.id not in ids)
 
 
 def choose(guidances: Sequence[Record], scores: Sequence[float], tune_random: bool) -> dict[str, int]:
-    """For each guidance's name, the index of its setting with the highest score. Of equals, the first."""
+    """For each guidance's name, the index of its best setting. In a tie, the first one wins.
+
+    Unless `tune_random` is set, random re-masking uses the setting that was chosen for `adaptive`.
+    """
     chosen: dict[str, int] = {}
     for i, guidance in enumerate(guidances):
         if scores[i] > scores[chosen.setdefault(guidance["guidance"], i)]:
@@ -49,10 +53,10 @@ def choose(guidances: Sequence[Record], scores: Sequence[float], tune_random: bo
 
 
 def is_control(guidance: Record, adaptive: Record) -> bool:
-    """Random re-masking at the scale, rho and sampler that `adaptive` has differs from it in confidence alone."""
+    """Whether `guidance` is random re-masking with the same scale, rho and sampler as `adaptive`."""
     wanted = {name: value for name, value in adaptive["options"].items() if name != "measure"}
-    is_alike = guidance["options"] == wanted and guidance.get("sampler") == adaptive.get("sampler")
-    return guidance["guidance"] == "random" and is_alike
+    is_same = guidance["options"] == wanted and guidance.get("sampler") == adaptive.get("sampler")
+    return guidance["guidance"] == "random" and is_same
 
 
 def costs_no_more(cost: float | None, limit: float | None) -> bool:
@@ -60,11 +64,11 @@ def costs_no_more(cost: float | None, limit: float | None) -> bool:
 
 
 def is_about_variety(metric: str, kind: str) -> bool:
-    """Such a metric of an open-ended task is no aim in itself: noise would score best."""
+    """Whether this metric of an open-ended task is unfit for tuning. Random text would score best on variety."""
     return kind == "open" and metric in BESIDE_JUDGED
 
 
 def tuned_by(metric: str, metrics: Collection[str], kind: str) -> str:
-    """Of a task with these metrics, the one that chooses the setting for `metric`."""
-    aims = [other for other in metrics if not is_about_variety(other, kind)]
-    return aims[0] if aims and metric not in aims else metric
+    """The metric that chooses the setting at which `metric` is reported. `metrics` lists all of the task's metrics."""
+    quality_metrics = [other for other in metrics if not is_about_variety(other, kind)]
+    return quality_metrics[0] if quality_metrics and metric not in quality_metrics else metric

@@ -1,4 +1,4 @@
-"""From what a user asked for, to tasks whose requests are ready."""
+"""Builds the tasks that the options ask for, with all their requests."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -13,20 +13,20 @@ from acfg.evals.tasks.open_ended import OpenEnded, why_not_open_ended
 from acfg.evals.tasks.options import Options, is_file_task
 from acfg.evals.tasks.planning import PUZZLES, Planning, puzzle_of
 from acfg.evals.tasks.task import BESIDE_JUDGED, JUDGED, Request, Task, digest, with_own_draws, with_whole_reply
-from acfg.evals.tasks.user_metrics import are_functions, functions_of
+from acfg.evals.tasks.user_metrics import is_user_metric, load_metric_functions
 from acfg.evals.tasks.user_task import UserTask
-from acfg.evals.tasks.wrappers import Sampled, Seeded, WithOwnMetrics
+from acfg.evals.tasks.wrappers import Sampled, Seeded, WithUserMetrics
 from acfg.util.checks import check_choice, missing_extra
 from acfg.util.logs import log
 from acfg.util.reading import read_rows
 from acfg.util.rows import Row, as_row
 
 BLANK_ANSWER = {"value": -1.0, "greedy": False}
-BLANK_TEXT = {"text": "", "is_made_up": True}
+BLANK_TEXT = {"text": "", "is_placeholder": True}
 
 
 def build_tasks(options: Options, judges_on: Any = None, skipped: Collection[str] = ()) -> list[Task]:
-    """Given a device, judges are loaded on it now, so that a wrong name fails before any answer is written."""
+    """Build all tasks. If `judges_on` is a device, judges are loaded on it now, so that a wrong name fails early."""
     entries = options.entries()
     for flag, folder in (("--data-dir", options.data_dir), ("--include-path", options.include_path)):
         if folder and not Path(folder).is_dir():
@@ -44,63 +44,66 @@ def build_tasks(options: Options, judges_on: Any = None, skipped: Collection[str
         if entry in skipped:
             continue
         try:
-            tasks += _variants(entry, options.for_task(entry), partial(_built, entry, judge_of=judge_of))
+            tasks += _build_variants(entry, options.for_task(entry), partial(_build_task, entry, judge_of=judge_of))
         except GatedError as error:
-            if entry in options.tasks:  # it was asked for by name, and not as a part of a suite
+            if entry in options.tasks:  # the user named this task, and not only its suite
                 raise
             log.warning(f"the suite {names[0]} goes on without {entry}: {error}")
-    seen = set()
-    for cell in ((task.name, level, digest(task.variant)) for task in tasks for level in task.sizes):
-        if cell in seen:
-            raise ValueError(f"--tasks holds {cell[0]} twice")
-        seen.add(cell)
+    seen: set[tuple[str, int | None, str]] = set()
+    for task in tasks:
+        cells = {(task.name, level, digest(task.variant)) for level in task.sizes}
+        if cells & seen:
+            raise ValueError(f"--tasks holds {task.name} twice")
+        seen |= cells
     if options.tune_sampler:
-        _check_levels_are_alike(tasks)
+        _check_levels_have_same_variants(tasks)
     judges = {options.for_task(task.entry).judge for task in tasks if task.kind == "open"}
     if options.judge and not judges:
         raise SettingError("a judge scores a file of prompts without answers, and none is among the tasks", "judge")
     for name in filter(None, judges) if judges_on else ():
         judge_of(name).load()
-    _choose_metrics(tasks, options)
+    _select_metrics(tasks, options)
     return tasks
 
 
-def _check_levels_are_alike(tasks: list[Task]) -> None:
-    found: dict[str, dict[str, set[str]]] = {}  # by task and entry, its variants
+def _check_levels_have_same_variants(tasks: list[Task]) -> None:
+    found: dict[str, dict[str, set[str]]] = {}  # the variants, by task name and entry
     for task in tasks:
         found.setdefault(task.name, {}).setdefault(task.entry, set()).add(digest(task.variant))
     for name, entries in found.items():
         if len({frozenset(variants) for variants in entries.values()}) > 1:
-            raise ValueError(f"the levels of {name} are tuned together: give them the same lists, or run them apart")
+            raise ValueError(f"the levels of {name} are tuned together: give them the same lists, or separate runs")
 
 
-def _variants(entry: str, options: Options, build: Callable[[Options], list[Task]]) -> list[Task]:
-    """A task is there once for each combination of the sampler's lists that makes a difference to it."""
+def _build_variants(entry: str, options: Options, build: Callable[[Options], list[Task]]) -> list[Task]:
+    """Build the task once for each combination of swept sampler settings that affects it."""
     found: dict[tuple[str, str], Task] = {}
     built: dict[str, list[Task]] = {}  # by a digest of the settings
-    writes = True
+    generates = True
     for variant in options.variants():
-        of_scoring = {name: value for name, value in variant.label.items() if name == "suffix"}
-        if (key := digest(variant.label if writes else of_scoring)) not in built:
-            built[key] = _under_seeds(replace(options, sampler=variant.sampler, per_guidance={}), build)
-            if not (writes := any(task.writes for task in built[key])):
-                built[digest(of_scoring)] = built[key]
+        scoring_label = {name: value for name, value in variant.label.items() if name == "suffix"}
+        key = digest(variant.label if generates else scoring_label)
+        if key not in built:
+            built[key] = _build_for_seeds(replace(options, sampler=variant.sampler, per_guidance={}), build)
+            generates = any(task.writes for task in built[key])
+            if not generates:  # `suffix` is the only swept setting that affects a likelihood task
+                built[digest(scoring_label)] = built[key]
         for task in built[key]:
-            task.entry, task.variant = entry, variant.label if task.writes else of_scoring
+            task.entry, task.variant = entry, variant.label if task.writes else scoring_label
             task = found.setdefault((task.name, digest(task.variant)), task)
-            nobody = dict.fromkeys([None, *options.per_guidance], False)
-            task.guidances = {**nobody, **task.guidances, variant.guidance: True}
+            defaults = dict.fromkeys([None, *options.per_guidance], False)
+            task.guidances = {**defaults, **task.guidances, variant.guidance: True}
     return list(found.values())
 
 
-def _under_seeds(options: Options, build: Callable[[Options], list[Task]]) -> list[Task]:
+def _build_for_seeds(options: Options, build: Callable[[Options], list[Task]]) -> list[Task]:
     if not options.seeds:
         return build(options)
     by_seed = [build(replace(options, seed=seed, item_seed=options.seed)) for seed in options.seeds]
     return [Seeded(dict(zip(options.seeds, each, strict=True))) for each in zip(*by_seed, strict=True)]
 
 
-def _built(entry: str, options: Options, judge_of: Callable[[str], Judge]) -> list[Task]:
+def _build_task(entry: str, options: Options, judge_of: Callable[[str], Judge]) -> list[Task]:
     tasks: list[Task]
     if entry in options.rows or is_file_task(entry):
         tasks = [_build_user_task(entry, options, judge_of)]
@@ -109,10 +112,10 @@ def _built(entry: str, options: Options, judge_of: Callable[[str], Judge]) -> li
     elif find_spec("lm_eval") is None:
         raise missing_extra(f"task {entry}", "lm-evaluation-harness", "eval")
     else:
-        from acfg.evals.tasks.harness_task import stock_tasks
+        from acfg.evals.tasks.harness_task import build_harness_tasks
 
-        tasks = stock_tasks(entry, options)
-    return [_finished(task, options) for task in tasks]
+        tasks = build_harness_tasks(entry, options)
+    return [_apply_options(task, options) for task in tasks]
 
 
 def _build_user_task(entry: str, options: Options, judge_of: Callable[[str], Judge]) -> Task:
@@ -127,7 +130,7 @@ def _build_user_task(entry: str, options: Options, judge_of: Callable[[str], Jud
     if why_not_open is None:
         return OpenEnded(entry, rows, options, judge_of(options.judge) if options.judge else None)
     try:
-        # A table's header is found by a column's name, so a table without prompts must be searched again.
+        # The reader finds a table's header by a column's name, so a table with no `prompt` needs a second attempt.
         rows = [as_row(*row, ["answer"]) for row in rows] or _read_task_rows(entry, options, "answer")
     except ValueError as error:
         if str(error) == why_not_open:  # no need to say it twice
@@ -142,14 +145,17 @@ def _read_task_rows(entry: str, options: Options, required: str) -> list[Row]:
     return read_rows(Path(entry), [required])
 
 
-def _finished(task: Task, options: Options) -> Task:
-    asked = [
+def _apply_options(task: Task, options: Options) -> Task:
+    requests_by_item = [
         [with_whole_reply(_with_system(request, options.system), options.sampler) for request in item.requests]
         for item in task.items
     ]
-    task.items = [replace(item, requests=own) for item, own in zip(task.items, with_own_draws(asked), strict=True)]
-    if task.writes and options.metric and are_functions(options.metric):
-        task = WithOwnMetrics(task, functions_of(options.metric))
+    task.items = [
+        replace(item, requests=requests)
+        for item, requests in zip(task.items, with_own_draws(requests_by_item), strict=True)
+    ]
+    if task.writes and options.metric and is_user_metric(options.metric):
+        task = WithUserMetrics(task, load_metric_functions(options.metric))
         task.grading = {"metric": options.metric}
     if task.writes and options.n and options.n > 1:
         task = Sampled(task, options.n)
@@ -160,7 +166,7 @@ def _finished(task: Task, options: Options) -> Task:
 
 
 def _with_system(request: Request, system: str | None) -> Request:
-    """As the first paragraph of a text, or of a conversation's system message."""
+    """Add the system prompt as the first paragraph of a text prompt, or of a conversation's system message."""
     if not system or request.kind == "rolling":
         return request
     if isinstance(request.prompt, str):
@@ -171,31 +177,31 @@ def _with_system(request: Request, system: str | None) -> Request:
     return replace(request, prompt=[{"role": "system", "content": system}, first, *rest])
 
 
-def _choose_metrics(tasks: list[Task], options: Options) -> None:
-    """A task's own `metric` must be one that it has. The run's applies to the tasks that have it."""
+def _select_metrics(tasks: list[Task], options: Options) -> None:
+    """Set the metrics to report. A per-task `metric` must exist. The run's `metric` applies to tasks that have it."""
     offered: list[str] = []
     for task in tasks:
         if not (wanted := options.for_task(task.entry).metric):
             continue
-        if are_functions(wanted):
+        if is_user_metric(wanted):
             if not any(each.writes for each in tasks if wanted == options.metric or each.entry == task.entry):
-                raise SettingError(f"the metric {wanted} scores written text, and {task.name} has none", "metric")
+                raise SettingError(f"the metric {wanted} scores generated text, and {task.name} has none", "metric")
             continue
-        spellings = _metric_spellings(task)
-        task.metrics = [label for label, names in spellings.items() if wanted in names]
-        offered += spellings
+        aliases = _metric_aliases(task)
+        task.metrics = [label for label, names in aliases.items() if wanted in names]
+        offered += aliases
         if not task.metrics and wanted != options.metric:
-            raise SettingError(f"{task.name} has no metric {wanted!r}: choose from {', '.join(spellings)}", "metric")
+            raise SettingError(f"{task.name} has no metric {wanted!r}: choose from {', '.join(aliases)}", "metric")
     if options.metric and offered and not any(task.metrics for task in tasks):
         check_choice("metric", options.metric, dict.fromkeys(offered))
 
 
-def _metric_spellings(task: Task) -> dict[str, list[Any]]:
-    """A harness task names its scores only as it grades, so it is given one blank answer."""
+def _metric_aliases(task: Task) -> dict[str, list[Any]]:
+    """For each metric, the names that select it. A harness task names its metrics only when it grades an answer."""
     first = task.with_items(task.items[:1])
     blanks = [BLANK_TEXT if request.kind == "generation" else BLANK_ANSWER for request in first.items[0].requests]
     (scores,) = first.grade([blanks])
-    spellings = {each.label: [each.label, each.metric, each.filter] for each in scores}
-    for name in (JUDGED, *BESIDE_JUDGED) if JUDGED in spellings else ():  # a perplexity alone would mislead
-        spellings[name] += [JUDGED, "gen_ppl"]
-    return spellings
+    aliases = {each.label: [each.label, each.metric, each.filter] for each in scores}
+    for name in (JUDGED, *BESIDE_JUDGED) if JUDGED in aliases else ():  # perplexity alone would mislead
+        aliases[name] += [JUDGED, "gen_ppl"]
+    return aliases

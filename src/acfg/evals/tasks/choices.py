@@ -1,4 +1,4 @@
-"""Where a row of a user's benchmark has its choices."""
+"""Finds the choices in a row of a user's benchmark."""
 
 import re
 from itertools import takewhile
@@ -11,21 +11,21 @@ from acfg.util.rows import Row
 LIST_NAMES = ("choices", "options", "answerchoices", "answeroptions", "endings")
 PREFIXES = ("", "choice", "option", "choices", "options", "opt", "op", "answer", "ans", "ending", "sol")
 LABELS = (list(ascii_lowercase), [str(i) for i in range(27)], [str(i) for i in range(1, 27)])
-# Other names, such as op1, sol1 or answer1, may as well hold operands, worked solutions or other spellings.
+# Names that surely mean choices. Others, such as op1, sol1 or answer1, may be operands, solutions or other spellings.
 PLAIN_NAME = re.compile(r"(choice|option)s?([a-z]|\d+)?|[a-z]")
-SUSPECT_NAME = re.compile(
+POSSIBLE_NAME = re.compile(
     r".*(choice|option|distract|incorrect|wrong|candidate|alternative).*|[a-h]|\d|(answer|ans|opt|op|ending|sol)\w"
 )
 
 
 class Choices(NamedTuple):
     texts: list[str]
-    labels: list[str]  # the file's own, if it has any: 1 for the column option1
-    columns: list[str]  # that they were read from
+    labels: list[str]  # the labels in the file, if any: "1" for the column option1
+    columns: list[str]  # the columns that the choices were read from
 
 
 def bare_name(name: str) -> str:
-    """`Option (A)` and `option_a` are one name."""
+    """The name in lower case and without punctuation, so that `Option (A)` equals `option_a`."""
     return re.sub(r"[\W_]", "", name.lower())
 
 
@@ -36,7 +36,7 @@ def choices_of(row: Row, plain_names_only: bool = False) -> Choices:
     listed = [names[name] for name in LIST_NAMES if name in names and not is_blank(row.fields[names[name]])]
     if listed:
         columns = listed[:1]
-        labels, values = _labelled(structured(row, listed[0]))
+        labels, values = _labels_and_texts(structured(row, listed[0]))
     else:
         labels, columns = _choice_columns(names)
         values = [row.fields[column] for column in columns]
@@ -49,27 +49,30 @@ def choices_of(row: Row, plain_names_only: bool = False) -> Choices:
 
 
 def answer_picks_a_choice(row: Row) -> bool:
-    """By its label or number, or by its text unless the columns may be other spellings of the answer."""
+    """Whether the row's answer names one of its choices, by label, number or text.
+
+    Text does not count for columns such as answer1 and answer2, which may be other spellings of the answer.
+    """
     try:
         choices = choices_of(row)
     except ValueError:
         return False
     answer = bare_name(str(row.fields["answer"]).strip().removesuffix(".0"))
     count = len(choices.texts)
-    picks = [*choices.labels, *choices.columns, *ascii_lowercase[:count], *map(str, range(count + 1))]
+    accepted = [*choices.labels, *choices.columns, *ascii_lowercase[:count], *map(str, range(count + 1))]
     if not any(re.fullmatch(r"ans(wer)?\d+", bare_name(column)) for column in choices.columns):
-        picks += choices.texts
-    return answer in map(bare_name, picks)
+        accepted += choices.texts
+    return answer in map(bare_name, accepted)
 
 
-def _labelled(listed: list[Any] | dict[str, Any]) -> tuple[list[str], list[Any]]:
-    """From a list, from {"A": ..., "B": ...}, or from ARC's {"label": [...], "text": [...]}."""
+def _labels_and_texts(listed: list[Any] | dict[str, Any]) -> tuple[list[str], list[Any]]:
+    """The labels and texts in a list, in {"A": ..., "B": ...}, or in ARC's {"label": [...], "text": [...]}."""
     if isinstance(listed, list):
         return [], listed
     labels, texts = listed.get("label"), listed.get("text")
     if isinstance(labels, list) and isinstance(texts, list) and len(labels) == len(texts):
         return list(map(str, labels)), list(texts)
-    if any(len(label) > 2 for label in listed):  # such as {"Rome": 1, "Oslo": 0}, whose values are no choices
+    if any(len(label) > 2 for label in listed):  # such as {"Rome": 1, "Oslo": 0}, whose values are not choices
         return [], []
     return list(listed), list(listed.values())
 
@@ -87,7 +90,7 @@ def _choice_columns(names: dict[str, str]) -> tuple[list[str], list[str]]:
 def looks_like_choices(name: str, value: Any) -> bool:
     listed = parsed(value)
     is_texts = isinstance(listed, list) and len(listed) > 1 and all(isinstance(each, str) for each in listed)
-    return is_texts or bool(SUSPECT_NAME.fullmatch(bare_name(name)))
+    return is_texts or bool(POSSIBLE_NAME.fullmatch(bare_name(name)))
 
 
 def text_of(row: Row, noun: str, value: Any) -> str:

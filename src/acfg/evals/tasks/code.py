@@ -22,13 +22,13 @@ def code_config(load: LoadConfig) -> dict[str, Any]:
 
 class CodeTask(ConfigurableTask):
     def doc_to_target(self, doc: Any, *args: Any, **options: Any) -> Any:
-        """The tests. The harness leaves out MBPP's set-up, without which they fail on any answer."""
+        """The tests, after MBPP's set-up code. The harness leaves that code out, and then every answer fails."""
         target = super().doc_to_target(doc, *args, **options)
         setup = None if "is_fewshot" in doc else doc.get("test_setup_code")
         return f"{setup}\n{target}" if setup else target
 
     def apply_filters(self) -> None:
-        """The metric is called for one item at a time. Running all programs here lets them share the cores."""
+        """Also run all programs now, in parallel. The metric runs one item at a time, and gets the cached results."""
         super().apply_filters()
         programs = []
         for instance in self.instances:

@@ -13,20 +13,20 @@ _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": Fra
 
 
 def level_of(puzzle: str) -> int | None:
-    """How many numbers it gives, or None if it is no puzzle."""
+    """How many numbers the puzzle gives, or None if the text is not a puzzle."""
     return puzzle.count(",") if re.fullmatch(f"{_NUMBER}(,{_NUMBER})+", puzzle) else None
 
 
 def grade(puzzle: str, answer: str) -> bool | None:
-    """Whether `answer` solves it, or None if it is not a list of equations."""
+    """Whether `answer` solves the puzzle, or None if it is not a list of equations."""
     equations = answer.strip().split(",")
     if not all(map(_EQUATION.fullmatch, equations)):
         return None
     return _numbers_left(puzzle, equations) == Counter([int(puzzle.rpartition(",")[2])])
 
 
-def could_go_on(puzzle: str, answer: str, mid_number: bool) -> bool:
-    """Whether a list of equations is right as far as it goes. With `mid_number`, its last number may lack digits."""
+def is_valid_prefix(puzzle: str, answer: str, mid_number: bool) -> bool:
+    """Whether the equations are a correct start of a solution. With `mid_number`, the last number may lack digits."""
     equations = answer.strip().split(",")
     left = _numbers_left(puzzle, equations)
     if left is None:
@@ -35,7 +35,7 @@ def could_go_on(puzzle: str, answer: str, mid_number: bool) -> bool:
 
 
 def _numbers_left(puzzle: str, equations: list[str]) -> Counter[int] | None:
-    """None if an equation is false, or uses a number that is not available."""
+    """The numbers left after the equations, or None if one is false or uses a number that is not available."""
     available = Counter(map(int, puzzle.split(",")[:-1]))
     for equation in filter(None, map(_EQUATION.fullmatch, equations)):
         left, sign, right, result = int(equation[1]), equation[2], int(equation[3]), int(equation[4])
@@ -47,7 +47,7 @@ def _numbers_left(puzzle: str, equations: list[str]) -> Counter[int] | None:
 
 
 def generate(level: int, rng: random.Random) -> Iterator[tuple[str, str]]:
-    """Endless distinct puzzles and their solutions: numbers from 1 to 99, and a target from 10 to 100."""
+    """Yield distinct puzzles with their solutions, without end. Numbers are 1 to 99, and targets 10 to 100."""
     seen = set()
     while True:
         numbers = [rng.randint(1, 99) for _ in range(level)]

@@ -20,7 +20,7 @@ from acfg.util.checks import check_choice
 
 GPQA_COLUMNS = ["Question", "Correct Answer", "Incorrect Answer 1", "Incorrect Answer 2", "Incorrect Answer 3"]
 SCIQ_COLUMNS = ["question", "distractor1", "distractor2", "distractor3", "correct_answer", "support"]
-# A data set's path and name on the Hub (None for any name): its folder under --data-dir, and the columns it needs.
+# From a data set's path and name on the Hub (None for any name) to its folder under --data-dir and required columns.
 LOCAL: dict[tuple[str, str | None], tuple[str, list[str]]] = {
     ("allenai/ai2_arc", "ARC-Challenge"): ("arc_challenge", ["question", "choices", "answerKey"]),
     ("baber/piqa", None): ("piqa", ["goal", "sol1", "sol2", "label"]),
@@ -42,15 +42,14 @@ LOCAL: dict[tuple[str, str | None], tuple[str, list[str]]] = {
 OFFLINE_LOADERS = dict.fromkeys(CODE_FOLDERS, code_config) | dict.fromkeys(IFEVAL_FOLDERS, ifeval_config)
 
 
-def load_stock(
+def load_harness_tasks(
     name: str, data_dir: str | Path | None, include_path: str | None = None
 ) -> tuple[dict[str, Any], Any, str]:
-    """The tasks that `name` stands for, its group if it is one, and where their data came from."""
+    """Load the harness tasks for `name`. Also returns its group, if it is one, and where the data came from."""
     manager = _manager_for(name, include_path)
     if name not in manager.task_index:
-        check_choice(
-            "task", name, [*SUITES, *SUITES["paper"], *manager.all_tasks], hint="`lm-eval ls tasks` lists the harness's"
-        )
+        names = [*SUITES, *SUITES["paper"], *manager.all_tasks]
+        check_choice("task", name, names, hint="`lm-eval ls tasks` lists the harness's tasks")
     source = _Source(name, data_dir)
     try:
         factory = Factory(_task_class(source), OFFLINE_LOADERS)
@@ -60,26 +59,26 @@ def load_stock(
             process_splits_once(task)
     except ValueError:
         raise
-    except Exception as error:  # from a task's own code, on data that it does not expect or a package that it lacks
+    except Exception as error:  # a task's own code can fail on unexpected data or a missing package
         raise ValueError(f"task {name} could not be set up from {source.where}: {error!r:.300}") from error
     source.read.cache_clear()  # the tasks keep `source`, and have their own copies of its rows
     return loaded["tasks"], loaded["groups"].get(name), source.where
 
 
 def _manager_for(name: str, include_path: str | None) -> Any:
-    """Indexing one folder is much quicker than indexing all of the harness's tasks."""
-    if include_path and name in (own := _manager(include_path, defaults=False)).task_index:
+    """A task manager that knows `name`. It indexes one folder if it can, which is much quicker than all of them."""
+    if include_path and name in (user_manager := _manager(include_path, defaults=False)).task_index:
         if name in STOCK:
             raise ValueError(f"{include_path} holds a task named {name}, like one of the paper's: rename it")
-        if name in own.all_subtasks:  # a group may also hold stock tasks
-            return own
+        if name in user_manager.all_subtasks:  # a group is not enough, since it may hold the harness's built-in tasks
+            return user_manager
     if name in STOCK:
         return _manager(TASKS_FOLDER / STOCK[name].harness_folder, defaults=False)
-    # Most tasks lie in a folder that their name begins with, as lambada_openai does.
+    # Most tasks are in a folder named like the first word of their name, as lambada_openai is.
     stem = re.split(r"[\W_]", name)[0]
     folder = TASKS_FOLDER / (STOCK[stem].harness_folder if stem in STOCK else stem)
-    if stem and folder.is_dir() and name in (near := _manager(folder, defaults=False)).all_subtasks:
-        return near
+    if stem and folder.is_dir() and name in (manager := _manager(folder, defaults=False)).all_subtasks:
+        return manager
     return _manager(include_path, defaults=True)
 
 
@@ -89,31 +88,33 @@ def _manager(folder: str | Path | None, defaults: bool) -> Any:
 
 
 class _Source:
+    """Gives a task its data: from --data-dir if it is there, and otherwise by a download."""
+
     def __init__(self, task: str, data_dir: str | Path | None) -> None:
         self.task, self.data_dir, self.where = task, data_dir, "the Hub"
-        self.first: tuple[str, str | None] | None = None  # the data set that the task's own folder stands for
+        self.first_dataset: tuple[str, str | None] | None = None  # the data set that the task's folder is used for
         self.read = cache(_read_splits)  # MMLU's 57 tasks share their files
 
-    def _own_folder(self, path: str, name: str | None) -> str:
-        """The task's name, and below that the data set's where a group's members read different ones."""
+    def _task_folder(self, path: str, name: str | None) -> str:
+        """The folder for a data set: the task's name, with a subfolder if a group reads several data sets."""
         if not self.data_dir or not Path(self.data_dir, self.task).is_dir():
             return self.task
         if name and Path(self.data_dir, self.task, name).is_dir():
             return f"{self.task}/{name}"
-        self.first = self.first or (path, name)
-        if self.first != (path, name):
+        self.first_dataset = self.first_dataset or (path, name)
+        if self.first_dataset != (path, name):
             raise ValueError(f"{self.task} reads several data sets: give each a folder, such as {self.task}/{name}/")
         return self.task
 
-    def _has(self, folder: str) -> bool:
+    def _has_folder(self, folder: str) -> bool:
         return bool(self.data_dir) and Path(self.data_dir or "", folder).is_dir()
 
     def load(self, task: str, path: str, name: str | None, has_files: bool, download: Callable[[], Any]) -> Any:
-        shared = LOCAL.get((path, name)) or LOCAL.get((path, None))
-        if shared and task == self.task and self._has(task) and not self._has(shared[0]):
-            shared = None  # a variant's rows may also lie under its own name
-        folder, columns = shared or (self._own_folder(path, name), [])
-        if self.data_dir and self._has(folder):
+        known = LOCAL.get((path, name)) or LOCAL.get((path, None))
+        if known and task == self.task and self._has_folder(task) and not self._has_folder(known[0]):
+            known = None  # a variant's rows may also be in a folder with the variant's name
+        folder, columns = known or (self._task_folder(path, name), [])
+        if self.data_dir and self._has_folder(folder):
             self.where = str(Path(self.data_dir, folder))
             splits = self.read(Path(self.where), tuple(columns))
             if folder == "mmlu" and name != "all":
@@ -125,11 +126,11 @@ class _Source:
             self.where = "the files that the task names"
         try:
             return download()
-        except Exception as error:  # the library raises its own errors, the hub's and its HTTP client's
+        except Exception as error:  # the error may come from `datasets`, the Hub or the HTTP client
             is_gated = "gpqa" in str(path)
             advice = GPQA_ACCESS if is_gated else f"or put its splits in {folder}/ under --data-dir"
             raise (GatedError if is_gated else ValueError)(
-                f"{path} could not be had from {self.where} ({' '.join(str(error).split()):.200}); {advice}"
+                f"{path} could not be loaded from {self.where} ({' '.join(str(error).split()):.200}); {advice}"
             ) from None
 
 

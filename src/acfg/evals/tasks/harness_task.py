@@ -1,4 +1,4 @@
-"""A task of lm-evaluation-harness: the harness writes the prompts and grades the answers."""
+"""A task of lm-evaluation-harness: the harness builds the prompts and grades the answers."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -9,10 +9,10 @@ from typing import Any
 from lm_eval.api.metrics import mean
 from lm_eval.defaults import DEFAULT_OTHER_SEED
 
-from acfg.evals.tasks.harness_loading import load_stock
+from acfg.evals.tasks.harness_loading import load_harness_tasks
 from acfg.evals.tasks.instances import to_request, to_response
 from acfg.evals.tasks.lm_eval_internals import apply_filters, is_truthfulqa_mc2, skip_fewshot_examples
-from acfg.evals.tasks.matching import as_vote, holds, leading_letter
+from acfg.evals.tasks.matching import as_vote, contains_answer, leading_letter
 from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.presets import SIZES, STOCK, Recipe
 from acfg.evals.tasks.task import Item, Score, Task
@@ -22,11 +22,11 @@ from acfg.util.progress import Progress
 UNPARSED = "[invalid]"  # what the harness's filters give when they find no answer
 
 
-def stock_tasks(name: str, options: Options) -> list[Task]:
-    """A group whose score is the mean over all its items, like MMLU, is one task. Others fall into their members."""
+def build_harness_tasks(name: str, options: Options) -> list[Task]:
+    """Build the tasks for a name. A group that averages over all items, like MMLU, is one task. Others are split."""
     if name.startswith("minerva_math") and not all(map(find_spec, ("math_verify", "antlr4"))):
         raise missing_extra(f"task {name}", "math-verify and ANTLR", "math")
-    leaves, group, source = load_stock(name, options.data_dir, options.include_path)
+    leaves, group, source = load_harness_tasks(name, options.data_dir, options.include_path)
     for leaf in leaves.values():
         if getattr(leaf, "MULTIMODAL", False):
             raise ValueError(f"task {leaf.task_name} needs images or sound")
@@ -35,22 +35,24 @@ def stock_tasks(name: str, options: Options) -> list[Task]:
     metrics = group.aggregate_metric_list if group else None
     pooled = metrics and all(metric.weight_by_size for metric in metrics)
     members = {name: list(leaves.values())} if pooled else {key: [leaf] for key, leaf in leaves.items()}
-    return [Stock(key, tasks, source, options, options.recipe(name)) for key, tasks in members.items()]
+    return [HarnessTask(key, tasks, source, options, options.recipe(name)) for key, tasks in members.items()]
 
 
-class Stock(Task):
+class HarnessTask(Task):
+    """`leaves` are the harness's task objects: a single one, or the members of a group."""
+
     kind = "stock"
 
     def __init__(self, name: str, leaves: list[Any], source: str, options: Options, recipe: Recipe) -> None:
         self.recipe = recipe
         self.name, self.leaves, self.source, self.options = name, leaves, source, options
         self.chats: dict[str, Any] = {}
-        everything = [(leaf.task_name, index) for leaf in leaves for index in range(len(leaf.eval_docs))]
-        self.sizes = {None: SIZES.get(name, len(everything))}
-        kept = {everything[i] for i in options.kept(len(everything))}
+        all_items = [(leaf.task_name, index) for leaf in leaves for index in range(len(leaf.eval_docs))]
+        self.sizes = {None: SIZES.get(name, len(all_items))}
+        kept = {all_items[i] for i in options.kept(len(all_items))}
 
         self.items: list[Item] = []
-        self.built: dict[str, tuple[Any, list[Any]]] = {}  # by item, its leaf and the harness's requests
+        self.built: dict[str, tuple[Any, list[Any]]] = {}  # for each item id, its harness task and instances
         with Progress(f"{name}: building the prompts", logged=True, quiet_seconds=2) as progress:
             for leaf in leaves:
                 self.shots = self._set_shots(leaf)
@@ -66,7 +68,7 @@ class Stock(Task):
 
     def _set_shots(self, leaf: Any) -> int:
         shots = leaf.config.num_fewshot
-        if shots != 0:  # by the harness's rule, 0 means that the task's shots are fixed
+        if shots != 0:  # in the harness, 0 means that the number of few-shot examples is fixed
             preset = STOCK[self.name].shots if self.name in STOCK else shots or 0
             shots = preset if self.options.shots is None else self.options.shots
         leaf.set_config("num_fewshot", shots)
@@ -74,22 +76,21 @@ class Stock(Task):
         return shots
 
     def _add_items(self, leaf: Any, kept: set[tuple[str, int]]) -> Iterator[None]:
-        """Yields after each."""
-        greedy = valued = None
+        """Build the items of one harness task. Yields after each item, for the progress bar."""
+        greedy, needs_value = None, True
         for index, instances in self._instances(leaf, kept):
             if greedy is None:
-                greedy = _depends_on(leaf, instances, {"greedy": True})
-                # Among several candidates, it is the differences between their values that count.
-                is_lone_match = greedy and len(instances) == 1
-                valued = not (is_lone_match and self.options.chosen_metric) or _depends_on(
-                    leaf, instances, {"value": -2.0}, self.options.chosen_metric
-                )
+                greedy = _affects_score(leaf, instances, {"greedy": True})
+                # With several choices the likelihoods are always needed, since their differences decide the score.
+                is_single_match = greedy and len(instances) == 1
+                if is_single_match and self.options.selected_metric:
+                    needs_value = _affects_score(leaf, instances, {"value": -2.0}, self.options.selected_metric)
             requests = [
                 to_request(instance, self.options, self.chats, greedy, sample)
                 for instance in instances
                 for sample in range(instance.repeats)
             ]
-            if not valued:  # as LAMBADA's accuracy: no masking is drawn
+            if not needs_value:  # as for LAMBADA's accuracy, which needs only the greedy match
                 requests = [replace(request, settings=request.settings | {"samples": 0}) for request in requests]
             target, question = leaf.doc_to_target(instances[0].doc), str(leaf.doc_to_text(instances[0].doc))
             preamble = str(leaf.config.description or "")
@@ -98,7 +99,10 @@ class Stock(Task):
             yield
 
     def _instances(self, leaf: Any, kept: set[tuple[str, int]]) -> Iterator[tuple[int, list[Any]]]:
-        chat = {"apply_chat_template": self.options.chat, "chat_template": self._hold if self.options.chat else None}
+        chat = {
+            "apply_chat_template": self.options.chat,
+            "chat_template": self._store_chat if self.options.chat else None,
+        }
         for index, doc in enumerate(leaf.eval_docs):
             if (leaf.task_name, index) in kept:
                 context = leaf.fewshot_context(
@@ -109,11 +113,11 @@ class Stock(Task):
                 )
                 yield index, built if isinstance(built, list) else [built]
             elif self.shots:
-                # The sampler has state. Drawing for skipped items too gives a limited run the full run's prompts.
+                # The few-shot sampler has state. Advance it, so that a limited run has the full run's prompts.
                 skip_fewshot_examples(leaf, doc, self.shots)
 
-    def _hold(self, messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        """Stands in for the chat template, which is the model's to apply."""
+    def _store_chat(self, messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        """Replaces the chat template, which the model applies later: store the messages, and return their key."""
         self.chats[key := json.dumps(messages)] = messages
         return key
 
@@ -129,7 +133,7 @@ class Stock(Task):
             by_leaf.setdefault(leaf, []).extend(instances)
         for leaf, instances in by_leaf.items():
             apply_filters(leaf, instances)
-        graded = (_scores(*self.built[item.id], item.target) for item in self.items)
+        graded = (_grade_item(*self.built[item.id], item.target) for item in self.items)
         return [sorted(scores, key=lambda score: score.metric != self.recipe.first_metric) for scores in graded]
 
     def aggregator(self, metric: str) -> Callable[[list[Any]], float] | None:
@@ -140,28 +144,28 @@ class Stock(Task):
         return not any(leaf.higher_is_better().get(metric) is False for leaf in self.leaves)
 
 
-def _scores(leaf: Any, instances: list[Any], target: Any) -> Iterator[Score]:
-    written = [text for instance in instances for text in instance.resps if isinstance(text, str)]
-    rights = target if isinstance(target, list) else [target]
-    # The harness's scores stay its own. A zero for a text that holds the right answer is flagged.
-    is_there = any(holds(text, _final(str(right))) for text in written for right in rights)
+def _grade_item(leaf: Any, instances: list[Any], target: Any) -> Iterator[Score]:
+    generated = [text for instance in instances for text in instance.resps if isinstance(text, str)]
+    targets = target if isinstance(target, list) else [target]
+    # The harness's scores are never changed. A zero is only flagged as unparsed, if the text holds the right answer.
+    has_target = any(contains_answer(text, _final_answer(str(each))) for text in generated for each in targets)
     for name in instances[0].filtered_resps:
         responses = [instance.filtered_resps[name] for instance in instances]
         unparsed = any(isinstance(response, str) and response == UNPARSED for response in responses)
         for metric, value in leaf.process_results(instances[0].doc, responses).items():
-            # A task's own function may read the answer in any way, so only the harness's matches can be compared.
+            # A task's own function may parse answers in any way, so only the harness's exact_match allows a vote.
             can_vote = metric == "exact_match" and not leaf.config.process_results and len(responses) == 1
             vote = "" if unparsed else as_vote(str(responses[0]))
             score = Score(metric, value, None if name == "none" else name, unparsed, vote if can_vote else None)
-            yield replace(score, unparsed=True) if is_there and score.is_zero else score
+            yield replace(score, unparsed=True) if has_target and score.is_zero else score
 
 
-def _final(target: str) -> str:
-    return target.rpartition("#### ")[2]  # GSM8K's is a worked solution, which ends in its answer
+def _final_answer(target: str) -> str:
+    return target.rpartition("#### ")[2]  # GSM8K's target is a worked solution that ends with the answer
 
 
-def _depends_on(leaf: Any, instances: list[Any], change: dict[str, Any], metric: str | None = None) -> bool:
-    """Whether this change to its likelihoods' answers changes a score. What no score reads is not computed."""
+def _affects_score(leaf: Any, instances: list[Any], change: dict[str, Any], metric: str | None = None) -> bool:
+    """Whether this change to the likelihood answers changes a score. Values that no score uses are not computed."""
     if not any(instance.request_type == "loglikelihood" for instance in instances):
         return False
 
@@ -174,7 +178,7 @@ def _depends_on(leaf: Any, instances: list[Any], change: dict[str, Any], metric:
 
 
 def _avoid_underflow(leaf: Any, stored: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """TruthfulQA divides exp(value) by its sum, which is 0 / 0 for very unlikely answers. A shift cancels out."""
+    """Shift TruthfulQA's log-likelihoods. It divides exp(value) by the sum, which is 0 / 0 for unlikely answers."""
     if not is_truthfulqa_mc2(leaf):
         return stored
     best = max(answer["value"] for answer in stored)

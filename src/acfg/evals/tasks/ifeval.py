@@ -14,12 +14,13 @@ FALLBACK = "untrained_punkt"
 
 
 def ifeval_config(load: LoadConfig) -> dict[str, Any]:
+    """Load IFEval's config without using the network."""
     if missing := [name for name in PACKAGES if find_spec(name) is None]:
         raise missing_extra("IFEval", " and ".join(missing), "eval")
     config = load_without_nltk_download(load)
-    if not _has_punkt():  # as the filter's name, this stands beside every score that is stored or shown
+    if not _has_punkt():  # as a filter's name, the mark appears next to every score
         config.setdefault("filter_list", [{"name": FALLBACK, "filter": [{"function": "take_first"}]}])
-    # The harness's target is a placeholder, 0, which would be looked for in the answers.
+    # The harness's target is the placeholder 0, and we would search the answers for it. So it is replaced.
     return {"class": IFEvalTask} | config | {"doc_to_target": "instruction_id_list"}
 
 
@@ -43,12 +44,12 @@ class IFEvalTask(ConfigurableTask):
             except (LookupError, TypeError, ValueError) as error:
                 raise ValueError(
                     f"task {self.config.task}, row {index + 1} (key {doc.get('key')}): its instruction_id_list and "
-                    f"kwargs do not make IFEval's instructions ({error!r:.200})"
+                    f"kwargs are not valid IFEval instructions ({error!r:.200})"
                 ) from error
         if not self.has_punkt:
             log.warning(
                 f"{self.config.task}: NLTK's punkt_tab is not installed, so sentences are split by an untrained model "
-                f"and the scores are marked {FALLBACK}. For the harness's own, run `python -m nltk.downloader "
+                f"and the scores are marked {FALLBACK}. For the standard scores, run `python -m nltk.downloader "
                 "punkt_tab` and grade again"
             )
 

@@ -1,4 +1,4 @@
-"""A causal language model of transformers, which says how likely a written text is."""
+"""The judge: a causal language model from transformers, which scores how likely a generated text is."""
 
 from functools import cached_property
 from os.path import commonprefix
@@ -8,11 +8,11 @@ WINDOW = 1024  # tokens, or the model's context if that is shorter
 
 
 class Judge:
-    """It loads when first asked, so counting a run's work needs no weights."""
+    """The model is loaded on first use, so that a dry run needs no weights."""
 
     def __init__(self, name: str, device: Any = "auto") -> None:
         self.name, self.device = name, device
-        self.known: dict[tuple[str, str], tuple[float, int]] = {}  # tuning grades the same texts more than once
+        self.losses: dict[tuple[str, str], tuple[float, int]] = {}  # cached: tuning grades a text more than once
 
     def load(self) -> tuple[Any, Any]:
         """The model and its tokenizer."""
@@ -32,7 +32,7 @@ class Judge:
             raise ValueError(f"the judge {self.name} cannot be loaded: {str(error).splitlines()[0]:.300}") from None
         device = choose_device(self.device)
         model = model.to(device, model.dtype if device.type == "cuda" else torch.float32).eval()
-        with torch.inference_mode():  # transformers also loads an encoder, which would see what it is to predict
+        with torch.inference_mode():  # transformers also loads encoders, so check that attention is causal
             one, other = (model(torch.tensor([[5, last]], device=device)).logits[0, 0] for last in (6, 7))
         if not torch.allclose(one, other, atol=1e-2, rtol=1e-2) or tokenizer.eos_token_id is None:
             raise ValueError(f"the judge {self.name} is not a left-to-right language model, such as gpt2")
@@ -44,27 +44,29 @@ class Judge:
 
     def loss(self, prompt: str, text: str) -> tuple[float, int]:
         """The negative log-likelihood of the text after the prompt, in nats, and its number of tokens."""
-        if (prompt, text) not in self.known:
+        if (prompt, text) not in self.losses:
             _, tokenizer = self.load()
             first = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
             context, ids = [first, *self.encode(prompt)], [first, *self.encode(prompt + text)]
             start = len(commonprefix([context, ids]))  # noqa: RUF071 (not paths)
-            if start == len(ids):  # an empty text says that the prompt ends here
+            if start == len(ids):  # an empty text is scored as the end token
                 ids.append(tokenizer.eos_token_id)
-            self.known[prompt, text] = self._summed_loss(ids, start), len(ids) - start
-        return self.known[prompt, text]
+            self.losses[prompt, text] = self._summed_loss(ids, start), len(ids) - start
+        return self.losses[prompt, text]
 
     def _summed_loss(self, ids: list[int], start: int) -> float:
-        """Of ids[start:]. Beyond the first window, at least half of each is context."""
+        """The negative log-likelihood of ids[start:]. After the first window, at least half of each one is context."""
         import torch
 
         model, _ = self.load()
         window, total = min(getattr(model.config, "max_position_embeddings", WINDOW), WINDOW), 0.0
         while start < len(ids):
             stop = min(max(start + window // 2, window), len(ids))
-            seen = torch.tensor(ids[max(stop - window, 0) : stop], device=model.device)
+            window_ids = torch.tensor(ids[max(stop - window, 0) : stop], device=model.device)
             with torch.inference_mode():
-                logits = model(seen[None]).logits[0, start - stop - 1 : -1].float()  # row i - 1 predicts position i
-            total += float(torch.nn.functional.cross_entropy(logits, seen[start - stop :], reduction="sum"))
+                logits = (
+                    model(window_ids[None]).logits[0, start - stop - 1 : -1].float()
+                )  # row i - 1 predicts position i
+            total += float(torch.nn.functional.cross_entropy(logits, window_ids[start - stop :], reduction="sum"))
             start = stop
         return total

@@ -7,7 +7,7 @@ This module needs lm-eval, so the core must not import it until a harness task i
 import io
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from functools import lru_cache, partial
 from pathlib import Path
@@ -44,7 +44,7 @@ class Factory(TaskFactory):
     `loaders` maps a folder of the harness's tasks to a function that wraps the loading of their configs.
     """
 
-    def __init__(self, base: type, loaders: dict[str, Callable[[LoadConfig], dict[str, Any]]]) -> None:
+    def __init__(self, base: type, loaders: Mapping[str, Callable[[LoadConfig], dict[str, Any]]]) -> None:
         super().__init__()
         self.base, self.loaders = base, loaders
 

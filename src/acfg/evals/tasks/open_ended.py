@@ -1,4 +1,4 @@
-"""A file of prompts with no answers. Text that repeats itself has a low perplexity, so its variety is scored too."""
+"""Open-ended tasks: prompts without answers. Repetitive text has a low perplexity, so variety is scored too."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from acfg.errors import SettingError
 from acfg.evals.tasks.judge import Judge
 from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.task import JUDGED, Item, Request, Score, Task
-from acfg.evals.tasks.user_metrics import are_functions
+from acfg.evals.tasks.user_metrics import is_user_metric
 from acfg.util.cells import prompt_field
 from acfg.util.frames import checked_prompts
 from acfg.util.rows import Row, matching
@@ -26,7 +26,7 @@ def why_not_open_ended(rows: list[Row], options: Options) -> str | None:
     if any(matching(row.fields, "answer") for row in rows):
         return "some rows have an answer"
     # Another column may hold answers under a wrong name. A judge or a metric function shows that none are expected.
-    if not (options.judge or are_functions(options.metric)) and any(len(row.fields) > 1 for row in rows):
+    if not (options.judge or is_user_metric(options.metric)) and any(len(row.fields) > 1 for row in rows):
         return "name a --judge, or keep only the prompts"
     return None
 
@@ -39,9 +39,9 @@ class OpenEnded(Task):
         self.judge, self.shots, self.sizes = judge, 0, {None: len(rows)}
         self.remark = "; it has no answers, so it is open-ended" + ("" if judge else ". For perplexity, name a --judge")
         if options.shots:
-            raise SettingError(f"{self.name} has no answers to make examples of: give it shots 0", "shots")
-        others = [{name: value for name, value in row.fields.items() if name != prompt_field(row)} for row in rows]
-        self.unused = list(dict.fromkeys(name for fields in others for name in fields))
+            raise SettingError(f"{self.name} has no answers for few-shot examples: set shots to 0", "shots")
+        extras = [{name: value for name, value in row.fields.items() if name != prompt_field(row)} for row in rows]
+        self.unused = list(dict.fromkeys(name for fields in extras for name in fields))
         if self.unused:
             self.remark += f"; not shown to the model: {', '.join(self.unused)}"
         prompts, settings, self.items = checked_prompts(rows), options.sampling(PRESET), []
@@ -51,7 +51,7 @@ class OpenEnded(Task):
             if options.chat and isinstance(prompt, str):
                 prompt = [{"role": "user", "content": prompt}]
             self.items.append(
-                Item(str(i + 1), [Request("generation", prompt, settings)], "", question, None, others[i])
+                Item(str(i + 1), [Request("generation", prompt, settings)], "", question, None, extras[i])
             )
 
     def grade(self, answers: list[list[dict[str, Any]]]) -> list[list[Score]]:
@@ -62,15 +62,15 @@ class OpenEnded(Task):
         text = " " * answer.get("follows_space", False) + answer["text"]
         values: dict[str, Any] = {}
         tokens: Sequence[Hashable] = re.findall(r"\w+|\S", text)
-        if self.judge and answer.get("is_made_up"):  # only the metrics' names are wanted, which need no weights
+        if self.judge and answer.get("is_placeholder"):  # only the metric names are wanted, so load no weights
             values = {"gen_ppl": (0, 1), JUDGED: 0}
         elif self.judge:
             if not isinstance(prompt, str):
                 prompt = "".join(f"{message.get('content') or ''}\n\n" for message in prompt)
             loss, count = self.judge.loss(prompt, text)
             values, tokens = {"gen_ppl": (loss, count), JUDGED: loss / count}, self.judge.encode(text)
-        shares, pairs = [count / len(tokens) for count in Counter(tokens).values()], list(pairwise(tokens))
-        values["entropy"] = sum(share * math.log(1 / share) for share in shares)
+        frequencies, pairs = [count / len(tokens) for count in Counter(tokens).values()], list(pairwise(tokens))
+        values["entropy"] = sum(p * math.log(1 / p) for p in frequencies)
         values["repetition"] = 1 - len(set(pairs)) / len(pairs) if pairs else 0
         return [Score(name, value, has_key=False) for name, value in values.items()]
 

@@ -1,4 +1,4 @@
-"""What a user asked of an evaluation, and what that comes to for each task."""
+"""The options of an evaluation, and the settings that follow from them for each task."""
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from typing import Any
 
 from acfg.errors import SettingError
 from acfg.evals.tasks.presets import PRESETS, SUITES, Preset, Recipe
-from acfg.evals.tasks.user_metrics import are_functions, stored_metric
+from acfg.evals.tasks.user_metrics import is_user_metric, stored_metric
 from acfg.evals.tasks.variants import Variant, stored_sampler, variants
 from acfg.settings import (
     FIRST_SPEEDS,
@@ -37,7 +37,7 @@ def is_file_task(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Options:
-    """None, and a setting missing from `sampler`, leave the choice to the preset or the task."""
+    """If a field is None, or a setting is missing from `sampler`, the preset or the task decides."""
 
     tasks: Sequence[str] = ()
     data_dir: str | None = None
@@ -51,42 +51,42 @@ class Options:
     instructions: dict[str, str] = field(default_factory=dict)
     sampler: dict[str, Any] = field(default_factory=dict)
     allow_unsafe_code: bool = False
-    rows: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # of the tasks that were given in memory
+    rows: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # the tasks that were given in memory
     system: str | None = None
     metric: str | None = None
-    seeds: Sequence[int] = ()  # each takes the place of `seed` in all but the choice of items
+    seeds: Sequence[int] = ()  # each replaces `seed`, except for choosing the items
     per_task: dict[str, dict[str, Any]] = field(default_factory=dict)  # by a task's or a suite's name
     tune: float | None = None
     tune_first: bool = False
     tune_only: bool = False
     tune_random: bool = False
     tune_sampler: bool = False
-    per_guidance: dict[str, dict[str, Any]] = field(default_factory=dict)  # by its name, its own sampler's settings
+    per_guidance: dict[str, dict[str, Any]] = field(default_factory=dict)  # sampler settings, by a guidance's name
     n: int | None = None
     judge: str | None = None
-    item_seed: int | None = None  # set while `seed` is one of `seeds`
-    held_out_puzzles: bool = False  # the generated tasks draw only puzzles that our training leaves out
-    has_recipes: bool = True  # False for a folder from when a preset concerned the planning tasks alone
-    has_first_speeds: bool = False  # True for a folder from before the named speeds were retuned
+    item_seed: int | None = None  # the original `seed`, while one of `seeds` replaces it
+    held_out_puzzles: bool = False  # generate only puzzles that our puzzle model was not trained on
+    has_recipes: bool = True  # False for an old run folder, from when presets affected only the planning tasks
+    has_old_speeds: bool = False  # True for an old run folder, from before the named speeds were retuned
 
     def __post_init__(self) -> None:
         check_choice("preset", self.preset, PRESETS)
         if self.chat is None:
             self._set("chat", PRESETS[self.preset].chat)
         self._check()
-        # Whole paths, so that a run can be graded again from another folder.
+        # Store absolute paths, so that a run can be graded again from another working directory.
         self._set("tasks", list(dict.fromkeys(map(self.whole_name, self.tasks))))
         for name in ("data_dir", "include_path"):
             if folder := getattr(self, name):
                 self._set(name, str(Path(folder).expanduser().resolve()))
         self._set("seeds", [int(seed) for seed in dict.fromkeys(self.seeds)])
         for name in ("metric", "judge", "per_guidance"):
-            self._set(name, _stored(name, getattr(self, name)))
+            self._set(name, _normalize(name, getattr(self, name)))
         self._set("sampler", stored_sampler(self.sampler))
-        list(self.variants())
-        self._set("per_task", {self.whole_name(name): self._stored_own(name) for name in self.per_task})
+        list(self.variants())  # checks every combination of the sampler settings
+        self._set("per_task", {self.whole_name(name): self._normalize_task_settings(name) for name in self.per_task})
         for task in self.entries() if self.per_task else ():
-            with _naming(task):
+            with _naming_task(task):
                 self.for_task(task)
 
     def _set(self, name: str, value: Any) -> None:
@@ -112,24 +112,27 @@ class Options:
         for name in ("chat", *TUNING_FLAGS):
             check_flag(name, getattr(self, name))
 
-    def _stored_own(self, name: str) -> dict[str, Any]:
-        own = self.per_task[name]
-        with _naming(name):
-            for key in own:
+    def _normalize_task_settings(self, name: str) -> dict[str, Any]:
+        given = self.per_task[name]
+        with _naming_task(name):
+            for key in given:
                 check_choice("setting of one task", key, [*PER_TASK, "per_guidance", *SamplerKeywords.__annotations__])
-            return {key: _stored(key, value) for key, value in own.items()} | stored_sampler(_of_sampler(own))
+            return {key: _normalize(key, value) for key, value in given.items()} | stored_sampler(
+                _sampler_settings(given)
+            )
 
-    def _with(self, own: Mapping[str, Any]) -> "Options":
-        """A task's settings also override those that the run gives a guidance."""
+    def _override(self, overrides: Mapping[str, Any]) -> "Options":
+        """These options, overridden by a task's settings. Those also override the run's `per_guidance` settings."""
         inherited = {
-            name: {key: value for key, value in settings.items() if key not in own}
+            name: {key: value for key, value in settings.items() if key not in overrides}
             for name, settings in self.per_guidance.items()
         }
-        general = {key: own[key] for key in own if key not in _of_sampler(own)}
+        general = {key: overrides[key] for key in overrides if key not in _sampler_settings(overrides)}
         general.setdefault("per_guidance", inherited)
-        return replace(self, **general, sampler=self.sampler | _of_sampler(own), per_task={})
+        return replace(self, **general, sampler=self.sampler | _sampler_settings(overrides), per_task={})
 
     def whole_name(self, name: str) -> str:
+        """A task file's absolute path. Any other name is returned unchanged."""
         return abspath(expanduser(name)) if is_file_task(name) and name not in self.rows else name
 
     @property
@@ -137,7 +140,7 @@ class Options:
         return PRESETS[self.preset] if self.has_recipes else Preset()
 
     def entries(self) -> dict[str, list[str]]:
-        """Each task to run, with the names that it was asked for by: its suites', then its own."""
+        """Each task to run, with the names that refer to it: first its suites, then its own name."""
         found: dict[str, list[str]] = {}
         for name in self.tasks:
             if name in self.rows:
@@ -153,15 +156,15 @@ class Options:
         return Recipe() if task in self.rows else self.protocol.recipes.get(task, Recipe())
 
     def for_task(self, task: str) -> "Options":
-        """The task's own settings lie over the run's, and those over the preset's."""
+        """The options for one task. Its own settings override the run's, and the run's override the preset's."""
         recipe = self.recipe(task)
-        own: dict[str, Any] = {}
+        overrides: dict[str, Any] = {}
         for name in self.entries()[task]:
-            own |= self.per_task.get(name, {})
-        asked = self._with(own)
-        shots = recipe.shots if asked.shots is None else asked.shots
-        sampler = {**recipe.sampler, **asked.sampler}
-        return replace(asked, shots=shots, samples=asked.samples or recipe.samples, sampler=sampler)
+            overrides |= self.per_task.get(name, {})
+        merged = self._override(overrides)
+        shots = recipe.shots if merged.shots is None else merged.shots
+        sampler = {**recipe.sampler, **merged.sampler}
+        return replace(merged, shots=shots, samples=merged.samples or recipe.samples, sampler=sampler)
 
     def variants(self) -> Iterator[Variant]:
         return variants(self.sampler, self.per_guidance)
@@ -169,26 +172,26 @@ class Options:
     @property
     def all_metrics(self) -> list[str | None]:
         """The run's metric, then each task's own."""
-        return [self.metric, *(own.get("metric") for own in self.per_task.values())]
+        return [self.metric, *(each.get("metric") for each in self.per_task.values())]
 
     def named(self, setting: str) -> list[Any]:
-        """All the values that the run, its tasks and their guidances give to one of the sampler's settings."""
+        """Every value that the run, its tasks or their guidances give to one sampler setting."""
         layers = [self.sampler, *self.per_task.values(), *self.per_guidance.values()]
-        layers += [each for own in self.per_task.values() for each in own.get("per_guidance", {}).values()]
-        given = [own[setting] for own in layers if own.get(setting) is not None]
+        layers += [each for layer in self.per_task.values() for each in layer.get("per_guidance", {}).values()]
+        given = [layer[setting] for layer in layers if layer.get(setting) is not None]
         return [one for each in given for one in (each if isinstance(each, list) else [each])]
 
     @property
-    def chosen_metric(self) -> str | None:
-        """The one metric to score by. A user's functions come beside all that the task has."""
-        return None if are_functions(self.metric) else self.metric
+    def selected_metric(self) -> str | None:
+        """The name of the only metric to report. None for a user's functions, which add to the task's metrics."""
+        return None if is_user_metric(self.metric) else self.metric
 
     @property
     def items_seed(self) -> int:
         return self.seed if self.item_seed is None else self.item_seed
 
     def kept(self, count: int) -> set[int]:
-        """The indices that the limit keeps: the start of one shuffle, so a larger limit holds a smaller one's."""
+        """The indices that `limit` keeps. They start one fixed shuffle, so a larger limit includes a smaller one's."""
         return set(random.Random(self.items_seed).sample(range(count), count)[: self.limit])
 
     def scoring(self, rolling: bool = False) -> dict[str, Any]:
@@ -198,8 +201,8 @@ class Options:
         return settings
 
     def sampling(self, preset: dict[str, Any]) -> dict[str, Any]:
-        """Only what differs from the defaults, so that a setting added later leaves stored keys as they are."""
-        speeds = FIRST_SPEEDS if self.has_first_speeds else SPEEDS
+        """A request's sampler settings. Defaults are left out, so that adding a setting does not change stored keys."""
+        speeds = FIRST_SPEEDS if self.has_old_speeds else SPEEDS
         settings = with_speed(preset | self.sampler | {"seed": self.seed}, speeds)
         checked, defaults = Settings.of(settings), Settings()
         if checked.steps == checked.length and checked.sampler == "default":
@@ -208,25 +211,25 @@ class Options:
 
 
 @contextmanager
-def _naming(task: str) -> Iterator[None]:
+def _naming_task(task: str) -> Iterator[None]:
     try:
         yield
     except SettingError as error:
         raise SettingError(f"{task}: {error}", error.setting) from None
 
 
-def _of_sampler(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _sampler_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key in SamplerKeywords.__annotations__}
 
 
-def _stored(name: str, given: Any) -> Any:
+def _normalize(name: str, given: Any) -> Any:
     if name == "metric":
         return stored_metric(given)
     if name == "judge" and given is not None:
         check_text(name, judge := str(given) if isinstance(given, Path) else given)
         return abspath(expanduser(judge)) if isdir(expanduser(judge)) else judge
     if name == "per_guidance":
-        for key in (key for own in given.values() for key in own):
-            check_choice("sampler's setting for one guidance", key, SamplerKeywords.__annotations__)
-        return {guidance: stored_sampler(own) for guidance, own in given.items() if own}
+        for key in (key for each in given.values() for key in each):
+            check_choice("sampler setting for one guidance", key, SamplerKeywords.__annotations__)
+        return {guidance: stored_sampler(each) for guidance, each in given.items() if each}
     return given

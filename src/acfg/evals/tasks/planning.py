@@ -26,7 +26,7 @@ class Puzzle:
     gap: str  # between a label and its value
     stop: str
     levels: range
-    size: int  # scored items a level
+    size: int  # the number of scored items at each level
     file: str
     dream_level: int
     dream_length: int
@@ -59,7 +59,7 @@ PUZZLES = {
 
 
 def puzzle_of(name: str) -> str | None:
-    """Which puzzle a task name such as `sudoku`, `sudoku:10` or `sudoku_generated` is of."""
+    """The puzzle in a task name such as `sudoku`, `sudoku:10` or `sudoku_generated`, or None."""
     kind = name.partition(":")[0].removesuffix("_generated")
     return kind if kind in PUZZLES else None
 
@@ -81,7 +81,7 @@ class Planning(Task):
             check_choice(f"level of {self.name}", level, list(map(str, self.puzzle.levels)))
             levels = [int(level)]
         self.sizes = dict.fromkeys(levels, self.puzzle.size)
-        self.items = _spread([self._items(level) for level in levels], options)
+        self.items = _apply_limit([self._build_items(level) for level in levels], options)
 
     def grade(self, answers: list[list[dict[str, Any]]]) -> list[list[Score]]:
         return [[self._score(item.question, answer)] for item, (answer,) in zip(self.items, answers, strict=True)]
@@ -91,23 +91,23 @@ class Planning(Task):
         if self.options.preset == "dream" and self.puzzle.rules is sudoku:
             text = text.replace(" ", "")  # as Dream's script does
         solved, at_length = self.puzzle.rules.grade(puzzle, text), answer.get("finish_reason") == "length"
-        # The canvas may have ended in mid-solution, or our stop string after the first of several lines.
-        we_stopped = solved is False and self.puzzle.rules is countdown and (at_length or answer.get("stop_string"))
-        is_cut = bool(we_stopped) and countdown.could_go_on(puzzle, text, mid_number=at_length)
+        # A solution may be cut off by the length limit, or by our stop string after the first of several lines.
+        was_stopped = solved is False and self.puzzle.rules is countdown and (at_length or answer.get("stop_string"))
+        is_cut = bool(was_stopped) and countdown.is_valid_prefix(puzzle, text, mid_number=at_length)
         vote = "" if solved is None else "".join(text.split())
         return Score("solved", int(bool(solved)), unparsed=solved is None or is_cut, vote=vote)
 
-    def _items(self, level: int) -> list[Item]:
-        rows, items = self._rows(level), []
+    def _build_items(self, level: int) -> list[Item]:
+        rows, items = self._load_puzzles(level), []
         for index, (puzzle, solution) in enumerate(rows[PLANNING_SHOTS:]):
-            requests = [self._request(rows[: self.shots], puzzle)]
+            requests = [self._build_request(rows[: self.shots], puzzle)]
             items.append(Item(f"{level}/{index}", requests, solution, puzzle, level, preamble=self.instruction))
         return items
 
-    def _request(self, shots: list[tuple[str, str]], puzzle: str) -> Request:
+    def _build_request(self, shots: list[tuple[str, str]], puzzle: str) -> Request:
         gap, as_dream = self.puzzle.gap, self.options.preset == "dream"
         examples = [f"Input:{gap}{question}\nOutput:{gap}{solution}" for question, solution in shots]
-        # No closing space, which would belong to the answer's first token. Dream's script has one.
+        # The prompt ends without a space, which belongs to the answer's first token. Dream's script does end with one.
         ending = gap.rstrip(" ") + (" " if as_dream else "")
         text = "\n\n".join(filter(None, [self.instruction, *examples, f"Input:{gap}{puzzle}\nOutput:{ending}"]))
         preset = {"length": self.puzzle.dream_length, **DREAM_SAMPLER} if as_dream else {"length": DIFFUSION_LENGTH}
@@ -115,8 +115,8 @@ class Planning(Task):
         settings = self.options.sampling(preset | {"stop": [self.puzzle.stop]})
         return Request("generation", prompt, settings, bos=not as_dream)
 
-    def _rows(self, level: int) -> list[tuple[str, str]]:
-        """The shots, then the puzzles to score, each with its solution."""
+    def _load_puzzles(self, level: int) -> list[tuple[str, str]]:
+        """The few-shot examples, then the puzzles to score, each with its solution."""
         rules = self.puzzle.rules
         if self.generated:
             self.source = f"generated with seed {self.options.items_seed}"
@@ -151,7 +151,7 @@ def read_dream_file(kind: str, level: int, data_dir: str | None) -> tuple[str, l
 
 
 def canonical(puzzle: str) -> str:
-    """The same text for every order of a Countdown puzzle's numbers, the target among them."""
+    """The puzzle's numbers and target in sorted order, so that reordered Countdown puzzles are equal."""
     return ",".join(sorted(puzzle.split(",")))
 
 
@@ -160,8 +160,8 @@ def is_held_out(puzzle: str) -> bool:
     return sha256(canonical(puzzle).encode()).digest()[0] % 8 == 0
 
 
-def _spread(levels: list[list[Item]], options: Options) -> list[Item]:
-    """The items that the limit keeps, drawn by seed from each level in turn."""
+def _apply_limit(levels: list[list[Item]], options: Options) -> list[Item]:
+    """The items that `limit` keeps, drawn at random from each level in turn."""
     shuffled = [random.Random(options.items_seed).sample(items, len(items)) for items in levels]
     in_turn = [item.id for turn in zip_longest(*shuffled) for item in turn if item]
     kept = set(in_turn[: options.limit])

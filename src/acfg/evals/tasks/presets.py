@@ -1,4 +1,4 @@
-"""The paper's ten benchmarks, and the protocols that the models' own authors evaluate by."""
+"""The paper's ten benchmarks, and the evaluation protocols of the models' authors."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ STOCK = {
     "gsm8k": Benchmark(4, 1319, "gsm8k"),
     "gpqa_main_n_shot": Benchmark(5, 448, "gpqa/n_shot"),
 }
-# Fewer rows than these are marked as a subset.
+# The benchmarks' full sizes. Results on fewer rows are marked as a subset.
 SIZES = {"humaneval": 164, "ifeval": 541, "lambada_openai": 5153, "sciq": 1000, "mbpp": 500, "gsm8k_cot": 1319}
 SIZES |= {"humaneval_instruct": 164, "mbpp_instruct": 500} | {name: each.size for name, each in STOCK.items()}
 SUITES = {
@@ -39,25 +39,25 @@ SUITES = {
 
 
 class Recipe(NamedTuple):
-    """How authors run one task. What is None or absent is the task's own default."""
+    """How a model's authors run one task. For what is None or absent, the task's default applies."""
 
     shots: int | None = None
     sampler: Mapping[str, Any] = {}
     samples: int | None = None
     static_scale: float | None = None
-    first_metric: str | None = None  # the one that a table's average and a headline go by
+    first_metric: str | None = None  # the metric that averages and headlines use
     reads_letter: bool = False  # whether an answer such as "B. Paris" counts as its letter
 
 
 class Preset(NamedTuple):
     recipes: Mapping[str, Recipe] = {}
-    runs_instead: Mapping[str, str] = {}  # the harness's task that they use for a benchmark
+    runs_instead: Mapping[str, str] = {}  # for a benchmark's name, the harness task that the authors use
     chat: bool = False
-    context: int | None = None  # the tokens that a prompt and its answer are cut to
+    context: int | None = None  # the most tokens for a prompt and its answer
 
 
 # github.com/ML-GSAI/LLaDA at b7e6c3565f194352da44b38dd12b6970597309f3: eval_llada_lm_eval.sh and eval_llada.py
-_LLADA_WRITES = {"length": 1024, "stop_at_eos": False}
+_LLADA_SAMPLER = {"length": 1024, "stop_at_eos": False}
 LLADA = Preset(
     {
         "mmlu": Recipe(5, samples=1, static_scale=0),
@@ -67,17 +67,17 @@ LLADA = Preset(
         "winogrande": Recipe(5, static_scale=0),
         "piqa": Recipe(0, static_scale=0.5),
         "gpqa_main_n_shot": Recipe(5, static_scale=0.5),
-        "gsm8k": Recipe(5, _LLADA_WRITES, static_scale=0),
-        **dict.fromkeys(["minerva_math", "bbh", "humaneval", "mbpp"], Recipe(None, _LLADA_WRITES, static_scale=0)),
+        "gsm8k": Recipe(5, _LLADA_SAMPLER, static_scale=0),
+        **dict.fromkeys(["minerva_math", "bbh", "humaneval", "mbpp"], Recipe(None, _LLADA_SAMPLER, static_scale=0)),
     }
 )
 # The same commit: EVAL.md and opencompass/examples/llada_instruct_*.py
-_WITHOUT_SHOTS = "math_verify"  # MATH's exact_match needs a closing phrase that only the shots would show
+_ZERO_SHOT_METRIC = "math_verify"  # MATH's exact_match needs a closing phrase that only few-shot examples show
 LLADA_INSTRUCT = Preset(
     {
         "mmlu_generative": Recipe(5, {"length": 3}, reads_letter=True),
         "gsm8k": Recipe(4, {"length": 512, "defer_eos": True}),
-        "minerva_math": Recipe(0, {"length": 512, "defer_eos": True}, first_metric=_WITHOUT_SHOTS),
+        "minerva_math": Recipe(0, {"length": 512, "defer_eos": True}, first_metric=_ZERO_SHOT_METRIC),
         "humaneval_instruct": Recipe(0, {"length": 512, "defer_eos": True}),
         "mbpp_instruct": Recipe(3, {"length": 256, "defer_eos": True}),
         "ifeval": Recipe(0, {"length": 512, "defer_eos": True}),
@@ -87,20 +87,20 @@ LLADA_INSTRUCT = Preset(
 )
 _IN_BLOCKS = {
     "gsm8k": Recipe(4, {"length": 256, "block": 8}),
-    "minerva_math": Recipe(0, {"length": 512, "block": 64}, first_metric=_WITHOUT_SHOTS),
+    "minerva_math": Recipe(0, {"length": 512, "block": 64}, first_metric=_ZERO_SHOT_METRIC),
 }
 # github.com/DreamLM/Dream at fac0a7f2664b4adf0925fe682b7866923fa2d62b: eval/eval_dream_mc.sh and eval_dream_gen.sh.
 # Its planning protocol is in planning.py.
-_DREAM_WRITES = {"length": 512, "schedule": "dream", "order": "entropy", "top_p": 0.95}
+_DREAM_SAMPLER = {"length": 512, "schedule": "dream", "order": "entropy", "top_p": 0.95}
 DREAM = Preset(
     {
         **dict.fromkeys(["mmlu", "gpqa_main_n_shot", "winogrande"], Recipe(5)),
         **dict.fromkeys(["arc_easy", "arc_challenge", "hellaswag", "piqa", "race"], Recipe(0)),
-        "gsm8k_cot": Recipe(8, _DREAM_WRITES | {"length": 256}),
-        "minerva_math": Recipe(4, _DREAM_WRITES),
-        "bbh": Recipe(3, _DREAM_WRITES),
-        "humaneval": Recipe(0, _DREAM_WRITES | {"temperature": 0.2}),
-        "mbpp": Recipe(3, _DREAM_WRITES | {"temperature": 0.2}),
+        "gsm8k_cot": Recipe(8, _DREAM_SAMPLER | {"length": 256}),
+        "minerva_math": Recipe(4, _DREAM_SAMPLER),
+        "bbh": Recipe(3, _DREAM_SAMPLER),
+        "humaneval": Recipe(0, _DREAM_SAMPLER | {"temperature": 0.2}),
+        "mbpp": Recipe(3, _DREAM_SAMPLER | {"temperature": 0.2}),
     },
     {"gsm8k": "gsm8k_cot"},
     context=2048,

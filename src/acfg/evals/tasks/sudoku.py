@@ -15,36 +15,36 @@ _GROUPS = [
 ]
 
 
-def _cells(text: str) -> str | None:
+def _parse_grid(text: str) -> str | None:
     grid = "\n".join(line.strip() for line in text.strip().split("\n"))
     return grid.replace("\n", "") if _GRID.fullmatch(grid) else None
 
 
-def _lines(cells: str) -> str:
+def _format_grid(cells: str) -> str:
     return "\n".join(cells[start : start + 4] for start in range(0, 16, 4))
 
 
 def level_of(puzzle: str) -> int | None:
-    """How many cells it gives, or None if it is no puzzle."""
-    cells = _cells(puzzle)
+    """How many cells the puzzle gives, or None if the text is not a puzzle."""
+    cells = _parse_grid(puzzle)
     return None if cells is None else 16 - cells.count("0")
 
 
 def grade(puzzle: str, answer: str) -> bool | None:
-    """Whether `answer` solves it, or None if it is not a grid."""
-    givens, cells = _cells(puzzle), _cells(answer)
+    """Whether `answer` solves the puzzle, or None if it is not a grid."""
+    givens, cells = _parse_grid(puzzle), _parse_grid(answer)
     if givens is None or cells is None:
         return None
-    return _keeps(givens, cells) and all({cells[i] for i in group} == set("1234") for group in _GROUPS)
+    return _keeps_givens(givens, cells) and all({cells[i] for i in group} == set("1234") for group in _GROUPS)
 
 
-def _keeps(givens: str, cells: str) -> bool:
+def _keeps_givens(givens: str, cells: str) -> bool:
     return all(given in ("0", cell) for given, cell in zip(givens, cells, strict=True))
 
 
 @cache
 def solved_grids() -> list[str]:
-    """All 288 of them."""
+    """All 288 solved grids."""
 
     def has_no_repeat(cells: str) -> bool:
         filled = ([cells[i] for i in group if i < len(cells)] for group in _GROUPS)
@@ -57,7 +57,7 @@ def solved_grids() -> list[str]:
 
 
 def generate(level: int, rng: random.Random) -> Iterator[tuple[str, str]]:
-    """Distinct puzzles that have one solution each, with it."""
+    """Yield distinct puzzles with their solutions. Each puzzle has exactly one solution."""
     seen = set()
     while True:
         solution, shown = rng.choice(solved_grids()), rng.sample(range(16), level)
@@ -65,4 +65,4 @@ def generate(level: int, rng: random.Random) -> Iterator[tuple[str, str]]:
         givens = "".join(cell if i in shown else "0" for i, cell in enumerate(solution))
         if givens not in seen and list(map(pick, solved_grids())).count(pick(solution)) == 1:
             seen.add(givens)
-            yield _lines(givens), _lines(solution)
+            yield _format_grid(givens), _format_grid(solution)

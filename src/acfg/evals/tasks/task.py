@@ -1,4 +1,4 @@
-"""What a task is to the rest of the evaluation. Building and grading one needs no model."""
+"""The interface of a task, with its requests, items and scores. Building and grading a task needs no model."""
 
 import json
 import re
@@ -11,12 +11,12 @@ from hashlib import sha256
 from numbers import Real
 from typing import Any, Self
 
-# These are rates even where an item can score between 0 and 1, or where an earlier release wrote the results.
+# Metrics with these names are rates, even if an item can score between 0 and 1 or an older acfg wrote the results.
 RATE_NAMES = re.compile(
     r"\A(acc|exact_match|solved|contains|pass|prompt_level|inst_level|math_verify|(em|majority|repetition)\Z)"
     r"|_(acc|accuracy|match|rate)\Z"
 )
-# Of an open-ended task: the metric that settings are tuned by, and those that are shown at the setting that it chose.
+# For open-ended tasks: the metric that tuning uses, and the metrics that are reported at the setting it chose.
 JUDGED, BESIDE_JUDGED = "judge_nll", ("gen_ppl", "entropy", "repetition")
 
 
@@ -33,12 +33,12 @@ class Request:
     kind: str  # "likelihood", "rolling" or "generation"
     prompt: Any  # text, or chat messages
     settings: dict[str, Any]  # of the scorer or the sampler
-    answer: str | None = None  # the one to score
+    answer: str | None = None  # the answer to score, for a likelihood
     greedy: bool = False  # whether to find out if greedy decoding gives that answer
     sample: int = 0  # which of several samples of one prompt
-    bos: bool = True
-    draws: str | None = None  # what seeds a likelihood's draws, where its prompt cannot: see `with_own_draws`
-    whole_reply: bool = False  # whether its stop strings apply only when the reply is read: see replies.py
+    bos: bool = True  # whether the prompt starts with the BOS token
+    draws: str | None = None  # seeds a likelihood's draws if the prompt cannot: see `with_own_draws`
+    whole_reply: bool = False  # whether stop strings are applied only after generation: see replies.py
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,13 @@ class Item:
     id: str
     requests: list[Request]
     target: Any
-    question: str  # without shots or instruction: what makes it the same item in another run
+    question: str  # without few-shot examples or instruction. It identifies the item across runs
     level: int | None = None
-    fields: dict[str, Any] = field(default_factory=dict)  # what else its row in a user's file holds
+    fields: dict[str, Any] = field(default_factory=dict)  # the other columns of its row in a user's file
     preamble: str = ""  # the instruction that its prompt begins with
     seed: int | None = None  # which of the run's several seeds
-    shortened: int = 0  # the paragraphs, or turns, that its prompt lost to fit the model
-    samples: int = 1  # its requests are there so many times, one sample after another
+    shortened: int = 0  # how many paragraphs or turns were removed from its prompt to fit the model
+    samples: int = 1  # `requests` holds this many samples, one after another
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,9 @@ class Score:
     metric: str
     value: Any
     filter: str | None = None
-    unparsed: bool = False  # no answer could be read from the output, or our reading or stop rule may have lost it
-    vote: str | None = None  # the answer as it is compared with other samples', or "" if none was read
-    has_key: bool = True  # whether there is a right answer, so that 0 is a wrong one
+    unparsed: bool = False  # no answer was found in the output, or our parsing or a stop string may have lost it
+    vote: str | None = None  # the normalized answer for a majority vote, or "" if none was found
+    has_key: bool = True  # whether the item has a right answer, so that 0 means wrong
 
     @property
     def label(self) -> str:
@@ -70,7 +70,7 @@ class Score:
 
     @property
     def is_zero(self) -> bool:
-        """A harness's score may also be a pair, a list or an array."""
+        """Whether the answer was wrong. A harness score can also be a pair, a list or an array, which is never zero."""
         return self.has_key and isinstance(self.value, Real) and self.value == 0
 
 
@@ -80,21 +80,21 @@ class Task(ABC):
     items: list[Item]
     shots: int
     source: str  # where the data came from
-    remark: str = ""  # how it was read, where the user should check that
+    remark: str = ""  # a note on how the data was interpreted, for the user to check
     unused: Sequence[str] = ()  # columns of a user's rows that the model is not shown
     sizes: dict[int | None, int]  # for each level, how many items the whole benchmark has
-    entry: str = ""  # as it was asked for, such as sudoku:10, a file or a group
-    variant: Mapping[str, Any] = {}  # its values of the sampler's settings that were lists, or a guidance's own
-    guidances: Mapping[str | None, bool] = {}  # by name, whether each runs it. None stands for the rest
+    entry: str = ""  # the name that the user gave, such as sudoku:10, a file or a group
+    variant: Mapping[str, Any] = {}  # its values of the swept or per-guidance sampler settings
+    guidances: Mapping[str | None, bool] = {}  # whether each guidance, by name, runs it. The key None covers the rest
     grading: Mapping[str, Any] = {}  # its `n`, `judge` and the user's own `metric`, where they apply
-    metrics: Sequence[str] = ()  # those to score, if not all
+    metrics: Sequence[str] = ()  # the metrics to report. Empty means all
 
     @abstractmethod
     def grade(self, answers: list[list[dict[str, Any]]]) -> list[list[Score]]:
         """For each item, its scores, from the stored answers to its requests."""
 
     def aggregator(self, metric: str) -> Callable[[list[Any]], float] | None:
-        """How the items' values combine, unless it is by their mean."""
+        """The function that combines the items' values, or None for their mean."""
         return None
 
     def higher_is_better(self, metric: str) -> bool:
@@ -114,43 +114,50 @@ class Task(ABC):
 
     @property
     def writes(self) -> bool:
+        """Whether this is a generation task."""
         return any(request.kind == "generation" for request in self.items[0].requests)
 
     @property
     def is_guided(self) -> bool:
-        """A guided score is no bound on perplexity, so rolling likelihood is only ever unguided."""
+        """False for rolling likelihood, which always runs unguided: a guided score does not bound perplexity."""
         return self.items[0].requests[0].kind != "rolling"
 
 
 def with_own_draws(items: list[list[Request]]) -> list[list[Request]]:
-    """Each item's requests, such that its candidates share their draws and no two items do.
+    """Seed each item's requests so that its choices share their random draws, and different items do not.
 
-    Draws are seeded by the prompt. That fails where an item has several prompts (WinoGrande), or several items have
-    one (BLiMP's is empty), so those are seeded by all that the item asks.
+    Draws are normally seeded by the prompt. That fails if an item has several prompts (WinoGrande) or several items
+    have the same prompt (BLiMP's is empty). Such items are seeded by a digest of all their requests.
     """
-    asked = [digest([[request.prompt, request.answer] for request in requests]) for requests in items]
-    askers: dict[str, set[str]] = {}
-    for requests, whole in zip(items, asked, strict=True):
-        askers.setdefault(str(requests[0].prompt).rstrip(), set()).add(whole)
+    digests = [digest([[request.prompt, request.answer] for request in requests]) for requests in items]
+    digests_by_prompt: dict[str, set[str]] = {}
+    for requests, item_digest in zip(items, digests, strict=True):
+        digests_by_prompt.setdefault(str(requests[0].prompt).rstrip(), set()).add(item_digest)
 
-    def seeded(requests: list[Request], whole: str) -> list[Request]:
+    def seeded(requests: list[Request], item_digest: str) -> list[Request]:
         first = str(requests[0].prompt).rstrip()
-        if first and len(askers[first]) == 1 and all(request.prompt == requests[0].prompt for request in requests):
+        if (
+            first
+            and len(digests_by_prompt[first]) == 1
+            and all(request.prompt == requests[0].prompt for request in requests)
+        ):
             return requests
-        return [replace(request, draws=whole) if request.kind == "likelihood" else request for request in requests]
+        return [
+            replace(request, draws=item_digest) if request.kind == "likelihood" else request for request in requests
+        ]
 
-    return list(map(seeded, items, asked))
+    return list(map(seeded, items, digests))
 
 
 def with_whole_reply(request: Request, sampler: Mapping[str, Any]) -> Request:
-    """Marks a chat request whose stop strings are the task's. The user's own, in `sampler`, stop the model itself."""
+    """Mark a chat request so that the task's stop strings apply after generation. A user's `stop` applies during it."""
     is_chat = request.kind == "generation" and not isinstance(request.prompt, str)
     return replace(request, whole_reply=True) if is_chat and "stop" not in sampler else request
 
 
 @contextmanager
-def blaming(task: Task, item: Item) -> Iterator[None]:
-    """Says which item an error is about."""
+def naming_item(task: Task, item: Item) -> Iterator[None]:
+    """Add the task and the item to the message of a ValueError."""
     try:
         yield
     except ValueError as error:

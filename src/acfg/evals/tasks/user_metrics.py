@@ -1,4 +1,4 @@
-"""A `metric` that is the user's own functions, and not the name of one that a task has."""
+"""Handles a `metric` that is the user's functions, and not the name of a task's metric."""
 
 import re
 from collections.abc import Callable
@@ -15,7 +15,7 @@ IN_MEMORY = "python:"  # in place of the file, for a function that cannot be imp
 
 
 class _Functions(str):
-    """As text, which is all that a run stores, it is their references with commas between them."""
+    """Functions, as a string of their comma-separated references. A run stores only the string."""
 
     functions: list[Callable[..., Any]]
 
@@ -23,7 +23,7 @@ class _Functions(str):
         return self
 
 
-def are_functions(metric: str | None) -> bool:
+def is_user_metric(metric: str | None) -> bool:
     return metric is not None and all(REFERENCE.fullmatch(part.strip()) for part in metric.split(","))
 
 
@@ -36,15 +36,18 @@ def stored_metric(given: Any) -> str | None:
         stored.functions = listed
         return stored
     check_text("metric", given)
-    if not are_functions(given):
+    if not is_user_metric(given):
         return str(given)
-    parts = [part.strip().rpartition(":") for part in given.split(",")]  # whole paths, to grade from another folder
-    return ",".join(f"{abspath(expanduser(at)) if at.endswith('.py') else at}:{name}" for at, _, name in parts)
+    # Absolute paths, so that grading works from any working directory.
+    parts = [part.strip().rpartition(":") for part in given.split(",")]
+    return ",".join(
+        f"{abspath(expanduser(source)) if source.endswith('.py') else source}:{name}" for source, _, name in parts
+    )
 
 
-def functions_of(metric: str) -> dict[str, Callable[..., Any]]:
-    """By the names of their metrics."""
-    functions = metric.functions if isinstance(metric, _Functions) else list(map(_imported, metric.split(",")))
+def load_metric_functions(metric: str) -> dict[str, Callable[..., Any]]:
+    """The metric's functions, by name."""
+    functions = metric.functions if isinstance(metric, _Functions) else list(map(_import_metric, metric.split(",")))
     names = [part.rpartition(":")[2] for part in metric.split(",")]
     if len(set(names)) < len(names):
         raise SettingError(f"two metrics have the same name, among {', '.join(names)}", "metric")
@@ -61,10 +64,10 @@ def _name_of(function: Callable[..., Any]) -> str:
     return re.sub(r"\W", "", getattr(function, "__name__", type(function).__name__))
 
 
-def _imported(reference: str) -> Callable[..., Any]:
+def _import_metric(reference: str) -> Callable[..., Any]:
     if reference.startswith(IN_MEMORY):
         raise SettingError(
-            f"the metric {reference.removeprefix(IN_MEMORY)} was a function in no file of its own: "
+            f"the metric {reference.removeprefix(IN_MEMORY)} was a Python function that cannot be imported: "
             "call acfg.evaluate with it again, which reuses the stored answers",
             "metric",
         )

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from acfg.evals.tasks.answer_keys import Key, right_choices
+from acfg.evals.tasks.answer_keys import Key, resolve_answers
 from acfg.evals.tasks.choices import Choices, answer_picks_a_choice, choices_of, looks_like_choices, text_of
 from acfg.evals.tasks.matching import grade_text
 from acfg.evals.tasks.options import Options
@@ -22,7 +22,7 @@ class _Entry(NamedTuple):
     where: str
     prompt: Any  # text, or chat messages
     choices: Choices
-    answers: list[str]  # as written: any of them is right
+    answers: list[str]  # the right answers, as the file has them
     fields: dict[str, Any]
 
 
@@ -36,7 +36,7 @@ class UserTask(Task):
         self.shots = options.shots or 0
         has_lists = is_file and Path(path).suffix.lower() not in SHEET_ENDINGS
         plain_names_only = not all(map(answer_picks_a_choice, rows))
-        entries = [_entry(row, has_lists, plain_names_only) for row in rows]
+        entries = [_read_entry(row, has_lists, plain_names_only) for row in rows]
         for entry in entries:
             if bool(entry.choices.texts) != bool(entries[0].choices.texts):
                 raise ValueError(f"{entry.where}: either every row has choices, or none has")
@@ -45,27 +45,27 @@ class UserTask(Task):
         if len(entries) <= self.shots:
             raise ValueError(f"{path} has nothing to score: its first {self.shots} rows are the examples")
         targets: list[Any] = [entry.answers for entry in entries]
-        self.remark = "; it has no choices, so the model writes its answers"
+        self.remark = "; it has no choices, so the model generates its answers"
         if entries[0].choices.texts:
-            reading, targets = right_choices([Key(e.where, e.answers[0], e.choices) for e in entries])
-            self.remark = f"; each answer is a choice's {reading}"
+            notation, targets = resolve_answers([Key(e.where, e.answers[0], e.choices) for e in entries])
+            self.remark = f"; each answer is a choice's {notation}"
         self.unused = list(dict.fromkeys(name for entry in entries for name in entry.fields))
         if self.unused:
             self.remark += f"; not shown to the model: {', '.join(self.unused)}"
-        asked = [(entry.prompt, entry.choices.texts) for entry in entries]
-        if leaked := sum(each in asked[: self.shots] for each in asked[self.shots :]):
+        questions = [(entry.prompt, entry.choices.texts) for entry in entries]
+        if leaked := sum(each in questions[: self.shots] for each in questions[self.shots :]):
             log.warning(f"{path}: {leaked} rows repeat one of the examples, so their prompts hold their answers")
-        _warn_of_doubts(path, entries)
+        _warn_of_likely_mistakes(path, entries)
 
         examples = ""
         for entry, target in zip(entries[: self.shots], targets, strict=False):
             shown = entry.choices.texts[target] if entry.choices.texts else target[0]
-            examples += f"{entry.prompt}{_joined(entry.prompt, shown, chat=False)}\n\n"
+            examples += f"{entry.prompt}{_with_leading_space(entry.prompt, shown, chat=False)}\n\n"
         self.sizes = {None: len(entries) - self.shots}
         self.items = [
             Item(
                 str(i + 1),
-                _requests(entries[i], examples, options),
+                _build_requests(entries[i], examples, options),
                 targets[i],
                 entries[i].prompt if isinstance(entries[i].prompt, str) else json.dumps(entries[i].prompt),
                 fields=entries[i].fields,
@@ -80,33 +80,33 @@ class UserTask(Task):
         ]
 
 
-def _entry(row: Row, has_lists: bool, plain_names_only: bool) -> _Entry:
-    """`has_lists` is whether the file's format can hold a list, so that text which spells one is meant as text."""
-    asked, prompt = _prompt(row)
+def _read_entry(row: Row, has_lists: bool, plain_names_only: bool) -> _Entry:
+    """`has_lists` says whether the file's format can hold lists. If so, text that looks like a list stays text."""
+    prompt_column, prompt = _read_prompt(row)
     choices = choices_of(row, plain_names_only)
     answer = row.fields["answer"]
     if str(answer).startswith('["'):
         answer = structured(row, "answer")
-    elif not has_lists and _spells_texts(answer):
+    elif not has_lists and _is_list_of_texts(answer):
         answer = parsed(answer)
     answers = answer if isinstance(answer, list) and answer and not choices.texts else [answer]
-    taken = {asked, "answer", *choices.columns}
+    used = {prompt_column, "answer", *choices.columns}
     return _Entry(
         row.where,
         prompt,
         choices,
         [text_of(row, "answer", each) for each in answers],
-        {name: value for name, value in row.fields.items() if name not in taken},
+        {name: value for name, value in row.fields.items() if name not in used},
     )
 
 
-def _spells_texts(answer: Any) -> bool:
-    """As against [1, 2], which is more likely one answer than two."""
+def _is_list_of_texts(answer: Any) -> bool:
+    """Whether the answer is written as a list that holds text. "[1, 2]" is more likely one answer than two."""
     return str(answer).startswith("[") and isinstance(listed := parsed(answer), list) and str in map(type, listed)
 
 
-def _prompt(row: Row) -> tuple[str, Any]:
-    """The field that asks, and what the model is given."""
+def _read_prompt(row: Row) -> tuple[str, Any]:
+    """The name of the row's prompt column, and the prompt for the model."""
     names = {re.sub(r"[\s_]", "", name.lower()): name for name in row.fields}
     kinds = [kind for kind in ("prompt", "question", "messages") if kind in names]
     filled = [kind for kind in kinds if not is_blank(row.fields[names[kind]])] or kinds[:1]
@@ -124,24 +124,24 @@ def _prompt(row: Row) -> tuple[str, Any]:
     return name, prompt
 
 
-def _warn_of_doubts(source: str, entries: list[_Entry]) -> None:
+def _warn_of_likely_mistakes(source: str, entries: list[_Entry]) -> None:
     unused = {name: value for entry in entries for name, value in entry.fields.items() if not is_blank(value)}
-    written = [entry.answers[0] for entry in entries if not entry.choices.texts]
-    are_labels = bool(written) and all(len(answer.strip()) == 1 and answer.strip().isalpha() for answer in written)
+    targets = [entry.answers[0] for entry in entries if not entry.choices.texts]
+    are_labels = bool(targets) and all(len(answer.strip()) == 1 and answer.strip().isalpha() for answer in targets)
     if suspects := [name for name, value in unused.items() if are_labels or looks_like_choices(name, value)]:
         log.warning(
             f"{source}: {', '.join(suspects)} may hold choices, which the model is not given. "
             "Choices are read from `choices`, or from columns A, B, ... without a gap"
         )
-    if spelled := next(filter(_spells_texts, written), None):
-        log.warning(f"{source}: the answer {spelled!r:.80} is read as one text. For several, write a JSON list")
+    if list_text := next(filter(_is_list_of_texts, targets), None):
+        log.warning(f"{source}: the answer {list_text!r:.80} is read as one text. For several, write a JSON list")
 
 
-def _joined(prompt: str, answer: str, chat: bool) -> str:
+def _with_leading_space(prompt: str, answer: str, chat: bool) -> str:
     return answer if chat or prompt[-1].isspace() or answer[0].isspace() else f" {answer}"
 
 
-def _requests(entry: _Entry, examples: str, options: Options) -> list[Request]:
+def _build_requests(entry: _Entry, examples: str, options: Options) -> list[Request]:
     if isinstance(entry.prompt, str):
         text = examples + entry.prompt
         prompt = [{"role": "user", "content": text}] if options.chat else text
@@ -151,14 +151,14 @@ def _requests(entry: _Entry, examples: str, options: Options) -> list[Request]:
         opens_turn = prompt[-1]["role"] != "assistant" or not text
     if not entry.choices.texts:
         return [Request("generation", prompt, options.sampling(PRESET))]
-    answers = [_joined(text, choice, opens_turn) for choice in entry.choices.texts]
+    answers = [_with_leading_space(text, choice, opens_turn) for choice in entry.choices.texts]
     return [Request("likelihood", prompt, options.scoring(), answer) for answer in answers]
 
 
 def _grade_choice(item: Item, answers: list[dict[str, Any]]) -> list[Score]:
     values = [answer["value"] for answer in answers]
-    by_letter = [value / len(str(request.answer).strip()) for value, request in zip(values, item.requests, strict=True)]
-    ranked = {"acc": values, "acc_norm": by_letter}
-    # By its text: a row may list the right choice twice.
+    per_char = [value / len(str(request.answer).strip()) for value, request in zip(values, item.requests, strict=True)]
+    ranked = {"acc": values, "acc_norm": per_char}
+    # Compare texts and not indices, because a row may list the right choice twice.
     texts = [request.answer for request in item.requests]
     return [Score(metric, int(texts[each.index(max(each))] == texts[item.target])) for metric, each in ranked.items()]

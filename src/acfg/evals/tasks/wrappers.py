@@ -1,4 +1,4 @@
-"""Tasks that are made from others: under several seeds, with several samples an item, and with a user's metrics."""
+"""Tasks that wrap others: to run several seeds, to draw several samples for each item, or to add a user's metrics."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -29,7 +29,7 @@ class _Wrapper(Task):
 
 
 class Seeded(_Wrapper):
-    """An item's runs share their unit, so they are pooled wherever units are."""
+    """A task under several seeds. An item's runs count as repeats of one question."""
 
     def __init__(self, by_seed: dict[int, Task]) -> None:
         super().__init__(next(iter(by_seed.values())))
@@ -40,13 +40,13 @@ class Seeded(_Wrapper):
         scores = []
         for seed, pairs in groupby(zip(self.items, answers, strict=True), lambda pair: pair[0].seed):
             assert seed is not None
-            items, own = zip(*pairs, strict=True)
-            scores += self.by_seed[seed].with_items(items).grade(list(own))
+            items, seed_answers = zip(*pairs, strict=True)
+            scores += self.by_seed[seed].with_items(items).grade(list(seed_answers))
         return scores
 
 
 class Sampled(_Wrapper):
-    """Each metric is its mean over an item's n samples. The first that is right or wrong also gives pass@k."""
+    """A task with n samples for each item. Each metric is their mean, and the first 0/1 metric also gives pass@k."""
 
     def __init__(self, inner: Task, n: int) -> None:
         super().__init__(inner)
@@ -58,12 +58,12 @@ class Sampled(_Wrapper):
             replace(item, requests=item.requests[:count]) for item, count in zip(self.items, size, strict=True)
         )
         by_sample = [
-            single.grade([own[k * count : (k + 1) * count] for own, count in zip(answers, size, strict=True)])
+            single.grade([each[k * count : (k + 1) * count] for each, count in zip(answers, size, strict=True)])
             for k in range(self.n)
         ]
-        return [list(self._combined(samples)) for samples in zip(*by_sample, strict=True)]
+        return [list(self._combine(samples)) for samples in zip(*by_sample, strict=True)]
 
-    def _combined(self, samples: Sequence[list[Score]]) -> Iterator[Score]:
+    def _combine(self, samples: Sequence[list[Score]]) -> Iterator[Score]:
         rates: dict[str | None, Sequence[Score]] = {}  # by filter
         for scores in zip(*samples, strict=True):
             first, values = scores[0], [score.value for score in scores]
@@ -71,14 +71,14 @@ class Sampled(_Wrapper):
             yield replace(first, value=value, unparsed=any(score.unparsed for score in scores))
             if first.has_key and RATE_NAMES.search(first.metric) and all(each in (0, 1) for each in values):
                 rates.setdefault(first.filter, scores)
-        for name, own in rates.items():
-            wrong = sum(not score.value for score in own)
+        for name, rate_scores in rates.items():
+            wrong = sum(not score.value for score in rate_scores)
             for k in sorted({self.n, *(2**power for power in range(self.n.bit_length()))}):
-                if f"pass@{k}" != own[0].metric:  # the chance that k of the n samples are not all wrong
+                if f"pass@{k}" != rate_scores[0].metric:  # the chance that k of the n samples are not all wrong
                     yield Score(f"pass@{k}", 1 - comb(wrong, k) / comb(self.n, k), name)
-            if own[0].vote is not None:
-                votes = Counter(score.vote for score in own if score.vote)
-                winner = max(own, key=lambda score: votes[score.vote or ""])  # of equals, the first
+            if rate_scores[0].vote is not None:
+                votes = Counter(score.vote for score in rate_scores if score.vote)
+                winner = max(rate_scores, key=lambda score: votes[score.vote or ""])  # in a tie, the first wins
                 yield Score("majority", int(winner.value), name)
 
     def aggregator(self, metric: str) -> Callable[[list[Any]], float] | None:
@@ -87,17 +87,17 @@ class Sampled(_Wrapper):
 
 
 def _with_samples(item: Item, n: int) -> Item:
-    own = 1 + max(request.sample for request in item.requests)  # a harness's task may ask for several itself
+    repeats = 1 + max(request.sample for request in item.requests)  # a harness's task may ask for several itself
     requests = [
-        replace(request, sample=k * own + request.sample) if request.kind == "generation" else request
+        replace(request, sample=k * repeats + request.sample) if request.kind == "generation" else request
         for k in range(n)
         for request in item.requests
     ]
     return replace(item, requests=requests, samples=n)
 
 
-class WithOwnMetrics(_Wrapper):
-    """Each function takes a prompt and the text that was written, and gives a number."""
+class WithUserMetrics(_Wrapper):
+    """A task with a user's metrics. Each is a function from a prompt and the generated text to a number."""
 
     def __init__(self, inner: Task, functions: dict[str, Callable[..., Any]]) -> None:
         super().__init__(inner)
@@ -105,12 +105,14 @@ class WithOwnMetrics(_Wrapper):
 
     def grade(self, answers: Answers) -> list[list[Score]]:
         graded = self.inner.with_items(self.items).grade(answers)
-        for item, own, scores in zip(self.items, answers, graded, strict=True):
-            written = [(r.prompt, each["text"]) for r, each in zip(item.requests, own, strict=True) if "text" in each]
+        for item, replies, scores in zip(self.items, answers, graded, strict=True):
+            generated = [
+                (r.prompt, each["text"]) for r, each in zip(item.requests, replies, strict=True) if "text" in each
+            ]
             for name, function in self.functions.items():
                 if any(score.metric == name for score in scores):
                     raise ValueError(f"{self.name} has a metric named {name}: give your function another name")
-                values = [_number(name, function(prompt, text)) for prompt, text in written]
+                values = [_check_number(name, function(prompt, text)) for prompt, text in generated]
                 scores.append(Score(name, fmean(values), has_key=False))
         return graded
 
@@ -120,7 +122,7 @@ class WithOwnMetrics(_Wrapper):
         return super().higher_is_better(metric)
 
 
-def _number(name: str, returned: Any) -> float:
+def _check_number(name: str, returned: Any) -> float:
     if not isinstance(value := as_list(returned), Real):
         raise ValueError(f"the metric {name} must return a number, not {returned!r:.80}")
     return float(value)
