@@ -93,7 +93,7 @@ def test_generated_puzzles_are_distinct_solvable_and_seeded(kind):
             assert rules.level_of(puzzle) == level
             assert_only_the_gold_answer_passes(rules, puzzle, solution, rng)
             if kind == "sudoku":
-                assert sum(sudoku._keeps(puzzle.replace("\n", ""), grid) for grid in sudoku.solved_grids()) == 1
+                assert sum(sudoku._keeps_givens(puzzle.replace("\n", ""), grid) for grid in sudoku.solved_grids()) == 1
 
 
 def test_prompts_follow_dreams_protocol(made_up_benchmarks):

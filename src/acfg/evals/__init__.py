@@ -1,1 +1,1 @@
-"""Evaluation, in three phases: tasks build every request, the model answers them into the run folder, tasks grade."""
+"""Evaluation has three phases: tasks build all requests, the model answers them, and tasks grade the answers."""

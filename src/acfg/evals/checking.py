@@ -51,8 +51,8 @@ class Checker:
     def sizes(self, request: Request, guidances: Sequence[Guidance | None] = ()) -> list[tuple[int, int]]:
         """The approximate (input tokens, answer tokens) of each window. Raises if the request cannot be answered."""
         self.answerer.check_settings(request)
-        # Other built-in unconditional passes are no longer than the conditional pass. A user's guidance is not called
-        # in advance.
+        # Only these two guidances can have an unconditional pass that is longer than the conditional pass.
+        # A user's guidance might too, but it is not called in advance.
         may_not_fit = not {NegativePrompt, WeakModel}.isdisjoint(map(type, guidances))
         if not may_not_fit and (size := self.rough_size(request)):
             return [size]

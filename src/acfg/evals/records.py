@@ -30,7 +30,7 @@ Record = dict[str, Any]
 FORMAT_VERSION = 1
 GUIDANCE_KEYS = ("guidance", "scale", "rho", "scope", "measure", "interval", "final_scale")
 FLOAT_OPTIONS = ("scale", "rho", "interval", "final_scale", "plausibility")  # so that 1 and 1.0 hash the same
-MAX_OPTION_CHARACTERS = 200  # characters. A longer tensor option is stored as its type's name and a digest
+MAX_OPTION_CHARACTERS = 200  # a longer tensor option is stored as its type's name and a digest
 # Each is also the name of a field of `Options`.
 SETTING_KEYS = (
     *("tasks", "data_dir", "include_path", "limit", "shots", "samples", "seed", "chat"),

@@ -61,7 +61,8 @@ class HarnessTask(Task):
                         progress.show(
                             f"{name}: {len(self.items)} of {len(kept)} prompts built", len(self.items) / len(kept)
                         )
-                except Exception as error:  # the harness asserts, and tasks run code of their own
+                # The harness raises AssertionError, and a task's own code can raise anything.
+                except Exception as error:
                     raise ValueError(
                         f"task {leaf.task_name} could not build its {self.shots}-shot prompts: {error}"
                     ) from error

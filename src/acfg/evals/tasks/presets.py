@@ -90,7 +90,7 @@ _IN_BLOCKS = {
     "minerva_math": Recipe(0, {"length": 512, "block": 64}, first_metric=_ZERO_SHOT_METRIC),
 }
 # github.com/DreamLM/Dream at fac0a7f2664b4adf0925fe682b7866923fa2d62b: eval/eval_dream_mc.sh and eval_dream_gen.sh.
-# Its planning protocol is in planning.py.
+# Dream's planning protocol is in planning.py.
 _DREAM_SAMPLER = {"length": 512, "schedule": "dream", "order": "entropy", "top_p": 0.95}
 DREAM = Preset(
     {

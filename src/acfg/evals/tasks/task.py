@@ -32,7 +32,7 @@ def metric_label(metric: str, filter: str | None) -> str:
 class Request:
     kind: str  # "likelihood", "rolling" or "generation"
     prompt: Any  # text, or chat messages
-    settings: dict[str, Any]  # of the scorer or the sampler
+    settings: dict[str, Any]  # the settings of the scorer or the sampler
     answer: str | None = None  # the answer to score, for a likelihood
     greedy: bool = False  # whether to find out if greedy decoding gives that answer
     sample: int = 0  # which of several samples of one prompt

@@ -16,7 +16,7 @@ SWEEPABLE = tuple(dict.fromkeys(("steps", "cache", "speed", "sampler", *(n for n
 
 @dataclass(frozen=True)
 class Variant:
-    """One combination of the lists' values."""
+    """One combination of the swept sampler settings."""
 
     label: dict[str, Any]  # the settings that distinguish it from other variants
     sampler: dict[str, Any]  # all its settings
