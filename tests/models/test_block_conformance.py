@@ -20,7 +20,7 @@ from acfg.settings import Settings
 from tests.models.test_conformance import check_tokenizer
 from tests.support import asset
 
-# By the folder of expected values: the checkpoint's folder, and its variant.
+# Maps each folder of expected values to the checkpoint's folder and variant.
 FAMILIES = {"llada2": ("llada2", "llada2.0"), "sdar": ("sdar", None), "a2d-qwen3-bd3lm": ("a2d-qwen3", "bd3lm")}
 REAL = {
     "LLaDA2.0-mini": ("LLaDA2.0", 32, 16_255_643_392),
@@ -107,7 +107,7 @@ def test_samplers_in_one_batch(family, exact_cache):
 @pytest.mark.parametrize("exact_cache", [True, False])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_block_scores(family, exact_cache):
-    """Each case is one masking of each block, and with this many samples the scorer makes them all."""
+    """Each case is one masking of each block. With this many samples, the scorer covers all maskings."""
     model, expected = upstream(family)
     assert expected["block_scores"]
     for block in {case["block_length"] for case in expected["block_scores"]}:

@@ -1,4 +1,4 @@
-"""What is in the folder is what runs, or the user is told."""
+"""The weights in a checkpoint's folder are the ones that are loaded, or else the user gets a warning or an error."""
 
 import json
 import os
@@ -41,10 +41,12 @@ def doubled(weights):
 def shard(folder):
     """Writes the weights again as two shards, and leaves the single file."""
     weights = load_file(folder / SINGLE)
-    homes = {name: SHARDS[i % 2] for i, name in enumerate(weights)}
+    weight_map = {name: SHARDS[i % 2] for i, name in enumerate(weights)}
     for file in SHARDS:
-        save_file({name: weights[name] for name in homes if homes[name] == file}, folder / file, {"format": "pt"})
-    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+        save_file(
+            {name: weights[name] for name in weight_map if weight_map[name] == file}, folder / file, {"format": "pt"}
+        )
+    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
 def write_adapter(folder, tensors=None, **config):
@@ -69,7 +71,7 @@ def folder(request, copy):
 def test_one_file_beside_shards(folder, caplog):
     expected = logits(folder)
     shard(folder)
-    both = fingerprint(folder)  # they agree, so either is right
+    both = fingerprint(folder)  # the two sets of weights are equal, so either is right
     (folder / SINGLE).rename(folder / "aside")
     assert fingerprint(folder) == both
     (folder / "aside").rename(folder / SINGLE)
@@ -78,19 +80,19 @@ def test_one_file_beside_shards(folder, caplog):
     with_both, changed = logits(folder), fingerprint(folder) != both
     assert "two different sets of weights" in caplog.text
     caplog.clear()
-    for file in SHARDS:  # as transformers leaves a folder: the old index, without its shards
+    for file in SHARDS:  # transformers leaves the old index behind, without its shards
         (folder / file).unlink()
-    of_the_file = logits(folder)
-    assert not torch.allclose(of_the_file, expected) and not caplog.text
+    single_file_logits = logits(folder)
+    assert not torch.allclose(single_file_logits, expected) and not caplog.text
     is_generic = acfg.load(folder).family == "bert"  # transformers takes the file, and our network the shards
-    torch.testing.assert_close(with_both, of_the_file if is_generic else expected)
+    torch.testing.assert_close(with_both, single_file_logits if is_generic else expected)
     assert changed == is_generic
 
 
 def test_a_damaged_file_beside_the_shards(tiny, copy, caplog):
     shard(copy)
     (copy / SINGLE).write_bytes(b"cut short")
-    assert torch.equal(logits(copy), tiny.logits(IDS)) and "The shards run" in caplog.text
+    assert torch.equal(logits(copy), tiny.logits(IDS)) and "The shards are used" in caplog.text
 
 
 def test_a_tensor_in_two_shards(folder, caplog):
@@ -102,24 +104,24 @@ def test_a_tensor_in_two_shards(folder, caplog):
     torch.testing.assert_close(logits(folder), expected)
     rewrite(folder / SHARDS[1], lambda weights: weights | {name: value + 1})
     found = logits(folder)
-    assert f"{name} twice, with different values: {name} in {SHARDS[1]} runs" in caplog.text
+    assert f"{name} twice, with different values: {name} in {SHARDS[1]} is used" in caplog.text
     rewrite(folder / SHARDS[0], lambda weights: weights | {name: value + 1})
     torch.testing.assert_close(found, logits(folder))
     assert not torch.allclose(found, expected)
 
 
 @pytest.mark.parametrize(
-    ("name", "age", "is_told"), [(SHARDS[0], 9, True), ("pytorch_model.bin", -9, True), ("pytorch_model.bin", 9, False)]
+    ("name", "age", "warns"), [(SHARDS[0], 9, True), ("pytorch_model.bin", -9, True), ("pytorch_model.bin", 9, False)]
 )
-def test_weights_that_do_not_run_are_named(copy, caplog, name, age, is_told):
+def test_unused_weight_files_get_a_warning(copy, caplog, name, age, warns):
     before, time = fingerprint(copy), (copy / SINGLE).stat().st_mtime - age
     (copy / name).touch()
     os.utime(copy / name, (time, time))
-    assert fingerprint(copy) == before and (name in caplog.text) == is_told
+    assert fingerprint(copy) == before and (name in caplog.text) == warns
 
 
 @pytest.mark.parametrize("form", ["_orig_mod.{}.{}", "module.{}.{}", "module._orig_mod.{}.{}", "{}._orig_mod.{}"])
-def test_wrappers_names_are_read_through(folder, form):
+def test_wrapper_prefixes_are_removed_from_tensor_names(folder, form):
     expected = logits(folder)
     rewrite(folder / SINGLE, lambda weights: {form.format(*name.split(".", 1)): w for name, w in weights.items()})
     torch.testing.assert_close(logits(folder), expected)
@@ -139,7 +141,7 @@ def test_a_config_that_names_other_weights(folder, caplog):
     if acfg.load(folder).family == "LLaDA":
         assert torch.equal(found, usual) and "transformers_weights, which is ignored" in caplog.text
         return
-    assert not torch.allclose(found, usual) and "ema.safetensors runs" in caplog.text
+    assert not torch.allclose(found, usual) and "ema.safetensors is loaded" in caplog.text
     rewrite(folder / "ema.safetensors", doubled)
     assert fingerprint(folder) != before
     edit_json(folder / "config.json", transformers_weights="adapter_model.bin")
@@ -158,14 +160,14 @@ def test_a_tied_model_that_stores_a_head(copy, caplog):
     assert torch.equal(logits(copy), expected) and torch.equal(with_another_head, expected) and not caplog.text
 
 
-def test_illadas_unused_head_is_named(small, caplog):
+def test_illadas_unused_head_gets_a_warning(small, caplog):
     folder = small("illada").folder
     caplog.clear()
     logits(folder)
     assert "lm_head.weight: it is ignored" in caplog.text
 
 
-def test_the_generic_adapter_drops_no_tensor_in_silence(copy, caplog):
+def test_the_generic_loader_warns_of_unused_tensors(copy, caplog):
     save_transformers_model(copy, "bert")
     rewrite(copy / SINGLE, lambda weights: weights | {"bert.pooler.dense.bias": torch.ones(16)})
     logits(copy)
@@ -173,7 +175,7 @@ def test_the_generic_adapter_drops_no_tensor_in_silence(copy, caplog):
     more = {"time.weight": torch.ones(2), "cls.predictions.decoder.weight": torch.ones(272, 16)}
     rewrite(copy / SINGLE, lambda weights: weights | more)
     logits(copy)
-    assert "such as time.weight" in caplog.text and "a different head, which runs" in caplog.text
+    assert "such as time.weight" in caplog.text and "a different head, which is used" in caplog.text
     edit_json(copy / "config.json", num_hidden_layers=1)
     logits(copy)
     assert "such as bert.encoder.layer.1" in caplog.text
@@ -192,7 +194,7 @@ def test_an_unmerged_adapter_among_the_weights(copy):
         (factors((32,), (32,)), {}, "FSDP"),
     ],
 )
-def test_a_damaged_adapter_gets_its_cause(tiny_folder, tmp_path, tensors, config, cause):
+def test_a_damaged_adapters_error_names_the_cause(tiny_folder, tmp_path, tensors, config, cause):
     with pytest.raises(ValueError, match=cause):
         logits(tiny_folder, adapter=write_adapter(tmp_path, tensors, **config))
 
@@ -203,15 +205,15 @@ def test_an_empty_adapter_changes_nothing(tiny, tiny_folder, tmp_path, caplog):
 
 
 @pytest.mark.parametrize(
-    ("config", "said"), [({"r": 8}, "rank 8, but its tensors have rank 2"), ({"use_dora": True}, "use_dora")]
+    ("config", "warning"), [({"r": 8}, "rank 8, but its tensors have rank 2"), ({"use_dora": True}, "use_dora")]
 )
-def test_an_adapters_tensors_decide_against_its_config(tiny_folder, tmp_path, caplog, config, said):
+def test_an_adapters_tensors_override_its_config(tiny_folder, tmp_path, caplog, config, warning):
     expected = logits(tiny_folder, adapter=write_adapter(tmp_path))
     assert torch.equal(logits(tiny_folder, adapter=write_adapter(tmp_path, **config)), expected)
-    assert said in caplog.text
+    assert warning in caplog.text
 
 
-def test_an_adapter_that_does_less_than_it_says(tiny_folder, tmp_path, caplog):
+def test_an_untrained_or_incomplete_adapter_gets_a_warning(tiny_folder, tmp_path, caplog):
     logits(tiny_folder, adapter=write_adapter(tmp_path))
     assert not caplog.text
     logits(tiny_folder, adapter=write_adapter(tmp_path, factors(value=0.0), target_modules=["q_proj", "v_proj"]))
@@ -279,6 +281,6 @@ def test_a_token_without_an_embedding(copy):
         acfg.generate(acfg.wrap(torch.nn.Embedding(272, 272), model.tokenizer), "<new19>", length=2)
 
 
-def test_two_masks_are_named(copy, caplog):
+def test_conflicting_mask_tokens_get_a_warning(copy, caplog):
     edit_json(copy / "tokenizer_config.json", mask_token="<|turn|>")
     assert acfg.load(copy).mask_id == 257 and "the mask token is <|turn|>" in caplog.text

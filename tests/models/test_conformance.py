@@ -12,7 +12,7 @@ import acfg
 from acfg.models.checkpoint.families import find_family
 from acfg.models.checkpoint.tokenizer_files import load_tokenizer
 from acfg.models.checkpoint.weights import stored_names
-from acfg.models.network.experts import grouped_product
+from acfg.models.network.feed_forward import grouped_product
 from acfg.models.network.transformer import Network
 from acfg.models.tokenizer import unescape
 from tests.support import FAMILIES, asset, upstream
@@ -84,7 +84,7 @@ def test_dreams_real_tokenizer():
 
 
 @pytest.mark.parametrize(("name", "is_chat"), [("LLaDA-8B-Base", False), ("LLaDA-8B-Instruct", True)])
-def test_llada_base_is_told_from_instruct_by_its_files(name, is_chat, tmp_path):
+def test_llada_base_and_instruct_are_distinguished_by_their_files(name, is_chat, tmp_path):
     source = asset(f"checkpoints/real-configs/{name}")
     folder = shutil.copytree(source, tmp_path / "Instruct-Base", copy_function=shutil.copyfile)
     folder.chmod(0o755)

@@ -1,6 +1,6 @@
 """The tests that need a GPU. They use unittest, so that `make gpu-check` needs no extra.
 
-With ACFG_TEST_DEVICE=cpu they run on the CPU, which tries the tests themselves.
+With ACFG_TEST_DEVICE=cpu they run on the CPU, which checks the tests themselves.
 """
 
 import os

@@ -25,14 +25,14 @@ def transformers_tokenizer(folder):
 
 
 @pytest.mark.parametrize("family", LAYOUTS)
-def test_logits_are_transformers_with_an_open_mask(small, family):
+def test_logits_match_transformers_with_full_attention(small, family):
     model, network = small(family).model, small(family).network
     for ids in map(random_ids, (1, 2, 40)):
         torch.testing.assert_close(model.logits(ids), network(ids), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("family", BLOCK_LAYOUTS)
-def test_logits_are_transformers_with_a_block_mask(small, family):
+def test_logits_match_transformers_with_block_attention(small, family):
     model, network = small(family).model, small(family).network
     for length, block in [(1, None), (41, None), (41, 1), (300, 7)]:
         ids = torch.tensor(random_ids(length))
@@ -43,25 +43,25 @@ def test_logits_are_transformers_with_a_block_mask(small, family):
 @pytest.mark.parametrize(
     ("name", "asked", "family", "said"),
     [
-        ("LLaDA2.1-mini", None, "LLaDA2.1", "for llada2.1, by its name"),
-        ("LLaDA2.1/tuned-from-llada2_0", None, "LLaDA2.0", "for llada2.0, by its name"),
-        ("mine", None, "LLaDA2.0", "neither its files nor its name tell: if it is llada2.1, pass --family llada2.1"),
+        ("LLaDA2.1-mini", None, "LLaDA2.1", "as llada2.1, by its name"),
+        ("LLaDA2.1/tuned-from-llada2_0", None, "LLaDA2.0", "as llada2.0, by its name"),
+        ("mine", None, "LLaDA2.0", "by default: if it is llada2.1, pass --family llada2.1"),
         ("LLaDA2.0-mini", "LLaDA2.1", "LLaDA2.1", ""),
     ],
 )
-def test_the_name_tells_variants_apart_unless_the_user_does(small, name, asked, family, said, tmp_path, caplog):
+def test_the_variant_is_guessed_from_the_name_unless_given(small, name, asked, family, said, tmp_path, caplog):
     folder = shutil.copytree(small("llada2.0").folder, tmp_path / name)
     caplog.clear()
     assert acfg.load(folder, device="cpu", family=asked).family == family
     assert said in caplog.text and bool(said) == bool(caplog.text)
 
 
-def test_a2d_is_block_causal_only_if_it_is_said_to_be(small):
+def test_a2d_is_block_causal_only_as_bd3lm(small):
     folder = small("a2d-qwen3").folder
     assert (acfg.load(folder).block, acfg.load(folder, family="bd3lm").block) == (None, 32)
     with pytest.raises(ValueError, match="mdlm"):
         acfg.load(folder, family="llada2.1")
-    with pytest.raises(ValueError, match="variants apart"):
+    with pytest.raises(ValueError, match="only to LLaDA2 and A2D"):
         acfg.load(small("llada").folder, family="bd3lm")
 
 
@@ -99,7 +99,7 @@ def test_texts_and_chats_get_transformers_ids(small, family):
 
 
 @pytest.mark.parametrize("family", LAYOUTS)
-def test_the_mask_the_ends_and_the_framing_are_found(small, family):
+def test_the_special_tokens_are_found(small, family):
     ours, id_of = small(family).model.tokenizer, transformers_tokenizer(small(family).folder).convert_tokens_to_ids
     assert ours.mask_id == id_of(LAYOUTS[family].mask_token)
     assert ours.end_ids == {id_of("<|endoftext|>"), id_of("<|im_end|>")}
@@ -107,7 +107,7 @@ def test_the_mask_the_ends_and_the_framing_are_found(small, family):
     assert (ours.prefix, ours.scoring_suffix) == framing
 
 
-def test_a_base_model_is_told_by_a_template_whose_markers_it_lacks(small, tmp_path):
+def test_a_model_without_its_templates_tokens_is_a_base_model(small, tmp_path):
     folder = shutil.copytree(small("llada").folder, tmp_path / "Instruct")
     (folder / "tokenizer.json").write_text((folder / "tokenizer.json").read_text().replace("<|im_", "<|reserved_"))
     tokenizer = acfg.load(folder, device="cpu").tokenizer

@@ -42,19 +42,19 @@ def test_a_model_that_cannot_fit_is_refused_from_its_config_alone(
     assert status == 2 and all(text in errors for text in (weights, "12 GB free", "--quantize int8 takes 8."))
 
 
-def test_auto_falls_back_to_bfloat16_and_a_stated_type_does_not(tiny, tiny_folder, monkeypatch):
+def test_only_dtype_auto_falls_back_to_bfloat16(tiny, tiny_folder, monkeypatch):
     weights = sum(weight.numel() for weight in load_file(tiny_folder / "model.safetensors").values())
     monkeypatch.setattr(memory, "free_bytes", lambda device: 3 * weights)
     with pytest.raises(ValueError, match="--dtype bfloat16 takes"):
         acfg.load(tiny_folder, device="cpu", dtype="float32")
-    monkeypatch.setattr("acfg.models.network.linear.WIDENED_AT_ONCE", 100)
+    monkeypatch.setattr("acfg.models.network.linear.UPCAST_CHUNK_ELEMENTS", 100)
     for is_fast in (True, False):
         monkeypatch.setattr("acfg.models.network.linear.HAS_FAST_BFLOAT16", is_fast)
         model, ids = acfg.load(tiny_folder, device="cpu"), random_ids(12)
         assert model.dtype == torch.bfloat16 and (model.logits(ids) - tiny.logits(ids)).abs().mean() < 0.2
 
 
-def test_a_control_groups_limit_counts(tmp_path):
+def test_free_memory_respects_cgroup_limits(tmp_path):
     files = {
         "membership": "4:memory:/old\n1:cpu:/\n0::/job/step\n",
         "job/step/memory.max": "max\n",
@@ -66,7 +66,7 @@ def test_a_control_groups_limit_counts(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert list(memory._cgroup_room(tmp_path, tmp_path / "membership")) == [400, 700]
+    assert list(memory._cgroup_free_bytes(tmp_path, tmp_path / "membership")) == [400, 700]
     assert memory.free_bytes(torch.device("cpu")) > 10**6
 
 
@@ -237,7 +237,7 @@ def peft_adapter(base, tmp_path, **config):
     ],
 )
 def test_an_adapter_merges_as_peft_merges_it(small, family, config, tmp_path, monkeypatch):
-    monkeypatch.setattr("acfg.models.checkpoint.lora.MERGED_AT_ONCE", 500)
+    monkeypatch.setattr("acfg.models.checkpoint.lora.MERGE_CHUNK_ELEMENTS", 500)
     base, ids = small(family).folder, random_ids(20)
     adapter, merged = peft_adapter(base, tmp_path, **config)
     ours, theirs, plain = (
@@ -264,8 +264,8 @@ def test_an_adapter_that_cannot_be_merged_is_refused(cli, small, tiny_folder, tm
     assert "pickled weights are never loaded" in refusal(tiny_folder)
 
 
-def test_a_checkpoint_in_another_tools_layout_is_told_by_its_names(copy):
+def test_another_tools_tensor_names_get_a_clear_error(copy):
     weights = load_file(copy / "model.safetensors")
     save_file({f"blk.{i}.weight": weight for i, weight in enumerate(weights.values())}, copy / "model.safetensors")
-    with pytest.raises(ValueError, match=r"other names .* there are blk\.0\.weight, .* expects model\.transformer"):
+    with pytest.raises(ValueError, match=r"other names .* they include blk\.0\.weight, .* expects model\.transformer"):
         acfg.load(copy, device="cpu")

@@ -1,4 +1,4 @@
-"""What can be proved of the GPU's code without one: its kernels' logic, its lack of host waits, and compilation."""
+"""Tests of the GPU code that need no GPU: the kernels' logic, the number of host syncs, and compilation."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import acfg
-from acfg.models.hardware import choose_device
+from acfg.models.hardware import choose_device, choose_dtype
 from acfg.models.network import attention, operators
 from acfg.models.network.compiled import compiled_stages
-from acfg.models.network.experts import grouped_product
+from acfg.models.network.feed_forward import grouped_product
 from acfg.models.network.graphs import Graphs
 from acfg.models.network.linear import float32_product
 from acfg.models.pool import Pool
@@ -33,7 +33,7 @@ def runs(model):
 
 
 @pytest.mark.parametrize("name", ["dream", "encoder", "grouped window", "blocks"])
-def test_the_padded_kernel_gives_the_looped_ones_tokens(tiny, name, monkeypatch):
+def test_padded_and_looped_kernels_give_the_same_tokens(tiny, name, monkeypatch):
     model = random_model(tiny, name)
     expected = runs(model)
     monkeypatch.setattr(attention, "Looped", attention.Padded)
@@ -49,7 +49,7 @@ def test_short_sequences_are_not_padded_to_a_long_one(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize("guidance", [None, acfg.Static(), acfg.Shallow()], ids=str)
-def test_nor_on_a_block_model_whose_prompts_share_their_start(tiny, monkeypatch, guidance):
+def test_short_sequences_are_not_padded_with_a_shared_prefix(tiny, monkeypatch, guidance):
     model, start = random_model(tiny, "blocks"), random_ids(8)
     model.max_length, long = 2000, start + random_ids(1100, 1)
     prompts = [long, *(start + random_ids(9, seed) for seed in range(2, 5)), [*long[:1050], 5], long[:40]]
@@ -79,13 +79,31 @@ def test_a_gpu_that_torch_has_no_kernels_for_is_refused(monkeypatch, capability,
         assert choose_device("cuda").type == "cuda"
 
 
+@pytest.mark.parametrize(
+    ("device", "capability", "requested", "chosen", "warns"),
+    [
+        ("cuda", (7, 5), "bfloat16", torch.bfloat16, True),
+        ("cuda", (7, 0), torch.bfloat16, torch.bfloat16, True),
+        ("cuda", (7, 5), "auto", torch.float16, False),
+        ("cuda", (7, 5), "float16", torch.float16, False),
+        ("cuda", (8, 0), "bfloat16", torch.bfloat16, False),
+        ("cuda", (8, 0), "auto", torch.bfloat16, False),
+        ("cpu", (7, 5), "bfloat16", torch.bfloat16, False),
+    ],
+)
+def test_emulated_bfloat16_gets_a_warning(monkeypatch, caplog, device, capability, requested, chosen, warns):
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: capability)
+    assert choose_dtype(requested, torch.device(device)) == chosen
+    assert ("only emulates bfloat16" in caplog.text) == warns
+
+
 class OnCuda(torch.Tensor):
     """A CPU tensor that takes the branches for a GPU."""
 
     is_cuda = True
 
 
-def test_bfloat16_before_ampere_widens_the_head_itself(monkeypatch):
+def test_the_bfloat16_head_is_upcast_before_ampere(monkeypatch):
     monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: (7, 5))
     x, weight = torch.randn(3, 8).bfloat16(), torch.randn(5, 8).bfloat16()
     assert torch.allclose(float32_product(x.as_subclass(OnCuda), weight), x.float() @ weight.float().T)
@@ -102,7 +120,7 @@ def test_without_a_grouped_kernel_only_experts_with_rows_run(monkeypatch, capabi
 
 
 def with_graphs(model):
-    """A stand-in for CUDA graphs, which like them replays on the recorded tensors alone. Returns its log."""
+    """Give the model fake CUDA graphs, which replay only on the recorded tensors. Returns a log of their calls."""
     log = []
 
     def record(run):
@@ -135,7 +153,7 @@ def test_graphs_give_the_eager_result_and_outlive_a_call(tiny, name):
     assert "record" in log
 
 
-def test_graphs_serve_a_block_model_whose_prompts_share_their_start(tiny):
+def test_graphs_work_on_a_block_model_with_a_shared_prefix(tiny):
     model, prompts = random_model(tiny, "blocks"), [random_ids(30)[:size] for size in (30, 17, 24)]
     expected = acfg.generate(model, prompts, exact_cache=False, **SHAPE)
     log = with_graphs(model)
@@ -143,13 +161,13 @@ def test_graphs_serve_a_block_model_whose_prompts_share_their_start(tiny):
     assert "replay" in log and not model._runner.lasting_pool.slots
 
 
-def test_a_dropped_stream_leaves_nothing_in_a_lasting_pool(tiny):
+def test_a_dropped_stream_releases_its_cache_slots(tiny):
     with_graphs(model := random_model(tiny, "dream"))
     next(acfg.stream(model, PROMPTS, cache="dual", **SHAPE))
     assert not model._runner.lasting_pool.slots
 
 
-def test_caches_are_admitted_against_free_memory(tiny, monkeypatch):
+def test_free_memory_limits_the_cached_batch(tiny, monkeypatch):
     prompts = [random_ids(10, seed=i) for i in range(6)]
     expected = acfg.generate(tiny, prompts, cache="dual", **SHAPE)
     two = 2 * 2 * 20 * tiny._runner.cache_row_bytes  # sequences, passes, tokens
@@ -166,7 +184,7 @@ def test_bfloat16_logits_do_not_tie_at_the_top(tiny):
     assert runner.head(torch.ones(1, 32))[0, :2].tolist() == [20, 20.03125]
 
 
-def test_cudnn_attention_is_off_during_a_pass_alone(tiny):
+def test_cudnn_attention_is_off_only_during_a_forward_pass(tiny):
     seen = []
     with tiny._runner.network.register_forward_pre_hook(
         lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled())
@@ -176,7 +194,7 @@ def test_cudnn_attention_is_off_during_a_pass_alone(tiny):
 
 
 @pytest.mark.parametrize("name", ["dream", "blocks"])
-def test_the_flash_kernel_is_told_where_each_sequence_lies(tiny, name, monkeypatch):
+def test_the_flash_kernel_gets_the_right_sequence_offsets(tiny, name, monkeypatch):
     def as_documented(q, k, v, q_starts, k_starts, max_q, max_k, dropout, causal, debug, *, seqused_k):
         assert len(q_starts) == len(k_starts) == len(seqused_k) + 1 and (dropout, causal) == (0, False)
         assert {t.dtype for t in (q_starts, k_starts, seqused_k)} == {torch.int32}
@@ -230,7 +248,7 @@ def without_data(like, name, monkeypatch):
 
 
 def counted_step(model, guidance, batch, **settings):
-    """The second one, which under a cache is a cached one."""
+    """Count the operators of the second denoising step, which is the first that can use a KV cache."""
     prompts = [random_ids(20 + i % 3, seed=i) for i in range(batch)]
     steps = acfg.stream(model, prompts, guidance, length=4, stop_at_eos=False, batch_size=batch, **settings)
     with Device():
@@ -253,20 +271,20 @@ def counted_step(model, guidance, batch, **settings):
     ],
     ids=str,
 )
-def test_a_steps_waits_and_operators_do_not_grow_with_the_batch(tiny, name, guidance, cache, waits, monkeypatch):
+def test_syncs_and_operators_do_not_grow_with_the_batch(tiny, name, guidance, cache, waits, monkeypatch):
     model = without_data(tiny, name, monkeypatch)
     one, many = (counted_step(model, guidance, batch, cache=cache) for batch in (1, 32))
     assert one.waits == many.waits == waits and 0 < many.operators <= 1.2 * one.operators
 
 
 @pytest.mark.parametrize(("settings", "waits"), [({"weak_lag": True}, 2), ({"weak_every": 2}, 1)], ids=str)
-def test_nor_do_those_with_a_cheaper_weak_pass(tiny, settings, waits, monkeypatch):
+def test_syncs_do_not_grow_with_a_cheaper_unconditional_pass(tiny, settings, waits, monkeypatch):
     model = without_data(tiny, "dream", monkeypatch)
     one, many = (counted_step(model, acfg.Adaptive(), batch, cache="near", **settings) for batch in (1, 32))
     assert one.waits == many.waits == waits and 0 < many.operators <= 1.2 * one.operators
 
 
-def test_scorings_waits_and_operators_do_not_grow_with_the_batch(tiny, monkeypatch):
+def test_scoring_syncs_and_operators_do_not_grow_with_the_batch(tiny, monkeypatch):
     model, guidances = (
         without_data(tiny, "dream", monkeypatch),
         [None, acfg.Static(), acfg.Adaptive(1), acfg.Adaptive(2)],

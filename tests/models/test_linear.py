@@ -15,7 +15,7 @@ from acfg.models.network import linear, operators
 from reference.checkpoint import write_checkpoint
 from tests.support import edit_json, random_ids
 
-# In a new process, whose heap has no freed room to hide a second copy in. The first model warms the libraries up.
+# Run in a new process, where freed heap memory cannot hide a second copy. The first model warms up the libraries.
 PRINT_THE_MEMORY_OF_A_LOAD = """
 import sys, psutil, acfg
 from acfg.models.network import linear
@@ -49,7 +49,7 @@ def test_a_packed_weight_serves_any_number_of_rows(monkeypatch, packer, rows):
     torch.testing.assert_close(layer(x), F.linear(x, weight, layer.bias), atol=1e-4, rtol=0)
 
 
-def test_ragged_batches_leave_onednn_few_kernels_to_keep(monkeypatch):
+def test_ragged_batches_create_few_onednn_kernels(monkeypatch):
     layer, seen = packed_layer(monkeypatch, "onednn", torch.ones(8, 8)), []
     monkeypatch.setitem(operators.packed_linear, "onednn", lambda x, *_: seen.append(len(x)) or x)
     for rows in range(1, 2049):

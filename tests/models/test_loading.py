@@ -132,7 +132,7 @@ def truncate(folder):
     path.write_bytes(path.read_bytes()[:-100])
 
 
-def lose_the_mask(folder):
+def remove_mask_token(folder):
     edit_json(folder / "config.json", mask_token_id=None)
     path = folder / "tokenizer.json"
     path.write_text(path.read_text().replace("mdm_mask", "other"))
@@ -154,7 +154,7 @@ def config(**changes):
     ("damage", "cause"),
     [
         (truncate, "model.safetensors is truncated"),
-        (lose_the_mask, "no mask token"),
+        (remove_mask_token, "no mask token"),
         (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "pickled"),
         (lambda folder: (folder / "config.json").unlink(), "config.json is missing"),
         (lambda folder: (folder / "config.json").write_text("{"), "config.json cannot be read"),
@@ -163,7 +163,7 @@ def config(**changes):
         (index(a="../model.safetensors"), "outside its folder"),
         (index(a="model-2.safetensors"), "model-2.safetensors is missing"),
         (config(n_layers=3), "lack model.transformer.blocks.2"),
-        (config(n_layers=1), "beyond what config.json describes"),
+        (config(n_layers=1), "which config.json does not describe"),
         (config(mlp_hidden_size=48), "ff_proj.weight has shape"),
         (config(d_model="wide"), "d_model"),
         (config(alibi=True), "alibi=True"),
@@ -171,7 +171,7 @@ def config(**changes):
         (config(model_type="gpt2"), "not a masked language model"),
     ],
 )
-def test_a_damaged_checkpoint_gets_its_cause(copy, cli, damage, cause):
+def test_a_damaged_checkpoints_error_names_the_cause(copy, cli, damage, cause):
     damage(copy)
     status, output, errors = cli("generate", "Hi", "--model", copy)
     assert (status, output) == (2, "")

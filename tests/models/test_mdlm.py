@@ -47,7 +47,7 @@ def random_weights():
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    """The checkpoint, which like the real one has no tokenizer, and a small one of GPT-2's kind."""
+    """A checkpoint without a tokenizer, like the real one, and a small GPT-2-style tokenizer."""
     folder, other = tmp_path_factory.mktemp("weights"), tmp_path_factory.mktemp("tokenizer")
     sizes = {"hidden_dim": WIDTH, "cond_dim": CONDITION, "n_blocks": LAYERS, "n_heads": 2, "vocab_size": MASK + 1}
     config = {"model_type": "mdlm", "model_length": 64, "time_conditioning": False} | sizes
@@ -66,14 +66,14 @@ def model(folders):
     return acfg.load(folders[0], device="cpu", tokenizer=folders[1])
 
 
-def test_logits_are_the_authors(model):
+def test_logits_match_the_authors_code(model):
     logits = model.logits(IDS)
     torch.testing.assert_close(logits[:, [0, 100, 256]], torch.tensor(AUTHORS), atol=2e-4, rtol=0)
     assert (model.mask_id, model.max_length) == (MASK, 64) and not logits.softmax(-1)[:, MASK].any()
 
 
 @pytest.mark.parametrize("guidance", [*GUIDANCES, acfg.Shallow()], ids=str)
-def test_it_writes_from_an_empty_prompt(model, guidance):
+def test_it_generates_from_an_empty_prompt(model, guidance):
     options = {"length": 6, "temperature": 4, "n": 2, "stop_at_eos": False, "trace": True}
     one, other = acfg.generate(model, "", guidance, **options)
     assert one.ids != other.ids and one.trace.ids == [256, *[MASK] * 6]
@@ -92,7 +92,7 @@ def test_what_cannot_be_folded_is_refused(folders, tmp_path):
         acfg.load(folder, tokenizer=folders[1], adapter=tmp_path)
     weights = load_file(folder / "model.safetensors")
     save_file({name.removeprefix("backbone."): each for name, each in weights.items()}, folder / "model.safetensors")
-    with pytest.raises(ValueError, match=r"lack backbone\.sigma_map.* there are blocks\.0"):
+    with pytest.raises(ValueError, match=r"lack backbone\.sigma_map.* they include blocks\.0"):
         acfg.load(folder, tokenizer=folders[1])
     edit_json(folder / "config.json", time_conditioning=True)
     with pytest.raises(ValueError, match="time_conditioning"):

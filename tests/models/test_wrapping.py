@@ -72,11 +72,11 @@ def test_a_wrapped_callable_gives_the_plain_result(tiny, plain_tiny, tokenizer, 
     model = acfg.wrap(plain_tiny, tokenizer, 257 if isinstance(tokenizer, Tokenizer) else None, shift)
     (result,) = acfg.generate(model, "Hello <|turn|>", stop_at_eos=False, **SHAPE)
     assert result.ids == plain_ids(tiny, aligned, tiny.tokenizer.encode("Hello <|turn|>"), acfg.Adaptive(), **SHAPE)
-    if isinstance(tokenizer, Tokenizer):  # the user's own is as it was
+    if isinstance(tokenizer, Tokenizer):  # the user's tokenizer is unchanged
         assert tokenizer.encode("<|turn|>abcd").ids[0] == 258 and tokenizer.truncation
 
 
-def test_evaluating_leaves_a_module_in_training_as_it_was(tiny):
+def test_evaluation_does_not_change_a_module_in_training(tiny):
     module = Training()
     module.head.weight.grad = torch.ones(272, 8)
     modes, weights = (
@@ -168,12 +168,12 @@ def add_code(folder, name, code):
 
 
 @pytest.mark.parametrize("option", ["quantize", "adapter", "compile"])
-def test_an_option_that_needs_our_network_gets_it_in_spite_of_trusted_code(copy, tmp_path, caplog, monkeypatch, option):
+def test_an_option_that_needs_our_network_overrides_trusted_code(copy, tmp_path, caplog, monkeypatch, option):
     monkeypatch.setattr("torch.compile", lambda function, **_: function)
     options = {option: {"quantize": "int8", "adapter": write_adapter(tmp_path / "lora"), "compile": True}[option]}
     add_code(copy, "unused", "raise SystemExit")
     found, expected = (logits(copy, trust_remote_code=trust, **options) for trust in (True, False))
-    assert torch.equal(found, expected) and f"not on its own code, since {option} needs that" in caplog.text
+    assert torch.equal(found, expected) and f"instead of its own code: {option} requires it" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -206,14 +206,14 @@ def test_trusted_code_of_a_family_that_acfg_lacks_runs_with_a_warning(copy, tmp_
     assert torch.equal(logits(copy, trust_remote_code=True), table[[1, 2, 3]]) and "wrong results" in caplog.text
 
 
-def test_code_that_is_not_trusted_or_not_there_leaves_the_native_network(tiny, copy, caplog):
+def test_untrusted_or_missing_code_falls_back_to_our_network(tiny, copy, caplog):
     edit_json(copy / "config.json", auto_map={"AutoModel": "own.OwnModel"})
     assert acfg.load(copy, trust_remote_code=True).family == "LLaDA" and "own.py, which is not in" in caplog.text
     (copy / "own.py").write_text("raise SystemExit")
     assert torch.equal(acfg.load(copy, device="cpu").logits([1, 2]), tiny.logits([1, 2]))
 
 
-def test_dream_without_its_shift_is_pointed_out(tiny, caplog):
+def test_dream_without_shift_gets_a_warning(tiny, caplog):
     module = Training()
     module.config = SimpleNamespace(model_type="Dream")
     assert acfg.wrap(module, tiny.tokenizer, shift=True) and not caplog.text

@@ -1,4 +1,4 @@
-"""Networks, checkpoints and tokenizers. Every family's quirks end in this package."""
+"""Networks, checkpoints and tokenizers. All code that is specific to a model family is in this package."""
 
 from acfg.models.loading import load
 from acfg.models.model import Model, check_chat, check_fits, check_ids, runner_of

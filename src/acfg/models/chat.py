@@ -1,4 +1,4 @@
-"""Renders a checkpoint's chat template in a sandbox, and sees that it leaves nothing out."""
+"""Renders a checkpoint's chat template in a sandbox, and checks that the template drops nothing from the messages."""
 
 import json
 import re
@@ -20,24 +20,24 @@ def render(template: str, messages: Messages, variables: Mapping[str, Any]) -> s
         raise ValueError("a chat needs at least one message")
     for message in messages:
         if not isinstance(message.get("role"), str) or not isinstance(message.get("content"), str):
-            raise ValueError(f"a chat message needs text for its 'role' and 'content', unlike {message!r:.80}")
+            raise ValueError(f"a chat message needs text for its 'role' and 'content', but got {message!r:.80}")
     try:
-        _check_all_shown(template, messages, variables)
+        _check_no_message_dropped(template, messages, variables)
     except ValueError:
         if not any(message["role"] == "developer" for message in messages):
             raise
-        # OpenAI's newer name for the system role, which most templates predate.
+        # "developer" is OpenAI's newer name for the system role, and most templates do not know it.
         messages = [{**each, "role": "system"} if each["role"] == "developer" else each for each in messages]
-        _check_all_shown(template, messages, variables)
-    text = _fill(template, messages, variables)
-    _check_fields(template, messages, variables, text)
+        _check_no_message_dropped(template, messages, variables)
+    text = _run_template(template, messages, variables)
+    _check_no_field_dropped(template, messages, variables, text)
     return text
 
 
-def _check_all_shown(template: str, messages: Messages, variables: Mapping[str, Any]) -> None:
-    """By a mark after each message's text, which itself may be trimmed, or occur elsewhere too."""
+def _check_no_message_dropped(template: str, messages: Messages, variables: Mapping[str, Any]) -> None:
+    """Append a marker to each message and look for it. The text itself may be trimmed, or occur twice."""
     marked = [{**each, "content": f"{each['content']}acfg-mark-{i}-"} for i, each in enumerate(messages)]
-    shown = set(re.findall(r"acfg-mark-(\d+)-", _fill(template, marked, variables)))
+    shown = set(re.findall(r"acfg-mark-(\d+)-", _run_template(template, marked, variables)))
     for i, message in enumerate(messages):
         if str(i) not in shown and message["content"].strip():
             raise ValueError(
@@ -46,14 +46,14 @@ def _check_all_shown(template: str, messages: Messages, variables: Mapping[str, 
             )
 
 
-def _check_fields(template: str, messages: Messages, variables: Mapping[str, Any], text: str) -> None:
+def _check_no_field_dropped(template: str, messages: Messages, variables: Mapping[str, Any], text: str) -> None:
     fields = {field for message in messages for field, value in message.items() if value}
-    for field in fields - {"role", "content", "tool_call_id"}:  # the last is bookkeeping, not something said
+    for field in fields - {"role", "content", "tool_call_id"}:  # tool_call_id is only an identifier
         without = [{key: value for key, value in message.items() if key != field} for message in messages]
         try:
-            is_shown = _fill(template, without, variables) != text
+            is_shown = _run_template(template, without, variables) != text
         except ValueError:
-            is_shown = True  # the template cannot do without it
+            is_shown = True  # the template requires this field
         if is_shown:
             continue
         if field == "tool_calls":
@@ -61,7 +61,7 @@ def _check_fields(template: str, messages: Messages, variables: Mapping[str, Any
         warn_once("the chat template leaves out the messages' %r, so the model does not see it", field)
 
 
-def _fill(template: str, messages: Messages, variables: Mapping[str, Any]) -> str:
+def _run_template(template: str, messages: Messages, variables: Mapping[str, Any]) -> str:
     try:
         return _compile(template).render(messages=messages, **variables)
     except Exception as error:  # a template is a program from the checkpoint, and can fail in any way
@@ -70,13 +70,14 @@ def _fill(template: str, messages: Messages, variables: Mapping[str, Any]) -> st
 
 @lru_cache
 def _compile(template: str) -> Template:
-    def refuse(message: str) -> NoReturn:
+    def raise_exception(message: str) -> NoReturn:
         raise ValueError(message)
 
-    # The dialect that transformers gives templates. Its `generation` tags only mark spans for training.
+    # The same Jinja settings as in transformers. The `generation` tags only mark spans for training.
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    environment.globals.update(raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form))
+    environment.globals["raise_exception"] = raise_exception
+    environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
     return environment.from_string(re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", template))

@@ -1,4 +1,4 @@
-"""Any model that maps ids to logits, as a runner: its rows are the logits, and its head does nothing."""
+"""A runner for any model that maps ids to logits. The logits serve as hidden states, and the head does nothing."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -39,26 +39,26 @@ class Foreign(Runner):
 
     @without_cudnn()
     def trunk(self, passes: Sequence[Pass]) -> list[Tensor]:
-        # Only equal lengths share a call. Some published models take a padding mask and ignore it.
+        # Only sequences of equal length are batched, because some published models ignore the padding mask.
         def length(i: int) -> int:
             return len(passes[i].ids)
 
-        def kind(i: int) -> tuple[int, Skips]:
+        def batch_key(i: int) -> tuple[int, Skips]:
             return length(i), passes[i].skips
 
         results: dict[int, Tensor] = {}
-        for (_, skips), group in groupby(sorted(range(len(passes)), key=kind), kind):
-            for call in pack(group, length, self.call_tokens):
+        for (_, skips), group in groupby(sorted(range(len(passes)), key=batch_key), batch_key):
+            for batch in pack(group, length, self.call_tokens):
                 with _skipping(self.call, skips):
-                    logits = self._logits(torch.stack([upload(passes[i].ids, self.device) for i in call]))
-                for i, rows in zip(call, logits, strict=True):
+                    logits = self._logits(torch.stack([upload(passes[i].ids, self.device) for i in batch]))
+                for i, rows in zip(batch, logits, strict=True):
                     results[i] = rows[upload(self.rows_for(passes[i].read), rows.device)]
         return [results[i] for i in range(len(passes))]
 
     def _logits(self, ids: Tensor) -> Tensor:
         try:
             output = self.call(ids)
-        except IndexError as error:  # a wrapped module need not say how many embeddings it has
+        except IndexError as error:  # we may not know a wrapped module's vocabulary size, so ids are unchecked
             raise ValueError(
                 f"the model raised IndexError ({error}) on {ids.shape[1]} tokens with ids up to {int(ids.max())}: "
                 "check that it has an embedding for each of the tokenizer's ids, and for each position"
@@ -71,7 +71,7 @@ class Foreign(Runner):
 
 
 def _bert_layers(call: Any) -> list[nn.Module]:
-    """The layers of a transformers model in BERT's layout, such as RoBERTa or ELECTRA. Any other model has none."""
+    """The layers of a transformers model with BERT's layout, such as RoBERTa or ELECTRA. Empty for other models."""
     try:
         layers = list(getattr(call, "__self__", call).base_model.encoder.layer)
         return layers if all(layer.attention.output.dense for layer in layers) else []
@@ -81,9 +81,9 @@ def _bert_layers(call: Any) -> list[nn.Module]:
 
 @contextmanager
 def _skipping(call: Any, skips: Skips) -> Iterator[None]:
-    """Hooks replace the outputs of what is skipped, so the pass costs as much as a whole one."""
+    """Emulate skipped layers with hooks that replace their outputs. The pass still costs as much as a full one."""
 
-    def pass_input_on(_: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> Any:
+    def return_input(_: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> Any:
         return (inputs[0], *output[1:]) if isinstance(output, tuple) else inputs[0]
 
     layers = _bert_layers(call) if skips else []
@@ -92,5 +92,5 @@ def _skipping(call: Any, skips: Skips) -> Iterator[None]:
             projection = layers[i].get_submodule("attention.output.dense")
             hooks.enter_context(projection.register_forward_hook(lambda _, __, output: torch.zeros_like(output)))
         for i in skips.layers:
-            hooks.enter_context(layers[i].register_forward_hook(pass_input_on))
+            hooks.enter_context(layers[i].register_forward_hook(return_input))
         yield

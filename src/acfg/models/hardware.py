@@ -1,4 +1,4 @@
-"""Chooses the device, and a floating-point type in which the weights fit, before any of them is fetched."""
+"""Chooses the device, and a dtype in which the weights fit, before any weights are downloaded."""
 
 import os
 import re
@@ -6,7 +6,7 @@ import re
 import torch
 
 from acfg.models import memory
-from acfg.models.network.experts import GroupedLinear
+from acfg.models.network.feed_forward import GroupedLinear
 from acfg.models.network.linear import Linear, has_bfloat16
 from acfg.models.network.transformer import Network
 from acfg.settings import DTYPES
@@ -14,7 +14,7 @@ from acfg.util.checks import check_choice
 from acfg.util.logs import log
 from acfg.util.ranks import local_rank
 
-CPU_SHARE = 0.85  # of the free memory: float32 is chosen only if it leaves room to run
+MAX_FLOAT32_MEMORY_SHARE = 0.85  # float32 is the default only if the weights take at most this share of free memory
 
 
 def choose_device(device: str | torch.device) -> torch.device:
@@ -35,15 +35,18 @@ def choose_device(device: str | torch.device) -> torch.device:
 
 
 def _check_kernels(capability: tuple[int, int], built_for: list[str]) -> None:
-    """Machine code (sm_80) runs on later cards of its generation, and intermediate code (compute_80) on all later."""
-    found = [match.groups() for name in built_for if (match := re.match(r"(sm|compute)_(\d+)(\d)", name))]
-    for kind, major, minor in found:
+    """Check that this build of torch has kernels for the GPU.
+
+    Machine code (sm_80) runs on later GPUs of the same generation. PTX (compute_80) runs on all later GPUs.
+    """
+    targets = [match.groups() for name in built_for if (match := re.match(r"(sm|compute)_(\d+)(\d)", name))]
+    for kind, major, minor in targets:
         if (int(major), int(minor)) <= capability and (kind == "compute" or int(major) == capability[0]):
             return
-    if found:
+    if targets:
         raise ValueError(
             f"this build of torch has no kernels for this GPU (sm_{capability[0]}{capability[1]}), only for "
-            f"{', '.join(built_for)}: install one that has, such as that for CUDA 12.6 on a V100, or use --device cpu"
+            f"{', '.join(built_for)}: install a build that has them (CUDA 12.6 for a V100), or use --device cpu"
         )
 
 
@@ -51,7 +54,7 @@ def choose_dtype(dtype: str | torch.dtype, device: torch.device) -> torch.dtype:
     name = str(dtype).removeprefix("torch.")
     check_choice("dtype", name, DTYPES)
     if name == "bfloat16" and device.type == "cuda" and not has_bfloat16(device):
-        log.warning("this GPU only emulates bfloat16, which is slow: float16 is faster there")
+        log.warning("this GPU only emulates bfloat16, which is slow: use --dtype float16")
     if name != "auto":
         return getattr(torch, name)
     if device.type == "cuda":
@@ -64,24 +67,25 @@ def weight_bytes(network: Network, dtype: torch.dtype, quantize: str | None) -> 
     matrices = sum(module.weight.numel() for module in network.modules() if isinstance(module, Linear | GroupedLinear))
     if network.arch.tied:
         total, matrices = (count - network.embedding.numel() for count in (total, matrices))
-    elif quantize == "w8a8":  # which leaves the head as it is
+    elif quantize == "w8a8":  # w8a8 does not quantize the LM head
         matrices -= network.head.weight.numel()
-    narrow = matrices if quantize else 0
-    return (total - narrow) * dtype.itemsize + narrow
+    quantized = matrices if quantize else 0
+    return (total - quantized) * dtype.itemsize + quantized
 
 
-def fitting_dtype(
+def choose_dtype_that_fits(
     name: str, network: Network, device: torch.device, dtype: torch.dtype, is_auto: bool, quantize: str | None
 ) -> torch.dtype:
-    """`dtype`, or bfloat16 where float32 was only the default and does not fit."""
+    """Return `dtype`, or bfloat16 if float32 was only the default and does not fit. Raise if that does not fit."""
     free = memory.free_bytes(device)
     if free is None:
         return dtype
     if device.type == "cpu":
         free //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun's ranks on this machine all load at once
-    if is_auto and dtype == torch.float32 and weight_bytes(network, dtype, quantize) > CPU_SHARE * free:
+    is_default_float32 = is_auto and dtype == torch.float32
+    if is_default_float32 and weight_bytes(network, dtype, quantize) > MAX_FLOAT32_MEMORY_SHARE * free:
         dtype = torch.bfloat16
-        log.warning("float32 would not fit in the %s that is free: using bfloat16", _gigabytes(free))
+        log.warning("float32 would not fit in the %s of free memory: using bfloat16", _format_gb(free))
     if (needed := weight_bytes(network, dtype, quantize)) <= free:
         return dtype
 
@@ -91,13 +95,13 @@ def fitting_dtype(
         flag: weight_bytes(network, half, quantize),
         f"{flag} --quantize int8": weight_bytes(network, half, "int8"),
     }
-    advice = [f"{flags} takes {_gigabytes(size)}" for flags, size in options.items() if size < needed]
+    advice = [f"{flags} takes {_format_gb(size)}" for flags, size in options.items() if size < needed]
     raise ValueError(
-        f"{name} does not fit: its weights take {_gigabytes(needed)} in "
-        f"{quantize or str(dtype).removeprefix('torch.')}, and {device} has {_gigabytes(free)} free. "
-        f"{'; '.join([*advice, 'or free some memory, or name another --device'])}"
+        f"{name} does not fit: its weights take {_format_gb(needed)} in "
+        f"{quantize or str(dtype).removeprefix('torch.')}, and {device} has {_format_gb(free)} free. "
+        f"{'; '.join([*advice, 'or free some memory, or choose another --device'])}"
     )
 
 
-def _gigabytes(size: int) -> str:
+def _format_gb(size: int) -> str:
     return f"{size / 1e9:.3g} GB"

@@ -1,4 +1,4 @@
-"""From a checkpoint's name to a `Model`."""
+"""Loads a checkpoint by its name, and returns a `Model`."""
 
 import os
 from contextlib import nullcontext, suppress
@@ -9,13 +9,13 @@ import torch
 from acfg.models import generic
 from acfg.models.checkpoint import files
 from acfg.models.checkpoint.families import Config, Family
-from acfg.models.checkpoint.lora import Lora, base_of, warn_of_unused_adapter
+from acfg.models.checkpoint.lora import Lora, find_base_model, warn_of_unused_adapter
 from acfg.models.checkpoint.shards import INDEX, SINGLE, weight_files
 from acfg.models.checkpoint.tokenizer_files import generation_config, load_tokenizer
 from acfg.models.checkpoint.variants import resolve_family
-from acfg.models.checkpoint.weights import fill_network
+from acfg.models.checkpoint.weights import load_weights
 from acfg.models.domain import Domain
-from acfg.models.hardware import choose_device, choose_dtype, fitting_dtype
+from acfg.models.hardware import choose_device, choose_dtype, choose_dtype_that_fits
 from acfg.models.model import Model, Source
 from acfg.models.native import Native
 from acfg.models.network.quantized import check_quantize
@@ -24,7 +24,7 @@ from acfg.models.tokenizer import Tokenizer
 from acfg.util.logs import log
 from acfg.util.reading import read_json
 
-WITHOUT_WEIGHTS = files.CONFIG + files.TOKENIZER
+METADATA_FILES = files.CONFIG + files.TOKENIZER
 
 
 def load(
@@ -42,64 +42,68 @@ def load(
 ) -> Model:
     """Load a checkpoint from a folder or the Hugging Face Hub, or "builtin:puzzles" from the package.
 
-    `device="auto"` takes CUDA, then MPS, then the CPU. `dtype="auto"` is bfloat16 on CUDA, and elsewhere float32 if
+    `device="auto"` tries CUDA, then MPS, then the CPU. `dtype="auto"` is bfloat16 on CUDA, and elsewhere float32 if
     that fits. `adapter` names a PEFT LoRA to merge in. `quantize` is an approximation: "int8" weights save memory,
-    and "w8a8", with int8 activations too, also saves time.
+    and "w8a8" (int8 weights and activations) also saves time.
     `compile` runs the layers under torch.compile, with CUDA graphs for cached steps.
-    An adapter that is given as the checkpoint is merged into the base that it names.
+    If the checkpoint is itself an adapter, it is merged into its base model.
     `tokenizer` names another folder or repository to take the tokenizer from.
-    `family` overrides what only the name tells: "llada2.0" or "llada2.1", and A2D's "mdlm" or "bd3lm".
-    With `trust_remote_code`, the code that the checkpoint's `auto_map` names runs, in place of acfg's own network.
+    `family` overrides the variant guessed from the name: "llada2.0" or "llada2.1", and A2D's "mdlm" or "bd3lm".
+    With `trust_remote_code`, the checkpoint's own code (its `auto_map`) runs instead of acfg's network.
     """
     name, device = os.fspath(name_or_folder), choose_device(device)
-    chosen = choose_dtype(dtype, device)
-    # The weights come last, so that a model we cannot run is refused before they download.
-    base, config, native, source = _inspect(name, revision, trust_remote_code, tokenizer, family)
+    torch_dtype = choose_dtype(dtype, device)
+    # The weights are fetched last, so that an unsupported model is refused before a large download.
+    base, config, known_family, source = _read_metadata(name, revision, trust_remote_code, tokenizer, family)
     if base != name:
         if adapter is not None:
             raise ValueError(f"{name} is itself an adapter, and only one can be merged: name its base, {base}")
         adapter = name
     if source.runs_code:
-        asked = [key for key, value in {"adapter": adapter, "quantize": quantize, "compile": compile}.items() if value]
-        if asked and native is None:
-            raise ValueError(f"{asked[0]} needs one of acfg's own networks, and {name} is not on one")
-        if asked:
-            log.warning("%s runs on acfg's own network and not on its own code, since %s needs that", name, asked[0])
+        options = {"adapter": adapter, "quantize": quantize, "compile": compile}
+        native_options = [key for key, value in options.items() if value]  # these need acfg's own network
+        if native_options and known_family is None:
+            raise ValueError(f"{native_options[0]} needs one of acfg's own networks, but {name} uses transformers")
+        if native_options:
+            log.warning(
+                "%s runs on acfg's own network instead of its own code: %s requires it", name, native_options[0]
+            )
         else:
             source = source._replace(folder=_fetch_weights(base, revision, files.CODE if trust_remote_code else []))
-            if native is None:
-                return generic.load_generic(name, source, config, device, chosen, trust_remote_code)
-            if model := _on_its_own_code(name, source, config, device, chosen):
+            if known_family is None:
+                return generic.load_generic(name, source, config, device, torch_dtype, trust_remote_code)
+            if model := _try_own_code(name, source, config, device, torch_dtype):
                 return model
         source = source._replace(runs_code=False)
-    assert native
+    assert known_family
 
-    network = _empty_network(native, config)
+    network = _empty_network(known_family, config)
     if quantize is not None:
         check_quantize(quantize, device, compile)
-    if adapter is not None and native.fold:
-        raise ValueError(f"an adapter cannot be merged into {native.name}'s weights here: merge it and save the model")
+    if adapter is not None and known_family.fold:
+        raise ValueError(f"acfg cannot merge an adapter into {known_family.name}: merge it and save the model first")
     lora = None if adapter is None else Lora(os.fspath(adapter))
     if lora:
         lora.warn_of_mismatches(base, source.tokenizer)
-    chosen = fitting_dtype(name, network, device, chosen, dtype == "auto", quantize)
+    torch_dtype = choose_dtype_that_fits(name, network, device, torch_dtype, dtype == "auto", quantize)
     folder = _fetch_weights(base, revision, [])
     warn_of_unused_adapter(folder, lora)
     if config.get("transformers_weights") not in (None, SINGLE, INDEX):
         log.warning("config.json sets transformers_weights, which is ignored: acfg reads only %s or %s", SINGLE, INDEX)
-    ours = load_tokenizer(source.tokenizer or folder, config, native, generation_config(folder))
+    loaded_tokenizer = load_tokenizer(source.tokenizer or folder, config, known_family, generation_config(folder))
     layout = quantize or ("plain" if compile else "packed")
-    fill_network(network, folder, native, device, chosen, lora, ours.mask_id, layout)
+    load_weights(network, folder, known_family, device, torch_dtype, lora, loaded_tokenizer.mask_id, layout)
     source = source._replace(folder=folder, quantize=quantize)
     if lora:
         source = source._replace(adapter=lora.name, adapter_files=lora.files)
-    return _model(name, network, ours, native, config, source, compile)
+    return _build_model(name, network, loaded_tokenizer, known_family, config, source, compile)
 
 
-def _on_its_own_code(
-    name: str, source: Source, config: Config, device: torch.device, dtype: torch.dtype
-) -> Model | None:
-    """None if that code fails, as much that was written for transformers 4 does. Our network reads the same files."""
+def _try_own_code(name: str, source: Source, config: Config, device: torch.device, dtype: torch.dtype) -> Model | None:
+    """Load the model with the checkpoint's own code. Return None if that fails, so that our network is used.
+
+    Code that was written for transformers 4 often fails.
+    """
     try:
         model = generic.load_generic(name, source, config, device, dtype, trust_remote_code=True)
         model.logits([0, model.mask_id])  # some code loads, and fails only when it runs
@@ -116,36 +120,37 @@ def load_outline(
     tokenizer: str | None = None,
     family: str | None = None,
 ) -> Model:
-    """A model with its tokenizer and limits but no weights, which are not even fetched. It cannot run."""
-    _, config, native, source = _inspect(name, revision, trust_remote_code, tokenizer, family)
-    if native:
-        # A checkpoint's own code has the same tokenizer and limits, and is needed only for a config that we refuse.
+    """Load a model's tokenizer and limits without downloading its weights. The returned model cannot run."""
+    _, config, known_family, source = _read_metadata(name, revision, trust_remote_code, tokenizer, family)
+    if known_family:
+        # The checkpoint's own code would give the same tokenizer and limits. It is needed only if we reject the config.
         with suppress(ValueError) if source.runs_code else nullcontext():
-            ours = load_tokenizer(source.tokenizer or source.folder, config, native, generation_config(source.folder))
-            return _model(name, _empty_network(native, config), ours, native, config, source)
+            folder = source.folder
+            loaded = load_tokenizer(source.tokenizer or folder, config, known_family, generation_config(folder))
+            return _build_model(name, _empty_network(known_family, config), loaded, known_family, config, source)
     return generic.load_generic(name, source, config, torch.device("meta"), torch.float32, trust_remote_code)
 
 
-def _inspect(
+def _read_metadata(
     name: str,
     revision: str | None,
     trust_remote_code: bool,
     tokenizer: str | os.PathLike[str] | None,
     variant: str | None,
 ) -> tuple[str, Config, Family | None, Source]:
-    """Fetch all but the weights.
+    """Fetch everything except the weights, and return the model's name, config, family and source.
 
-    The name returned is that of the base, if `name` is an adapter. The family is None if acfg has no network for it.
-    The source's `runs_code` says that transformers is to run the network.
+    If `name` is an adapter, the base model's name is returned. The family is None if acfg has no network for it.
+    The source's `runs_code` is true if transformers will run the network.
     """
-    folder = files.fetch(name, revision, WITHOUT_WEIGHTS + (files.CODE if trust_remote_code else []))
-    if base := base_of(name, revision, folder):
-        if revision is not None or trust_remote_code:  # both were meant for what the user named
+    folder = files.fetch(name, revision, METADATA_FILES + (files.CODE if trust_remote_code else []))
+    if base := find_base_model(name, revision, folder):
+        if revision is not None or trust_remote_code:  # the user meant these for the adapter, not for its base
             raise ValueError(
-                f"{name} is an adapter: with revision or trust_remote_code, name its base, {base}, as the model"
+                f"{name} is an adapter: to use revision or trust_remote_code, name its base, {base}, as the model"
             )
-        folder = files.fetch(base, None, WITHOUT_WEIGHTS, noun=f"{name} is an adapter, and its base model")
-        log.warning("%s is an adapter, so it is merged into the base that it names, %s", name, base)
+        folder = files.fetch(base, None, METADATA_FILES, noun=f"{name} is an adapter, and its base model")
+        log.warning("%s is an adapter, so it is merged into its base model, %s", name, base)
         name = base
     config = read_json(folder / "config.json")
     if config.get("quantization_config"):
@@ -158,18 +163,20 @@ def _inspect(
     elif trust_remote_code and family.blockwise:
         log.warning("%s runs on acfg's own network: its own code would not be given the block mask", name)
     elif trust_remote_code:
-        runs_code = generic.brings_code(folder, config)
+        runs_code = generic.has_own_code(folder, config)
     if tokenizer is not None and not isinstance(tokenizer, str | os.PathLike):
         raise ValueError(f"tokenizer must be a folder or a name on the Hub, not {tokenizer!r:.80}")
     if tokenizer is None and family and not any(folder.glob("tokenizer.json")):
         tokenizer = family.tokenizer
-    elsewhere = None if tokenizer is None else files.fetch(os.fspath(tokenizer), None, files.TOKENIZER, "tokenizer")
-    return name, config, family, Source(folder, runs_code=runs_code, tokenizer=elsewhere, variant=variant)
+    tokenizer_folder = None
+    if tokenizer is not None:
+        tokenizer_folder = files.fetch(os.fspath(tokenizer), None, files.TOKENIZER, "tokenizer")
+    return name, config, family, Source(folder, runs_code=runs_code, tokenizer=tokenizer_folder, variant=variant)
 
 
 def _fetch_weights(name: str, revision: str | None, code: list[str]) -> Path:
-    folder = files.fetch(name, revision, WITHOUT_WEIGHTS + files.WEIGHTS + files.ADAPTER + code)
-    weight_files(folder)  # refuses a folder without weights, before anything is said of what lies beside them
+    folder = files.fetch(name, revision, METADATA_FILES + files.WEIGHTS + files.ADAPTER + code)
+    weight_files(folder)  # report missing weights first, before any warning about the other files
     return folder
 
 
@@ -179,7 +186,7 @@ def _empty_network(family: Family, config: Config) -> Network:
         return Network(arch)
 
 
-def _model(
+def _build_model(
     name: str,
     network: Network,
     tokenizer: Tokenizer,
@@ -188,7 +195,7 @@ def _model(
     source: Source,
     compile: bool = False,
 ) -> Model:
-    if family.blockwise:  # no block could see a closing separator
+    if family.blockwise:  # with block attention, no token could attend to a final separator
         tokenizer.suffix = tokenizer.scoring_suffix = []
     return Model(
         name,

@@ -1,4 +1,4 @@
-"""How much memory a device has left, and what to do when a batch exhausts it."""
+"""Measures a device's free memory, and handles out-of-memory errors."""
 
 import ctypes
 import os
@@ -11,26 +11,28 @@ import torch
 
 from acfg.util.logs import log
 
-# For each version of Linux's control groups: its folder, the limit, and the use that cannot be dropped.
+# For cgroups v2 and v1: the folder, the file with the limit, and the statistic for memory that cannot be reclaimed.
 CGROUPS = {"": ("", "memory.max", "anon"), "memory": ("memory", "memory.limit_in_bytes", "total_rss")}
 
 
 def free_bytes(device: torch.device) -> int | None:
-    """None if the system does not say."""
+    """The device's free memory, or None if the system does not report it."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     with suppress(OSError, KeyError):
-        return min([_numbers(Path("/proc/meminfo"))["MemAvailable"] * 1024, *_cgroup_room()])
+        return min([_read_statistics(Path("/proc/meminfo"))["MemAvailable"] * 1024, *_cgroup_free_bytes()])
     with suppress(AttributeError, ValueError, OSError):
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return None
 
 
-def _cgroup_room(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> Iterator[int]:
-    """A container or a Slurm job may be allowed far less than the machine has, at any level of its hierarchy."""
+def _cgroup_free_bytes(
+    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> Iterator[int]:
+    """Yield the free memory at each level of this process's cgroups. Containers and Slurm jobs set such limits."""
     for line in membership.read_text().splitlines():
         _, controller, group = line.split(":", 2)
         if controller in CGROUPS:
@@ -38,21 +40,24 @@ def _cgroup_room(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
             for level in (own := Path(group.lstrip("/")), *own.parents):
                 folder = root / mount / level
                 with suppress(OSError, ValueError, KeyError):  # no such level, or a limit of "max"
-                    yield int((folder / limit).read_text()) - _numbers(folder / "memory.stat")[used]
+                    yield int((folder / limit).read_text()) - _read_statistics(folder / "memory.stat")[used]
 
 
-def _numbers(path: Path) -> dict[str, int]:
+def _read_statistics(path: Path) -> dict[str, int]:
     return {name: int(value) for name, value in re.findall(r"^(\w+):? +(\d+)", path.read_text(), re.MULTILINE)}
 
 
 def trim_heap() -> None:
-    """Give freed pages back to the system. glibc keeps those that lie between blocks in use."""
+    """Return freed pages to the system. Otherwise glibc keeps the free pages that lie between allocated blocks."""
     with suppress(OSError):
         ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
 def keep_freed_pages() -> None:
-    """For the whole process. Off the main thread, glibc returns a step's activations and faults them in at the next."""
+    """Make glibc keep freed pages, in the whole process.
+
+    Outside the main thread, glibc returns a step's activations to the system, so the next step has page faults.
+    """
     trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # their numbers in malloc.h
     with suppress(OSError):
         for option, mebibytes in {trim_threshold: 256, top_pad: 64, mmap_threshold: 32}.items():
@@ -60,15 +65,17 @@ def keep_freed_pages() -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # Only CUDA's allocator has a class for it. torch gives the others' nothing but a message.
-    said = isinstance(error, RuntimeError) and re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error))
-    return bool(said) or isinstance(error, MemoryError | torch.OutOfMemoryError)
+    # Only CUDA has an exception class for this. Other devices raise a RuntimeError, so the message is checked.
+    match = isinstance(error, RuntimeError) and re.search(
+        "out of memory|can't allocate memory|ALLOC_FAILED", str(error)
+    )
+    return bool(match) or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def can_halve(error: Exception, device: torch.device, batch: int) -> bool:
-    """Whether a batch of more than one ran out of memory. It warns that the caller goes on with half."""
+    """Whether `error` is an out-of-memory error that half the batch may avoid. If so, warn of the retry."""
     if batch < 2 or not is_out_of_memory(error):
         return False
-    error.__traceback__ = None  # its frames hold the batch's tensors
-    log.warning("%s ran out of memory on a batch of %d: going on with half of that", device, batch)
+    error.__traceback__ = None  # the traceback keeps the batch's tensors alive
+    log.warning("%s ran out of memory on a batch of %d: retrying with half the batch", device, batch)
     return True

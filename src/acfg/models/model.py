@@ -22,39 +22,41 @@ MODEL_FILES = (".safetensors", ".json", ".txt", ".jinja", ".model", ".py")
 
 
 class Source(NamedTuple):
-    """What a model's weights were made from."""
+    """The files and options that a model was loaded from."""
 
     folder: Path
     adapter: str | None = None
     adapter_files: Sequence[Path] = ()
     quantize: str | None = None
-    runs_code: bool = False  # whether the folder's Python files can matter
+    runs_code: bool = False  # whether the checkpoint's own Python code runs the network
     tokenizer: Path | None = None  # the folder of a tokenizer that is not the checkpoint's own
     variant: str | None = None  # the `family` that the user gave
-    stamps: tuple[tuple[Path, object], ...] = ()  # of its files, when it was loaded
+    stamps: tuple[tuple[Path, object], ...] = ()  # each file's size, modification time and inode at loading
 
-    def stamped(self) -> "Source":
+    def with_stamps(self) -> "Source":
         folders = filter(None, (self.folder, self.tokenizer))
         files = [path for folder in folders for path in folder.iterdir() if path.suffix in MODEL_FILES]
         return self._replace(stamps=tuple((path, _stamp(path)) for path in (*files, *self.adapter_files)))
 
     def has_changed(self) -> bool:
-        is_overtaken = {path for path, _ in self.stamps if path.suffix == ".safetensors"} < {
-            *self.folder.glob("*.safetensors")
-        }
-        return is_overtaken or any(_stamp(path) != stamp for path, stamp in self.stamps)
+        loaded_weights = {path for path, _ in self.stamps if path.suffix == ".safetensors"}
+        has_new_weights = loaded_weights < set(self.folder.glob("*.safetensors"))
+        return has_new_weights or any(_stamp(path) != stamp for path, stamp in self.stamps)
 
 
 def _stamp(path: Path) -> object:
-    return ((status := path.stat()).st_size, status.st_mtime_ns, status.st_ino) if path.exists() else None
+    if not path.exists():
+        return None
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ino
 
 
 class Model:
-    """What `acfg.load` and `acfg.wrap` return.
+    """A model, as returned by `acfg.load` and `acfg.wrap`.
 
-    It has a `name`, `family`, `dtype`, `mask_id`, `max_length`, `default_length` (of an answer) and `tokenizer`. Of the
-    tokenizer, `encode`, `decode`, `encode_chat`, `prefix`, `suffix`, `mask_id`, `end_ids`, `is_chat` and `len()`
-    are public.
+    It has a `name`, `family`, `dtype`, `mask_id`, `max_length`, `default_length` (of an answer) and `tokenizer`.
+    The tokenizer offers `encode`, `decode`, `encode_chat`, `prefix`, `suffix`, `mask_id`, `end_ids`, `is_chat`
+    and `len()`.
     """
 
     def __init__(
@@ -79,17 +81,17 @@ class Model:
         usual_length = ENCODER_LENGTH if encoder and not tokenizer.is_chat else DIFFUSION_LENGTH
         self.default_length = self._domain.answer_length or usual_length
         self._runner, self._vocabulary = runner, vocabulary
-        self._source = source and source.stamped()
-        self._weak_prompt_limit: int | None = None  # a server's, on the tokens before the answer in a weak pass
+        self._source = source and source.with_stamps()
+        self._weak_prompt_limit: int | None = None  # a server's limit on an unconditional pass's prompt tokens
 
     @property
     def device(self) -> torch.device:
-        """Where its weights are."""
+        """The device of the weights."""
         return self._runner.device
 
     @property
     def block(self) -> int | None:
-        """The block length that a block diffusion model was trained with. None for all others."""
+        """A block diffusion model's trained block length. None for other models."""
         return self._runner.blockwise.size if self._runner.blockwise else None
 
     def __repr__(self) -> str:
@@ -99,7 +101,7 @@ class Model:
     def logits(self, ids: Sequence[int] | Tensor, block: int | None = None) -> Tensor:
         """Unguided float32 logits [n, V] for ids [n]; row j predicts position j, for Dream too.
 
-        A block diffusion model sees blocks of `block` tokens, by default its trained length, counted from position 0.
+        A block diffusion model uses blocks of `block` tokens, by default its trained length, counted from position 0.
         """
         values = as_list(ids)
         if not is_ids(values) or not values:
@@ -108,46 +110,49 @@ class Model:
         (rows,) = self._runner.trunk([Pass(torch.tensor(values), torch.arange(len(values)), grid=grid_of(self, block))])
         logits = self._runner.head(rows)
         if self._runner.shift and len(ids) > 1:
-            logits[1] = logits[0]  # one row predicts both positions, so rounding must not tell them apart
+            logits[1] = logits[0]  # one hidden state predicts both positions, so rounding must not make them differ
         return logits
 
 
 def runner_of(model: object) -> Runner:
-    """The engine's only way into a model, beyond its public attributes."""
+    """Return the model's runner, which is the engine's only access to the network."""
     if not isinstance(model, Model):
         raise ValueError(f"model must come from acfg.load or acfg.wrap, not {model!r:.80}")
     return model._runner
 
 
-def with_template_kwargs(model: Model, given: Any) -> Model:
-    """The same weights, with these variables for the chat template, such as `enable_thinking`."""
-    if given is None or given == {}:
+def with_template_kwargs(model: Model, variables: Any) -> Model:
+    """A copy of the model that shares its weights, with extra chat template variables such as `enable_thinking`."""
+    if variables is None or variables == {}:
         return model
-    is_plain = isinstance(given, Mapping) and all(isinstance(x, str | int | float | None) for x in given.values())
-    if not is_plain or not all(isinstance(name, str) and name.isidentifier() for name in given):
-        problem = f"must map names to text, numbers, true or false, not {given!r:.80}"
+    is_flat = isinstance(variables, Mapping) and all(
+        isinstance(x, str | int | float | None) for x in variables.values()
+    )
+    if not is_flat or not all(isinstance(name, str) and name.isidentifier() for name in variables):
+        problem = f"must map names to text, numbers, true or false, not {variables!r:.80}"
         raise SettingError(f"chat_template_kwargs {problem}", "chat_template_kwargs")
-    if taken := [name for name in given if name in ("messages", "add_generation_prompt") or name.endswith("_token")]:
-        raise SettingError(f"chat_template_kwargs cannot set {taken[0]:.80}", "chat_template_kwargs")
-    runner_of(model)
+    for name in variables:
+        if name in ("messages", "add_generation_prompt") or name.endswith("_token"):
+            raise SettingError(f"chat_template_kwargs cannot set {name:.80}", "chat_template_kwargs")
+    runner_of(model)  # raises if it is not a Model
     other = copy(model)
-    other.tokenizer = model.tokenizer.with_template_kwargs(given)
+    other.tokenizer = model.tokenizer.with_template_kwargs(variables)
     return other
 
 
 def warn_of_unused_kwargs(model: Model) -> None:
     for name in model.tokenizer.template_kwargs:
         if not re.search(rf"\b{name}\b", model.tokenizer.template or ""):
-            warn_once(f"{model.name} has no chat template that reads {name}, so that has no effect")
+            warn_once(f"{model.name} has no chat template that reads {name}, so the variable has no effect")
 
 
 def grid_of(model: Model, block: int | None) -> Grid | None:
-    """Its blocks from position 0, as in training."""
+    """The block grid that starts at position 0, as in training. None if the model has no block attention."""
     if block is None:
         return Grid(model.block) if model.block else None
     check_integer("block", block)
     if model.block is None:
-        raise SettingError(f"block applies here only to block diffusion models, and {model.name} is none", "block")
+        raise SettingError(f"block applies here only to block diffusion models, and {model.name} is not one", "block")
     return Grid(int(block))
 
 
@@ -160,7 +165,7 @@ def domain_of(model: Model) -> Domain:
 
 
 def capped_length(model: Model, ceiling: int) -> int:
-    """A task's or a client's answer length is a ceiling. A model trained on shorter answers gets its own."""
+    """The answer length to use: `ceiling`, or less if the model was trained only on shorter answers."""
     return min(ceiling, model._domain.answer_length or ceiling)
 
 
@@ -171,7 +176,7 @@ def encode_text(model: Model, text: str, is_prompt: bool = False) -> list[int]:
 
 
 def check_readable(model: Model, text: str, ids: Sequence[int], is_prompt: bool = False) -> None:
-    """Refuses text, with these ids, that a model trained on one task cannot read."""
+    """Raise if a single-task model cannot read `text`, whose token ids are `ids`."""
     if not model._domain.can_read(model.tokenizer, ids, is_prompt):
         shown = text if len(text) <= 80 else f"{text[:40]}...{text[-40:]}"
         raise ValueError(f"{model.name} cannot read {shown!r}: it reads only {model._domain.reads}")
@@ -183,7 +188,7 @@ def check_ids(model: Model, ids: Sequence[int]) -> None:
 
 
 def check_vocabulary(model: Model, ids: Sequence[int]) -> None:
-    """Encoded text needs this too: a tokenizer may have more ids than the model has embeddings."""
+    """Raise if an id has no embedding. Even encoded text can fail: a tokenizer may have more ids than the model."""
     if not ids or 0 <= min(ids) <= max(ids) < model._vocabulary:
         return
     bad = min(ids) if min(ids) < 0 else max(ids)
@@ -198,30 +203,30 @@ def check_same_vocabulary(model: Model, weak: Model) -> None:
     is_same = model.tokenizer.vocabulary_digest == weak.tokenizer.vocabulary_digest and model.mask_id == weak.mask_id
     if not is_same or weak._vocabulary < min(len(model.tokenizer), model._vocabulary):
         raise SettingError(
-            f"the weak model {weak.name} does not have the vocabulary and mask of {model.name}", "weak_model"
+            f"the weak model {weak.name} does not have the vocabulary and mask token of {model.name}", "weak_model"
         )
 
 
 def check_cacheable(model: Model) -> None:
     if not model._runner.can_cache:
-        cause = "it is wrapped, runs its checkpoint's own code, or is of a family that acfg lacks"
-        raise SettingError(f"cache needs one of acfg's own networks, and {model.name} is not on one: {cause}", "cache")
+        cause = "is wrapped, runs its checkpoint's own code, or belongs to a family that acfg does not implement"
+        raise SettingError(f"cache needs one of acfg's own networks, and {model.name} {cause}", "cache")
 
 
 def check_chat(model: Model, chat: bool | None, advice: str) -> None:
-    """`chat` is the user's word on whether its template is to be used."""
+    """Raise if the model cannot take a conversation. `chat` is the user's --chat or --no-chat, or None."""
     if chat is False:
         raise ValueError(f"a conversation needs the chat template, which --no-chat turns off: {advice}")
     if model.tokenizer.template is None:
         raise ValueError(f"{model.name} has no chat template: {advice}")
     if not chat and not model.tokenizer.is_chat:
-        cause = f"{model.name} has no chat template that it was trained on, to judge by its vocabulary"
-        raise ValueError(f"{cause}: if it has, pass --chat; otherwise {advice}")
+        cause = f"{model.name} has no chat template that it was trained on, judging by its vocabulary"
+        raise ValueError(f"{cause}: if it is a chat model, pass --chat; otherwise {advice}")
 
 
-def check_fits(model: Model, given: int, answer: int = 0) -> None:
-    if given + answer > model.max_length:
-        parts = f"a prompt of {given} tokens and an answer of {answer}" if answer else f"{given} tokens"
+def check_fits(model: Model, prompt: int, answer: int = 0) -> None:
+    if prompt + answer > model.max_length:
+        parts = f"a prompt of {prompt} tokens and an answer of {answer}" if answer else f"{prompt} tokens"
         raise TooLongError(f"the input is too long: {parts} exceed the model's limit of {model.max_length}")
-    if (trained := model._domain.trained_length) and given + answer > trained:
-        warn_once(f"{model.name} was trained on up to {trained:,} tokens, and its results on more may be poor")
+    if (trained := model._domain.trained_length) and prompt + answer > trained:
+        warn_once(f"{model.name} was trained on up to {trained:,} tokens, and its results on longer inputs may be poor")

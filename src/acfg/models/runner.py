@@ -1,4 +1,4 @@
-"""The one interface between the engine and a model. native.py and foreign.py implement it."""
+"""The interface between the engine and a model. native.py and foreign.py implement it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -16,25 +16,25 @@ from acfg.util.batching import pack
 
 @dataclass(eq=False)
 class Pass:
-    """One run of the trunk on one sequence."""
+    """One forward pass of the trunk (the network without its LM head) on one sequence."""
 
     ids: Tensor  # [n], on the host or the device
     read: Tensor  # [r] on the host: the positions whose predictions are wanted
-    slot: Slot | None = None  # where its keys and values are kept
-    stale: Tensor | None = None  # [n] bool on the host: what to recompute of a filled slot; None is everything
-    grid: Grid | None = None  # for a block diffusion model; None is its trained length, from position 0
-    borrowed: Tensor | None = None  # [m] rows of the slot's pool that its first m keys and values are copied from
+    slot: Slot | None = None  # its place in the KV cache
+    stale: Tensor | None = None  # [n] bool on the host: the cached positions to recompute; None means all
+    grid: Grid | None = None  # for a block diffusion model; None means its trained block length, from position 0
+    borrowed: Tensor | None = None  # [m] the pool rows from which the first m keys and values are copied
     skips: Skips = NO_SKIPS
-    parent: "Pass | None" = None  # a whole pass on the same ids, just before it: it shares the layers before its skips
+    parent: "Pass | None" = None  # an earlier full pass on the same ids, which computes the layers before the skips
 
     @property
     def start(self) -> int:
-        """The first layer that it runs."""
+        """The first layer that this pass runs."""
         return self.skips.attention[0] if self.parent else 0
 
 
 class Piece(NamedTuple):
-    """Some rows of one of several groups."""
+    """A range of rows within one group. See `Runner.chunks`."""
 
     group: int
     start: int
@@ -49,41 +49,41 @@ class Piece(NamedTuple):
 
 
 class Runner(ABC):
-    """A trunk that returns chosen rows of a ragged batch, and a head that turns rows into logits."""
+    """Runs a network in two parts: the trunk gives hidden states for a ragged batch, and the LM head gives logits."""
 
     device: torch.device
     mask_id: int
     shift: bool  # row i - 1 predicts position i
     can_cache: bool
-    layers: int | None = None  # None where a pass cannot skip any
-    saves_skipped_work = False  # whether a pass may have a parent, and costs only what it does not skip
+    layers: int | None = None  # the number of layers, or None if layers cannot be skipped
+    saves_skipped_work = False  # whether skipped layers cost nothing, and a pass may have a parent
     blockwise: Blockwise | None = None  # set for a block diffusion model
-    attention_radius = 0  # of the layers with a sliding window: how many positions to each side they see
-    cache_row_bytes = 0  # of one token's keys and values, over all layers
-    lasting_pool: Pool | None = None  # the KV cache pool that all samplers must use, where CUDA graphs are bound to one
+    attention_radius = 0  # how many positions to each side the sliding-window layers attend to
+    cache_row_bytes = 0  # the size of one token's keys and values in all layers
+    lasting_pool: Pool | None = None  # the pool that all samplers must use, because CUDA graphs hold its addresses
     call_tokens: int  # the most tokens in one call of the network
     head_rows: int  # how many rows of logits may exist at once
 
     @abstractmethod
     def trunk(self, passes: Sequence[Pass]) -> list[Tensor]:
-        """For each pass, the rows [r, d] that predict its `read` positions."""
+        """For each pass, return the hidden states [r, d] that predict its `read` positions."""
 
     @abstractmethod
     def head(self, rows: Tensor) -> Tensor:
-        """Rows [r, d] to float32 logits [r, V], by an affine map."""
+        """Map hidden states [r, d] to float32 logits [r, V]. The map is affine."""
 
     def rows_for(self, positions: Tensor) -> Tensor:
         return (positions - 1).clamp_(min=0) if self.shift else positions
 
     def chunks(self, sizes: Sequence[int]) -> Iterator[list[Piece]]:
-        """Cuts groups of so many rows into pieces, and packs those into chunks whose logits may exist at once.
+        """Split groups with `sizes` rows into pieces, and pack the pieces into chunks of at most `head_rows` rows.
 
-        A group is cut at the same places whatever its neighbours, which keeps seeded noise independent of them.
+        A group's split points do not depend on the other groups, so neither does its seeded noise.
         """
-        most = self.head_rows
+        max_rows = self.head_rows
         pieces = (
-            Piece(group, start, min(start + most, size))
+            Piece(group, start, min(start + max_rows, size))
             for group, size in enumerate(sizes)
-            for start in range(0, size, most)
+            for start in range(0, size, max_rows)
         )
-        return pack(pieces, lambda piece: piece.size, most)
+        return pack(pieces, lambda piece: piece.size, max_rows)

@@ -1,4 +1,4 @@
-"""Text to ids and back. Text never turns into a special token; only a chat template's own markers do."""
+"""Converts text to ids and back. Only a chat template can produce special tokens: a user's text never does."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,13 +13,13 @@ from acfg.models import chat
 from acfg.models.chat import Messages
 from acfg.util import reasoning
 
-# A Unicode non-character. Put inside a message's spelling of a special token, it gets it through a template as text.
+# A Unicode non-character. It is inserted into any special token written in a message, so that the token stays text.
 ESCAPE = "\ufdd0"
-PROBE = "acfg-probe"
+PROBE = "acfg-probe"  # a placeholder message, used to see what a template writes around it
 MARKER = re.compile(r"<\|[^<>|\s]+\|>|<\[[^<>\s]+\]>")
-# How byte-level vocabularies write bytes: a printable one as itself, and the others from U+0100 on.
+# Byte-level vocabularies write a printable byte as itself, and map the other bytes to U+0100 and above.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-BYTE_LETTERS = {chr(byte): byte for byte in _PRINTABLE} | {
+CHAR_TO_BYTE = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 
@@ -37,10 +37,10 @@ class Tokenizer:
         backend.no_truncation()
         self.mask_id, self.mask_token = mask_id, str(backend.id_to_token(mask_id))
         backend.add_special_tokens([self.mask_token])
-        backend.encode_special_tokens = True  # that is, as ordinary text
+        backend.encode_special_tokens = True  # despite the name, this encodes them as ordinary text
         self._backend, self._size = backend, max(backend.get_vocab().values()) + 1
         self.template, self._variables = template, dict(template_variables or {})
-        self.template_kwargs: dict[str, Any] = {}  # a user's, which override those
+        self.template_kwargs: dict[str, Any] = {}  # set by the user; they override `_variables`
 
         specials = {i: token for i, token in backend.get_added_tokens_decoder().items() if token.special}
         self.special_ids = {token.content: i for i, token in specials.items()}
@@ -50,32 +50,32 @@ class Tokenizer:
         longest_first = sorted(self.special_ids, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
-        # What surrounds plain text, such as an encoder's [CLS] and [SEP].
-        framed = backend.encode("a")
-        body = [i for i, sequence in enumerate(framed.sequence_ids) if sequence is not None]
-        self.prefix: list[int] = framed.ids[: body[0]] if body else []
-        self.suffix: list[int] = framed.ids[body[-1] + 1 :] if body else []
+        # The special tokens that the tokenizer adds around text, such as an encoder's [CLS] and [SEP].
+        encoding = backend.encode("a")
+        text_positions = [i for i, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        self.prefix: list[int] = encoding.ids[: text_positions[0]] if text_positions else []
+        self.suffix: list[int] = encoding.ids[text_positions[-1] + 1 :] if text_positions else []
         self.scoring_suffix = self.suffix
 
         self.start_ids = {backend.token_to_id(self._variables.get(role) or "") for role in ("bos_token", "cls_token")}
 
         self.is_chat, end_of_turn = self._inspect_template()
         self.end_ids = frozenset({*end_ids, *end_of_turn, *self.suffix[-1:]} - {mask_id})
-        # Tokens that are no end tokens, yet show that a reply is over, such as the one that opens the next turn.
-        between = self._between_turns()
-        self.turn_ids = frozenset(self._added_markers(between)) - self.end_ids - {mask_id}
-        # A chat model may also spell either kind in ordinary tokens, or have markers that are plain text.
-        closing, opening = self._plain_markers(between)
-        self.end_texts = (*self._spellings(self.end_ids), *closing) if self.is_chat else ()
-        self.turn_texts = (*self._spellings(self.turn_ids), *opening)
+        # Tokens that show that a reply is over but are not end tokens, such as the one that opens the next turn.
+        between = self._text_between_turns()
+        self.turn_ids = frozenset(self._turn_marker_ids(between)) - self.end_ids - {mask_id}
+        # A chat model may also write these tokens out as ordinary text, or its template may use plain-text markers.
+        closing, opening = self._text_turn_markers(between)
+        self.end_texts = (*self._added_token_texts(self.end_ids), *closing) if self.is_chat else ()
+        self.turn_texts = (*self._added_token_texts(self.turn_ids), *opening)
 
     def __deepcopy__(self, memo: object) -> "Tokenizer":
         # The library's own copy drops `encode_special_tokens`, and text would turn into special tokens.
         return copy(self)
 
-    def with_template_kwargs(self, given: Mapping[str, Any]) -> "Tokenizer":
+    def with_template_kwargs(self, variables: Mapping[str, Any]) -> "Tokenizer":
         other = copy(self)
-        other.template_kwargs = {**self.template_kwargs, **given}
+        other.template_kwargs = {**self.template_kwargs, **variables}
         return other
 
     def __len__(self) -> int:
@@ -87,16 +87,16 @@ class Tokenizer:
 
     @cached_property
     def vocabulary_digest(self) -> str:
-        """Without the added tokens, in which a base model and its chat model may differ."""
+        """A hash of the vocabulary without the added tokens, in which a base and a chat model may differ."""
         return sha256(str(sorted(self._backend.get_vocab(with_added_tokens=False).items())).encode()).hexdigest()
 
     def describe(self) -> list[Any]:
-        """All that decides what it does, as plain data."""
-        framing = [self.prefix, self.suffix, self.scoring_suffix, sorted(self.end_ids), self.mask_id]
-        return [self._backend.to_str(), self.template, self._variables, framing]
+        """Everything that determines the tokenizer's behaviour, as plain data."""
+        special_tokens = [self.prefix, self.suffix, self.scoring_suffix, sorted(self.end_ids), self.mask_id]
+        return [self._backend.to_str(), self.template, self._variables, special_tokens]
 
     def encode(self, text: str) -> list[int]:
-        """The ids of `text` alone, with nothing added and no special token among them."""
+        """The ids of `text` alone. They never include a special token."""
         try:
             # Unlike `encode`, this lets a server's other threads run meanwhile.
             (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
@@ -104,15 +104,17 @@ class Tokenizer:
             raise ValueError(f"this is not valid Unicode text: {text!r:.80}") from None
         if self._control_ids.isdisjoint(encoding.ids):
             return encoding.ids
-        # Some vocabularies also hold their special tokens as ordinary pieces. Spell those out.
+        # Some vocabularies also have their special tokens as ordinary pieces. Encode those character by character.
         ids, encoding = [], self._backend.encode(text, add_special_tokens=False)  # with offsets
         for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
-            spell = token in self._control_ids and stop - start > 1
-            ids += [i for letter in text[start:stop] for i in self.encode(letter)] if spell else [token]
+            if token in self._control_ids and stop - start > 1:
+                ids += [i for letter in text[start:stop] for i in self.encode(letter)]
+            else:
+                ids.append(token)
         return ids
 
     def decode(self, ids: Sequence[int], skip_special: bool = True) -> str:
-        if skip_special and self._reasoning_ids:  # without its tags, reasoning could not be told from the answer
+        if skip_special and self._reasoning_ids:  # keep the tags that separate the reasoning from the answer
             ids, skip_special = [i for i in ids if i not in self._specials or i in self._reasoning_ids], False
         return self._backend.decode(list(ids), skip_special_tokens=skip_special)
 
@@ -120,25 +122,23 @@ class Tokenizer:
         return self._special.search(text) is not None
 
     def piece(self, token: int) -> str:
-        """One token's text, with escapes for bytes that are no whole character."""
+        """One token's text. Bytes that do not form a complete character are escaped."""
         return self.piece_bytes(token).decode(errors="backslashreplace")
 
     def piece_bytes(self, token: int) -> bytes:
         lead = self.encode("a")  # some decoders drop a text's leading space
-        text, name = (
-            self.decode([*lead, token], skip_special=False)[len(self.decode(lead)) :],
-            self._backend.id_to_token(token),
-        )
-        if "\ufffd" not in text or not name or not BYTE_LETTERS.keys() >= set(name):
+        text = self.decode([*lead, token], skip_special=False)[len(self.decode(lead)) :]
+        name = self._backend.id_to_token(token)
+        if "\ufffd" not in text or not name or not CHAR_TO_BYTE.keys() >= set(name):
             return text.encode()
-        return bytes.fromhex(name[3:5]) if re.fullmatch("<0x..>", name) else bytes(map(BYTE_LETTERS.__getitem__, name))
+        return bytes.fromhex(name[3:5]) if re.fullmatch("<0x..>", name) else bytes(map(CHAR_TO_BYTE.__getitem__, name))
 
     def encode_chat(self, messages: Messages, **variables: Any) -> list[int]:
-        """The ids that ask for the assistant's turn, or for the rest of it if the last message is the assistant's."""
+        """The ids of a chat prompt. If the last message is the assistant's, the prompt continues that message."""
         return self._encode_rendered(self.render_prompt(messages, **variables))
 
     def encode_with_specials(self, text: str) -> list[int]:
-        """For a prompt that the client has put through a template itself."""
+        """Encode text and parse its special tokens, for clients that apply the chat template themselves."""
         ids = self._encode_rendered(text.replace(ESCAPE, ESCAPE * 2))
         return ids if self.lead(ids) else [*self.prefix, *ids]
 
@@ -146,11 +146,11 @@ class Tokenizer:
         last = messages[-1] if messages else {}
         if last.get("role") != "assistant" or not isinstance(last.get("content"), str):
             return self._render(messages, **variables)
-        opened = [*messages[:-1], {**last, "content": last["content"] + PROBE}]
-        return self._render(opened, add_generation_prompt=False, **variables).rpartition(PROBE)[0]
+        with_probe = [*messages[:-1], {**last, "content": last["content"] + PROBE}]
+        return self._render(with_probe, add_generation_prompt=False, **variables).rpartition(PROBE)[0]
 
     def _render(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
-        """The templated text, escaped so that `_encode_rendered` tells the template's tokens from the messages'."""
+        """Apply the chat template. Special tokens in the messages are escaped, so that they are encoded as text."""
         if self.template is None:
             raise ValueError("this model has no chat template: give it plain text, without chat=True (--chat)")
         variables = self._variables | self._escape(self.template_kwargs) | variables
@@ -159,7 +159,7 @@ class Tokenizer:
 
     def _escape(self, value: Any) -> Any:
         if isinstance(value, str):
-            # By look-ahead, since spellings can overlap.
+            # A look-ahead is used because matches can overlap.
             return re.sub(f"(?={self._special.pattern}).", rf"\g<0>{ESCAPE}", value.replace(ESCAPE, ESCAPE * 2))
         if isinstance(value, Mapping):
             return {key: self._escape(item) for key, item in value.items()}
@@ -177,9 +177,9 @@ class Tokenizer:
         return ids
 
     def _inspect_template(self) -> tuple[bool, list[int]]:
-        """Whether this is a chat model, and the token that ends its turn.
+        """Return whether this is a chat model, and the token that ends its turn.
 
-        LLaDA's base model carries the chat model's template, but its vocabulary lacks the template's markers.
+        LLaDA's base model has the chat model's template, but its vocabulary lacks the template's special tokens.
         """
         turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": PROBE}]
         try:
@@ -191,8 +191,8 @@ class Tokenizer:
         closing = self._special.match(rendered.rpartition(PROBE)[2].lstrip())
         return True, [self.special_ids[closing[0]]] if closing else []
 
-    def _between_turns(self) -> str:
-        """What the template writes between a reply and the user's next message."""
+    def _text_between_turns(self) -> str:
+        """The text that the template writes between a reply and the user's next message."""
         if not self.is_chat:
             return ""
         turns = [{"role": role, "content": PROBE} for role in ("user", "assistant", "user")]
@@ -201,10 +201,10 @@ class Tokenizer:
         except ValueError:
             return ""
 
-    def _plain_markers(self, between: str) -> tuple[list[str], list[str]]:
-        """From the lines before any special token: a closing tag such as `[/Answer]`, and markers such as `User:`.
+    def _text_turn_markers(self, between: str) -> tuple[list[str], list[str]]:
+        """Find plain-text markers that close a turn (`[/Answer]`), and those that open the next (`User:`).
 
-        Only the closing tag counts in the middle of a line.
+        Only text before the first special token is searched. Only the closing marker also counts within a line.
         """
         lines = [line.strip() for line in self._special.split(between)[0].splitlines()]
         markers = [f"\n{line}" for line in lines if re.search(r"\w", line) and re.search(r"[^\w\s]", line)]
@@ -212,15 +212,15 @@ class Tokenizer:
             return [markers[0], markers[0].lstrip()], markers[1:]
         return [], markers
 
-    def _spellings(self, ids: Iterable[int]) -> list[str]:
+    def _added_token_texts(self, ids: Iterable[int]) -> list[str]:
         added = self._backend.get_added_tokens_decoder()
         return [added[i].content for i in sorted(ids) if i in added and added[i].content.strip()]
 
-    def _added_markers(self, between: str) -> list[int]:
-        """The first two added tokens after a reply: as a rule, one closes its turn and one opens the user's."""
+    def _turn_marker_ids(self, between: str) -> list[int]:
+        """The first two added tokens after a reply. Usually one closes its turn, and the other opens the user's."""
         added = self._backend.get_added_tokens_decoder()
         ids = [i for i in self._encode_rendered(between) if i in added]
-        # Some vocabularies add runs of white space, and an unknown token stands for any text.
+        # Skip added tokens that are only white space, and the unknown token, which can stand for any text.
         return [i for i in ids if added[i].content.strip() and added[i].content in between][:2]
 
 

@@ -1,4 +1,4 @@
-"""`wrap`: a user's own module or callable as a `Model`, even in the middle of training."""
+"""`wrap` turns a user's module or callable into a `Model`. It also works during training."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from acfg.models.checkpoint import files
 from acfg.models.checkpoint.families import find_family
-from acfg.models.checkpoint.tokenizer_files import ROLES, assemble, load_tokenizer
+from acfg.models.checkpoint.tokenizer_files import ROLES, build_tokenizer, load_tokenizer
 from acfg.models.foreign import Foreign
 from acfg.models.model import Model
 from acfg.models.runner import Pass
@@ -33,11 +33,11 @@ def wrap(
     max_length: int | None = None,
     device: str | torch.device | None = None,
 ) -> Model:
-    """A model from anything that maps ids [b, n] to logits [b, n, V], or to an object with such `.logits`.
+    """Make a model from anything that maps ids [b, n] to logits [b, n, V], or to an object with `.logits`.
 
-    `tokenizer` is one of transformers or tokenizers, another model's, or a folder or name on the Hub. `shift` says that
-    row i - 1 predicts position i, as in Dream. A module is used in place, with its weights and device at each call; its
-    mode and gradients are left as they are. A bare callable gets its ids on `device`, by default the CPU.
+    `tokenizer` comes from transformers, tokenizers or another model, or is a folder or Hub name. Set `shift` if
+    row i - 1 predicts position i, as in Dream. A module is not copied: each call uses its current weights and device,
+    and keeps its mode and gradients. A plain callable gets its ids on `device`, by default the CPU.
     """
     if not callable(module_or_callable):
         raise ValueError(f"wrap takes a torch module or a callable, not {module_or_callable!r:.80}")
@@ -53,23 +53,23 @@ def wrap(
     if family and family.blockwise:
         log.warning("%s is block-causal, and a wrapped module is given no block mask: use acfg.load", family.name)
     mask_id = getattr(config, "mask_token_id", None) if mask_id is None else int(mask_id)
-    ours = _tokenizer(tokenizer, mask_id)
-    runner = Wrapped(module_or_callable, ours.mask_id, torch.device(device) if device else None, shift)
+    converted = _convert_tokenizer(tokenizer, mask_id)
+    runner = Wrapped(module_or_callable, converted.mask_id, torch.device(device) if device else None, shift)
     limits = (getattr(config, key, None) for key in ("max_position_embeddings", "max_sequence_length"))
     return Model(
         name or str(getattr(module_or_callable, "__name__", type(module_or_callable).__name__)),
         runner,
-        ours,
+        converted,
         family="wrapped",
         dtype=runner.weight.dtype,
-        vocabulary=max(getattr(config, "vocab_size", None) or len(ours), ours.mask_id + 1),
+        vocabulary=max(getattr(config, "vocab_size", None) or len(converted), converted.mask_id + 1),
         max_length=max_length or next(filter(None, limits), sys.maxsize),
     )
 
 
 class Wrapped(Foreign):
     def __init__(self, call: Callable[[Tensor], Any], mask_id: int, device: torch.device | None, shift: bool) -> None:
-        owner = getattr(call, "__self__", call)  # of a bound method, such as `module.forward`
+        owner = getattr(call, "__self__", call)  # for a bound method such as `module.forward`, this is the module
         self.module = owner if isinstance(owner, nn.Module) else nn.Module()
         self.call, self.mask_id, self.shift, self.fixed_device = call, mask_id, shift, device
 
@@ -83,20 +83,20 @@ class Wrapped(Foreign):
         return self.fixed_device or self.weight.device
 
     def trunk(self, passes: Sequence[Pass]) -> list[Tensor]:
-        # What a module makes in inference mode and keeps, such as a rotary table, could not be trained through.
-        with self._evaluating(), torch.inference_mode(False), torch.no_grad():
+        # Inference mode is off: a tensor that the module caches in it, such as a rotary table, would break training.
+        with self._eval_mode(), torch.inference_mode(False), torch.no_grad():
             return super().trunk(passes)
 
     def fingerprint(self) -> str | None:
-        """Of the module's weights, attributes and code. A bare callable's weights could be anywhere."""
+        """A hash of the module's weights, attributes and code. None for a plain callable, whose weights are unknown."""
         if getattr(self.call, "__self__", self.call) is not self.module:
             return None
-        with self._evaluating():
+        with self._eval_mode():
             return fingerprint([self.call, self.shift])
 
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        # Not by `eval()` and `train()`: some parts may be frozen in eval mode, and some modules merge weights there.
+    def _eval_mode(self) -> Iterator[None]:
+        # Avoid `eval()` and `train()`: some parts may be frozen in eval mode, and some modules merge weights there.
         training = [part for part in self.module.modules() if part.training]
         try:
             for part in training:
@@ -107,25 +107,26 @@ class Wrapped(Foreign):
                 part.training = True
 
 
-def _tokenizer(given: Any, mask_id: int | None) -> Tokenizer:
-    if isinstance(given, Tokenizer):
-        if mask_id not in (None, given.mask_id):
-            raise ValueError(f"mask_id is {mask_id}, but this tokenizer's mask is {given.mask_id}")
-        return given
-    if isinstance(given, str | os.PathLike):
-        folder = files.fetch(os.fspath(given), None, files.CONFIG + files.TOKENIZER, noun="tokenizer")
+def _convert_tokenizer(tokenizer: Any, mask_id: int | None) -> Tokenizer:
+    if isinstance(tokenizer, Tokenizer):
+        if mask_id not in (None, tokenizer.mask_id):
+            raise ValueError(f"mask_id is {mask_id}, but this tokenizer's mask is {tokenizer.mask_id}")
+        return tokenizer
+    if isinstance(tokenizer, str | os.PathLike):
+        folder = files.fetch(os.fspath(tokenizer), None, files.CONFIG + files.TOKENIZER, noun="tokenizer")
         config = read_json(folder / "config.json", optional=True)
         return load_tokenizer(folder, config if mask_id is None else config | {"mask_token_id": mask_id})
-    backend = getattr(given, "backend_tokenizer", given)
+    backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
     if not isinstance(backend, tokenizers.Tokenizer):
         raise ValueError(
-            f"tokenizer must be a fast one of transformers, one of tokenizers, or a folder, not {given!r:.80}"
+            f"tokenizer must be a fast transformers tokenizer, a tokenizers.Tokenizer or a path, not {tokenizer!r:.80}"
         )
-    declared = {role: getattr(given, role, None) for role in ROLES}
+    declared = {role: getattr(tokenizer, role, None) for role in ROLES}
     if mask_id is None and declared["mask_token"] is None:
         raise ValueError("mask_id is needed: the tokenizer does not say which token is its mask")
-    own_copy = tokenizers.Tokenizer.from_str(backend.to_str())  # acfg changes its settings, and training needs them
-    if mask_id == own_copy.get_vocab_size():  # a mask appended to the vocabulary, as MDLM's is
-        own_copy.add_special_tokens(["<|acfg_mask|>"])
-    template = getattr(given, "chat_template", None)
-    return assemble("the tokenizer", [{"mask_token_id": mask_id}], own_copy, declared, template, {})
+    # acfg changes the tokenizer's settings, which must not affect the user's training.
+    backend_copy = tokenizers.Tokenizer.from_str(backend.to_str())
+    if mask_id == backend_copy.get_vocab_size():  # the mask token comes after the vocabulary, as in MDLM
+        backend_copy.add_special_tokens(["<|acfg_mask|>"])
+    template = getattr(tokenizer, "chat_template", None)
+    return build_tokenizer("the tokenizer", [{"mask_token_id": mask_id}], backend_copy, declared, template, {})

@@ -1,1 +1,1 @@
-"""From a checkpoint's files to a network and a tokenizer. A new family goes in families.py."""
+"""Builds a network and a tokenizer from a checkpoint's files. A new model family goes in families.py."""

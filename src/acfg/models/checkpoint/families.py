@@ -1,4 +1,4 @@
-"""From each family's config.json to an `Architecture`. Options that we do not implement are refused by name."""
+"""Converts each family's config.json to an `Architecture`. An option that we do not implement raises an error."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -18,42 +18,42 @@ class Family:
     name: str
     describe: Callable[[Config], Architecture]
     names: weight_names.Table
-    mask_token: str  # for checkpoints that declare none
+    mask_token: str  # used if the checkpoint declares no mask token
     template_options: dict[str, Any] = field(default_factory=dict)
-    frames_text: bool = False  # BOS before text, and EOS after a scored answer
+    adds_bos_and_eos: bool = False  # BOS before text, and EOS after a scored answer
     shift: bool = False  # row i - 1 predicts position i
-    stores_unused_head: bool = False  # though tied, as published; its authors' code ignores that tensor
+    stores_unused_head: bool = False  # the published weights include an LM head that is unused, since it is tied
     blockwise: Blockwise | None = None
-    trained_length: int | None = None  # where that is less than the context in its config
+    trained_length: int | None = None  # set if it is less than the context length in the config
     fold: Callable[..., dict[str, Any]] | None = None  # computes our weights from the stored ones
-    tokenizer: str | None = None  # on the Hub, for checkpoints that have none. The mask is appended to its vocabulary
-    first_token: str | None = None  # what text begins with, though the tokenizer does not say
+    tokenizer: str | None = None  # a Hub tokenizer for checkpoints without one; the mask is appended to its vocabulary
+    first_token: str | None = None  # a token that must precede text, although the tokenizer does not add it
 
 
-def _accept(config: Config, **supported: tuple[Any, ...]) -> None:
+def _check_options(config: Config, **supported: tuple[Any, ...]) -> None:
     for key, values in supported.items():
         if key in config and config[key] not in values:
             raise ValueError(f"config.json sets {key}={config[key]!r}, which acfg does not implement")
 
 
-def _accept_off(config: Config, *keys: str) -> None:
-    _accept(config, **dict.fromkeys(keys, OFF))
+def _check_options_off(config: Config, *keys: str) -> None:
+    _check_options(config, **dict.fromkeys(keys, OFF))
 
 
-def _size(config: Config, *keys: str) -> int:
-    """The first of `keys` that is set."""
+def _read_size(config: Config, *keys: str) -> int:
+    """Read a positive integer from the first of `keys` that is set."""
     key = next((key for key in keys if config.get(key) is not None), keys[-1])
     check_integer(f"config.json's {key}", config.get(key))
     return config[key]
 
 
-def _number(config: Config, key: str, default: float | None = None) -> float:
+def _read_number(config: Config, key: str, default: float | None = None) -> float:
     check_number(f"config.json's {key}", config.get(key, default))
     return float(config.get(key, default))  # type: ignore[arg-type]
 
 
-def _theta(config: Config, key: str = "rope_theta", layer_type: str = "full_attention") -> float:
-    """Transformers 5 moved theta into `rope_parameters`, which may hold an entry for each type of layer."""
+def _read_rope_theta(config: Config, key: str = "rope_theta", layer_type: str = "full_attention") -> float:
+    """Read the RoPE base. Transformers 5 moved it into `rope_parameters`, which may have an entry per layer type."""
     for name in ("rope_scaling", "rope_parameters"):
         rope = config.get(name) or {}
         rope = rope.get(layer_type, rope) if isinstance(rope, dict) else {"rope_type": rope}
@@ -61,46 +61,52 @@ def _theta(config: Config, key: str = "rope_theta", layer_type: str = "full_atte
             raise ValueError(f"config.json sets {name}={config[name]!r}, which acfg does not implement")
         if "rope_theta" in rope:
             config = config | {key: rope["rope_theta"]}
-    return _number(config, key)
+    return _read_number(config, key)
 
 
 def _llada(config: Config) -> Architecture:
-    _accept(config, block_type=("llama",), activation_type=("silu",), layer_norm_type=("rms",))
-    _accept(config, layer_norm_with_affine=(True,), rope=(True,), block_group_size=(1,), clip_qkv=(None,))
-    _accept_off(config, "include_bias", "include_qkv_bias", "bias_for_layer_norm", "attention_layer_norm")
-    _accept_off(config, "input_emb_norm", "scale_logits", "alibi", "multi_query_attention")
-    width, heads = _size(config, "d_model"), _size(config, "n_heads")
+    _check_options(config, block_type=("llama",), activation_type=("silu",), layer_norm_type=("rms",))
+    _check_options(config, layer_norm_with_affine=(True,), rope=(True,), block_group_size=(1,), clip_qkv=(None,))
+    _check_options_off(config, "include_bias", "include_qkv_bias", "bias_for_layer_norm", "attention_layer_norm")
+    _check_options_off(config, "input_emb_norm", "scale_logits", "alibi", "multi_query_attention")
+    width, heads = _read_size(config, "d_model"), _read_size(config, "n_heads")
     return Architecture(
-        vocabulary=_size(config, "embedding_size", "vocab_size"),
+        vocabulary=_read_size(config, "embedding_size", "vocab_size"),
         width=width,
         heads=heads,
-        kv_heads=_size(config, "n_kv_heads", "n_heads"),
+        kv_heads=_read_size(config, "n_kv_heads", "n_heads"),
         head_size=width // heads,
-        inner=_size(config, "mlp_hidden_size") if config.get("mlp_hidden_size") else _size(config, "mlp_ratio") * width,
-        layers=(Reach(_theta(config)),) * _size(config, "n_layers"),
-        eps=_number(config, "rms_norm_eps"),
-        context=_size(config, "max_sequence_length"),
+        inner=_read_size(config, "mlp_hidden_size")
+        if config.get("mlp_hidden_size")
+        else _read_size(config, "mlp_ratio") * width,
+        layers=(Reach(_read_rope_theta(config)),) * _read_size(config, "n_layers"),
+        eps=_read_number(config, "rms_norm_eps"),
+        context=_read_size(config, "max_sequence_length"),
         tied=bool(config.get("weight_tying")),
         rotate_in_float32=bool(config.get("rope_full_precision", True)),
     )
 
 
 def _llama(config: Config, inner: str = "intermediate_size", **switches: Any) -> Architecture:
-    layers = _size(config, "num_hidden_layers")
-    _accept(config, hidden_act=("silu",), attention_bias=(*OFF, switches.get("qkv_bias")), layer_norm_eps=(None,))
-    _accept(config, clip_qkv=(None,), partial_rotary_factor=(None, 1), layer_types=(None, ["full_attention"] * layers))
-    _accept_off(config, "mlp_bias", "use_sliding_window", "is_causal")
-    width, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
+    layers = _read_size(config, "num_hidden_layers")
+    _check_options(
+        config, hidden_act=("silu",), attention_bias=(*OFF, switches.get("qkv_bias")), layer_norm_eps=(None,)
+    )
+    _check_options(
+        config, clip_qkv=(None,), partial_rotary_factor=(None, 1), layer_types=(None, ["full_attention"] * layers)
+    )
+    _check_options_off(config, "mlp_bias", "use_sliding_window", "is_causal")
+    width, heads = _read_size(config, "hidden_size"), _read_size(config, "num_attention_heads")
     return Architecture(
-        vocabulary=_size(config, "vocab_size"),
+        vocabulary=_read_size(config, "vocab_size"),
         width=width,
         heads=heads,
-        kv_heads=_size(config, "num_key_value_heads", "num_attention_heads"),
-        head_size=_size(config, "head_dim") if config.get("head_dim") else width // heads,
-        inner=_size(config, inner),
-        layers=(Reach(_theta(config)),) * layers,
-        eps=_number(config, "rms_norm_eps"),
-        context=_size(config, "max_position_embeddings"),
+        kv_heads=_read_size(config, "num_key_value_heads", "num_attention_heads"),
+        head_size=_read_size(config, "head_dim") if config.get("head_dim") else width // heads,
+        inner=_read_size(config, inner),
+        layers=(Reach(_read_rope_theta(config)),) * layers,
+        eps=_read_number(config, "rms_norm_eps"),
+        context=_read_size(config, "max_position_embeddings"),
         tied=bool(config.get("tie_word_embeddings")),
         **switches,
     )
@@ -108,59 +114,59 @@ def _llama(config: Config, inner: str = "intermediate_size", **switches: Any) ->
 
 def _llada_moe(config: Config) -> Architecture:
     arch = _llama(config, "expert_intermediate_size", qk_norm=bool(config.get("qk_layernorm")))
-    _accept(config, moe_layer_freq=(None, [1] * len(arch.layers)), moe_router_score_function=(None, "softmax"))
-    _accept(config, routed_scaling_factor=(None, 1), router_num_group=(None,), router_topk_group=(None,))
-    _accept_off(config, "shared_expert_intermediate_size", "moe_router_enable_expert_bias", "norm_topk_prob")
-    experts = _size(config, "num_experts")
+    _check_options(config, moe_layer_freq=(None, [1] * len(arch.layers)), moe_router_score_function=(None, "softmax"))
+    _check_options(config, routed_scaling_factor=(None, 1), router_num_group=(None,), router_topk_group=(None,))
+    _check_options_off(config, "shared_expert_intermediate_size", "moe_router_enable_expert_bias", "norm_topk_prob")
+    experts = _read_size(config, "num_experts")
     check_integer("config.json's num_experts_per_tok", config.get("num_experts_per_tok"), high=experts)
     return replace(arch, experts=experts, experts_per_token=config["num_experts_per_tok"])
 
 
 def _llada2(config: Config) -> Architecture:
-    # Its authors' code reads none of the first options. A config that changes them is of another network.
-    _accept(config, score_function=("sigmoid",), norm_topk_prob=(True,), moe_router_enable_expert_bias=(True,))
-    _accept_off(config, "norm_head", "norm_softmax", "using_split_qkv_in_self_attention", "use_qkv_bias")
-    _accept({"use_bias": config.get("use_bias", True)}, use_bias=OFF)
+    # The authors' code ignores the first three options, but other values would describe a different network.
+    _check_options(config, score_function=("sigmoid",), norm_topk_prob=(True,), moe_router_enable_expert_bias=(True,))
+    _check_options_off(config, "norm_head", "norm_softmax", "using_split_qkv_in_self_attention", "use_qkv_bias")
+    _check_options({"use_bias": config.get("use_bias", True)}, use_bias=OFF)
     rope = config.get("rope_parameters") or {}
-    share = _number(rope if "partial_rotary_factor" in rope else config, "partial_rotary_factor", 1)
-    check_number("config.json's partial_rotary_factor", share, high=1)
-    whole = config | {"partial_rotary_factor": 1, "rope_parameters": rope | {"partial_rotary_factor": 1}}
-    arch = _llama(whole, "moe_intermediate_size", qk_norm=bool(config.get("use_qk_norm", True)))
+    rotary_share = _read_number(rope if "partial_rotary_factor" in rope else config, "partial_rotary_factor", 1)
+    check_number("config.json's partial_rotary_factor", rotary_share, high=1)
+    fully_rotated = config | {"partial_rotary_factor": 1, "rope_parameters": rope | {"partial_rotary_factor": 1}}
+    arch = _llama(fully_rotated, "moe_intermediate_size", qk_norm=bool(config.get("use_qk_norm", True)))
 
-    experts, groups = _size(config, "num_experts"), _size(config, "n_group")
+    experts, groups = _read_size(config, "num_experts"), _read_size(config, "n_group")
     if experts % groups or experts < 2 * groups:
-        raise ValueError(f"config.json's {experts} experts do not make {groups} equal groups of two or more")
-    check_integer("config.json's topk_group", kept := _size(config, "topk_group"), high=groups)
-    per_token = _size(config, "num_experts_per_tok")
+        raise ValueError(f"config.json's {experts} experts cannot be split into {groups} equal groups of two or more")
+    check_integer("config.json's topk_group", kept := _read_size(config, "topk_group"), high=groups)
+    per_token = _read_size(config, "num_experts_per_tok")
     check_integer("config.json's num_experts_per_tok", per_token, high=kept * experts // groups)
     dense, shared = (config.get(key) or 0 for key in ("first_k_dense_replace", "num_shared_experts"))
     check_integer("config.json's first_k_dense_replace", dense, low=0)
     check_integer("config.json's num_shared_experts", shared, low=0)
     return replace(
         arch,
-        rotated=int(arch.head_size * share),
+        rotated=int(arch.head_size * rotary_share),
         experts=experts,
         experts_per_token=per_token,
-        expert_groups=ExpertGroups(groups, kept, _number(config, "routed_scaling_factor")),
+        expert_groups=ExpertGroups(groups, kept, _read_number(config, "routed_scaling_factor")),
         shared_inner=shared * arch.inner,
         dense_layers=dense,
-        dense_inner=_size(config, "intermediate_size"),
+        dense_inner=_read_size(config, "intermediate_size"),
     )
 
 
 def _mdlm(config: Config) -> Architecture:
-    _accept_off(config, "time_conditioning")
-    width, heads = _size(config, "hidden_dim"), _size(config, "n_heads")
+    _check_options_off(config, "time_conditioning")
+    width, heads = _read_size(config, "hidden_dim"), _read_size(config, "n_heads")
     return Architecture(
-        vocabulary=_size(config, "vocab_size"),
+        vocabulary=_read_size(config, "vocab_size"),
         width=width,
         heads=heads,
         kv_heads=heads,
         head_size=width // heads,
         inner=4 * width,
-        layers=(Reach(1e4),) * _size(config, "n_blocks"),
+        layers=(Reach(1e4),) * _read_size(config, "n_blocks"),
         eps=1e-5,
-        context=_size(config, "model_length"),
+        context=_read_size(config, "model_length"),
         head_bias=True,
         rotate_in_float32=True,
         gpt=True,
@@ -168,31 +174,32 @@ def _mdlm(config: Config) -> Architecture:
 
 
 def _modernbert(config: Config) -> Architecture:
-    _accept(config, hidden_activation=("gelu",), classifier_activation=("gelu",))
-    _accept_off(config, "attention_bias", "mlp_bias", "norm_bias", "classifier_bias", "causal_mask", "is_causal")
-    reach = {
-        "full_attention": Reach(_theta(config, "global_rope_theta")),
+    _check_options(config, hidden_activation=("gelu",), classifier_activation=("gelu",))
+    _check_options_off(config, "attention_bias", "mlp_bias", "norm_bias", "classifier_bias", "causal_mask", "is_causal")
+    by_layer_type = {
+        "full_attention": Reach(_read_rope_theta(config, "global_rope_theta")),
         "sliding_attention": Reach(
-            _theta(config, "local_rope_theta", "sliding_attention"), _size(config, "local_attention") // 2
+            _read_rope_theta(config, "local_rope_theta", "sliding_attention"),
+            _read_size(config, "local_attention") // 2,
         ),
     }
     layer_types = config.get("layer_types") or [
-        "sliding_attention" if i % _size(config, "global_attn_every_n_layers") else "full_attention"
-        for i in range(_size(config, "num_hidden_layers"))
+        "sliding_attention" if i % _read_size(config, "global_attn_every_n_layers") else "full_attention"
+        for i in range(_read_size(config, "num_hidden_layers"))
     ]
     for layer_type in layer_types:
-        _accept({"layer_types": layer_type}, layer_types=tuple(reach))
-    width, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
+        _check_options({"layer_types": layer_type}, layer_types=tuple(by_layer_type))
+    width, heads = _read_size(config, "hidden_size"), _read_size(config, "num_attention_heads")
     return Architecture(
-        vocabulary=_size(config, "vocab_size"),
+        vocabulary=_read_size(config, "vocab_size"),
         width=width,
         heads=heads,
         kv_heads=heads,
         head_size=width // heads,
-        inner=_size(config, "intermediate_size"),
-        layers=tuple(reach[layer_type] for layer_type in layer_types),
-        eps=_number(config, "norm_eps", 1e-5),
-        context=_size(config, "max_position_embeddings"),
+        inner=_read_size(config, "intermediate_size"),
+        layers=tuple(by_layer_type[layer_type] for layer_type in layer_types),
+        eps=_read_number(config, "norm_eps", 1e-5),
+        context=_read_size(config, "max_position_embeddings"),
         tied=bool(config.get("tie_word_embeddings", True)),
         head_bias=bool(config.get("decoder_bias", True)),
         rotate_in_float32=True,
@@ -202,7 +209,7 @@ def _modernbert(config: Config) -> Architecture:
 
 LLADA2 = Blockwise(32, threshold=0.95, steps_within_length=True, confidence="filtered")
 BD3LM = Blockwise(32, counts_from_answer=True)
-# By `model_type`. variants.py chooses those that no config names.
+# The keys are `model_type` values, plus variants that variants.py detects from the checkpoint's name.
 FAMILIES = {
     "llada": Family("LLaDA", _llada, weight_names.LLADA, "<|mdm_mask|>"),
     "lladamoe": Family("LLaDA-MoE", _llada_moe, weight_names.LLAMA, "<|mask|>"),
@@ -212,7 +219,7 @@ FAMILIES = {
         lambda c: _llama(c, qkv_bias=True, shift=True),
         weight_names.LLAMA,
         "<|mask|>",
-        frames_text=True,
+        adds_bos_and_eos=True,
         shift=True,
         trained_length=2048,
     ),
@@ -243,7 +250,7 @@ FAMILIES = {
         blockwise=Blockwise(4, threshold=0.85, confidence="tempered"),
     ),
 }
-FAMILIES["llada2_moe_veomni"] = FAMILIES["llada2_moe"]  # as its authors' training code renames it
+FAMILIES["llada2_moe_veomni"] = FAMILIES["llada2_moe"]  # the name that the authors' training code saves
 FAMILIES |= {
     f"{kind}-bd3lm": replace(FAMILIES[kind], name=f"{FAMILIES[kind].name} bd3lm", blockwise=BD3LM)
     for kind in ("a2d-qwen2", "a2d-qwen3")
@@ -252,5 +259,5 @@ FAMILIES |= {
 
 def find_family(config: Config) -> Family | None:
     model_type = str(config.get("model_type")).lower()
-    # LLaDA-MoE calls itself "llada" too.
+    # LLaDA-MoE also has the model_type "llada".
     return FAMILIES.get("lladamoe" if model_type == "llada" and config.get("num_experts") else model_type)

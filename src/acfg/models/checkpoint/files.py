@@ -26,7 +26,7 @@ ADAPTER = [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
 
 
 def fetch(name: str, revision: str | None, patterns: list[str], noun: str = "model") -> Path:
-    """A folder that holds the model's files matching `patterns`."""
+    """Return a folder with the model's files that match `patterns`, and download them if needed."""
     path = Path(name).expanduser()
     if name.startswith("builtin:") and not path.is_dir():
         check_choice(noun, name, [f"builtin:{folder.name}" for folder in sorted(BUILT_IN.iterdir())])
@@ -36,28 +36,28 @@ def fetch(name: str, revision: str | None, patterns: list[str], noun: str = "mod
             raise ValueError(f"revision applies to models on the Hub, and {name} is a folder")
         return path
     if path.is_file():
-        raise ValueError(f"{name} is a file: name the checkpoint's folder")
+        raise ValueError(f"{name} is a file: give the checkpoint's folder instead")
     if not name or name.startswith((".", "~")) or path.is_absolute() or name.count("/") > 1:
         raise ValueError(f"{noun} {name!r} not found: there is no such folder")
 
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
-    class PatientBar(tqdm):
-        """Stays hidden when the files are already here."""
+    class DelayedBar(tqdm):
+        """A progress bar that appears after a delay, so it stays hidden if the files are already cached."""
 
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"delay": 2})
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=PatientBar))
-    except Exception as error:  # the hub raises its own errors, its HTTP client's and the system's
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=DelayedBar))
+    except Exception as error:  # this may be an error of the Hub, of its HTTP client or of the system
         reason = " ".join(str(error).split())[:300]
-        raise ValueError(f"{noun} {name!r} is not a folder, and could not be had from the Hub: {reason}") from None
+        raise ValueError(f"{noun} {name!r} is not a folder, and could not be fetched from the Hub: {reason}") from None
 
 
 def open_weights(path: Path) -> Any:
-    """The file is mapped, not read: its tensors take no memory that the system cannot drop."""
+    """Memory-map a safetensors file. The system can reclaim the memory of mapped tensors at any time."""
     try:
         return safe_open(path, "pt")
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""A LoRA adapter as PEFT saves it, merged into each weight as that is read."""
+"""Reads a PEFT LoRA adapter, and merges it into each weight while the model loads."""
 
 import math
 import re
@@ -16,7 +16,7 @@ from acfg.util.logs import log
 from acfg.util.reading import read_json
 
 CONFIG, WEIGHTS = files.ADAPTER_CONFIG, files.ADAPTER_WEIGHTS
-# Options under which the adapter is no plain addition to the published weights.
+# With these options, the adapter cannot simply be added to the published weights.
 UNSUPPORTED = (
     "fan_in_fan_out",
     "layer_replication",
@@ -30,7 +30,7 @@ UNSUPPORTED = (
     "kasa_config",
 )
 # The other initialisations (PiSSA, OLoRA, LoftQ, ...) rewrite the base weights before training.
-PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal")
 ROLES = {
     "lora_A.weight": "down",
     "lora_B.weight": "up",
@@ -39,7 +39,7 @@ ROLES = {
     "lora_magnitude_vector": "magnitude",
     "lora_magnitude_vector.weight": "magnitude",
 }
-MERGED_AT_ONCE = 2**24  # elements: each block is held in float32
+MERGE_CHUNK_ELEMENTS = 2**24  # weights are merged in chunks, because each chunk is converted to float32
 
 
 class Lora:
@@ -47,19 +47,19 @@ class Lora:
         self.name, self.folder = name, files.fetch(name, None, files.ADAPTER, noun="adapter")
         self.config = config = read_json(self.folder / CONFIG)
         self.files = [self.folder / CONFIG, self.folder / WEIGHTS]
-        self.parts: dict[str, dict[str, Tensor]] = {}  # by the checkpoint's tensor, by role
+        self.parts: dict[str, dict[str, Tensor]] = {}  # the checkpoint's tensor name -> role -> the adapter's tensor
         if config.get("peft_type") != "LORA":
             raise ValueError(f"{name} is a {config.get('peft_type')} adapter, and only LORA can be merged")
-        refused = [option for option in UNSUPPORTED if config.get(option)]
-        if config.get("init_lora_weights", True) not in PLAIN_STARTS:
-            refused.append(f"init_lora_weights={config['init_lora_weights']!r}")
-        if refused:
-            raise ValueError(f"{self.folder / CONFIG} sets {refused[0]}, which acfg does not implement")
+        unsupported = [option for option in UNSUPPORTED if config.get(option)]
+        if config.get("init_lora_weights", True) not in SUPPORTED_INITS:
+            unsupported.append(f"init_lora_weights={config['init_lora_weights']!r}")
+        if unsupported:
+            raise ValueError(f"{self.folder / CONFIG} sets {unsupported[0]}, which acfg does not implement")
         if not (self.folder / WEIGHTS).exists():
             raise ValueError(f"{self.folder} has no {WEIGHTS} (pickled weights are never loaded)")
 
     def warn_of_mismatches(self, model: str, tokenizer: Path | None) -> None:
-        # Base and Instruct have the same shapes, so nothing else would show it.
+        # Base and Instruct models have the same shapes, so only the name can reveal a mix-up.
         base = str(self.config.get("base_model_name_or_path") or model)
         if Path(base).name.lower() != Path(model).name.lower():
             log.warning("the adapter was trained on %r, and is merged into %r", base, model)
@@ -71,7 +71,7 @@ class Lora:
             )
 
     def open(self, stack: ExitStack, stored: Collection[str]) -> None:
-        """Assign each of its tensors to one of the checkpoint's. None may be left over."""
+        """Read the adapter's tensors and match each to a tensor of the checkpoint. Raise if one has no match."""
         tensors = open_tensors(stack, [self.folder / WEIGHTS])
         if not tensors:
             log.warning("%s holds no tensors, so the adapter changes nothing", self.folder / WEIGHTS)
@@ -83,28 +83,28 @@ class Lora:
             if name not in stored:
                 raise ValueError(f"the adapter changes {name}, which this model does not have (or ties to another)")
             self.parts.setdefault(name, {})[role] = tensor.read()
-        self._warn_of_idle_parts(stored)
-        self._warn_of_a_wrong_config()
+        self._warn_if_ineffective(stored)
+        self._warn_if_config_disagrees()
 
-    def _warn_of_a_wrong_config(self) -> None:
-        """Where the config and the tensors disagree, the tensors decide."""
+    def _warn_if_config_disagrees(self) -> None:
+        """Warn if the adapter's config disagrees with its tensors. The merge follows the tensors."""
         for name, parts in self.parts.items():
             down = parts.get("down", parts.get("embedding_down"))
             if down is None or down.ndim != 2:
                 continue
             module = name.removesuffix(".weight")
-            declared = self._setting(module, "rank_pattern", self.config.get("r", len(down)))
+            declared = self._module_setting(module, "rank_pattern", self.config.get("r", len(down)))
             if declared != len(down):
                 problem = f"gives {module} rank {declared}, but its tensors have rank {len(down)}"
             elif ("magnitude" in parts) != bool(self.config.get("use_dora")):
                 problem = f"has a use_dora that does not agree with the tensors for {module}"
             else:
                 continue
-            log.warning("%s %s: the adapter is merged as its tensors say", self.folder / CONFIG, problem)
+            log.warning("%s %s: the merge follows the tensors", self.folder / CONFIG, problem)
             return
 
-    def _warn_of_idle_parts(self, stored: Collection[str]) -> None:
-        # PEFT starts one factor of each product at zero.
+    def _warn_if_ineffective(self, stored: Collection[str]) -> None:
+        # PEFT initialises one factor of each low-rank product to zero.
         factored = [parts for parts in self.parts.values() if parts.keys() != {"whole"}]
         if factored and all(_has_zero_factor(parts) for parts in factored):
             log.warning("the adapter %s looks untrained: each of its low-rank updates is zero", self.name)
@@ -117,7 +117,7 @@ class Lora:
                 log.warning("the adapter %s targets %s, but holds no tensor for it", self.name, target)
 
     def merge(self, name: str, stored: Tensor, target: Tensor) -> None:
-        """Write the checkpoint's tensor `name`, as the adapter changes it, into `target`."""
+        """Add the adapter's update to the checkpoint's tensor `name`, and write the result into `target`."""
         parts = self.parts[name]
         base = parts.get("whole", stored)  # a module that was trained in full
         if base.shape != stored.shape:
@@ -127,15 +127,15 @@ class Lora:
             return
         up, down = self._factors(name, base)
         down = down.to(target.device).float() * self._scale(name.removesuffix(".weight"), rank=len(down))
-        size = max(1, MERGED_AT_ONCE // base.shape[1])
+        size = max(1, MERGE_CHUNK_ELEMENTS // base.shape[1])
         for rows in (slice(start, start + size) for start in range(0, len(base), size)):
             merged = base[rows].to(down).addmm(up[rows].to(down), down)
-            if "magnitude" in parts:  # DoRA learns each row's length apart
+            if "magnitude" in parts:  # DoRA learns the norm of each row separately
                 merged *= parts["magnitude"][rows, None].to(down) / merged.norm(dim=1, keepdim=True)
             target[rows] = merged
 
     def _factors(self, name: str, base: Tensor) -> tuple[Tensor, Tensor]:
-        """[rows, r] and [r, columns]."""
+        """The low-rank factors, [rows, r] and [r, columns]."""
         parts = self.parts[name]
         roles = parts.keys() - {"whole"}
         if roles == {"embedding_down", "embedding_up"}:
@@ -151,11 +151,11 @@ class Lora:
         return up, down
 
     def _scale(self, module: str, rank: int) -> float:
-        alpha = self._setting(module, "alpha_pattern", self.config.get("lora_alpha", 8))
+        alpha = self._module_setting(module, "alpha_pattern", self.config.get("lora_alpha", 8))
         check_number("the adapter's lora_alpha", alpha)
         return alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
 
-    def _setting(self, module: str, patterns: str, default: Any) -> Any:
+    def _module_setting(self, module: str, patterns: str, default: Any) -> Any:
         for pattern, value in (self.config.get(patterns) or {}).items():
             if re.fullmatch(rf"(.*\.)?({pattern})", module):
                 return value
@@ -166,8 +166,8 @@ def _has_zero_factor(parts: dict[str, Tensor]) -> bool:
     return any(not tensor.any() for role, tensor in parts.items() if role != "whole")
 
 
-def base_of(name: str, revision: str | None, folder: Path) -> str | None:
-    """If `name`, whose small files are in `folder`, is an adapter and no model: the model that it was trained on."""
+def find_base_model(name: str, revision: str | None, folder: Path) -> str | None:
+    """Return the base model's name if `name` is an adapter, else None. `folder` holds the config files of `name`."""
     if (folder / "config.json").exists():
         return None
     path = files.fetch(name, revision, [CONFIG]) / CONFIG
@@ -175,7 +175,9 @@ def base_of(name: str, revision: str | None, folder: Path) -> str | None:
         return None
     base = read_json(path).get("base_model_name_or_path")
     if not base or not isinstance(base, str):
-        raise ValueError(f"{name} is an adapter that names no base: give it as adapter= (--adapter), with its base")
+        raise ValueError(
+            f"{name} is an adapter that names no base model: pass it as adapter= (--adapter), and give its base"
+        )
     return base
 
 
@@ -184,7 +186,7 @@ def holds_adapter(folder: Path) -> bool:
 
 
 def warn_of_unused_adapter(folder: Path, lora: Lora | None) -> None:
-    """An adapter beside the weights is merged only when asked, since the weights may include it already."""
+    """Warn of an adapter in the model's folder. It is not merged by default: the weights may already include it."""
     if holds_adapter(folder) and not (lora and lora.folder.samefile(folder)):
         log.warning(
             "%s also holds an adapter, which is not applied. If the weights do not include it already, "

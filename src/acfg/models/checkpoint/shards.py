@@ -1,4 +1,4 @@
-"""Which files hold a checkpoint's weights, and which tensors are in them. Those that do not run get a warning."""
+"""Finds a checkpoint's weight files and the tensors in them, and warns of weights that are not used."""
 
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
@@ -12,7 +12,7 @@ from acfg.util.logs import log
 from acfg.util.reading import read_json
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-# What torch.compile, DistributedDataParallel, FSDP and activation checkpointing put into the names of what they wrap.
+# torch.compile, DistributedDataParallel, FSDP and activation checkpointing insert these parts into tensor names.
 WRAPPERS = ("_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
@@ -38,13 +38,13 @@ def weight_files(folder: Path) -> list[Path]:
     single = folder / SINGLE
     if (folder / INDEX).exists():
         shards = _indexed_files(folder)
-        # Saving one file over a sharded checkpoint, transformers deletes the shards and leaves their index.
+        # When transformers saves a single file over a sharded checkpoint, it deletes the shards but leaves the index.
         if not single.exists() or any(shard.exists() for shard in shards):
             return shards
     if single.exists():
         return [single]
     if (folder / ADAPTER_CONFIG).exists():
-        raise ValueError(f"{folder} holds an adapter and no model: give it as adapter= (--adapter), with its base")
+        raise ValueError(f"{folder} holds an adapter and no model: pass it as adapter= (--adapter), and give its base")
     raise ValueError(f"{folder} has no {SINGLE} or {INDEX} (pickled weights are never loaded)")
 
 
@@ -60,32 +60,38 @@ def _indexed_files(folder: Path) -> list[Path]:
 
 
 def open_checkpoint(stack: ExitStack, folder: Path, prefers_single: bool = False) -> dict[str, Stored]:
-    """The tensors that run. If a folder holds both shards and one file, transformers takes the file, and we do not."""
+    """Open a checkpoint's tensors. If there are both shards and a single file, `prefers_single` chooses.
+
+    Our loader uses the shards, and transformers uses the single file.
+    """
     paths, single = weight_files(folder), folder / SINGLE
     for stray in sorted(set(folder.glob("model*.safetensors")) - {single, *paths}):
-        log.warning("%s is not used: the weights that run are those of %s", stray, SINGLE if single in paths else INDEX)
-    if single.exists() and single not in paths and not _hold_the_same(paths, [single]):
+        log.warning("%s is not used: the weights are loaded from %s", stray, SINGLE if single in paths else INDEX)
+    if single.exists() and single not in paths and not _have_same_tensors(paths, [single]):
         paths = [single] if prefers_single else paths
         log.warning(
             f"{folder} holds two different sets of weights, {SINGLE} and the shards that {INDEX} lists. "
-            f"{'The file runs' if prefers_single else 'The shards run'}: remove the set that is not meant"
+            f"{'The single file is' if prefers_single else 'The shards are'} used: remove the set that you do not want"
         )
     tensors = open_tensors(stack, paths)
     warn_of_newer_pickles(folder, "pytorch_model*.bin", paths)
     return tensors
 
 
-def _hold_the_same(paths: list[Path], others: list[Path]) -> bool:
+def _have_same_tensors(paths: list[Path], others: list[Path]) -> bool:
     with ExitStack() as stack:
         try:
             first, second = open_tensors(stack, paths), open_tensors(stack, others)
-        except ValueError:  # a damaged file matters only if it is the one that runs
+        except ValueError:  # a damaged file is an error only if it is the one that is loaded
             return False
         return first.keys() == second.keys() and all(first[name].equals(second[name]) for name in first)
 
 
 def open_tensors(stack: ExitStack, paths: list[Path]) -> dict[str, Stored]:
-    """By their names without any wrapper's. Of two with one name, the later runs, unless only it has a wrapper's."""
+    """Open the tensors in `paths`, keyed by their names without wrapper parts.
+
+    If a name occurs twice, the later tensor wins, unless only the later one has a wrapper part in its name.
+    """
     tensors: dict[str, Stored] = {}
     repeated = []
     for path in paths:
@@ -107,14 +113,14 @@ def open_tensors(stack: ExitStack, paths: list[Path]) -> dict[str, Stored]:
         used, more = tensors[repeated[0]], f" (and {len(repeated) - 1} more)" if len(repeated) > 1 else ""
         log.warning(
             f"{used.path.parent} holds {repeated[0]} twice{more}, with different values: "
-            f"{used.key} in {used.path.name} runs"
+            f"{used.key} in {used.path.name} is used"
         )
     return tensors
 
 
 def warn_of_newer_pickles(folder: Path, pattern: str, used: list[Path]) -> None:
-    # Not a refusal: many checkpoints come in both formats, and copying a folder sets its files' times.
+    # Only a warning: many checkpoints come in both formats, and copying a folder changes the files' times.
     for path in sorted(folder.glob(pattern)):
         if path.is_file() and all(path.stat().st_mtime > each.stat().st_mtime for each in used):
-            log.warning("%s is newer than the safetensors weights that run: pickled weights are never loaded", path)
+            log.warning("%s is newer than the safetensors weights in use: pickled weights are never loaded", path)
             return

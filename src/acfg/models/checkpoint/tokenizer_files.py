@@ -12,21 +12,23 @@ from acfg.util.logs import log
 from acfg.util.reading import read_json
 
 ROLES = ("bos_token", "eos_token", "pad_token", "mask_token", "sep_token", "cls_token", "unk_token")
-# Ends of text that checkpoints use without declaring them.
+# End-of-text tokens that some checkpoints use without declaring them.
 END_TOKENS = ("<|endoftext|>", "<|dlm_pad|>")
 QWEN2_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
 
-def load_tokenizer(folder: Path, config: Config, family: Family | None = None, more: Config | None = None) -> Tokenizer:
-    """`config` is the model's, and `more` its generation config if the tokenizer is in another folder."""
+def load_tokenizer(
+    folder: Path, config: Config, family: Family | None = None, generation: Config | None = None
+) -> Tokenizer:
+    """Load the tokenizer in `folder`. `config` and `generation` are the model's config and generation config."""
     settings = read_json(folder / "tokenizer_config.json", optional=True)
     try:
         roles = read_json(folder / "special_tokens_map.json", optional=True)
     except ValueError:
         roles = {}  # it only repeats tokenizer_config.json, and a copy of LLaDA-8B-Base's is not valid JSON
-    declared = {role: _content(settings.get(role) or roles.get(role)) for role in ROLES}
+    declared = {role: _token_text(settings.get(role) or roles.get(role)) for role in ROLES}
     if family and not declared["mask_token"]:
         declared["mask_token"] = family.mask_token
 
@@ -39,13 +41,15 @@ def load_tokenizer(folder: Path, config: Config, family: Family | None = None, m
     backend = _read_backend(folder, settings)
     if family and family.tokenizer and backend.get_vocab_size() == config["vocab_size"] - 1:
         backend.add_special_tokens([declared["mask_token"]])
-    configs = [config, generation_config(folder), more or {}]
-    tokenizer = assemble(str(folder), configs, backend, declared, template, family.template_options if family else {})
-    if family and family.frames_text:
-        # The tokenizer's BOS, which is not config.json's.
-        tokenizer.prefix, tokenizer.scoring_suffix = (_ids(backend, [declared[r]]) for r in ("bos_token", "eos_token"))
+    configs = [config, generation_config(folder), generation or {}]
+    template_options = family.template_options if family else {}
+    tokenizer = build_tokenizer(str(folder), configs, backend, declared, template, template_options)
+    if family and family.adds_bos_and_eos:
+        # Use the tokenizer's BOS token, which differs from the one in config.json.
+        tokenizer.prefix = _token_ids(backend, [declared["bos_token"]])
+        tokenizer.scoring_suffix = _token_ids(backend, [declared["eos_token"]])
     if family and family.first_token and not tokenizer.prefix:
-        tokenizer.prefix = _ids(backend, [family.first_token])
+        tokenizer.prefix = _token_ids(backend, [family.first_token])
     return tokenizer
 
 
@@ -53,9 +57,9 @@ def generation_config(folder: Path) -> Config:
     return read_json(folder / "generation_config.json", optional=True)
 
 
-def assemble(
-    where: str,
-    configs: list[Config],  # the model's own comes first
+def build_tokenizer(
+    origin: str,
+    configs: list[Config],  # the model's config comes first
     backend: tokenizers.Tokenizer,
     declared: dict[str, str | None],
     template: str | None,
@@ -63,39 +67,40 @@ def assemble(
 ) -> Tokenizer:
     mask_id = configs[0].get("mask_token_id")
     if mask_id is None:
-        mask_id = next(iter(_ids(backend, [declared["mask_token"]])), None)
+        mask_id = next(iter(_token_ids(backend, [declared["mask_token"]])), None)
     if isinstance(mask_id, int) and (mask_id < 0 or backend.id_to_token(mask_id) is None):
-        raise ValueError(f"{where} has no mask token: the model's mask id, {mask_id}, is not in its vocabulary")
+        raise ValueError(f"{origin} has no mask token: the model's mask id, {mask_id}, is not in its vocabulary")
     if not isinstance(mask_id, int):
         raise ValueError(
-            f"{where} has no mask token: set mask_token_id in config.json, or mask_token in "
+            f"{origin} has no mask token: set mask_token_id in config.json, or mask_token in "
             "tokenizer_config.json, to a token of its vocabulary"
         )
-    if _ids(backend, [declared["mask_token"]]) not in ([], [mask_id]):
-        log.warning("the mask id is %d, though in %s the mask token is %s", mask_id, where, declared["mask_token"])
-    end_ids = _ids(backend, [declared["eos_token"], *END_TOKENS])
+    if _token_ids(backend, [declared["mask_token"]]) not in ([], [mask_id]):
+        log.warning("the mask id is %d, though in %s the mask token is %s", mask_id, origin, declared["mask_token"])
+    end_ids = _token_ids(backend, [declared["eos_token"], *END_TOKENS])
     for source in configs:
         eos = source.get("eos_token_id")
-        end_ids += eos if isinstance(eos, list) else [] if eos is None else [eos]
+        if eos is not None:
+            end_ids += eos if isinstance(eos, list) else [eos]
     variables = {role: token for role, token in declared.items() if token} | template_options
     return Tokenizer(backend, mask_id, end_ids, template, variables)
 
 
-def _content(token: Any) -> str | None:
+def _token_text(token: Any) -> str | None:
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _ids(backend: tokenizers.Tokenizer, tokens: list[str | None]) -> list[int]:
+def _token_ids(backend: tokenizers.Tokenizer, tokens: list[str | None]) -> list[int]:
     return [i for token in tokens if token and (i := backend.token_to_id(token)) is not None]
 
 
 def _read_backend(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
-    whole = folder / "tokenizer.json"
-    if not whole.exists() and not ((folder / "vocab.json").exists() and (folder / "merges.txt").exists()):
+    single_file = folder / "tokenizer.json"
+    if not single_file.exists() and not ((folder / "vocab.json").exists() and (folder / "merges.txt").exists()):
         raise ValueError(f"{folder} has no tokenizer: neither tokenizer.json, nor vocab.json and merges.txt")
     try:
-        backend = tokenizers.Tokenizer.from_file(str(whole)) if whole.exists() else _qwen2_backend(folder)
-    except Exception as error:  # the library raises nothing narrower
+        backend = tokenizers.Tokenizer.from_file(str(single_file)) if single_file.exists() else _qwen2_backend(folder)
+    except Exception as error:  # the tokenizers library raises plain Exception
         raise ValueError(f"the tokenizer in {folder} cannot be read: {error}") from None
 
     listed = read_json(folder / "added_tokens.json", optional=True)
@@ -113,7 +118,7 @@ def _read_backend(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenize
 
 
 def _qwen2_backend(folder: Path) -> tokenizers.Tokenizer:
-    """Dream ships only a vocabulary and merges. Its remote code is Qwen2's byte-level BPE."""
+    """Build Qwen2's byte-level BPE, as Dream's remote code does. Dream has only vocab.json and merges.txt."""
     backend = tokenizers.Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
     backend.normalizer = normalizers.NFC()
     backend.pre_tokenizer = pre_tokenizers.Sequence(

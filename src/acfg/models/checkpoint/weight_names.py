@@ -1,4 +1,4 @@
-"""Where each family stores our modules. Several names are stacked into one fused matrix, in order.
+"""Maps our module names to each family's tensor names. A list of several names is concatenated into one matrix.
 
 `{n}` stands for a layer and `{e}` for an expert.
 """
@@ -82,7 +82,7 @@ MODERNBERT = {
     },
 )
 
-# mdlm.py gives its tensors our own names.
+# mdlm.py has already renamed MDLM's tensors to our names.
 MDLM = {name: [name] for name in ("embedding", "norm", "head")} | _layers(
     "layers", {name: [name] for name in ("attention_norm", "qkv", "out", "mlp_norm", "mlp.up", "mlp.down")}
 )

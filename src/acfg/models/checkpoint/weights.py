@@ -11,7 +11,7 @@ from acfg.models.checkpoint.families import Family
 from acfg.models.checkpoint.lora import Lora
 from acfg.models.checkpoint.shards import Stored, open_checkpoint
 from acfg.models.checkpoint.weight_names import Table
-from acfg.models.network.experts import GroupedLinear
+from acfg.models.network.feed_forward import GroupedLinear
 from acfg.models.network.linear import Linear, packed
 from acfg.models.network.quantized import Int8GroupedLinear, Int8Linear
 from acfg.models.network.transformer import Network
@@ -20,25 +20,25 @@ from acfg.settings import QUANTIZATIONS
 from acfg.util.logs import log
 from acfg.util.progress import Progress
 
-EXPERT_BIAS = ".expert_bias"  # stored with no ending, and kept in float32
+EXPERT_BIAS = ".expert_bias"  # stored without a .weight or .bias suffix, and kept in float32
 
 
 def stored_names(network: Network, table: Table) -> dict[str, list[str]]:
-    """For each of our parameters, the checkpoint's tensors that make it up."""
+    """Map each of our parameters to the names of the checkpoint's tensors that it is built from."""
     sources = {}
     for name, _ in network.named_parameters():
         module = name.removesuffix(".weight").removesuffix(".bias")
-        ending = "" if name.endswith(EXPERT_BIAS) else ".bias" if name.endswith(".bias") else ".weight"
+        suffix = "" if name.endswith(EXPERT_BIAS) else ".bias" if name.endswith(".bias") else ".weight"
         layer = re.search(r"\d+", module)
         patterns = table[re.sub(r"\d+", "{n}", module)]
         experts = range(network.arch.experts if "{e}" in patterns[0] else 1)
-        sources[name] = [p.format(n=layer and layer[0], e=e) + ending for e in experts for p in patterns]
+        sources[name] = [p.format(n=layer and layer[0], e=e) + suffix for e in experts for p in patterns]
     if network.arch.tied:
         del sources["head.weight"]
     return sources
 
 
-def fill_network(
+def load_weights(
     network: Network,
     folder: Path,
     family: Family,
@@ -48,7 +48,7 @@ def fill_network(
     mask_id: int,
     layout: str,  # of the linear layers' weights: "plain", "packed", "int8" or "w8a8"
 ) -> None:
-    """Give a network on the meta device its weights. Only the tensor in hand is ever held twice."""
+    """Load the weights into a network on the meta device. At most one tensor is in memory twice at any time."""
     sources, tied = stored_names(network, family.names), network.arch.tied
     embedding, head = (f"{family.names[module][0]}.weight" for module in ("embedding", "head"))
     with ExitStack() as stack:
@@ -57,7 +57,7 @@ def fill_network(
             tensors = family.fold(tensors, len(network.arch.layers), mask_id)
         if tied and head in tensors:
             stored_head = tensors.pop(head)
-            tensors.setdefault(embedding, stored_head)  # of two names for one tensor, safetensors keeps either
+            tensors.setdefault(embedding, stored_head)  # safetensors saves a tied tensor under either name
             _warn_of_unused_head(tensors[embedding], stored_head, family)
         _check_names(folder, set(tensors), sources)
         if lora:
@@ -65,30 +65,30 @@ def fill_network(
         shapes = {name: network.get_parameter(name).shape for name in sources}
         progress = stack.enter_context(Progress("loading the weights"))
         loaded, total = 0, sum(shape.numel() for shape in shapes.values())
-        # The head is the largest tensor to be held twice, so it goes first, while there is room.
+        # The LM head is the largest tensor that is briefly in memory twice, so it loads first, while memory is free.
         for name in sorted(sources, key=lambda name: name != "head.weight"):
             value = torch.empty(
                 shapes[name], device=device, dtype=torch.float32 if name.endswith(EXPERT_BIAS) else dtype
             )
-            _fill(value, {part: tensors[part] for part in sources[name]}, lora)
-            _install(network, name, value, layout)
+            _read_into(value, {part: tensors[part] for part in sources[name]}, lora)
+            _set_parameter(network, name, value, layout)
             del value
             loaded += shapes[name].numel()
             progress.show("loading the weights", loaded / total)
     if tied:
-        network.head.weight = network.embedding  # as it is, or it would be held twice
+        network.head.weight = network.embedding  # not packed or quantized, since that would make a second copy
     network.eval()
 
 
-def _install(network: Network, name: str, value: Tensor, layout: str) -> None:
+def _set_parameter(network: Network, name: str, value: Tensor, layout: str) -> None:
     path, _, attribute = name.rpartition(".")
     module = network.get_submodule(path)
     is_matrix = isinstance(module, Linear) and attribute == "weight"
-    may_quantize = is_matrix and not path.endswith(".router")  # that is small, and its choices are often close
+    may_quantize = is_matrix and not path.endswith(".router")  # a router is small, and sensitive to rounding
     if isinstance(module, GroupedLinear) and layout in QUANTIZATIONS:
         network.set_submodule(path, Int8GroupedLinear(value))
     elif may_quantize and layout == "int8":
-        network.set_submodule(path, Int8Linear(value))  # its bias, if any, comes after its weight
+        network.set_submodule(path, Int8Linear(value))  # the bias, if any, is loaded after the weight
     elif may_quantize and layout == "w8a8" and path.startswith("layers."):
         network.set_submodule(path, W8A8Linear(value))
     else:
@@ -103,7 +103,7 @@ def _warn_of_unused_head(embedding: Stored, head: Stored, family: Family) -> Non
     if family.stores_unused_head:
         log.warning("%s: it is ignored, as in %s's own code", problem, family.name)
     else:
-        log.warning("%s: it is ignored. To run that head, turn the tying off in config.json", problem)
+        log.warning("%s: it is ignored. To use that head, turn off weight tying in config.json", problem)
 
 
 def _check_names(folder: Path, stored: set[str], sources: dict[str, list[str]]) -> None:
@@ -113,19 +113,23 @@ def _check_names(folder: Path, stored: set[str], sources: dict[str, list[str]]) 
     unused = {name for name in stored - wanted if not name.endswith(".inv_freq")}  # old files store this constant
     if wanted - stored and len(unused) > len(stored) / 2:
         raise ValueError(
-            f"the weights in {folder} have other names than this family's, as if another tool had saved them: "
-            f"there are {', '.join(sorted(unused)[:3])} and so on, where acfg expects {min(wanted - stored)}. "
+            f"the weights in {folder} have other names than this family uses, so another tool may have saved them: "
+            f"they include {', '.join(sorted(unused)[:3])}, but acfg expects {min(wanted - stored)}. "
             "Convert them to the layout of the model's authors"
         )
-    for names, problem in ((wanted - stored, "lack"), (unused, "hold, beyond what config.json describes,")):
-        if names:
-            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            instead = f", and hold {min(unused)} instead" if unused and names is not unused else ""
-            raise ValueError(f"the weights in {folder} {problem} {min(names)}{more}{instead}")
+    if missing := wanted - stored:
+        instead = f", and hold {min(unused)} instead" if unused else ""
+        raise ValueError(f"the weights in {folder} lack {_format_names(missing)}{instead}")
+    if unused:
+        raise ValueError(f"the weights in {folder} hold {_format_names(unused)}, which config.json does not describe")
 
 
-def _fill(value: Tensor, parts: dict[str, Stored], lora: Lora | None) -> None:
-    rows = value.flatten(0, 1) if value.ndim == 3 else value  # experts are stacked like everything else
+def _format_names(names: set[str]) -> str:
+    return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+def _read_into(value: Tensor, parts: dict[str, Stored], lora: Lora | None) -> None:
+    rows = value.flatten(0, 1) if value.ndim == 3 else value  # treat the experts' matrices as one tall matrix
     shapes = [part.shape for part in parts.values()]
     if any(not s or s[1:] != list(rows.shape[1:]) for s in shapes) or sum(s[0] for s in shapes) != len(rows):
         raise ValueError(f"{next(iter(parts))} has shape {shapes[0]}, which does not fit config.json")

@@ -1,1 +1,1 @@
-"""The one transformer that runs every family that acfg implements. Start at transformer.py."""
+"""A single transformer implementation for all the model families that acfg supports. Start at transformer.py."""

@@ -1,18 +1,18 @@
-"""The numbers and switches that tell our families' networks apart."""
+"""The sizes and options that define a family's network."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 
 class Reach(NamedTuple):
-    """How one layer sees positions."""
+    """One layer's position settings: its RoPE base and attention window."""
 
-    theta: float  # of the rotary embedding
-    radius: int | None = None  # how far attention reaches to each side; None is everywhere
+    theta: float  # the RoPE base
+    radius: int | None = None  # how many positions to each side a token attends to; None means all
 
 
 class ExpertGroups(NamedTuple):
-    """A router that chooses among the experts of its best groups."""
+    """Settings of a router that first picks the best groups of experts, and then experts within those groups."""
 
     total: int
     kept: int
@@ -26,7 +26,7 @@ class Architecture:
     heads: int
     kv_heads: int
     head_size: int
-    inner: int  # the width of the feed-forward step, or of one expert
+    inner: int  # the width of the feed-forward layer, or of one expert
     layers: tuple[Reach, ...]
     eps: float
     context: int
@@ -39,9 +39,9 @@ class Architecture:
     experts_per_token: int = 0
     shift: bool = False  # row i - 1 predicts position i
     encoder: bool = False  # ModernBERT: LayerNorm, GELU, normed embeddings, a dense layer before the head
-    gpt: bool = False  # MDLM: LayerNorm with a bias, and a feed-forward step with biases and no gate
-    rotated: int | None = None  # how many of a head's components the rotary embedding turns; None is all
+    gpt: bool = False  # MDLM: LayerNorm with a bias, and a feed-forward layer with biases and no gate
+    rotated: int | None = None  # how many of a head's dimensions RoPE rotates; None means all
     expert_groups: ExpertGroups | None = None
-    shared_inner: int = 0  # the width of an expert that every token takes
-    dense_layers: int = 0  # of a mixture, so many first layers have no experts
-    dense_inner: int = 0  # and this width
+    shared_inner: int = 0  # the width of the shared expert, which every token uses
+    dense_layers: int = 0  # in a mixture of experts, the number of initial layers without experts
+    dense_inner: int = 0  # the feed-forward width of those layers

@@ -1,7 +1,7 @@
 """Attention over a ragged batch. A kernel is prepared once on the host, and every layer calls it.
 
-Queries [T, H, h] lie end to end, sequence after sequence. Keys and values [S, G, h] are either laid out
-in the same way or are a cache pool; `Spans` says where each sequence's are.
+The queries [T, H, h] of all sequences are concatenated. Keys and values [S, G, h] are either concatenated in the
+same way, or are a KV cache pool. `Spans` says which rows belong to each sequence.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ from acfg.models.network import operators
 from acfg.util.batching import bucket, join, upload
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]  # -> [T, H * h]
-BLOCK_QUERIES = 128  # under a mask, the queries of one call: the keys that none of them sees are left out
+MASKED_QUERY_CHUNK = 128  # masked attention runs in chunks of queries, and skips the keys that a chunk cannot see
 
 
 @dataclass
@@ -27,71 +27,72 @@ class Spans:
     queries: list[Tensor]  # each sequence's query positions, on the host
     keys: list[range]  # each sequence's key rows, for its positions 0, 1, ...
     bucketed: bool = False  # whether shapes are rounded up, T included
-    stops: list[Tensor] | None = None  # under a block mask, how many keys each query sees. No such model has a window
+    stops: list[Tensor] | None = None  # block attention: how many keys each query sees. Never used with a window
 
     def size(self, needed: int) -> int:
         return bucket(needed) if self.bucketed else needed
 
-    def limiting(self, radius: int | None) -> int | None:
-        """`radius`, if a window of that many positions to each side hides any key."""
+    def effective_radius(self, radius: int | None) -> int | None:
+        """Return `radius`, or None if the window is so wide that it hides no key."""
         return radius if radius is not None and max(map(len, self.keys)) > radius + 1 else None
 
 
-def _near(positions: Tensor, keys: int, radius: int) -> Tensor:
-    """Query positions [..., Q] to the mask [..., Q, keys] of their windows."""
+def _window_mask(positions: Tensor, keys: int, radius: int) -> Tensor:
+    """The sliding-window mask [..., Q, keys] for query positions [..., Q]."""
     columns, positions = torch.arange(keys, device=positions.device), positions[..., None]
     return (columns >= positions - radius) & (columns <= positions + radius)
 
 
-def _before(stops: Tensor, keys: int) -> Tensor:
-    """Queries' stops [..., Q] to the mask [..., Q, keys] of what they see."""
+def _block_mask(stops: Tensor, keys: int) -> Tensor:
+    """The mask [..., Q, keys] in which each query sees the keys before its entry in `stops` [..., Q]."""
     return torch.arange(keys, device=stops.device) < stops[..., None]
 
 
 class _Call(NamedTuple):
-    sequences: int  # of equal shapes, end to end
-    queries: int  # of them all
+    sequences: int  # the number of sequences, which are consecutive and have the same shape
+    queries: int  # the total over all sequences
     keys: range
     mask: Tensor | None = None
 
-    def can_take(self, queries: int, keys: range) -> bool:
-        """Whether another sequence has the same shape, and its keys come next."""
-        is_alike = (self.queries, len(self.keys)) == (self.sequences * queries, self.sequences * len(keys))
-        return is_alike and keys.start == self.keys.stop
+    def can_append(self, queries: int, keys: range) -> bool:
+        """Whether another sequence has the same shape, and its keys directly follow this call's."""
+        has_same_shape = (self.queries, len(self.keys)) == (self.sequences * queries, self.sequences * len(keys))
+        return has_same_shape and keys.start == self.keys.stop
 
 
 class Looped:
-    """A call for each sequence, or for each run of equal shapes: no padding and no copies, which suits a CPU."""
+    """One call for each run of sequences with the same shape. It needs no padding or copies, which suits a CPU."""
 
     def __init__(self, spans: Spans, radius: int | None, device: torch.device) -> None:
         counts, keys = [len(positions) for positions in spans.queries], spans.keys
         masks: list[Tensor | None] = [None] * len(keys)
-        if (radius := spans.limiting(radius)) is not None:
+        if (radius := spans.effective_radius(radius)) is not None:
             counts, keys, masks = [], [], []
             for all_positions, rows in zip(spans.queries, spans.keys, strict=True):
-                for positions in all_positions.split(BLOCK_QUERIES):
+                for positions in all_positions.split(MASKED_QUERY_CHUNK):
                     first = max(int(positions.min()) - radius, 0)
                     counts.append(len(positions))
                     keys.append(seen := rows[first : int(positions.max()) + radius + 1])
-                    masks.append(_near(upload(positions - first, device), len(seen), radius))
+                    masks.append(_window_mask(upload(positions - first, device), len(seen), radius))
         elif spans.stops is not None:
             counts, keys, masks = [], [], []
             for all_stops, rows in zip(spans.stops, spans.keys, strict=True):
-                for stops in all_stops.split(BLOCK_QUERIES):
+                for stops in all_stops.split(MASKED_QUERY_CHUNK):
                     counts.append(len(stops))
                     keys.append(seen := rows[: int(stops.max())])
-                    masks.append(_before(upload(stops, device), len(seen)))
+                    masks.append(_block_mask(upload(stops, device), len(seen)))
 
         self.calls: list[_Call] = []
         for count, rows, mask in zip(counts, keys, masks, strict=True):
-            if mask is None and self.calls and self.calls[-1].can_take(count, rows):
+            if mask is None and self.calls and self.calls[-1].can_append(count, rows):
                 last = self.calls[-1]
                 self.calls[-1] = _Call(last.sequences + 1, last.queries + count, range(last.keys.start, rows.stop))
             else:
                 self.calls.append(_Call(1, count, rows, mask))
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        outputs, is_grouped, parts = [], k.shape[1] < q.shape[1], q.split([call.queries for call in self.calls])
+        outputs, is_grouped = [], k.shape[1] < q.shape[1]
+        parts = q.split([call.queries for call in self.calls])
         for queries, (size, _, rows, mask) in zip(parts, self.calls, strict=True):
             queries, keys, values = (  # each [size, heads, rows, h]
                 x.view(size, -1, *x.shape[1:]).transpose(1, 2)
@@ -103,7 +104,7 @@ class Looped:
 
 
 class Padded:
-    """One fused call on sequences gathered to a common length. Works in any type."""
+    """One fused call on sequences that are padded to the same length. It works with any dtype."""
 
     def __init__(self, spans: Spans, radius: int | None, device: torch.device) -> None:
         counts = torch.tensor([len(positions) for positions in spans.queries])[:, None]
@@ -121,16 +122,16 @@ class Padded:
             padded = pad_sequence(values, batch_first=True, padding_value=fill)
             return upload(F.pad(padded, (0, len(q_columns) - padded.shape[1]), value=fill), device)[:, None]
 
-        if (radius := spans.limiting(radius)) is not None:
-            self.mask = self.mask & _near(by_query(spans.queries, 0), len(k_columns), radius)
+        if (radius := spans.effective_radius(radius)) is not None:
+            self.mask = self.mask & _window_mask(by_query(spans.queries, 0), len(k_columns), radius)
         elif spans.stops is not None:
-            self.mask = _before(by_query(spans.stops, 1), len(k_columns))
+            self.mask = _block_mask(by_query(spans.stops, 1), len(k_columns))
         self.has_query_masks = radius is not None or spans.stops is not None
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         (batch, length), groups, size = self.q_rows.shape, k.shape[1], k.shape[2]
-        # The heads that share a key head become more queries of it: the fused kernels that take a mask
-        # do not take grouped heads.
+        # The fused kernels that accept a mask do not support grouped-query attention. So query heads that share a
+        # key head are treated as extra queries of that head.
         queries = q[self.q_rows].view(batch, length, groups, -1, size).transpose(1, 2).flatten(2, 3)
         keys, values = k[self.k_rows].transpose(1, 2), v[self.k_rows].transpose(1, 2)
         mask = self.mask  # [B, 1, 1 or Q, K]
@@ -141,7 +142,7 @@ class Padded:
 
 
 class Flash:
-    """FlashAttention's variable-length kernel: one call, no padding, keys read where they lie."""
+    """FlashAttention's variable-length kernel: one call, with no padding and no copy of the keys."""
 
     def __init__(self, spans: Spans, radius: int | None, device: torch.device) -> None:
         def on_device(values: list[int]) -> Tensor:
@@ -163,7 +164,7 @@ class Flash:
 
 
 def choose(like: Tensor, head_size: int, masked: bool, bucketed: bool) -> type[Looped | Padded | Flash]:
-    """The best kernel for the device and type of `like`."""
+    """Choose the best kernel for the device and dtype of `like`."""
     if _has_flash(like, head_size) and not masked:
         return Flash
     return Padded if bucketed or like.is_cuda else Looped
@@ -171,7 +172,7 @@ def choose(like: Tensor, head_size: int, masked: bool, bucketed: bool) -> type[L
 
 @contextmanager
 def without_cudnn() -> Iterator[None]:
-    """cuDNN's attention builds a plan for each new shape, and nearly every call here has one."""
+    """Turn off cuDNN's attention. It builds a plan for each new shape, and our shapes change on nearly every call."""
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:

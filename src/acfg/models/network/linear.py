@@ -1,4 +1,4 @@
-"""A linear layer for inference, on the CPU's best matrix routine."""
+"""A linear layer for inference, which uses the fastest matrix product on each CPU."""
 
 import platform
 
@@ -14,7 +14,7 @@ IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 IS_INTEL = operators.cpu_capabilities and "Intel" in operators.cpu_capabilities().get("cpu_name", "")
 PACKER = "mkl" if IS_INTEL else "onednn"
 PACKED_FOR_ROWS = {"mkl": 384, "onednn": 64}  # a hint for the layout; any number of rows works with it
-WIDENED_AT_ONCE = 2**21  # elements, so that a block is still in the processor's cache when it is multiplied
+UPCAST_CHUNK_ELEMENTS = 2**21  # small enough that a chunk is still in the CPU's cache when it is multiplied
 HAS_FAST_BFLOAT16 = bool(operators.is_bfloat16_native and operators.is_bfloat16_native())
 
 
@@ -24,57 +24,57 @@ class Linear(nn.Module):
         self.weight = nn.Parameter(torch.empty(outputs, inputs))
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
         # MKL's operator wants the unpacked weight too, but reads only its shape.
-        self.outline = torch.tensor(torch.nan, dtype=torch.float32, device="cpu").expand(outputs, inputs)
+        self.shape_only_weight = torch.tensor(torch.nan, dtype=torch.float32, device="cpu").expand(outputs, inputs)
 
     def forward(self, x: Tensor) -> Tensor:
         """[rows, inputs] to [rows, outputs]."""
         if self.weight.is_mkldnn:
-            return self._by_mkl(x) if PACKER == "mkl" else self._by_onednn(x)
-        if is_emulated(x):
+            return self._mkl_product(x) if PACKER == "mkl" else self._onednn_product(x)
+        if is_emulated_bfloat16(x):
             return float32_product(x, self.weight, self.bias).bfloat16()
         return F.linear(x, self.weight, self.bias)
 
     def in_float32(self, x: Tensor) -> Tensor:
-        """With a result that is not rounded to x's type. bfloat16 logits above 16 are 1/8 apart, so the best tie."""
+        """Like `forward`, with a float32 result. bfloat16 logits above 16 are 1/8 apart, so top tokens would tie."""
         return self(x) if x.dtype == torch.float32 else float32_product(x, self.weight, self.bias)
 
-    def _by_mkl(self, x: Tensor) -> Tensor:
-        return operators.packed_linear["mkl"](x, self.weight, self.outline, self.bias, len(x))
+    def _mkl_product(self, x: Tensor) -> Tensor:
+        return operators.packed_linear["mkl"](x, self.weight, self.shape_only_weight, self.bias, len(x))
 
-    def _by_onednn(self, x: Tensor) -> Tensor:
-        return operators.packed_linear["onednn"](padded_for_onednn(x), self.weight, self.bias, "none", [], "")[: len(x)]
+    def _onednn_product(self, x: Tensor) -> Tensor:
+        return operators.packed_linear["onednn"](pad_for_onednn(x), self.weight, self.bias, "none", [], "")[: len(x)]
 
 
-def padded_for_onednn(x: Tensor) -> Tensor:
-    """oneDNN builds and keeps a kernel for each number of rows, so a few are added to reach a round one."""
-    spare = bucket(len(x), smallest=4, per_doubling=16) - len(x)
-    return F.pad(x, (0, 0, 0, spare)) if spare else x
+def pad_for_onednn(x: Tensor) -> Tensor:
+    """Round the number of rows up, because oneDNN builds and keeps a kernel for each row count."""
+    padding = bucket(len(x), smallest=4, per_doubling=16) - len(x)
+    return F.pad(x, (0, 0, 0, padding)) if padding else x
 
 
 def float32_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Of half-precision x [rows, inputs] and weight [outputs, inputs]."""
+    """The float32 product of half-precision x [rows, inputs] and weight [outputs, inputs]."""
     if x.is_cuda and (x.dtype != torch.bfloat16 or has_bfloat16(x.device)):
         y = torch.mm(x, weight.T, out_dtype=torch.float32)
-    else:  # widening a block at a time is also many times quicker than emulated bfloat16
-        x, blocks = x.float(), weight.split(max(1, WIDENED_AT_ONCE // weight.shape[1]))
-        wide = x.new_empty(blocks[0].shape)  # one for all: new ones would fragment the heap by the weight's size
-        y = torch.cat([F.linear(x, wide[: len(block)].copy_(block)) for block in blocks], dim=-1)
+    else:  # converting to float32 in chunks is also many times faster than emulated bfloat16
+        x, blocks = x.float(), weight.split(max(1, UPCAST_CHUNK_ELEMENTS // weight.shape[1]))
+        buffer = x.new_empty(blocks[0].shape)  # reused, because a new buffer for each chunk would fragment the heap
+        y = torch.cat([F.linear(x, buffer[: len(block)].copy_(block)) for block in blocks], dim=-1)
     return y if bias is None else y.add_(bias)
 
 
 def has_bfloat16(gpu: torch.device) -> bool:
-    """Before Ampere it is emulated, and `mm` takes no `out_dtype` with it."""
+    """Whether the GPU has native bfloat16. Before Ampere it is emulated, and `mm` accepts no `out_dtype` with it."""
     return torch.cuda.get_device_capability(gpu) >= (8, 0)
 
 
-def is_emulated(x: Tensor) -> bool:
+def is_emulated_bfloat16(x: Tensor) -> bool:
     return x.dtype == torch.bfloat16 and x.is_cpu and not HAS_FAST_BFLOAT16
 
 
 def packed(weight: Tensor) -> Tensor:
-    """The weight in the packer's blocked layout, to keep instead of it; or the weight itself, where that is no gain.
+    """Convert the weight to MKL's or oneDNN's packed layout. Return it unchanged if packing is not available.
 
-    A plain product repacks the weight at every call, which on the few rows of a cached step is much of its time.
+    An ordinary product repacks the weight on every call, which takes much of the time of a cached step.
     """
     if not (weight.is_cpu and IS_X86) or weight.dtype != torch.float32 or not torch.backends.mkldnn.enabled:
         return weight

@@ -1,4 +1,4 @@
-"""The private operators of torch that acfg uses. Each is None where torch lacks it, and the plain path runs."""
+"""The private torch operators that acfg uses. A missing one is None, and acfg then falls back to public operators."""
 
 from operator import attrgetter
 from typing import Any
@@ -15,7 +15,7 @@ def _find(name: str) -> Any:
 
 cpu_capabilities = _find("cpu.get_capabilities")
 is_bfloat16_native = _find("ops.mkldnn._is_mkldnn_bf16_supported")
-# By library: what packs a weight, and what multiplies by the packed one.
+# For each library: the operator that packs a weight, and the one that multiplies by a packed weight.
 pack_weight = {"mkl": _find("ops.mkl._mkl_reorder_linear_weight"), "onednn": _find("ops.mkldnn._reorder_linear_weight")}
 packed_linear = {"mkl": _find("ops.mkl._mkl_linear"), "onednn": _find("ops.mkldnn._linear_pointwise")}
 pack_int8, int8_linear = _find("ops.onednn.qlinear_prepack"), _find("ops.onednn.qlinear_pointwise")

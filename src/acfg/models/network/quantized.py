@@ -1,4 +1,4 @@
-"""int8 weights: one scale for each output row, and activations left as they are."""
+"""int8 weights, with one scale for each output row. Activations are not quantized."""
 
 from importlib.util import find_spec
 from itertools import accumulate
@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from acfg.models.memory import trim_heap
-from acfg.models.network.experts import chosen_experts, grouped_product
-from acfg.models.network.linear import float32_product, is_emulated
+from acfg.models.network.feed_forward import active_experts, grouped_product
+from acfg.models.network.linear import float32_product, is_emulated_bfloat16
 from acfg.models.network.w8a8 import uses_onednn
 from acfg.settings import QUANTIZATIONS
 from acfg.util.batching import join, upload
 from acfg.util.checks import check_choice, missing_extra
 
-# torchao widens a whole weight for each product, so weights are kept in blocks of at most this many elements. On a
-# CPU a block then stays in the processor's cache. On a GPU only the head is cut.
+# torchao converts a whole weight to floats for each product, so weights are split into blocks of at most this many
+# elements. On a CPU, a block then fits in the cache. On a GPU, only the LM head is large enough to be split.
 BLOCK = {"cpu": 2**22, "other": 150_000_000}
 
 
@@ -29,7 +29,7 @@ def check_quantize(quantize: str, device: torch.device, compile: bool) -> None:
 
 
 class Int8Linear(nn.Module):
-    """Through torchao."""
+    """A linear layer with int8 weights, implemented by torchao."""
 
     def __init__(self, weight: Tensor) -> None:
         from torchao.quantization import Int8WeightOnlyConfig, quantize_
@@ -40,25 +40,25 @@ class Int8Linear(nn.Module):
         for rows in weight.split(max(1, BLOCK.get(weight.device.type, BLOCK["other"]) // weight.shape[1])):
             block = nn.Linear(rows.shape[1], len(rows), bias=False, device="meta")
             block.weight = nn.Parameter(rows, requires_grad=False)
-            # Left to itself it would turn on TF32 for the whole process.
+            # By default, torchao would turn on TF32 for the whole process.
             quantize_(block, Int8WeightOnlyConfig(set_inductor_config=False))
             self.blocks.append(block)
             self.sizes.append(len(rows))
-        trim_heap()  # the float32 copies made on the way would otherwise add up to more than the model
+        trim_heap()  # otherwise the temporary float32 copies would take more memory than the model
 
     def forward(self, x: Tensor) -> Tensor:
-        # torchao scales after the product, whose sums of whole numbers would overflow float16.
-        wide = x.float() if x.dtype == torch.float16 or is_emulated(x) else x
+        # torchao applies the scales after the product, and the unscaled sums would overflow float16.
+        upcast = x.float() if x.dtype == torch.float16 or is_emulated_bfloat16(x) else x
         if len(self.blocks) == 1:
-            y = self.blocks[0](wide).to(x.dtype)
-        else:  # parts that waited to be joined would pin the heap between the widened blocks
+            y = self.blocks[0](upcast).to(x.dtype)
+        else:  # write into one output: keeping the parts for torch.cat would fragment the heap
             y = x.new_empty(len(x), sum(self.sizes))
             for block, part in zip(self.blocks, y.split(self.sizes, dim=1), strict=True):
-                part.copy_(block(wide))
+                part.copy_(block(upcast))
         return y if self.bias is None else y.add_(self.bias)
 
     def in_float32(self, x: Tensor) -> Tensor:
-        """As `Linear.in_float32`."""
+        """See `Linear.in_float32`."""
         if x.dtype == torch.float32 or not x.is_cuda:
             return self(x.float())
         y = torch.cat([float32_product(x, block.get_parameter("weight").dequantize()) for block in self.blocks], dim=1)
@@ -66,27 +66,28 @@ class Int8Linear(nn.Module):
 
 
 class Int8GroupedLinear(nn.Module):
-    """torchao has no grouped product for int8. This widens only the experts that have rows, a few at a time."""
+    """Experts with int8 weights, which torchao lacks. The active experts are dequantized a few at a time."""
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
-        self.at_once = max(1, BLOCK.get(weight.device.type, BLOCK["other"]) // weight[0].numel())
+        self.experts_per_chunk = max(1, BLOCK.get(weight.device.type, BLOCK["other"]) // weight[0].numel())
         self.scales = weight.new_empty(*weight.shape[:2], 1)
         self.values = torch.empty_like(weight, dtype=torch.int8)
-        for rows, scales, values in zip(
-            *(x.split(self.at_once) for x in (weight, self.scales, self.values)), strict=True
-        ):
+        chunks = (x.split(self.experts_per_chunk) for x in (weight, self.scales, self.values))
+        for rows, scales, values in zip(*chunks, strict=True):
             scales.copy_(rows.abs().amax(-1, keepdim=True).div_(127))
             values.copy_((rows.float() / scales).nan_to_num_(0).round_().clamp_(-127, 127))
         trim_heap()
 
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:
-        experts, counts = chosen_experts(ends)
+        experts, counts = active_experts(ends)
         outputs, done = [], 0
-        for start in range(0, len(experts), self.at_once):
-            chosen = upload(torch.tensor(experts[start : start + self.at_once]), x.device)
-            own_ends = list(accumulate(counts[start : start + self.at_once]))
-            weights, rows = self.values[chosen] * self.scales[chosen], x[done : done + own_ends[-1]]
-            outputs.append(grouped_product(rows, weights, upload(torch.tensor(own_ends, dtype=torch.int32), x.device)))
+        for start in range(0, len(experts), self.experts_per_chunk):
+            chosen = upload(torch.tensor(experts[start : start + self.experts_per_chunk]), x.device)
+            chunk_ends = list(accumulate(counts[start : start + self.experts_per_chunk]))
+            weights, rows = self.values[chosen] * self.scales[chosen], x[done : done + chunk_ends[-1]]
+            outputs.append(
+                grouped_product(rows, weights, upload(torch.tensor(chunk_ends, dtype=torch.int32), x.device))
+            )
             done += len(rows)
         return join(outputs)

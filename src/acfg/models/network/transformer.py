@@ -1,4 +1,4 @@
-"""The one network: a pre-norm transformer on the flat tokens of a ragged batch."""
+"""The network: a pre-norm transformer that runs on the concatenated tokens of a ragged batch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from acfg.models.network.architecture import Architecture
 from acfg.models.network.attention import Kernel
-from acfg.models.network.experts import Experts
-from acfg.models.network.feed_forward import GatedUnit, PlainUnit
+from acfg.models.network.feed_forward import Experts, GatedMLP, PlainMLP
 from acfg.models.network.linear import Linear
 from acfg.models.network.skips import NO_SKIPS, Skips
 from acfg.util.batching import join
@@ -19,29 +18,29 @@ from acfg.util.batching import join
 
 @dataclass
 class Batch:
-    ids: Tensor  # [T]; in a branch, the rows of its parent that it starts from
+    ids: Tensor  # [T]; for a branch, indices into its parent's hidden states
     positions: Tensor  # [T]
     read: Tensor  # [R] the rows to return
-    kernels: dict[int, Kernel]  # by layer with attention; the last one's queries are the rows to return
-    cache: list[Tensor] | None = None  # one [2, S, G, h] a layer
+    kernels: dict[int, Kernel]  # for each layer with attention; the last kernel has queries only for `read`
+    cache: list[Tensor] | None = None  # one [2, S, G, h] for each layer
     cache_rows: Tensor | None = None  # [T] where each token's key and value go
     copies: Tensor | None = None  # [2, C] cache rows to copy from, and to
     skips: Skips = NO_SKIPS
-    start: int = 0  # the first layer that it runs
-    branches: list["Batch"] = field(default_factory=list)  # passes that share its earlier layers, by their `start`
+    start: int = 0  # the first layer to run
+    branches: list["Batch"] = field(default_factory=list)  # passes that reuse this one's early layers, sorted by start
 
 
 class Layer(nn.Module):
     def __init__(self, arch: Architecture, index: int) -> None:
         super().__init__()
         self.arch = arch
-        self.attention_norm = nn.Identity() if arch.encoder and index == 0 else _norm(arch)
+        self.attention_norm = nn.Identity() if arch.encoder and index == 0 else _build_norm(arch)
         self.qkv = Linear(arch.width, (arch.heads + 2 * arch.kv_heads) * arch.head_size, arch.qkv_bias)
         if arch.qk_norm:
             self.q_norm, self.k_norm = nn.RMSNorm(arch.head_size, arch.eps), nn.RMSNorm(arch.head_size, arch.eps)
         self.out = Linear(arch.heads * arch.head_size, arch.width)
-        self.mlp_norm = _norm(arch)
-        self.mlp = _feed_forward(arch, index)
+        self.mlp_norm = _build_norm(arch)
+        self.mlp = _build_mlp(arch, index)
 
     def before_attention(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """x [T, d] to queries [T, H, h], and keys and values [T, G, h]."""
@@ -61,7 +60,7 @@ class Layer(nn.Module):
 
 
 class Stages(NamedTuple):
-    """A layer's two halves, and the layer without attention, as functions of the layer. compiled.py has others."""
+    """The parts of a layer that compiled.py can replace by compiled versions. Each takes the layer as an argument."""
 
     before_attention: Callable[[Layer, Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
     after_attention: Callable[[Layer, Tensor, Tensor], Tensor]
@@ -76,31 +75,33 @@ class Network(nn.Module):
         super().__init__()
         self.arch = arch
         self.embedding = nn.Parameter(torch.empty(arch.vocabulary, arch.width))
-        self.embedding_norm = _norm(arch) if arch.encoder else nn.Identity()
+        self.embedding_norm = _build_norm(arch) if arch.encoder else nn.Identity()
         self.layers = nn.ModuleList(Layer(arch, index) for index in range(len(arch.layers)))
-        self.norm = _norm(arch)
+        self.norm = _build_norm(arch)
         if arch.encoder:
-            self.head_dense, self.head_norm = Linear(arch.width, arch.width), _norm(arch)
+            self.head_dense, self.head_norm = Linear(arch.width, arch.width), _build_norm(arch)
         self.head = Linear(arch.width, arch.vocabulary, arch.head_bias)
 
     def forward(self, batch: Batch, stages: Stages = EAGER) -> Tensor:
-        """The input of the head [R, d], followed by that of each branch."""
-        return self._from_layer(self.embedding_norm(F.embedding(batch.ids, self.embedding)), batch, stages)
+        """Return the LM head's input [R, d] for the batch, followed by that of each branch."""
+        return self._run_layers(self.embedding_norm(F.embedding(batch.ids, self.embedding)), batch, stages)
 
-    def _from_layer(self, x: Tensor, batch: Batch, stages: Stages) -> Tensor:
-        rotations, of_branches, last = {}, [], max(batch.kernels, default=None)
+    def _run_layers(self, x: Tensor, batch: Batch, stages: Stages) -> Tensor:
+        rotations, branch_outputs, last = {}, [], max(batch.kernels, default=None)
         if last is None:
             x = x[batch.read]
         for i, (layer, reach) in enumerate(zip(self.layers, self.arch.layers, strict=True)):
             assert isinstance(layer, Layer)
-            of_branches += [self._from_layer(x[each.ids], each, stages) for each in batch.branches if each.start == i]
+            for branch in batch.branches:
+                if branch.start == i:
+                    branch_outputs.append(self._run_layers(x[branch.ids], branch, stages))
             if i < batch.start or i in batch.skips.layers:
                 continue
             if i not in batch.kernels:
                 x = stages.feed_forward(layer, x)
                 continue
             if reach.theta not in rotations:
-                rotations[reach.theta] = self._rotation(batch.positions, reach.theta)
+                rotations[reach.theta] = self._rope_tables(batch.positions, reach.theta)
             q, k, v = stages.before_attention(layer, x, *rotations[reach.theta])
             if batch.cache is not None:
                 keys, values = batch.cache[i]
@@ -112,9 +113,11 @@ class Network(nn.Module):
                 x, q = x[batch.read], q[batch.read]
             x = stages.after_attention(layer, x, batch.kernels[i](q, k, v))
         x = self.norm(x)
-        return join([self.head_norm(F.gelu(self.head_dense(x))) if self.arch.encoder else x, *of_branches])
+        if self.arch.encoder:
+            x = self.head_norm(F.gelu(self.head_dense(x)))
+        return join([x, *branch_outputs])
 
-    def _rotation(self, positions: Tensor, theta: float) -> tuple[Tensor, Tensor]:
+    def _rope_tables(self, positions: Tensor, theta: float) -> tuple[Tensor, Tensor]:
         size = self.arch.rotated or self.arch.head_size
         frequencies = 1.0 / theta ** (torch.arange(0, size, 2, device=positions.device).float() / size)
         angles = positions[:, None, None] * frequencies  # [T, 1, h / 2]
@@ -123,22 +126,22 @@ class Network(nn.Module):
         return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
 
-def _feed_forward(arch: Architecture, index: int) -> nn.Module:
+def _build_mlp(arch: Architecture, index: int) -> nn.Module:
     if arch.gpt:
-        return PlainUnit(arch)
+        return PlainMLP(arch)
     if index < arch.dense_layers:
-        return GatedUnit(arch, arch.dense_inner)
-    return Experts(arch) if arch.experts else GatedUnit(arch, arch.inner)
+        return GatedMLP(arch, arch.dense_inner)
+    return Experts(arch) if arch.experts else GatedMLP(arch, arch.inner)
 
 
-def _norm(arch: Architecture) -> nn.Module:
+def _build_norm(arch: Architecture) -> nn.Module:
     if arch.encoder or arch.gpt:
         return nn.LayerNorm(arch.width, arch.eps, bias=arch.gpt)
     return nn.RMSNorm(arch.width, arch.eps)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair (component i, component i + r / 2) among the first r of x [T, heads, h]."""
+    """Apply RoPE to x [T, heads, h]: rotate each pair of dimensions (i, i + r / 2) among the first r."""
     if (rotated := cos.shape[-1]) < x.shape[-1]:
         return torch.cat([_rotate(x[..., :rotated], cos, sin), x[..., rotated:]], dim=-1)
     return (x * cos).addcmul_(x.roll(x.shape[-1] // 2, dims=-1), sin).to(x.dtype)
