@@ -1,1 +1,1 @@
-"""`acfg check`: what can be tested only on a user's own weights and device."""
+"""`acfg check`: the tests that need a user's own weights and device."""

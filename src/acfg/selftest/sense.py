@@ -1,4 +1,7 @@
-"""Whether the model was read rightly. Its loss on our texts must be low, and no other reading of it clearly lower."""
+"""Checks that the model was loaded correctly.
+
+Its loss on the sample texts must be low, and no other logit shift, mask id or RoPE base may give a clearly lower loss.
+"""
 
 import math
 import re
@@ -17,11 +20,11 @@ from acfg.sampling.generation import generate
 from acfg.selftest.engine import at_targets
 from acfg.selftest.samples import Result, Sample
 
-OF_CHANCE = 0.4  # the highest loss, as a share of a uniform guess's
-# Another reading is clearly better if its loss is below this share of ours, and lower by this many nats.
+MAX_RELATIVE_LOSS = 0.4  # the highest acceptable loss, relative to the loss of a uniform guess
+# An alternative is clearly better if its loss is below this share of the model's loss, and lower by this many nats.
 BETTER_SHARE, BETTER_NATS = 0.7, 0.3
 ROPE_FACTORS = (0.02, 0.1, 10, 50)
-MOST_MASKS = 4  # other tokens that are tried as the mask
+MOST_MASKS = 4  # how many other tokens are tried as the mask token
 QUESTION, REPLY_LENGTH = "What is the capital of France? Answer in one word.", 64
 
 
@@ -30,45 +33,46 @@ def sense_checks(model: Model, samples: list[Sample], chat: bool | None = None) 
     if domain.prompt_pattern and not domain.held_out_puzzles:
         yield Result("masked words", "skipped", f"the model reads only {domain.reads}")
         return
-    truth = torch.cat([sample.ids[sample.targets] for sample in samples])
+    target_ids = torch.cat([sample.ids[sample.targets] for sample in samples])
 
     def loss(runner: Runner, mask_id: int = model.mask_id) -> float:
-        return float(F.cross_entropy(at_targets(runner, samples, mask_id).cpu(), truth))
+        return float(F.cross_entropy(at_targets(runner, samples, mask_id).cpu(), target_ids))
 
-    ours, chance = loss(runner), math.log(len(model.tokenizer))
+    own_loss, uniform_loss = loss(runner), math.log(len(model.tokenizer))
 
-    def against(name: str, others: dict[str, float], advice: str) -> Result:
-        if not others:
-            return Result(name, "skipped", "there is no other to try")
-        best = min(others, key=others.__getitem__)
-        is_better = others[best] < min(BETTER_SHARE * ours, ours - BETTER_NATS)
-        found = f"loss {ours:.2f}, against {others[best]:.2f} with {best}"
+    def compare_with(name: str, alternatives: dict[str, float], advice: str) -> Result:
+        if not alternatives:
+            return Result(name, "skipped", "there is no alternative to try")
+        best = min(alternatives, key=alternatives.__getitem__)
+        is_better = alternatives[best] < min(BETTER_SHARE * own_loss, own_loss - BETTER_NATS)
+        found = f"loss {own_loss:.2f}, against {alternatives[best]:.2f} with {best}"
         return Result.of(name, not is_better, found, f"the model does better with {best}. {advice}")
 
-    cause = "the weights, config or tokenizer do not belong together, unless a check below names a cause"
-    yield Result.of("masked words", ours <= OF_CHANCE * chance, f"loss {ours:.2f}, and {chance:.2f} for a guess", cause)
+    cause = "the weights, config and tokenizer do not match, unless a check below finds another cause"
+    found = f"loss {own_loss:.2f}, against {uniform_loss:.2f} for a uniform guess"
+    yield Result.of("masked words", own_loss <= MAX_RELATIVE_LOSS * uniform_loss, found, cause)
     shifted = copy(runner)
     shifted.shift = not runner.shift
     name = "row i - 1 predicting position i" if shifted.shift else "no shift"
     advice = "Check `model_type` in config.json"
-    yield (shift := against("logit shift", {name: loss(shifted)}, advice))
-    if shift.status == "failed":  # the other readings would be judged by the wrong rows
+    yield (shift := compare_with("logit shift", {name: loss(shifted)}, advice))
+    if shift.status == "failed":  # with a wrong shift, the remaining checks would be meaningless
         return
-    masks = {f"{token} (id {i}) as the mask": loss(runner, i) for i, token in _other_masks(model)}
-    yield against("mask id", masks, "Check `mask_token_id` in config.json, and the tokenizer's mask token")
-    bases = {f"{factor:g} times its RoPE base": loss(each) for factor, each in _other_bases(runner)}
-    yield against("RoPE base", bases, "Check `rope_theta` in config.json")
-    yield _chat_reply(model, chat)
+    masks = {f"{token} (id {i}) as the mask": loss(runner, i) for i, token in _alternative_mask_tokens(model)}
+    yield compare_with("mask id", masks, "Check `mask_token_id` in config.json, and the tokenizer's mask token")
+    bases = {f"{factor:g} times its RoPE base": loss(each) for factor, each in _alternative_rope_bases(runner)}
+    yield compare_with("RoPE base", bases, "Check `rope_theta` in config.json")
+    yield _check_chat_reply(model, chat)
 
 
-def _other_masks(model: Model) -> list[tuple[int, str]]:
-    """Special tokens, those named like a mask first."""
+def _alternative_mask_tokens(model: Model) -> list[tuple[int, str]]:
+    """Other special tokens to try as the mask token. Tokens with "mask" in their name come first."""
     specials = [(i, token) for token, i in model.tokenizer.special_ids.items() if i != model.mask_id]
     specials.sort(key=lambda each: not re.search("(?i)mask", each[1]))
     return [(i, token) for i, token in specials if i < model._vocabulary][:MOST_MASKS]
 
 
-def _other_bases(runner: Runner) -> Iterator[tuple[float, Runner]]:
+def _alternative_rope_bases(runner: Runner) -> Iterator[tuple[float, Runner]]:
     if not isinstance(runner, Native):
         return
     arch = runner.network.arch
@@ -78,7 +82,7 @@ def _other_bases(runner: Runner) -> Iterator[tuple[float, Runner]]:
         yield factor, Native(network, runner.mask_id, blockwise=runner.blockwise)
 
 
-def _chat_reply(model: Model, chat: bool | None) -> Result:
+def _check_chat_reply(model: Model, chat: bool | None) -> Result:
     if not (model.tokenizer.is_chat if chat is None else chat):
         return Result("chat reply", "skipped", "it is not a chat model")
     (reply,) = generate(model, QUESTION, None, length=REPLY_LENGTH, block=model.block or 32, chat=True)
