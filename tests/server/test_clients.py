@@ -75,7 +75,7 @@ def test_langchain(server, model):
     assert plain.invoke("Go") == "".join(plain.stream("Go")) == written(model, "Go", 7).text
 
 
-def test_the_harness_generates_and_is_told_why_it_cannot_score(server, model):
+def test_the_harness_can_generate_and_gets_an_error_for_scoring(server, model):
     from lm_eval.models.openai_completions import LocalCompletionsAPI
 
     client = LocalCompletionsAPI(base_url="unused", model="tiny", tokenizer_backend=None, tokenized_requests=False)
@@ -104,7 +104,7 @@ def test_the_harness_generates_and_is_told_why_it_cannot_score(server, model):
     ],
     ids=lambda fields: ",".join(fields),
 )
-def test_what_asks_for_nothing_gets_the_reply_without_it(server, model, fields):
+def test_ignored_fields_do_not_change_the_reply(server, model, fields):
     assert content(server, {"model": "tiny", "messages": QUESTION} | fields) == written(model, QUESTION).text
 
 
@@ -123,7 +123,7 @@ def test_under_chat_a_requests_stop_adds_to_the_servers(model):
         assert intake.chat(ChatBody(messages=QUESTION, stop=stop))[0].settings.stop == expected
 
 
-def test_max_tokens_is_the_length_where_it_fits_and_a_ceiling_where_not(server):
+def test_max_tokens_is_the_length_if_it_fits_else_an_upper_limit(server):
     def length(prompt, **fields):
         status, reply = server.ask("/v1/completions", {"prompt": prompt, "steps": 1, "stop_at_eos": False} | fields)
         return reply["usage"]["completion_tokens"] if status == 200 else reply["error"]["code"]
@@ -160,7 +160,7 @@ def test_logprobs_are_those_of_the_step_that_wrote_each_token(server, model):
     assert [token for part in filter(None, chunks) for token in part.tokens] == choice.logprobs.tokens
 
 
-def test_chat_logprobs_spell_the_reply_whole_and_streamed(server):
+def test_chat_logprobs_match_the_reply_with_and_without_streaming(server):
     fields = {"logprobs": True, "top_logprobs": 3, "length": 30, "block": 4}
     reply = server.chat(**fields)
     type(reply).model_validate(reply.to_dict())

@@ -54,7 +54,7 @@ class FailsInMix(acfg.Static):
 @pytest.mark.parametrize(
     "options", [{"weak_every": 2}, {"weak_lag": True}, {"cache": "near", "lookback": 2, "block": 4}], ids=str
 )
-def test_a_neighbours_fault_changes_no_token(tiny, faulty, options):
+def test_an_error_in_one_sequence_does_not_change_the_others(tiny, faulty, options):
     options, guidance = options | {"length": 8, "stop_at_eos": False}, acfg.Adaptive(3, interval=(0.375, 1))
     prompts, settings, arrived = [f"{PROMPT} {i}" for i in range(6)], Settings(**options), SimpleQueue()
     good = [Denoising(tiny, make_layout(tiny, prompt, settings), guidance, settings) for prompt in prompts]
@@ -69,7 +69,7 @@ def test_a_neighbours_fault_changes_no_token(tiny, faulty, options):
 
 
 @pytest.mark.parametrize("hang", [{"guidance": "Hangs"}, {"guidance": "Starts", "options": {"seconds": 1000}}], ids=str)
-def test_a_server_outlives_an_exit_reports_a_hang_and_still_stops(tiny_folder, tmp_path, hang):
+def test_a_server_survives_sys_exit_reports_a_hang_and_still_stops(tiny_folder, tmp_path, hang):
     (own := tmp_path / "own.py").write_text(OWN)
     flags = ["--port", 0, "--name", "tiny", "--device", "cpu", "--length", 12, "--drain-seconds", 1, "--seed", 7]
     flags += ["--guidance", f"none,{own}:Exits,{own}:Hangs,{own}:Starts"]

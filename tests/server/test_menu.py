@@ -1,4 +1,4 @@
-"""A request chooses among the guidances and weak models that the operator named, and can load nothing."""
+"""A request can choose among the guidances and weak models given to `acfg serve`, but can load nothing."""
 
 import pytest
 
@@ -56,7 +56,7 @@ def test_each_choice_gives_what_python_gives(server, tiny, weak_folder):
     assert len(texts) == 6
 
 
-def test_a_request_names_no_file_module_or_model(server, own, tiny_folder, tmp_path):
+def test_a_request_cannot_load_a_file_module_or_model(server, own, tiny_folder, tmp_path):
     (tmp_path / "other.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     for fields, param in [
         ({"guidance": f"{tmp_path / 'other.py'}:Any"}, "guidance"),

@@ -1,4 +1,4 @@
-"""A request chooses among the built-in samplers and the operator's, and can load nothing."""
+"""A request can choose among the built-in samplers and those given to `acfg serve`, but can load nothing."""
 
 from concurrent.futures import ThreadPoolExecutor
 

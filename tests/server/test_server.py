@@ -34,7 +34,7 @@ LONG = {"messages": QUESTION, "max_tokens": 1000, "block": 50, "cache": "dual", 
 class Server:
     def __init__(self, process):
         self.process, line = process, process.stderr.readline()
-        while line.startswith("taking "):  # a family was told by its name
+        while line.startswith("treating "):  # a warning that the variant was guessed from the name
             line = process.stderr.readline()
         self.log = []
         Thread(target=lambda: self.log.extend(process.stderr), daemon=True).start()
@@ -194,7 +194,7 @@ def test_dropped_clients_free_their_work_and_a_full_queue_says_so(server):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
     ],
 )
-def test_what_cannot_be_honoured_is_a_400_that_names_it(server, fields, param):
+def test_an_unsupported_field_gets_a_400_that_names_it(server, fields, param):
     status, reply = server.ask("/v1/chat/completions", {"messages": QUESTION} | fields)
     assert (status, reply["error"]["type"], reply["error"]["param"]) == (400, "invalid_request_error", param)
 
@@ -219,7 +219,7 @@ def test_the_guards(server):
     assert all(reply["error"].keys() == {"message", "type", "param", "code"} for _, reply in refusals)
 
 
-def test_sigterm_lets_a_request_finish_and_cuts_off_those_that_outlast_the_time_to_drain(tiny_chat):
+def test_sigterm_lets_requests_finish_within_the_grace_period_only(tiny_chat):
     with serving(tiny_chat, "--drain-seconds", 4) as server:
         endless = LONG | {"n": 11, "temperature": 1, "cache": "none"}
         unread = server.send("/v1/chat/completions", endless | {"stream": True, "logprobs": True, "top_logprobs": 20})
@@ -302,7 +302,7 @@ def test_one_failing_request_harms_no_other_and_an_idle_engine_holds_no_cache(ti
         wait_for(lambda: not engine.scheduler.pool.layers and not engine.owners, seconds=30)
 
 
-def test_a_failing_guidance_leaves_anothers_approximate_cache_as_it_was(tiny):
+def test_a_failing_guidance_does_not_change_another_requests_cache(tiny):
     class Late(acfg.Guidance):
         def hide(self, view):
             assert view.progress < 0.3
@@ -330,11 +330,11 @@ def test_a_request_too_large_for_memory_leaves_the_batch_as_it_was(tiny, monkeyp
         assert [queue.get(timeout=30).result for queue in small] == expected and sizes == [3, 1, 2]
 
 
-def test_a_stalled_upload_is_given_up(monkeypatch):
+def test_a_stalled_upload_times_out(monkeypatch):
     async def send(message):
         sent.append(message)
 
-    monkeypatch.setattr("acfg.server.guard.BODY_SECONDS", 0.01)
+    monkeypatch.setattr("acfg.server.guard.BODY_TIMEOUT_SECONDS", 0.01)
     scope, sent = {"type": "http", "method": "POST", "headers": [(b"content-type", b"application/json")]}, []
     with ThreadPoolExecutor(1) as thread:  # the browser's driver may hold this thread's event loop
         thread.submit(asyncio.run, Guard(None, Config())(scope, lambda: asyncio.sleep(60), send)).result()

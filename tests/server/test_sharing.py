@@ -27,7 +27,7 @@ class Requests:
         return sequences
 
 
-def test_a_newcomer_gets_as_many_tokens_run_as_a_request_for_32_answers(tiny):
+def test_a_new_request_gets_as_much_compute_as_one_for_32_answers(tiny):
     requests, steps = Requests(tiny, batch_size=8), Counter()
     requests.add("many", 32, length=50)
     assert len(requests.sampler.step()) == 8
@@ -39,7 +39,7 @@ def test_a_newcomer_gets_as_many_tokens_run_as_a_request_for_32_answers(tiny):
 
 
 @pytest.mark.parametrize("batch", [{"batch_size": 1}, {"batch_size": 2}, {"batch_tokens": 30}], ids=str)
-def test_a_newcomer_waits_for_no_whole_request_where_places_are_few(tiny, batch):
+def test_a_new_request_starts_soon_even_when_slots_are_few(tiny, batch):
     requests = Requests(tiny, **batch)
     many = requests.add("many", 16, length=4) + requests.add(
         "a prompt that is longer than a step's tokens", 16, length=4
@@ -60,7 +60,7 @@ def test_single_requests_step_together(tiny):
 
 @settings(max_examples=20)
 @given(st.lists(st.tuples(st.integers(1, 5), st.integers(0, 3)), min_size=1, max_size=4), st.integers(1, 4))
-def test_no_step_exceeds_the_batch_and_every_cached_answer_is_the_one_written_alone(tiny, arrivals, batch_size):
+def test_sharing_respects_the_batch_size_and_changes_no_answer(tiny, arrivals, batch_size):
     requests, options, asked = Requests(tiny, batch_size=batch_size), {"length": 3, "cache": "dual"}, {}
 
     def step():

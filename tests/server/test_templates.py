@@ -1,4 +1,4 @@
-"""Variables for the chat template, reasoning apart from the content, and prompts that a client has templated."""
+"""Chat template variables, reasoning in a separate field, and prompts to which a client has applied the template."""
 
 import json
 import shutil
@@ -38,7 +38,7 @@ def prompt_of(model):
     return [token for token in model.seen[-1] if token != model.mask_id]
 
 
-def test_the_templates_variables_reach_it_for_one_request_and_stay_text(thinker):
+def test_template_variables_apply_to_one_request_and_stay_text(thinker):
     model, plain = reciting(thinker, [40]), thinker.tokenizer.encode_chat(MESSAGES)
     body = {"messages": MESSAGES, "length": 1, "guidance": "none"}
     with client_of(model) as post:
@@ -86,7 +86,7 @@ def test_reasoning_and_content_only_grow(text, is_open, parts):
 
 
 @pytest.mark.parametrize("opens", [False, True])
-def test_reasoning_comes_apart_where_a_client_asks(thinker, opens):
+def test_reasoning_is_separated_on_request(thinker, opens):
     text = "<think>" * (not opens) + "Hm</think> Yes"
     model = reciting(thinker, answer := thinker.tokenizer.encode(text))
     body = {"messages": MESSAGES, "length": len(answer), "chat_template_kwargs": {"enable_thinking": opens}}
@@ -115,7 +115,7 @@ class Padding(acfg.Guidance):
 
 
 @pytest.mark.parametrize(("limit", "status"), [(20, 400), (40, 200)])
-def test_a_users_weak_input_is_held_to_the_prompts_limit(tiny, limit, status):
+def test_the_prompt_limit_applies_to_a_users_unconditional_input(tiny, limit, status):
     with client_of(tiny, menu=Menu([Padding]), max_prompt_tokens=limit) as post:
         assert post("completions", prompt="Hi", length=2).status_code == status
         assert post("score", context="Hi", choices=["a"]).status_code == status

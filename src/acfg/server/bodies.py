@@ -1,4 +1,4 @@
-"""The requests' fields and their types. acfg's own checks judge the values."""
+"""The fields of each request, and their types. The values are validated later, in intake.py."""
 
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
@@ -10,41 +10,41 @@ from acfg.server.config import MAX_ANSWERS, MAX_SAMPLES, MAX_TOP_LOGPROBS
 from acfg.settings import PLAIN_KEYWORDS, SAMPLES
 
 Count = Annotated[int, Field(ge=1)]
-Ceiling = Annotated[Count | None, Field(description="The answer's length if that fits, and otherwise a ceiling.")]
-Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS, description="How many of the likeliest tokens go with each.")]
+MaxTokens = Annotated[Count | None, Field(description="The answer's length if it fits, else an upper limit.")]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS, description="How many top tokens to list per token.")]
 TemplateKwargs = Annotated[dict[str, Any] | None, Field(description="Variables for the chat template.")]
-Tools = Annotated[list[dict[str, Any]], Field(description="Never called. Offering any needs --ignore-tools.")]
+Tools = Annotated[list[dict[str, Any]], Field(description="Tools are never called. Needs --ignore-tools.")]
 
 
-class Strict(BaseModel):
+class StrictModel(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
-    IDLE: ClassVar[idle.Idle] = {}
+    IGNORED: ClassVar[idle.IgnoredFields] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def drop_what_asks_nothing(cls, fields: Any) -> Any:
+    def drop_ignored_fields(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        dropped = {name for name, values in cls.IDLE.items() if values is idle.ANY or fields.get(name) in values}
+        dropped = {name for name, values in cls.IGNORED.items() if values is idle.ANY or fields.get(name) in values}
         return {name: value for name, value in fields.items() if value is not None and name not in dropped}
 
 
-class TextPart(Strict):
-    IDLE: ClassVar = idle.TEXT_PART
+class TextPart(StrictModel):
+    IGNORED: ClassVar = idle.TEXT_PART
     type: Literal["text"]
     text: str
 
 
-class Message(Strict):
-    IDLE: ClassVar = idle.MESSAGE
+class Message(StrictModel):
+    IGNORED: ClassVar = idle.MESSAGE
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[TextPart]
     name: str | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def keep_a_replys_text(cls, fields: Any) -> Any:
-        """Clients send an earlier reply back with its reasoning, and an empty one with no content."""
+    def normalize_assistant_content(cls, fields: Any) -> Any:
+        """Remove the reasoning from an earlier reply, and treat missing content as empty text."""
         if not isinstance(fields, dict) or fields.get("role") != "assistant":
             return fields
         content = fields.get("content")
@@ -58,84 +58,85 @@ class Message(Strict):
         return {"role": role, "content": content} | ({"name": self.name} if self.name else {})
 
 
-class StreamOptions(Strict):
-    IDLE: ClassVar = idle.STREAM_OPTIONS
+class StreamOptions(StrictModel):
+    IGNORED: ClassVar = idle.STREAM_OPTIONS
     include_usage: bool = False
 
 
-def _optional(name: str, annotations: dict[str, Any]) -> Any:
-    """From settings that are declared as Annotated[type, help]."""
+def _model_with_optional_fields(name: str, annotations: dict[str, Any]) -> Any:
+    """Build a pydantic model from settings that are declared as Annotated[type, help]."""
     described = {key: get_args(annotation)[:2] for key, annotation in annotations.items()}
     fields: dict[str, Any] = {
         key: (kind | None, Field(None, description=help)) for key, (kind, help) in described.items()
     }
-    return create_model(name, __base__=Strict, **fields)
+    return create_model(name, __base__=StrictModel, **fields)
 
 
-GuidanceOptions: Any = _optional(
+GuidanceOptions: Any = _model_with_optional_fields(
     "GuidanceOptions",
     {name: option.annotation for name, option in OPTIONS.items() if option.default is not option.empty},
 )
-SamplerOptions: Any = _optional("SamplerOptions", PLAIN_KEYWORDS)
+SamplerOptions: Any = _model_with_optional_fields("SamplerOptions", PLAIN_KEYWORDS)
 
 
-class Guided(GuidanceOptions):
+class GuidanceBody(GuidanceOptions):
     model: str | None = None
     seed: int | None = None
-    guidance: str | None = Field(None, description="A built-in's name, none, or a class that the operator named.")
+    guidance: str | None = Field(None, description="A built-in guidance, none, or a class given to `acfg serve`.")
     negative_prompt: str | list[int] | list[Message] | None = Field(None, description="The prompt to steer away from.")
-    weak_model: str | None = Field(None, description="One that the operator named.")
-    options: dict[str, bool | int | float | str] | None = Field(None, description="Of a class that the operator named.")
+    weak_model: str | None = Field(None, description="A weak model given to `acfg serve`.")
+    options: dict[str, bool | int | float | str] | None = Field(None, description="A guidance class's options.")
 
 
-class Sampled(Guided, SamplerOptions):
+class GenerationBody(GuidanceBody, SamplerOptions):
     stream: bool = False
     stream_options: StreamOptions | None = None
     n: Annotated[int, Field(ge=1, le=MAX_ANSWERS)] = 1
-    max_tokens: Ceiling = None
+    max_tokens: MaxTokens = None
     length: Count | None = Field(None, description="The answer's length, which a diffusion model needs in advance.")
     stop: str | list[str] | None = None
-    sampler: str | None = Field(None, description="A built-in's name, or a function that the operator named.")
-    sampler_options: dict[str, bool | int | float | str] | None = Field(None, description="Its keyword arguments.")
+    sampler: str | None = Field(None, description="A built-in sampler, or a function given to `acfg serve`.")
+    sampler_options: dict[str, bool | int | float | str] | None = Field(None, description="The sampler's options.")
 
     @model_validator(mode="before")
     @classmethod
-    def drop_what_no_list_of_values_can_name(cls, fields: Any) -> Any:
+    def drop_ignored_special_cases(cls, fields: Any) -> Any:
+        """Drop the ignored values that a list in `IGNORED` cannot express."""
         if not isinstance(fields, dict):
             return fields
         stop = fields.get("stop")
-        is_idle = {
+        is_ignored = {
             "best_of": fields.get("best_of") == fields.get("n"),
-            "logprobs": fields.get("logprobs") is False,  # on /v1/completions 0 asks for some, and equals False
+            "logprobs": fields.get("logprobs") is False,  # not `==`: on /v1/completions, 0 asks for logprobs
             "stop": isinstance(stop, list) and bool(stop) and all(text == "" for text in stop),
         }
-        return {name: value for name, value in fields.items() if not is_idle.get(name)}
+        return {name: value for name, value in fields.items() if not is_ignored.get(name)}
 
 
-class ChatBody(Sampled):
-    IDLE: ClassVar = idle.CHAT
+class ChatBody(GenerationBody):
+    IGNORED: ClassVar = idle.CHAT
     messages: Annotated[list[Message], Field(min_length=1)]
-    max_completion_tokens: Ceiling = None
+    max_completion_tokens: MaxTokens = None
     logprobs: bool = Field(False, description="Each token's guided log-probability, at the step that wrote it.")
-    top_logprobs: Top = 0
+    top_logprobs: TopLogprobs = 0
     chat_template_kwargs: TemplateKwargs = None
     separate_reasoning: bool = Field(
         False, description="Return the reasoning as `reasoning_content`, not in `content`."
     )
     tools: Tools = Field([])
     tool_choice: str | dict[str, Any] = "auto"
-    functions: Tools = Field([])  # the older names of those two
+    functions: Tools = Field([])  # the older names of tools and tool_choice
     function_call: str | dict[str, Any] = "auto"
 
 
-class CompletionBody(Sampled):
-    IDLE: ClassVar = idle.COMPLETION
+class CompletionBody(GenerationBody):
+    IGNORED: ClassVar = idle.COMPLETION
     prompt: str | list[Any]
     echo: bool = False
-    logprobs: Top | None = None
+    logprobs: TopLogprobs | None = None
 
 
-class ScoreBody(Guided):
+class ScoreBody(GuidanceBody):
     context: str | list[Message]
     choices: Annotated[list[str], Field(min_length=1, max_length=MAX_ANSWERS)]
     samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = SAMPLES

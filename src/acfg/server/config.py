@@ -10,12 +10,12 @@ from acfg.util.checks import check_integer
 if TYPE_CHECKING:
     from acfg.sampling.choosing import Sampler
 
-MAX_ANSWERS = 128  # of one request: prompts times n, or choices to score
+MAX_ANSWERS = 128  # per request: prompts times n, or the number of choices to score
 MAX_SAMPLES = 1024
-MAX_SCORED = 2**22  # the choices' tokens times their samples, all planned before the first is scored
-BODY_SECONDS = 60
+MAX_SCORED_TOKENS = 2**22  # the choices' tokens times samples. All of them are planned before scoring starts
+BODY_TIMEOUT_SECONDS = 60
 MAX_POST_STEPS = 64
-MAX_STEPS_A_TOKEN = 4  # times --max-tokens, for a sampler other than the default
+MAX_STEPS_PER_TOKEN = 4  # a sampler other than the default may take this many steps times --max-tokens
 MAX_STOPS = 16
 MAX_TOP_LOGPROBS = 20
 MAX_STOP_LENGTH = 256
@@ -23,7 +23,7 @@ MAX_STOP_LENGTH = 256
 
 @dataclass(frozen=True)
 class Config:
-    name: str | None = None  # None is the model's own
+    name: str | None = None  # None means the model's own name
     menu: Menu = field(default_factory=Menu)
     sampler: dict[str, Any] = field(default_factory=dict)
     api_key: str | None = None
@@ -31,9 +31,9 @@ class Config:
     max_prompt_tokens: int = 32768
     max_body_bytes: int = 2**21
     max_queue: int = 512
-    chat: bool | None = None  # whether the model's template is to be used; None leaves it to the model
+    chat: bool | None = None  # whether to use the chat template; None means only for a chat model
     ignore_tools: bool = False
-    samplers: Sequence["Sampler"] = ()  # that the operator named; the first is the default
+    samplers: Sequence["Sampler"] = ()  # the samplers given to `acfg serve`; the first is the default
     parse_special_tokens: bool = False
 
     def __post_init__(self) -> None:

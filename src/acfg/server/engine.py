@@ -1,4 +1,4 @@
-"""The one thread that runs the model. Requests join and leave its scheduler between steps."""
+"""The single thread that runs the model. Requests join and leave its scheduler between denoising steps."""
 
 import ctypes
 import time
@@ -20,23 +20,23 @@ from acfg.sampling.sequence import Denoising
 from acfg.server.sharing import FairScheduler
 from acfg.util.logs import log
 
-STUCK_CALL_SECONDS = 10  # in one call of a user's code
-STUCK_STEP_SECONDS = 900  # in one step, which may include compiling
-STOP_SECONDS = 5  # for the last step, once all requests have ended
+STUCK_CALL_SECONDS = 10  # the server reports "stuck" if one call of a user's code takes longer than this
+STUCK_STEP_SECONDS = 900  # the same for one step, which may include compiling
+STOP_SECONDS = 5  # how long shutdown waits for the last step
 
 
 class Update(NamedTuple):
-    answer: int  # which of the request's
-    text: str  # all that is final so far
+    answer: int  # the answer's index within its request
+    text: str  # the text that is final so far
     result: Any  # a Generation or a Likelihood, once that answer is done
-    logprobs: list[TokenLogprobs] | None = None  # of the tokens in that text, where they were asked for
+    logprobs: list[TokenLogprobs] | None = None  # for the tokens of `text`, if requested
 
 
 @dataclass(eq=False)
 class Job:
     """A request's work: sequences to denoise, or batches to score."""
 
-    remaining: int  # answers
+    remaining: int  # the number of unfinished answers
     deliver: Callable[[Update | Exception], object]  # called in the engine's thread
     sequences: list[Denoising] = field(default_factory=list)
     batches: Iterator[list[tuple[int, list[Any]]]] | None = None
@@ -45,13 +45,13 @@ class Job:
     is_cancelled: bool = False  # any thread may set this
 
 
-def _dismiss_openmp_workers() -> None:
-    """End the workers that loaded the model. With more workers than cores, OpenMP sleeps between operations."""
+def _stop_openmp_workers() -> None:
+    """Stop the OpenMP threads that loaded the model. With more threads than cores, OpenMP is slow to wake them."""
     with suppress(OSError, AttributeError):
         ctypes.CDLL("libgomp.so.1").omp_pause_resource_all(1)  # a soft pause
 
 
-def _seconds(run: Callable[[], None]) -> float:
+def _time_call(run: Callable[[], None]) -> float:
     started = time.perf_counter()
     run()
     return time.perf_counter() - started
@@ -64,7 +64,7 @@ def _final_logprobs(sequence: Denoising) -> list[TokenLogprobs] | None:
     if not sequence.result:
         decode = sequence.model.tokenizer.decode
         ids = ids_within(text, ids, decode)
-        while ids and not decode(ids[-1:]):  # a special token, which may yet begin a stop string
+        while ids and not decode(ids[-1:]):  # a trailing special token may still turn out to begin a stop string
             ids.pop()
     return [shared.committed_logprobs[sequence.first_span.start + i] for i in range(len(ids))]
 
@@ -77,12 +77,13 @@ class Engine:
         self.owners: dict[Denoising, tuple[Job, int]] = {}
         self.steps, self.is_broken = 0, False
         self.step_started: float | None = None
-        self.scoring_turns, self.scoring_lead = 0, 0.0  # the seconds that denoising is owed before the next turn
+        self.scoring_turns = 0
+        self.seconds_until_scoring = 0.0  # after a scoring batch, denoising gets as much time as that batch took
         self.changed, self.is_stopping = Condition(), False
         self.thread = Thread(target=self._run, name="engine", daemon=True)
 
     def __enter__(self) -> Self:
-        _dismiss_openmp_workers()
+        _stop_openmp_workers()
         self.thread.start()
         return self
 
@@ -94,7 +95,7 @@ class Engine:
 
     @property
     def status(self) -> str:
-        """ "ok"; "stuck" while a step hangs; or "failed" for good."""
+        """One of "ok", "stuck" (a step is hanging) and "failed" (permanently)."""
         if self.is_broken or not self.thread.is_alive():
             return "failed"
         now = time.monotonic()
@@ -104,12 +105,12 @@ class Engine:
 
     @property
     def load(self) -> int:
-        """Answers in progress or waiting."""
+        """The number of answers that are in progress or waiting."""
         with self.changed:
             return sum(job.remaining for job in self.jobs)
 
     def submit(self, job: Job) -> bool:
-        """False if the queue has no room for it."""
+        """Queue a job. Return False if the queue has no room for it."""
         with self.changed:
             if self.load + job.remaining > self.max_queue:
                 return False
@@ -124,26 +125,26 @@ class Engine:
                 if self.is_stopping:
                     return
             self.step_started = time.monotonic()
-            self._turn()
+            self._run_once()
             self.step_started = None
 
-    def _turn(self) -> None:
-        """One step of the scheduler, and one batch of one scoring request unless scoring has had more of the time."""
+    def _run_once(self) -> None:
+        """Run one denoising step, and one scoring batch if it is scoring's turn. Both get about equal time."""
         for job in list(self.jobs):
             if job.is_cancelled:
-                self._retire(job)
+                self._remove_job(job)
             elif not job.is_started:
                 job.is_started = True
                 self.owners |= {sequence: (job, i) for i, sequence in enumerate(job.sequences)}
                 self.scheduler.waiting.extend(job.sequences)
         if self.owners:
-            self.scoring_lead -= _seconds(self._denoise)
+            self.seconds_until_scoring -= _time_call(self._denoise)
         scoring = [job for job in list(self.jobs) if job.batches]
-        if scoring and (self.scoring_lead <= 0 or not self.owners):
+        if scoring and (self.seconds_until_scoring <= 0 or not self.owners):
             self.scoring_turns += 1
-            self.scoring_lead = _seconds(lambda: self._score(scoring[self.scoring_turns % len(scoring)]))
+            self.seconds_until_scoring = _time_call(lambda: self._score(scoring[self.scoring_turns % len(scoring)]))
         self.steps += 1
-        # An idle server gives its caches' memory back, unless CUDA graphs were recorded for those addresses.
+        # An idle server frees its KV cache, unless CUDA graphs were recorded with the cache's addresses.
         if not self.jobs and not self.scheduler.runner.lasting_pool:
             self.scheduler.restart(self.scheduler.full_size)
 
@@ -151,7 +152,7 @@ class Engine:
         texts = {sequence: sequence.shared.committed.text for sequence in self.scheduler.running}
         try:
             stepped = self.scheduler.step()
-        except BaseException as error:  # one sequence that memory cannot hold, or a fault. The server goes on
+        except BaseException as error:  # a single sequence ran out of memory, or a bug. The server keeps running
             failed = [sequence for sequence in self.scheduler.batch if sequence in self.owners] or list(self.owners)
             for job in {self.owners[sequence][0] for sequence in failed}:
                 self._fail(job, error)
@@ -177,20 +178,21 @@ class Engine:
             if job.sequences:
                 del self.owners[job.sequences[update.answer]]
         if not job.remaining:
-            self._retire(job)
+            self._remove_job(job)
         job.deliver(update)
 
     def _fail(self, job: Job, error: BaseException) -> None:
         log.error("a request failed: %s", error, exc_info=error.__cause__ if isinstance(error, ValueError) else error)
-        self._retire(job)
-        # New errors, without the traceback, whose frames hold tensors.
+        self._remove_job(job)
+        # Deliver new exceptions, because the original's traceback keeps tensors alive.
         if is_out_of_memory(error):
             job.deliver(MemoryError("the request does not fit in memory"))
         elif isinstance(error, GuidanceError):
-            job.deliver((TooLongError if isinstance(error.__cause__, TooLongError) else GuidanceError)(str(error)))
+            error_type = TooLongError if isinstance(error.__cause__, TooLongError) else GuidanceError
+            job.deliver(error_type(str(error)))
         else:
             cause = str(error) if isinstance(error, Exception) else f"its code raised {error!r}"
-            # A sampler's error ends with the operator's own file and line, which are for the log.
+            # A sampler's error ends with a file and line on the server. Those go to the log, not to the client.
             job.deliver(RuntimeError(cause.partition("\n  ")[0] if isinstance(error, SamplerError) else cause))
         if self.model.device.type == "cuda":
             try:
@@ -198,7 +200,7 @@ class Engine:
             except RuntimeError:  # some CUDA errors last until the process ends
                 self.is_broken = True
 
-    def _retire(self, job: Job) -> None:
+    def _remove_job(self, job: Job) -> None:
         for sequence in job.sequences:
             if self.owners.pop(sequence, None):
                 self.scheduler.leave(sequence)

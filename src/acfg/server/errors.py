@@ -1,18 +1,18 @@
-"""Errors in the shape of OpenAI's."""
+"""Error responses in OpenAI's format."""
 
 import json
 from typing import Any
 
 from starlette.responses import Response
 
-TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
 class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
-        kind = TYPES.get(status, "invalid_request_error")
+        kind = ERROR_TYPES.get(status, "invalid_request_error")
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
     def response(self) -> Response:
@@ -21,5 +21,5 @@ class ApiError(Exception):
 
 
 def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    # In ASCII: a message may quote half of a surrogate pair, which UTF-8 cannot hold.
+    # json.dumps escapes to ASCII. A message may quote half of a surrogate pair, which UTF-8 cannot encode.
     return Response(json.dumps(content), status, headers, media_type="application/json")

@@ -1,4 +1,4 @@
-"""Refuses a request with no key, or too large a body, before anything parses it."""
+"""Middleware that rejects a request with a wrong API key or too large a body, before the body is parsed."""
 
 import asyncio
 from hmac import compare_digest
@@ -6,7 +6,7 @@ from hmac import compare_digest
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from acfg.server.config import BODY_SECONDS, Config
+from acfg.server.config import BODY_TIMEOUT_SECONDS, Config
 from acfg.server.errors import ApiError
 
 
@@ -34,12 +34,12 @@ class Guard:
     def _check_headers(self, request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         if self.config.api_key and request.scope["path"] != "/health":
-            is_right = compare_digest(key.strip().encode("latin-1"), self.config.api_key.strip().encode())
-            if scheme.lower() != "bearer" or not is_right:
+            is_correct = compare_digest(key.strip().encode("latin-1"), self.config.api_key.strip().encode())
+            if scheme.lower() != "bearer" or not is_correct:
                 raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-        # Any web page can post other types to a server on loopback. For this one, a browser must ask first.
-        kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-        if request.method == "POST" and kind != "application/json":
+        # Any web page can post other content types to a local server. For JSON, the browser needs CORS permission.
+        content_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if request.method == "POST" and content_type != "application/json":
             raise ApiError(400, "the Content-Type must be application/json")
 
     async def _read_body(self, request: Request) -> bytes:
@@ -48,11 +48,11 @@ class Guard:
         if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
         try:
-            async with asyncio.timeout(BODY_SECONDS):  # or a stalled upload would hold up the server's exit for ever
+            async with asyncio.timeout(BODY_TIMEOUT_SECONDS):  # a stalled upload must not block shutdown
                 async for chunk in request.stream():
                     body += chunk
                     if len(body) > limit:
                         raise too_large
         except TimeoutError:
-            raise ApiError(408, f"the request's body took more than {BODY_SECONDS} seconds to arrive") from None
+            raise ApiError(408, f"the request's body took more than {BODY_TIMEOUT_SECONDS} seconds to arrive") from None
         return bytes(body)

@@ -1,4 +1,4 @@
-"""From a request to the work that answers it. Whatever can be wrong with it is found here, before it is queued."""
+"""Validates a request and turns it into work for the engine, so that a bad request is never queued."""
 
 import secrets
 from collections.abc import Iterator
@@ -20,12 +20,12 @@ from acfg.sampling.prompts import Layout, check_size, check_suffix, make_layout
 from acfg.sampling.sequence import Denoising
 from acfg.scoring.pairs import Pair, encode_pair
 from acfg.scoring.scorer import Scorer
-from acfg.server.bodies import ChatBody, CompletionBody, Guided, Message, Sampled, ScoreBody
+from acfg.server.bodies import ChatBody, CompletionBody, GenerationBody, GuidanceBody, Message, ScoreBody
 from acfg.server.config import (
     MAX_ANSWERS,
     MAX_POST_STEPS,
-    MAX_SCORED,
-    MAX_STEPS_A_TOKEN,
+    MAX_SCORED_TOKENS,
+    MAX_STEPS_PER_TOKEN,
     MAX_STOP_LENGTH,
     MAX_STOPS,
     Config,
@@ -35,15 +35,15 @@ from acfg.settings import APPROXIMATIONS, BUILT_IN_SAMPLERS, CACHES_TAKING, EDIT
 from acfg.util.checks import check_choice, check_text, is_ids
 from acfg.util.logs import warn_once
 
-SPELLS_SPECIAL = (
-    "a completion's prompt spells a special token, which is read as plain text. If clients apply the chat template "
+SPECIAL_TOKEN_WARNING = (
+    "a completion's prompt contains a special token, which is read as plain text. If clients apply the chat template "
     "themselves, start the server with --parse-special-tokens"
 )
 
 
 @contextmanager
-def _refusing(body: Guided, param: str | None = None) -> Iterator[None]:
-    """A ValueError becomes a 400 about `param`, or else about the request's own setting that is at fault."""
+def _as_bad_request(body: GuidanceBody, param: str | None = None) -> Iterator[None]:
+    """Turn a ValueError into a 400 response about `param`, or else about the request's field that caused it."""
     try:
         yield
     except ValueError as error:
@@ -57,18 +57,18 @@ class Intake:
     def __init__(self, model: Model, config: Config) -> None:
         self.model, self.config, self.name = copy(model), config, config.name or model.name
         self.model._weak_prompt_limit = config.max_prompt_tokens
-        self.most_answers = min(MAX_ANSWERS, config.max_queue)
+        self.max_answers = min(MAX_ANSWERS, config.max_queue)
         for weak in config.menu.values.get("weak_model", ()):
             check_same_vocabulary(model, weak)
         self.samplers = {name: choose(name, {}) for name in BUILT_IN_SAMPLERS}
-        for sampler in reversed(config.samplers):  # of several settings of one, the first is its default
+        for sampler in reversed(config.samplers):  # if a sampler is listed twice, its first options win
             self.samplers[name_of(sampler.function)] = sampler
-        settings_for(model, Settings.of(config.sampler))
+        settings_for(model, Settings.of(config.sampler))  # raises at start-up if the defaults are invalid
 
     def for_request(self, body: ChatBody | ScoreBody) -> "Intake":
-        """With the request's variables for the chat template."""
+        """A copy whose model uses the request's chat template variables."""
         other = copy(self)
-        with _refusing(body):
+        with _as_bad_request(body):
             other.model = with_template_kwargs(self.model, body.chat_template_kwargs)
         return other
 
@@ -76,167 +76,179 @@ class Intake:
         if name not in (None, self.name):
             raise ApiError(404, f"this server has {self.name!r}, not {name!r:.200}", "model", "model_not_found")
 
-    def guidance(self, body: Guided) -> Guidance | None:
+    def guidance(self, body: GuidanceBody) -> Guidance | None:
         self.check_name(body.model)
         chosen = {name: value for name in OPTIONS if (value := getattr(body, name)) is not None}
         if isinstance(body.negative_prompt, list):
             chosen["negative_prompt"] = [x.plain() if isinstance(x, Message) else x for x in body.negative_prompt]
         if body.weak_model is not None:
-            chosen["weak_model"] = self._weak_model(body.weak_model)
+            chosen["weak_model"] = self._find_weak_model(body.weak_model)
         for name, value in (body.options or {}).items():
-            # Text could be taken for a file or a model to load, so a request may only repeat the operator's.
+            # A string could name a file or a model to load, so only strings given to `acfg serve` are allowed.
             if isinstance(value, str) and value not in self.config.menu.values.get(name, ()):
                 raise ApiError(400, f"options.{name:.80} must be a number, or text that this server lists", "options")
         try:
-            with _refusing(body), user_code.watched():  # this runs the constructor of a user's class
+            with _as_bad_request(body), user_code.watched():  # this runs the constructor of a user's class
                 return self.config.menu.build(body.guidance, (body.options or {}) | chosen)
         except SystemExit:
             raise ApiError(500, "the guidance's constructor raised SystemExit") from None
 
-    def _check_block_settings(self, body: Sampled | ScoreBody) -> None:
-        """Masks complete the last block, and editing goes on after it is full: neither is within `--max-tokens`."""
-        limits = {"block": max(self.config.max_tokens, self.model.block or 0), "post_steps": MAX_POST_STEPS}
-        for name, limit in limits.items() if self.model.block else ():
+    def _check_block_settings(self, body: GenerationBody | ScoreBody) -> None:
+        """Limit `block` and `post_steps`, which add work that `--max-tokens` does not limit."""
+        if not self.model.block:
+            return
+        limits = {"block": max(self.config.max_tokens, self.model.block), "post_steps": MAX_POST_STEPS}
+        for name, limit in limits.items():
             limit = max(limit, self.config.sampler.get(name, 0))
             if (getattr(body, name, None) or 0) > limit:
                 raise ApiError(400, f"{name} is above this server's limit of {limit}", name)
 
-    def _weak_model(self, name: str) -> Model:
+    def _find_weak_model(self, name: str) -> Model:
         offered = {model.name: model for model in self.config.menu.values.get("weak_model", ())}
         if name not in offered:
             raise ApiError(400, f"weak_model must be one that this server was started with: {[*offered]}", "weak_model")
         return offered[name]
 
-    def _checked_weak_length(self, body: Guided, layout: Layout, guidance: Guidance | None, settings: Settings) -> int:
-        """The tokens in a negative prompt's weak pass. No other built-in's is longer than the canvas."""
-        with _refusing(body, "negative_prompt" if body.negative_prompt is not None else None):
+    def _checked_weak_length(
+        self, body: GuidanceBody, layout: Layout, guidance: Guidance | None, settings: Settings
+    ) -> int:
+        """Validate the layout, and return the length of a negative prompt's unconditional pass.
+
+        Return 0 for other guidances: no other built-in one has an unconditional pass that is longer than the canvas.
+        """
+        with _as_bad_request(body, "negative_prompt" if body.negative_prompt is not None else None):
             check_layout(self.model, layout, [guidance], settings)
             if not isinstance(guidance, NegativePrompt):
                 return 0
             tokens, rest = weak_length(self.model, layout, guidance), len(layout.ids) - layout.answer.start
-            _check_size("the negative prompt", tokens - rest, self.config.max_prompt_tokens)
+            _check_token_limit("the negative prompt", tokens - rest, self.config.max_prompt_tokens)
             return tokens
 
     def chat(self, body: ChatBody) -> list[Denoising]:
-        guidance, settings = self.guidance(body), self._settings(body, chat=True, prompts=1)
+        guidance, settings = self.guidance(body), self._build_settings(body, chat=True, prompts=1)
         self._check_tools(body)
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        with _refusing(body, "messages"):
+        with _as_bad_request(body, "messages"):
             check_chat(self.model, self.config.chat, "use /v1/completions")
             messages = [message.plain() for message in body.messages]
-            return self._sequences(body, messages, guidance, settings, body.top_logprobs if body.logprobs else None)
+            return self._build_sequences(
+                body, messages, guidance, settings, body.top_logprobs if body.logprobs else None
+            )
 
     def _check_tools(self, body: ChatBody) -> None:
-        for offer, choice in (("tools", "tool_choice"), ("functions", "function_call")):
-            if getattr(body, choice) not in ("none", "auto"):
-                raise ApiError(400, f"{choice}: acfg cannot call tools, so this must be none or auto", choice)
-            if getattr(body, offer) and getattr(body, choice) == "auto" and not self.config.ignore_tools:
-                advice = f"set {choice} to none, or start the server with --ignore-tools"
-                raise ApiError(400, f"{offer}: acfg cannot call tools. For a reply without them, {advice}", offer)
+        for tools_field, choice_field in (("tools", "tool_choice"), ("functions", "function_call")):
+            if getattr(body, choice_field) not in ("none", "auto"):
+                raise ApiError(
+                    400, f"{choice_field}: acfg cannot call tools, so this must be none or auto", choice_field
+                )
+            if getattr(body, tools_field) and getattr(body, choice_field) == "auto" and not self.config.ignore_tools:
+                advice = f"set {choice_field} to none, or start the server with --ignore-tools"
+                raise ApiError(
+                    400, f"{tools_field}: acfg cannot call tools. For a reply without them, {advice}", tools_field
+                )
 
     def completion(self, body: CompletionBody) -> list[Denoising]:
         prompts = prompts_of(body)
-        guidance, settings = self.guidance(body), self._settings(body, chat=False, prompts=len(prompts))
+        guidance, settings = self.guidance(body), self._build_settings(body, chat=False, prompts=len(prompts))
         if body.echo and body.logprobs is not None:
-            cause = "a diffusion model gives a prompt's tokens none from left to right"
-            raise ApiError(400, f"logprobs does not go with echo: {cause}. For likelihoods, use /v1/score", "logprobs")
-        with _refusing(body, "prompt"):
-            prompts = list(map(self._with_special_tokens, prompts))
-            return [each for p in prompts for each in self._sequences(body, p, guidance, settings, body.logprobs)]
+            cause = "a diffusion model has no left-to-right log-probabilities for a prompt"
+            raise ApiError(
+                400, f"logprobs cannot be used with echo: {cause}. For likelihoods, use /v1/score", "logprobs"
+            )
+        with _as_bad_request(body, "prompt"):
+            prompts = list(map(self._parse_special_tokens, prompts))
+            return [each for p in prompts for each in self._build_sequences(body, p, guidance, settings, body.logprobs)]
 
-    def _with_special_tokens(self, prompt: Any) -> Any:
-        """Some clients apply the chat template themselves, and send the result as a completion's prompt."""
+    def _parse_special_tokens(self, prompt: Any) -> Any:
+        """Encode a prompt to which the client has already applied the chat template, if the server allows that."""
         if not isinstance(prompt, str) or not self.model.tokenizer.spells_special(prompt):
             return prompt
         if not self.config.parse_special_tokens:
-            warn_once(SPELLS_SPECIAL)
+            warn_once(SPECIAL_TOKEN_WARNING)
             return prompt
         check_size(prompt)
         return self.model.tokenizer.encode_with_specials(prompt)
 
     def pairs(self, body: ScoreBody, guidance: Guidance | None) -> list[Pair]:
-        if len(body.choices) > self.most_answers:
-            raise ApiError(400, f"a request may score at most {self.most_answers} choices", "choices")
+        if len(body.choices) > self.max_answers:
+            raise ApiError(400, f"a request may score at most {self.max_answers} choices", "choices")
         context = body.context if isinstance(body.context, str) else [message.plain() for message in body.context]
-        with _refusing(body):
+        with _as_bad_request(body):
             check_text("suffix", body.suffix)
             check_suffix(self.model, body.suffix)
         self._check_block_settings(body)
         pairs, settings = [], Settings(block=body.block or self.config.sampler.get("block"))
         for choice in body.choices:
-            with _refusing(body, "choices"):
+            with _as_bad_request(body, "choices"):
                 pairs.append(pair := encode_pair(self.model, context, choice, body.chat, body.suffix))
-                _check_size("a choice", len(pair.answer), self.config.max_tokens)
-            with _refusing(body, "context"):
-                _check_size(
-                    "the context",
-                    len(pair.context) + len(self.model.tokenizer.encode(body.suffix)),
-                    self.config.max_prompt_tokens,
-                )
+                _check_token_limit("a choice", len(pair.answer), self.config.max_tokens)
+            with _as_bad_request(body, "context"):
+                context_tokens = len(pair.context) + len(self.model.tokenizer.encode(body.suffix))
+                _check_token_limit("the context", context_tokens, self.config.max_prompt_tokens)
             self._checked_weak_length(body, pair.layout(self.model), guidance, settings)
-        if sum(len(pair.answer) for pair in pairs) * body.samples > MAX_SCORED:
-            raise ApiError(400, f"the choices' tokens times samples may be at most {MAX_SCORED:,}", "samples")
+        if sum(len(pair.answer) for pair in pairs) * body.samples > MAX_SCORED_TOKENS:
+            raise ApiError(400, f"the choices' tokens times samples may be at most {MAX_SCORED_TOKENS:,}", "samples")
         return pairs
 
     def scorer(self, body: ScoreBody, guidance: Guidance | None, batch_tokens: int) -> Scorer:
         defaults = self.config.sampler if self.model.block else {}
-        seed = self._seed(body, is_sampled=False)
-        own = {"block": body.block or defaults.get("block"), "exact_cache": defaults.get("exact_cache", True)}
-        with _refusing(body):
-            return Scorer(self.model, [guidance], body.samples, seed, batch_tokens=batch_tokens, **own)
+        seed = self._choose_seed(body, is_sampled=False)
+        options = {"block": body.block or defaults.get("block"), "exact_cache": defaults.get("exact_cache", True)}
+        with _as_bad_request(body):
+            return Scorer(self.model, [guidance], body.samples, seed, batch_tokens=batch_tokens, **options)
 
-    def _sequences(
-        self, body: Sampled, prompt: Any, guidance: Guidance | None, settings: Settings, top_logprobs: int | None
+    def _build_sequences(
+        self, body: GenerationBody, prompt: Any, guidance: Guidance | None, settings: Settings, top_logprobs: int | None
     ) -> list[Denoising]:
         shortest = make_layout(self.model, prompt, replace(settings, length=1))
-        _check_size("the prompt", len(shortest.ids) - 1, self.config.max_prompt_tokens)
+        _check_token_limit("the prompt", len(shortest.ids) - 1, self.config.max_prompt_tokens)
         longest_pass = max(len(shortest.ids), self._checked_weak_length(body, shortest, guidance, settings))
-        if self.model.block and longest_pass > len(shortest.ids):  # it also has the masks that complete the last block
+        if self.model.block and longest_pass > len(shortest.ids):  # add the masks that fill the last block
             longest_pass = min(longest_pass + (settings.block or self.model.block) - 1, self.model.max_length)
-        settings = replace(settings, length=self._length(body, room=self.model.max_length - longest_pass + 1))
+        settings = replace(settings, length=self._choose_length(body, room=self.model.max_length - longest_pass + 1))
         layout = shortest.with_length(self.model, settings.length or 0)
         self._checked_weak_length(body, layout, guidance, settings)
         return [Denoising(self.model, layout, guidance, settings, k, None, top_logprobs) for k in range(settings.n)]
 
-    def _settings(self, body: Sampled, chat: bool, prompts: int) -> Settings:
-        if prompts * body.n > self.most_answers:
-            raise ApiError(400, f"a request may ask for at most {self.most_answers} answers: prompts times n", "n")
+    def _build_settings(self, body: GenerationBody, chat: bool, prompts: int) -> Settings:
+        if prompts * body.n > self.max_answers:
+            raise ApiError(400, f"a request may ask for at most {self.max_answers} answers: prompts times n", "n")
         self._check_block_settings(body)
-        asked = body.model_dump(include=body.model_fields_set & Settings.__dataclass_fields__.keys())
+        requested = body.model_dump(include=body.model_fields_set & Settings.__dataclass_fields__.keys())
         if body.stop is not None:
-            asked["stop"] = [body.stop] if isinstance(body.stop, str) else [text for text in body.stop if text]
-            if len(asked["stop"]) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in asked["stop"]):
-                raise ApiError(400, f"stop may hold {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters", "stop")
-            if chat and self.config.chat:  # the server's own mark the turns of a template in plain text
-                asked["stop"] += self.config.sampler.get("stop", [])
-        # The server's approximations were meant for its own speed, and its cache's options for its own cache.
-        replaced = APPROXIMATIONS if "speed" in asked else CACHES_TAKING if "cache" in asked else ()
-        defaults = {name: value for name, value in self.config.sampler.items() if name not in replaced}
-        scheduled, parallel = asked.keys() & {"steps", "schedule"}, asked.keys() & set(PARALLEL_RULES)
-        if asked.keys() & set(PACES):
-            others = PACES if "edit_threshold" in asked else (*PACES, *EDITING)
+            requested["stop"] = [body.stop] if isinstance(body.stop, str) else [text for text in body.stop if text]
+            if len(requested["stop"]) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in requested["stop"]):
+                raise ApiError(400, f"stop allows at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters", "stop")
+            if chat and self.config.chat:  # keep the server's stop strings, which end a plain-text template's turns
+                requested["stop"] += self.config.sampler.get("stop", [])
+        # A request's `speed` overrides the server's approximations, and its `cache` the server's cache options.
+        overridden = APPROXIMATIONS if "speed" in requested else CACHES_TAKING if "cache" in requested else ()
+        defaults = {name: value for name, value in self.config.sampler.items() if name not in overridden}
+        scheduled, parallel = requested.keys() & {"steps", "schedule"}, requested.keys() & set(PARALLEL_RULES)
+        if requested.keys() & set(PACES):
+            others = PACES if "edit_threshold" in requested else (*PACES, *EDITING)
             defaults = {name: value for name, value in defaults.items() if name not in others}
-        if self.model.block and parallel <= {"threshold"}:  # its threshold works together with its steps
+        if self.model.block and parallel <= {"threshold"}:  # a block model can combine threshold and steps
             scheduled = set()
         if scheduled and parallel:
             message = f"{min(scheduled)} does not apply with {min(parallel)}, which replaces it"
             raise ApiError(400, message, min(scheduled))
         if scheduled or parallel:
             defaults |= dict.fromkeys(PARALLEL_RULES)
-        options = defaults | asked | {"chat": chat}
-        options["seed"] = self._seed(body, is_sampled=bool(options.get("temperature")))
-        with _refusing(body):
-            settings = Settings.of(options | {"sampler": self._sampler(body), "sampler_options": None})
+        options = defaults | requested | {"chat": chat}
+        options["seed"] = self._choose_seed(body, is_sampled=bool(options.get("temperature")))
+        with _as_bad_request(body):
+            settings = Settings.of(options | {"sampler": self._choose_sampler(body), "sampler_options": None})
             settings_for(self.model, settings)
-            # The default sampler skips the steps that would reveal nothing. Another may take them all.
-            limit = max(MAX_STEPS_A_TOKEN * self.config.max_tokens, self.config.sampler.get("steps", 0))
+            # The default sampler skips steps that would unmask nothing. Other samplers may run every step.
+            limit = max(MAX_STEPS_PER_TOKEN * self.config.max_tokens, self.config.sampler.get("steps", 0))
             if sampler_of(settings) is not DEFAULT and (settings.steps or 0) > limit:
                 raise SettingError(f"steps is above this server's limit of {limit}", "steps")
         return settings
 
-    def _sampler(self, body: Sampled) -> Sampler:
-        """A request chooses among the built-in samplers and the operator's. It can load nothing."""
+    def _choose_sampler(self, body: GenerationBody) -> Sampler:
+        """Choose a built-in sampler or one given to `acfg serve`. A request can never load code."""
         name = name_of([*self.config.samplers, DEFAULT][0].function) if body.sampler is None else body.sampler
         check_choice("sampler", name, list(self.samplers))
         sampler, options = self.samplers[name], body.sampler_options or {}
@@ -244,24 +256,24 @@ class Intake:
         for option, value in options.items():
             listed = [each.options.get(option) for each in self.config.samplers]
             is_safe_text = value in listed or (sampler.is_built_in and option == "variant")
-            if isinstance(value, str) and not is_safe_text:  # it could be taken for a file to load
+            if isinstance(value, str) and not is_safe_text:  # a string could name a file to load
                 raise SettingError(f"{option:.80} must be a number, or text that this server lists", "sampler_options")
-            if sampler.is_built_in and option in ("particles", "depth") and value * body.n > self.most_answers:  # type: ignore[operator]
-                raise SettingError(f"{option} times n may be at most {self.most_answers}", "sampler_options")
+            if sampler.is_built_in and option in ("particles", "depth") and value * body.n > self.max_answers:  # type: ignore[operator]
+                raise SettingError(f"{option} times n may be at most {self.max_answers}", "sampler_options")
         return choose(sampler, options)
 
-    def _seed(self, body: Guided, is_sampled: bool) -> int:
+    def _choose_seed(self, body: GuidanceBody, is_sampled: bool) -> int:
         """As in other servers, -1 asks for a new seed each time."""
         seed = self.config.sampler.get("seed", -1 if is_sampled else 0) if body.seed is None else body.seed
         return secrets.randbits(63) if seed == -1 else seed
 
-    def _length(self, body: Sampled, room: int) -> int:
-        """A diffusion model needs its answer's length in advance. `room` is what the prompt leaves of the context."""
+    def _choose_length(self, body: GenerationBody, room: int) -> int:
+        """Choose the answer's length, which must be known in advance. `room` is the context left after the prompt."""
         caps = [cap for name in ("max_tokens", "max_completion_tokens") if (cap := getattr(body, name, None))]
         limit = min([self.config.max_tokens, *caps])
         if body.length and body.length > limit:
-            whose = "the request's max_tokens" if limit < self.config.max_tokens else "this server's limit"
-            raise ApiError(400, f"length is {body.length}, above {whose} of {limit}", "length")
+            limit_name = "the request's max_tokens" if limit < self.config.max_tokens else "this server's limit"
+            raise ApiError(400, f"length is {body.length}, above {limit_name} of {limit}", "length")
         if body.length:
             return body.length
         if caps and min(caps) <= min(limit, room):
@@ -276,6 +288,6 @@ def prompts_of(body: CompletionBody) -> list[Any]:
     return prompts
 
 
-def _check_size(what: str, tokens: int, limit: int) -> None:
+def _check_token_limit(what: str, tokens: int, limit: int) -> None:
     if tokens > limit:
         raise TooLongError(f"{what} is too long: {tokens} tokens exceed this server's limit of {limit}")

@@ -1,4 +1,4 @@
-"""Replies in the shapes of OpenAI's, whole and streamed."""
+"""Formats complete and streamed replies as OpenAI's API does."""
 
 import asyncio
 import json
@@ -8,98 +8,137 @@ from secrets import token_hex
 from typing import Any
 
 from acfg.models.tokenizer import Tokenizer
-from acfg.server import logprobs
+from acfg.sampling.history import TokenLogprobs
 from acfg.server.engine import Update
 from acfg.server.errors import ApiError
 from acfg.util.reasoning import split_reasoning
 
+MIN_LOGPROB = -9999.0  # OpenAI's replacement for minus infinity, which JSON cannot represent
+
 
 class Reply:
-    def __init__(self, model: str, tokenizer: Tokenizer, is_chat: bool, prompt_tokens: int, leads: list[str]) -> None:
-        """`leads` holds, for each answer, the text that goes before it: its prompt under `echo`."""
-        self.tokenizer, self.is_chat, self.prompt_tokens, self.leads = tokenizer, is_chat, prompt_tokens, leads
-        self.head: dict[str, Any] = {
+    def __init__(self, model: str, tokenizer: Tokenizer, is_chat: bool, prompt_tokens: int, echoes: list[str]) -> None:
+        """`echoes` holds the text to put before each answer: its prompt if `echo` is set, else an empty string."""
+        self.tokenizer, self.is_chat, self.prompt_tokens, self.echoes = tokenizer, is_chat, prompt_tokens, echoes
+        self.header: dict[str, Any] = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{token_hex(12)}",
             "object": "chat.completion" if is_chat else "text_completion",
             "created": int(time.time()),
             "model": model,
         }
         self.results: dict[int, Any] = {}
-        self.is_separated = self.is_open = False
+        self.separates_reasoning = self.is_open = False
 
     def separate_reasoning(self, is_open: bool) -> None:
-        """`is_open` says that the prompt ended with the opening tag."""
-        self.is_separated, self.is_open = True, is_open
+        """Return reasoning in a field of its own. `is_open` means that the prompt ends with the opening tag."""
+        self.separates_reasoning, self.is_open = True, is_open
 
-    def _parts(self, text: str, is_final: bool) -> tuple[str, str]:
-        return split_reasoning(text, self.is_open, is_final) if self.is_separated else ("", text)
+    def _split_reasoning(self, text: str, is_final: bool) -> tuple[str, str]:
+        return split_reasoning(text, self.is_open, is_final) if self.separates_reasoning else ("", text)
 
     async def whole(self, updates: AsyncIterator[Update]) -> dict[str, Any]:
         finished, choices = [update async for update in updates], []
         self.results = {update.answer: update.result for update in finished}
         for index, _, result, tokens in sorted(finished, key=lambda update: update.answer):
-            reasoning, text = self._parts(self.leads[index] + result.text, is_final=True)
-            message = {"role": "assistant", "content": text, "refusal": None} | _reasoning(reasoning)
+            reasoning, text = self._split_reasoning(self.echoes[index] + result.text, is_final=True)
+            message = {"role": "assistant", "content": text, "refusal": None} | _reasoning_fields(reasoning)
             content = {"message": message} if self.is_chat else {"text": text}
-            # A long answer's take a while to spell, which must not hold up the other streams.
-            spelled = None if tokens is None else await asyncio.to_thread(self._spell, tokens, 0)
-            choices.append(_choice(index, content, result, spelled))
-        return self.head | {"choices": choices, "usage": self._usage()}
+            # Formatting a long answer's logprobs is slow, so a thread does it and other streams are not blocked.
+            logprobs = None if tokens is None else await asyncio.to_thread(self._format_logprobs, tokens, 0)
+            choices.append(_choice(index, content, result, logprobs))
+        return self.header | {"choices": choices, "usage": self._usage()}
 
     async def events(self, updates: AsyncIterator[Update], include_usage: bool) -> AsyncIterator[str]:
-        head = self.head | ({"object": "chat.completion.chunk"} if self.is_chat else {})
-        head |= {"usage": None} if include_usage else {}
+        header = self.header | ({"object": "chat.completion.chunk"} if self.is_chat else {})
+        header |= {"usage": None} if include_usage else {}
 
-        def chunk(index: int, delta: dict[str, str], result: Any = None, spelled: Any = None) -> str:
+        def chunk(index: int, delta: dict[str, str], result: Any = None, logprobs: Any = None) -> str:
             content = {"delta": delta} if self.is_chat else {"text": delta.get("content", "")}
-            return _event(head | {"choices": [_choice(index, content, result, spelled)]})
+            return _event(header | {"choices": [_choice(index, content, result, logprobs)]})
 
-        for index, lead in enumerate(self.leads):
-            if self.is_chat or lead:
-                yield chunk(index, {"role": "assistant", "content": lead})
-        # For each answer: characters of reasoning and of content, and tokens with log-probabilities.
-        sent = [(0, 0, 0)] * len(self.leads)
+        for index, echo in enumerate(self.echoes):
+            if self.is_chat or echo:
+                yield chunk(index, {"role": "assistant", "content": echo})
+        # What has been sent of each answer: characters of reasoning, characters of content, and tokens with logprobs.
+        sent = [(0, 0, 0)] * len(self.echoes)
         try:
             async for index, text, result, tokens in updates:
-                reasoning, text = self._parts(text, is_final=bool(result))
-                (thought, characters, count), final = sent[index], (len(reasoning), len(text), len(tokens or ()))
-                if final > sent[index]:
-                    spelled = None if tokens is None else await asyncio.to_thread(self._spell, tokens, count)
-                    yield chunk(
-                        index, {"content": text[characters:]} | _reasoning(reasoning[thought:]), spelled=spelled
+                reasoning, text = self._split_reasoning(text, is_final=bool(result))
+                sent_reasoning, sent_content, sent_tokens = sent[index]
+                available = len(reasoning), len(text), len(tokens or ())
+                if available > sent[index]:
+                    logprobs = (
+                        None if tokens is None else await asyncio.to_thread(self._format_logprobs, tokens, sent_tokens)
                     )
-                    sent[index] = final
+                    delta = {"content": text[sent_content:]} | _reasoning_fields(reasoning[sent_reasoning:])
+                    yield chunk(index, delta, logprobs=logprobs)
+                    sent[index] = available
                 if result:
                     self.results[index] = result
                     yield chunk(index, {}, result)
-        except ApiError as error:  # the status has gone out, so the error travels as an event
+        except ApiError as error:  # the HTTP status was already sent, so the error is sent as an event
             yield _event(error.body)
             return
         if include_usage:
-            yield _event(head | {"choices": [], "usage": self._usage()})
+            yield _event(header | {"choices": [], "usage": self._usage()})
         yield "data: [DONE]\n\n"
 
-    def _spell(self, tokens: list[Any], start: int) -> dict[str, Any]:
-        return (logprobs.for_chat if self.is_chat else logprobs.for_completion)(self.tokenizer, tokens, start)
+    def _format_logprobs(self, tokens: list[Any], start: int) -> dict[str, Any]:
+        formatter = _chat_logprobs if self.is_chat else _completion_logprobs
+        return formatter(self.tokenizer, tokens, start)
 
     def _usage(self) -> dict[str, int]:
-        written = sum(len(result.ids) for result in self.results.values())
+        completion_tokens = sum(len(result.ids) for result in self.results.values())
         return {
             "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": written,
-            "total_tokens": self.prompt_tokens + written,
+            "completion_tokens": completion_tokens,
+            "total_tokens": self.prompt_tokens + completion_tokens,
             "passes": sum(result.passes for result in self.results.values()),
         }
 
 
-def _reasoning(text: str) -> dict[str, str]:
-    """Clients look for it under either name."""
+def _reasoning_fields(text: str) -> dict[str, str]:
+    """Put the reasoning under both names that clients use for it."""
     return {"reasoning_content": text, "reasoning": text} if text else {}
 
 
-def _choice(index: int, content: dict[str, Any], result: Any, spelled: Any) -> dict[str, Any]:
-    return {"index": index, **content, "logprobs": spelled, "finish_reason": result and result.finish_reason}
+def _choice(index: int, content: dict[str, Any], result: Any, logprobs: Any) -> dict[str, Any]:
+    return {"index": index, **content, "logprobs": logprobs, "finish_reason": result and result.finish_reason}
 
 
 def _event(content: dict[str, Any]) -> str:
     return f"data: {json.dumps(content)}\n\n"
+
+
+def _chat_logprobs(tokenizer: Tokenizer, tokens: list[TokenLogprobs], start: int) -> dict[str, Any]:
+    """Format the log-probabilities of the tokens from `start` on, for /v1/chat/completions."""
+
+    def entry(token: int, logprob: float) -> dict[str, Any]:
+        return {
+            "token": tokenizer.piece(token),
+            "logprob": max(logprob, MIN_LOGPROB),
+            "bytes": [*tokenizer.piece_bytes(token)],
+        }
+
+    content = [
+        entry(token, logprob) | {"top_logprobs": [entry(*each) for each in top]}
+        for token, logprob, top in tokens[start:]
+    ]
+    return {"content": content, "refusal": None}
+
+
+def _completion_logprobs(tokenizer: Tokenizer, tokens: list[TokenLogprobs], start: int) -> dict[str, Any]:
+    """Format the log-probabilities of the tokens from `start` on, for /v1/completions."""
+    ids, new = [each.token for each in tokens], tokens[start:]
+    return {
+        "tokens": [tokenizer.piece(each.token) for each in new],
+        "token_logprobs": [max(each.logprob, MIN_LOGPROB) for each in new],
+        "top_logprobs": [
+            {
+                tokenizer.piece(token): max(logprob, MIN_LOGPROB)
+                for token, logprob in (*each.top, (each.token, each.logprob))
+            }
+            for each in new
+        ],
+        "text_offset": [len(tokenizer.decode(ids[:i]).rstrip("\ufffd")) for i in range(start, len(ids))],
+    }

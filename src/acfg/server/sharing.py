@@ -1,4 +1,4 @@
-"""A scheduler whose steps are shared between requests, however many answers each asks for."""
+"""A scheduler that shares the denoising steps fairly between requests, however many answers each asks for."""
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
@@ -10,61 +10,67 @@ from acfg.sampling.sequence import Denoising
 
 
 class FairScheduler(Scheduler):
-    """A request whose n sequences took a step sits out at least the next n - 1, as long as others have use for them.
+    """After a request with n sequences takes a step, it skips at least the next n - 1 if other requests can use them.
 
-    Nothing is evicted, since an approximate cache that is rebuilt gives other tokens. So more sequences may hold
-    their caches than one step takes.
+    No sequence is evicted, because rebuilding an approximate KV cache would change its tokens. So more sequences may
+    hold a KV cache than fit in one step.
     """
 
     def __init__(self, model: Model, request_of: Callable[[Denoising], Hashable], **batch: Any) -> None:
         super().__init__(model, **batch)
         self.request_of = request_of
         self.clock = 0
-        self.due: dict[Hashable, int] = {}  # when each running request may take its next step
+        self.next_turn: dict[Hashable, int] = {}  # the clock time of each running request's next step
 
     def _admit(self) -> None:
         if not self.running:
             self.cache_limit = None
-        while newcomer := self._next_newcomer():
-            # Its request goes to the back of the queue, so that requests take turns at the places that come free.
-            request = self.request_of(newcomer)
-            self.waiting.remove(newcomer)
+        while candidate := self._next_to_admit():
+            # Move this request to the back of the queue, so that requests take turns at the free slots.
+            request = self.request_of(candidate)
+            self.waiting.remove(candidate)
             self.waiting = deque(sorted(self.waiting, key=lambda sequence: self.request_of(sequence) == request))
-            self.running.append(newcomer)
+            self.running.append(candidate)
 
-    def _next_newcomer(self) -> Denoising | None:
-        """Of the request that has the fewest running. Each is owed its share of the places, though they be taken."""
-        running, waiting = self._by_request(self.running), self._by_request(self.waiting)
+    def _next_to_admit(self) -> Denoising | None:
+        """Choose a waiting sequence, preferring the request with the fewest running sequences.
+
+        Each request gets its share of the slots, even when all are in use.
+        """
+        running, waiting = self._group_by_request(self.running), self._group_by_request(self.waiting)
         for request in sorted(waiting, key=lambda request: len(running.get(request, ()))):
-            own, newcomer = running.get(request, []), waiting[request][0]
-            is_owed = len(own) < self.batch_size // len({*running, request})
-            has_place = is_owed and (not own or self._fits_a_step([*own, newcomer]))
-            if self._has_room([newcomer]) or (has_place and self._fits_the_cache([newcomer])):
-                return newcomer
-            if not own:
-                break  # the next place that comes free is this one's
+            active, candidate = running.get(request, []), waiting[request][0]
+            is_below_share = len(active) < self.batch_size // len({*running, request})
+            deserves_slot = is_below_share and (not active or self._fits_a_step([*active, candidate]))
+            if self._has_room([candidate]) or (deserves_slot and self._fits_the_cache([candidate])):
+                return candidate
+            if not active:
+                break  # reserve the next free slot for this request
         return None
 
-    def _by_request(self, sequences: Iterable[Denoising]) -> dict[Hashable, list[Denoising]]:
+    def _group_by_request(self, sequences: Iterable[Denoising]) -> dict[Hashable, list[Denoising]]:
         requests: dict[Hashable, list[Denoising]] = {}
         for sequence in sequences:
             requests.setdefault(self.request_of(sequence), []).append(sequence)
         return requests
 
     def _next_batch(self) -> list[Denoising]:
-        requests = self._by_request(self.running)
-        self.due = {request: self.due.get(request, self.clock) for request in requests}
-        first, *others = sorted(requests, key=self.due.__getitem__)
-        self.clock = max(self.clock, self.due[first])
-        taken, batch = [first], list(requests[first])
-        for request in others:  # those that would be due before the first is again
-            if self.due[request] < self.clock + len(requests[first]) and self._fits_a_step(batch + requests[request]):
-                taken.append(request)
+        requests = self._group_by_request(self.running)
+        self.next_turn = {request: self.next_turn.get(request, self.clock) for request in requests}
+        first, *others = sorted(requests, key=self.next_turn.__getitem__)
+        self.clock = max(self.clock, self.next_turn[first])
+        chosen, batch = [first], list(requests[first])
+        for request in others:  # add the requests whose turn comes before the first request's next turn
+            if self.next_turn[request] < self.clock + len(requests[first]) and self._fits_a_step(
+                batch + requests[request]
+            ):
+                chosen.append(request)
                 batch += requests[request]
-        tokens = {request: sum(sequence.tokens for sequence in own) for request, own in requests.items()}
-        for request in taken:
-            # Long answers count for more, but lone ones never do: those must step together to make a batch.
+        tokens = {request: sum(sequence.tokens for sequence in sequences) for request, sequences in requests.items()}
+        for request in chosen:
+            # A request with long sequences waits longer. A single sequence never does, so single ones stay batched.
             count, by_tokens = len(requests[request]), tokens[request] // min(tokens.values())
-            self.due[request] = max(self.due[request], self.clock) + (max(count, by_tokens) if count > 1 else 1)
+            wait = max(count, by_tokens) if count > 1 else 1
+            self.next_turn[request] = max(self.next_turn[request], self.clock) + wait
         self.clock += 1
         return batch
