@@ -1,4 +1,4 @@
-"""Workloads S and P, and the puzzle model, in this checkout and another, in turns: has a change cost any speed?"""
+"""Compares the speed of this checkout with another, on workloads S and P and on the puzzle model."""
 
 import argparse
 import json
@@ -19,7 +19,7 @@ MODES = {
     "P": ["exact", "fast", "no guidance", "no guidance, dual"],
     "puzzles": ["exact", "no guidance"],
 }
-# Runs in each checkout, on its own code: for each workload and mode that it is told, one generation, and then the ids.
+# Runs in each checkout. For each workload and mode that it reads from stdin, it generates once and prints the ids.
 WORKER = """
 import json, sys, acfg
 from benchmarks import modes, workloads
@@ -34,13 +34,13 @@ for name, mode in map(json.loads, sys.stdin):
 """
 
 
-def start(checkout: Path) -> subprocess.Popen[str]:
+def start_worker(checkout: Path) -> subprocess.Popen[str]:
     options = {"cwd": checkout, "env": os.environ | {"PYTHONPATH": str(checkout / "src")}, "text": True}
     command = [sys.executable, "-c", WORKER, json.dumps([str(BUILT_IN / "puzzles"), puzzles("countdown", 3, 32)])]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)
 
 
-def ask(worker: subprocess.Popen[str], *work_and_mode: str) -> str:
+def run_case(worker: subprocess.Popen[str], *work_and_mode: str) -> str:
     print(json.dumps(work_and_mode), file=worker.stdin, flush=True)
     if not (ids := worker.stdout.readline()):
         raise SystemExit("a checkout's worker failed")
@@ -49,17 +49,18 @@ def ask(worker: subprocess.Popen[str], *work_and_mode: str) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("other", type=Path, help="another checkout, such as `git worktree add` makes")
+    parser.add_argument("other", type=Path, help="another checkout, for example from `git worktree add`")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--only", nargs="+", choices=MODES, default=list(MODES))
     arguments = parser.parse_args()
 
-    print("| Mode | Seconds here | Seconds there | Time against theirs | Same tokens |\n|---|---|---|---|---|")
+    print("| Mode | Seconds, this checkout | Seconds, other | Time ratio | Same tokens |\n|---|---|---|---|---|")
     with ExitStack() as stack:
-        ours, theirs = (stack.enter_context(start(p.resolve())) for p in (Path(__file__).parents[1], arguments.other))
+        ours = stack.enter_context(start_worker(Path(__file__).parents[1].resolve()))
+        theirs = stack.enter_context(start_worker(arguments.other.resolve()))
         for case in ((name, mode) for name in arguments.only for mode in MODES[name]):
-            same = ask(ours, *case) == ask(theirs, *case)  # this also warms both up
-            runs = {"here": partial(ask, ours, *case), "there": partial(ask, theirs, *case)}
+            same = run_case(ours, *case) == run_case(theirs, *case)  # this also warms up both workers
+            runs = {"here": partial(run_case, ours, *case), "there": partial(run_case, theirs, *case)}
             here, there = interleaved(runs, arguments.rounds).values()
             seconds = f"{median(here):.2f} | {median(there):.2f}"
             print(f"| {': '.join(case)} | {seconds} | {ratio(here, there)} | {same} |", flush=True)

@@ -1,7 +1,7 @@
-"""How far each approximation's predictions are from the exact ones, on few-shot prompts and one block of 32.
+"""Measures how far each approximation's predictions are from the exact ones, on few-shot prompts and one block of 32.
 
-Every mode follows the tokens of exact A-CFG. One with another guidance is compared with that guidance's exact
-predictions for the same tokens.
+Every mode is forced to follow the tokens of exact A-CFG. A mode with another guidance is compared with that guidance's
+exact predictions for the same tokens.
 """
 
 import argparse
@@ -24,13 +24,13 @@ from benchmarks.workloads import PARTS, few_shot_prompts
 
 SHAPE = {"length": 32, "stop_at_eos": False}
 MODES = [name for name in ALL if name not in ("exact", "no guidance", "shallow")]
-# Where each compared step needs whole passes of its own, only one step in so many is compared. The first of them
-# moves on from prompt to prompt, so that all are covered.
-SPARSE = 8
+# Modes that need extra full forward passes for each compared step are compared only at every 8th step. The offset
+# changes from prompt to prompt, so that all steps are covered.
+COMPARE_EVERY = 8
 
 
-def stored_steps(model: acfg.Model, prompt: str, folder: Path) -> list[ExactStep]:
-    """The exact run takes minutes, so its hidden rows are kept. Delete them if the model or the exact path changes."""
+def load_exact_steps(model: acfg.Model, prompt: str, folder: Path) -> list[ExactStep]:
+    """The exact run's steps. It takes minutes, so they are saved. Delete them if the model or exact A-CFG changes."""
     path, settings = folder / f"{digest([model.name, prompt, 'steps'])}.pt", Settings(**SHAPE)
     if not path.exists():
         steps = [
@@ -47,8 +47,10 @@ def stored_steps(model: acfg.Model, prompt: str, folder: Path) -> list[ExactStep
     return [ExactStep(*step, partial(logits, rows)) for *step, rows in torch.load(path)]
 
 
-def under_guidance(model: acfg.Model, prompt: str, guidance: acfg.Guidance, steps: list[ExactStep]) -> list[ExactStep]:
-    """The same steps and tokens, with this guidance's exact logits at those that are compared."""
+def replay_with_guidance(
+    model: acfg.Model, prompt: str, guidance: acfg.Guidance, steps: list[ExactStep]
+) -> list[ExactStep]:
+    """Replay the same steps and tokens, and record this guidance's exact logits at the compared steps."""
     found = []
 
     def replaying(x: acfg.Canvas) -> Any:
@@ -63,36 +65,39 @@ def under_guidance(model: acfg.Model, prompt: str, guidance: acfg.Guidance, step
     return found
 
 
-def distances(model: acfg.Model, prompt: str, index: int, mode: Mode, folder: Path) -> Distances:
-    """Of the prompt at this place in the list."""
+def measure_prompt(
+    model: acfg.Model, tested: acfg.Model, prompt: str, index: int, mode: Mode, folder: Path
+) -> Distances:
+    """Compare one mode with the exact run on prompt number `index`. `tested` is `model`, or its quantized version."""
     guidance, options = mode.guidance, SHAPE | mode.options
-    steps, is_other = stored_steps(model, prompt, folder), guidance not in (None, ADAPTIVE)
-    if is_other or mode.quantize:
-        steps = [step._replace(logits=None) if (i + index) % SPARSE else step for i, step in enumerate(steps)]
-    if is_other:
-        steps = under_guidance(model, prompt, guidance, steps)
-    if mode.quantize:
-        model = acfg.load(model.name, device=model.device, quantize=mode.quantize)
-    layout = make_layout(model, prompt, Settings(**SHAPE))
-    return follow(model, layout, {"mode": (guidance, Settings.of(options))}, steps)["mode"]
+    steps, has_other_guidance = load_exact_steps(model, prompt, folder), guidance not in (None, ADAPTIVE)
+    if has_other_guidance or mode.quantize:
+        steps = [step._replace(logits=None) if (i + index) % COMPARE_EVERY else step for i, step in enumerate(steps)]
+    if has_other_guidance:
+        steps = replay_with_guidance(model, prompt, guidance, steps)
+    layout = make_layout(tested, prompt, Settings(**SHAPE))
+    return follow(tested, layout, {"mode": (guidance, Settings.of(options))}, steps)["mode"]
 
 
-def summary(prompts: list[Distances]) -> dict[str, Any]:
+def summarize(prompts: list[Distances]) -> dict[str, Any]:
     shares = [fmean(each.kl) / fmean(each.yardstick) for each in prompts]
     return asdict(Fidelity.over(prompts)) | {"shares": shares}
 
 
 def measure(model: acfg.Model, prompts: list[str], modes: dict[str, Mode], folder: Path) -> dict[str, dict[str, Any]]:
     found: dict[str, list[Distances]] = {name: [] for name in modes}
+    models: dict[str | None, acfg.Model] = {None: model}
+    for quantize in {mode.quantize for mode in modes.values() if mode.quantize}:
+        models[quantize] = acfg.load(model.name, device=model.device, quantize=quantize)
     for index, prompt in enumerate(prompts):
         for name, mode in modes.items():
-            found[name].append(distances(model, prompt, index, mode, folder))
+            found[name].append(measure_prompt(model, models[mode.quantize], prompt, index, mode, folder))
         print(f"{index + 1} of {len(prompts)} prompts", flush=True)
-    return {name: summary(each) for name, each in found.items()}
+    return {name: summarize(each) for name, each in found.items()}
 
 
 def print_table(found: dict[str, dict[str, Any]]) -> None:
-    header = ["Mode", "KL", "Of no guidance's", "Median prompt", "Worst", "Above 1", "Same top token", "Tokens a step"]
+    header = ["Mode", "KL", "Relative KL error", "Median prompt", "Worst", "Above 1", "Same top token", "Tokens/step"]
     print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|")
     for name, row in found.items():
         errors, shares = f"{row['kl']:.3f} | {row['share']:.3f} ± {row['share_stderr']:.3f}", row["shares"]
@@ -103,10 +108,10 @@ def print_table(found: dict[str, dict[str, Any]]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--data-dir", help="holds gsm8k/; without it the questions come from the Hub")
-    parser.add_argument("--part", choices=PARTS, default="test", help="choose settings on `tuning` alone")
+    parser.add_argument("--data-dir", help="a folder that contains gsm8k/ (default: download from the Hub)")
+    parser.add_argument("--part", choices=PARTS, default="test", help="use only `tuning` to choose settings")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
-    parser.add_argument("--out", type=Path, default=Path("runs"), help="for exact/ and fidelity-PART.json")
+    parser.add_argument("--out", type=Path, default=Path("runs"), help="the folder for exact/ and fidelity-PART.json")
     arguments = parser.parse_args()
 
     model = acfg.load(arguments.model)

@@ -1,6 +1,7 @@
-"""Loads random weights of a real checkpoint's config and shard layout on the CPU, and takes A-CFG steps. Linux only.
+"""Measures the memory and time to load a full-size model on the CPU and run A-CFG steps. Linux only.
 
-Memory is the process's anonymous memory: all of it, torch included, but for file pages that the system can drop.
+The weights are random, with a real checkpoint's config and shard layout. The reported memory is the process's anonymous
+memory. It includes torch itself, but not memory-mapped files, which the system can reclaim.
 """
 
 import argparse
@@ -27,11 +28,11 @@ from reference.checkpoint import byte_tokenizer
 PROMPT, LENGTH, STEPS = 24, 8, 2
 
 
-def write_random(source: Path, folder: Path) -> int:
-    """Returns the weights' bytes."""
+def write_random_checkpoint(source: Path, folder: Path) -> int:
+    """Write random weights in the layout of `source`, and return their size in bytes."""
     for name in ("config.json", INDEX):
         shutil.copyfile(source / name, folder / name)
-    config, homes = read_json(folder / "config.json"), read_json(folder / INDEX)["weight_map"]
+    config, weight_map = read_json(folder / "config.json"), read_json(folder / INDEX)["weight_map"]
     byte_tokenizer(config["mask_token_id"] + 3).save(str(folder / "tokenizer.json"))  # its mask is third from last
     family = resolve_family(source.name, config, None)
     with torch.device("meta"):
@@ -48,8 +49,8 @@ def write_random(source: Path, folder: Path) -> int:
         size = torch.Size(shape).numel()
         return noise.repeat(size // len(noise) + 1)[:size].view(shape).add_(len(shape) == 1)
 
-    for shard in sorted(set(homes.values())):
-        save_file({name: tensor(shapes[name]) for name in homes if homes[name] == shard}, folder / shard)
+    for shard in sorted(set(weight_map.values())):
+        save_file({name: tensor(shapes[name]) for name in weight_map if weight_map[name] == shard}, folder / shard)
     return 2 * sum(torch.Size(shape).numel() for shape in shapes.values())
 
 
@@ -62,12 +63,12 @@ def measure(folder: Path, quantize: str | None, size: int) -> None:
     def run() -> None:
         started = time.perf_counter()
         model = acfg.load(folder, device="cpu", quantize=quantize)
-        loaded, held = time.perf_counter(), anonymous_bytes()
+        loaded, loaded_bytes = time.perf_counter(), anonymous_bytes()
         (result,) = acfg.generate(model, [list(range(PROMPT))], length=LENGTH, steps=STEPS, stop_at_eos=False)
         assert result.passes == 2 * STEPS
         step = (time.perf_counter() - loaded) / STEPS
         print(f"{quantize or 'unquantized'}, {model.dtype}: loaded in {loaded - started:.0f} s, {step:.0f} s a step;")
-        print(f"  {held / 1e9:.2f} GB once loaded ({held / size:.3f}x the bfloat16 weights)", end="")
+        print(f"  {loaded_bytes / 1e9:.2f} GB once loaded ({loaded_bytes / size:.3f}x the bfloat16 weights)", end="")
 
     peak = sampled_peak(run, anonymous_bytes, every=0.005)
     print(f", {peak / 1e9:.2f} GB at the peak ({peak / size:.3f}x)", flush=True)
@@ -79,9 +80,9 @@ if __name__ == "__main__":
     parser.add_argument("models", nargs="*", default=default, help="only their config and index are read")
     for name in parser.parse_args().models:
         with TemporaryDirectory() as temporary:
-            size = write_random(files.fetch(name, None, ["config.json", INDEX]), Path(temporary))
+            size = write_random_checkpoint(files.fetch(name, None, ["config.json", INDEX]), Path(temporary))
             print(f"{name}: {size / 1e9:.2f} GB in bfloat16", flush=True)
-            for quantize in (None, "int8"):  # each in a new process, whose memory is its own
+            for quantize in (None, "int8"):  # use a new process for each, so that their memory is measured separately
                 arguments = Path(temporary), quantize, size
                 (process := multiprocessing.get_context("spawn").Process(target=measure, args=arguments)).start()
                 process.join()

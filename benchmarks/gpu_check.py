@@ -1,6 +1,7 @@
-"""Runs the CUDA tests and the 8B-size benchmark, and writes all that they print to one file.
+"""Runs the CUDA tests and the 8B-size benchmark, and writes their output to one file.
 
-It needs no network and no extra. Each stage is a process with a deadline, so a crash or a hang loses only its own part.
+It needs no network access and no optional packages. Each stage runs in its own process with a time limit, so a crash
+or a hang affects only that stage.
 """
 
 import argparse
@@ -21,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def stages(device: str) -> dict[str, tuple[list[str], int]]:
-    """By its title, each stage's module and arguments, and its seconds. These add up to under ten minutes."""
+    """Map each stage's title to its command and its time limit in seconds. The limits total under ten minutes."""
     size = "llada-8b" if device == "cuda" else "toy"
     speed = ["benchmarks.speed", "--only", size, f"{size}-batch", "--rounds", "2"]
     return {
@@ -32,7 +33,7 @@ def stages(device: str) -> dict[str, tuple[list[str], int]]:
 
 
 def describe(device: str) -> str:
-    hardware = "no GPU: this is the CPU form, at a toy size"
+    hardware = "no GPU: running on the CPU with a toy model"
     if device == "cuda":
         card = torch.cuda.get_device_properties(0)
         hardware = f"{card.name}, {card.total_memory / 2**30:.0f} GiB, sm{card.major}{card.minor}"
@@ -41,7 +42,7 @@ def describe(device: str) -> str:
 
 
 def run_stage(arguments: list[str], seconds: float, device: str, report: TextIO) -> str:
-    """Returns how it ended."""
+    """Run one stage, and return its outcome as text."""
     environment = os.environ | {"ACFG_TEST_DEVICE": device, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     command = [sys.executable, "-m", *arguments]
     try:
@@ -52,24 +53,24 @@ def run_stage(arguments: list[str], seconds: float, device: str, report: TextIO)
 
 
 def check(device: str, out: Path) -> bool:
-    endings = []
+    outcomes = []
     with out.open("w", encoding="utf-8") as report:
         print(describe(device), file=report)
         for title, (arguments, seconds) in stages(device).items():
             print(f"\n# {title}\n", file=report, flush=True)
             started = time.monotonic()
-            endings.append(run_stage(arguments, seconds, device, report))
+            outcomes.append(run_stage(arguments, seconds, device, report))
             for file in (report, sys.stdout):
-                print(f"{title}: {endings[-1]}, in {time.monotonic() - started:.0f} s", file=file, flush=True)
+                print(f"{title}: {outcomes[-1]}, in {time.monotonic() - started:.0f} s", file=file, flush=True)
     print(f"The report is in {out}")
-    return set(endings) == {"passed"}
+    return set(outcomes) == {"passed"}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries the check itself")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu tests this script without a GPU")
     parser.add_argument("--out", type=Path, default=Path("gpu-check.txt"))
     arguments = parser.parse_args()
     if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error(f"torch {torch.__version__} sees no CUDA GPU. `--device cpu` tries the check itself without one")
+        parser.error(f"torch {torch.__version__} sees no CUDA GPU. Use `--device cpu` to test this script without one")
     sys.exit(0 if check(arguments.device, arguments.out) else 1)

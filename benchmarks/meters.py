@@ -1,4 +1,4 @@
-"""Time, arithmetic and memory of a piece of work."""
+"""Measures the time, floating-point operations and memory of a function call."""
 
 import time
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from acfg.models.memory import trim_heap
 
 
 def interleaved(runs: dict[str, Callable[[], Any]], rounds: int) -> dict[str, list[float]]:
-    """Seconds for each run in each round. Taking turns spreads a machine's slow spells over all of them."""
+    """Time each run in each round, in seconds. The runs alternate, so a slow period affects all of them equally."""
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
@@ -27,21 +27,21 @@ def interleaved(runs: dict[str, Callable[[], Any]], rounds: int) -> dict[str, li
 
 
 def matmul_peak(model: acfg.Model) -> float:
-    """Operations a second in a large square product, on the model's device and in its type."""
+    """The FLOP/s of a large square matrix product, on the model's device and in its dtype."""
     size = 2048 if model.device.type == "cpu" else 8192
     if model.device.type == "cpu" and model.dtype != torch.float32:
-        size = 256  # it may be emulated
+        size = 256  # half precision may be emulated, which is slow
     a = torch.randn(size, size, device=model.device, dtype=model.dtype)
     return 2 * size**3 / min(interleaved({"product": lambda: a @ a}, rounds=9)["product"])
 
 
-class Arithmetic:
-    """Counts the operations of the matrix products and attention that the model's runner is asked for."""
+class FlopCounter:
+    """Counts the floating-point operations of the matrix products and attention in the model's runner."""
 
     def __init__(self, model: acfg.Model) -> None:
         self.runner, self.arch, self.operations = model._runner, model._runner.network.arch, 0
 
-    def of(self, run: Callable[[], Any]) -> Any:
+    def count(self, run: Callable[[], Any]) -> Any:
         runner, arch, self.operations = self.runner, self.arch, 0
         trunk, head = runner._run, runner.head
         qkv = (arch.heads + 2 * arch.kv_heads) * arch.head_size * arch.width
@@ -69,16 +69,16 @@ class Arithmetic:
 
 
 def peak_memory(run: Callable[[], Any], device: torch.device) -> int:
-    """The most bytes in use during `run`, above those before it. On a CPU, resident memory sampled each millisecond."""
+    """The peak extra memory during `run`, in bytes. On a CPU, resident memory is sampled every millisecond."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         run()
         return torch.cuda.max_memory_allocated(device) - before
 
-    import psutil  # a GPU's benchmark runs on the core's dependencies alone
+    import psutil  # imported here, because the GPU benchmark must run without optional packages
 
-    trim_heap()  # or memory freed earlier would be reused unseen
+    trim_heap()  # otherwise `run` could reuse memory that was freed earlier, which would not be counted
     process = psutil.Process()
     before = process.memory_info().rss
     return sampled_peak(run, lambda: process.memory_info().rss, every=0.001) - before
@@ -101,6 +101,6 @@ def sampled_peak(run: Callable[[], Any], read: Callable[[], int], every: float) 
 
 
 def ratio(slow: list[float], fast: list[float]) -> str:
-    """The ratio of the medians, and the range of the rounds' own ratios."""
+    """Format the ratio of the medians, and the range of the per-round ratios."""
     each = [a / b for a, b in zip(slow, fast, strict=True)]
     return f"{median(slow) / median(fast):.2f}x ({min(each):.2f} to {max(each):.2f})"

@@ -8,7 +8,7 @@ import acfg
 
 class Mode(NamedTuple):
     guidance: acfg.Guidance | None
-    options: Mapping[str, Any] = {}  # of `acfg.generate`
+    options: Mapping[str, Any] = {}  # keyword arguments for `acfg.generate`
     quantize: str | None = None
 
 
@@ -21,20 +21,20 @@ MAIN = {
     "no guidance": Mode(None),
     "no guidance, dual": Mode(None, {"cache": "dual"}),
 }
-NAMED = {name: Mode(ADAPTIVE, {"speed": name}) for name in ("careful", "fast")}
+PRESETS = {name: Mode(ADAPTIVE, {"speed": name}) for name in ("careful", "fast")}
 CHEAP = {
     "shallow": Mode(SHALLOW),
     "shallow, fast": Mode(SHALLOW, {"speed": "fast"}),
     "w8a8": Mode(ADAPTIVE, quantize="w8a8"),
 }
 NEAR = {"near": Mode(ADAPTIVE, {"cache": "near"})}
-# Random weights are never sure, so these gain only on real ones.
+# A model with random weights is never confident, so these modes are faster only with trained weights.
 PARALLEL = {
     "fastest": Mode(ADAPTIVE, {"speed": "fastest"}),
     "fast, factor 1": Mode(ADAPTIVE, {"speed": "fast", "factor": 1}),
     "fast, entropy_bound 1": Mode(ADAPTIVE, {"speed": "fast", "entropy_bound": 1}),
 }
-ALL = MAIN | NAMED | CHEAP | NEAR | PARALLEL
+ALL = MAIN | PRESETS | CHEAP | NEAR | PARALLEL
 OTHER = {"speculative": Mode(ADAPTIVE, {"sampler": "speculative"})}  # it is exact, so it has no error to measure
 
 

@@ -1,4 +1,4 @@
-"""Counts the inputs that scoring a task puts through the network, without running it."""
+"""Counts the forward passes that scoring a task needs, without running the network."""
 
 import argparse
 from pathlib import Path
@@ -12,7 +12,7 @@ from acfg.settings import MODEL, SAMPLES
 
 
 def count_passes(model: acfg.Model, name: str, data_dir: Path | None, limit: int | None = None) -> tuple[int, int]:
-    """The task's candidates, and the unguided passes that they take."""
+    """Return the number of candidate answers in the task, and the unguided forward passes needed to score them."""
     (task,) = build_tasks(Options([name], data_dir and str(data_dir), limit=limit, shots=0))
     requests = [request for item in task.items for request in item.requests]
     answerer = Answerer(model)
@@ -29,4 +29,4 @@ if __name__ == "__main__":
     for name, plain_draws in {"arc_challenge": SAMPLES, "winogrande": SAMPLES, "piqa": SAMPLES, "mmlu": 1}.items():
         candidates, passes = count_passes(model, name, arguments.data_dir)
         plain = candidates * plain_draws
-        print(f"{name}: {passes:,} passes against {plain:,} at {plain_draws} a candidate: {plain / passes:.2f}x fewer")
+        print(f"{name}: {passes:,} passes against {plain:,} at {plain_draws} each: {plain / passes:.2f}x fewer")

@@ -1,11 +1,11 @@
-"""Draws docs/speed-fidelity.png from what the speed and fidelity benchmarks left in runs/."""
+"""Draws docs/speed-fidelity.png from the results of the speed and fidelity benchmarks in runs/."""
 
 import json
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from benchmarks.modes import NAMED
+from benchmarks.modes import PRESETS
 
 TICKS = [1, 2, 3, 5, 10, 20]
 
@@ -16,12 +16,12 @@ if __name__ == "__main__":
     figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
     axes.axhline(1, color="grey", linestyle="--", linewidth=1)
     for name in (name for name in speeds if name in errors):
-        colour = "tab:red" if name in NAMED else "grey" if name.startswith("no guidance") else "tab:blue"
+        colour = "tab:red" if name in PRESETS else "grey" if name.startswith("no guidance") else "tab:blue"
         point = speeds[name], errors[name]["share"]
         axes.errorbar(*point, yerr=errors[name]["share_stderr"], fmt="o", color=colour, capsize=2)
         axes.annotate(name, point, xytext=(6, 2), textcoords="offset points", fontsize=9)
     axes.set(xscale="log", xlabel="speed against exact A-CFG, on workload P")
-    axes.set_ylabel("KL as a share of no guidance's (± standard error)")
+    axes.set_ylabel("relative KL error (± standard error)")
     axes.set_xticks(TICKS, [f"{tick}x" for tick in TICKS])
     axes.set(xlim=(0.9, 2.2 * max(speeds.values())), title="Lower and further right is better")
     axes.minorticks_off()

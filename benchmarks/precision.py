@@ -1,4 +1,4 @@
-"""What int8 and bfloat16 do to A-CFG's predictions, to its re-mask set, and to its speed, against float32."""
+"""Compares int8 and bfloat16 with float32: A-CFG's predictions, its re-masked positions, and its speed."""
 
 import argparse
 from collections import defaultdict
@@ -21,8 +21,10 @@ LENGTH, STEPS = 16, 4
 
 
 @torch.inference_mode()
-def observe(model: acfg.Model, ids: Tensor, guidances: list[acfg.Guidance | None]) -> list[tuple[Tensor, set[int]]]:
-    """For each guidance, its log-probabilities at the masks and its re-mask set."""
+def predict_once(
+    model: acfg.Model, ids: Tensor, guidances: list[acfg.Guidance | None]
+) -> list[tuple[Tensor, set[int]]]:
+    """For each guidance, return the log-probabilities at the masks and the set of re-masked positions."""
     masks = ids == model.mask_id
     (predictions,) = predict(model._runner, [Query(ids, ~masks, masks.nonzero()[:, 0], guidances, seed=0)])
     return [
@@ -34,19 +36,18 @@ def observe(model: acfg.Model, ids: Tensor, guidances: list[acfg.Guidance | None
     ]
 
 
-def follow(exact: acfg.Model, others: dict[str, acfg.Model], prompt: str) -> dict[str, list[float]]:
-    """Along the float32 run's tokens: each one's mean KL, top-token agreement and re-mask overlap."""
+def compare_on_prompt(exact: acfg.Model, others: dict[str, acfg.Model], prompt: str) -> dict[str, list[float]]:
+    """Follow the float32 run's tokens. Return each model's mean KL, top-token agreement and re-mask overlap."""
     ids, found = torch.tensor(make_layout(exact, prompt, Settings(length=LENGTH)).ids), defaultdict(list)
     for _ in range(STEPS):
-        (truth, hidden), unguided = observe(exact, ids, [acfg.Adaptive(), None])
-        guesses = {name: observe(model, ids, [acfg.Adaptive()])[0] for name, model in others.items()}
-        for name, (guess, theirs) in (guesses | {"no guidance": unguided}).items():
-            kl, same = (truth.exp() * (truth - guess)).sum(-1), truth.argmax(-1) == guess.argmax(-1)
-            found[name].append(
-                (float(kl.mean()), float(same.float().mean()), len(hidden & theirs) / len(hidden | theirs))
-            )
-        sure, tokens = truth.cpu().max(-1)
-        chosen = sure.topk(LENGTH // STEPS).indices
+        (expected, remasked), unguided = predict_once(exact, ids, [acfg.Adaptive(), None])
+        predictions = {name: predict_once(model, ids, [acfg.Adaptive()])[0] for name, model in others.items()}
+        for name, (actual, other_remasked) in (predictions | {"no guidance": unguided}).items():
+            kl, same = (expected.exp() * (expected - actual)).sum(-1), expected.argmax(-1) == actual.argmax(-1)
+            overlap = len(remasked & other_remasked) / len(remasked | other_remasked)
+            found[name].append((float(kl.mean()), float(same.float().mean()), overlap))
+        confidence, tokens = expected.cpu().max(-1)
+        chosen = confidence.topk(LENGTH // STEPS).indices
         ids[(ids == exact.mask_id).nonzero()[chosen, 0]] = tokens[chosen]
     return {name: list(map(fmean, zip(*rows, strict=True))) for name, rows in found.items()}
 
@@ -54,7 +55,7 @@ def follow(exact: acfg.Model, others: dict[str, acfg.Model], prompt: str) -> dic
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--data-dir", help="holds gsm8k/; without it the questions come from the Hub")
+    parser.add_argument("--data-dir", help="a folder that contains gsm8k/ (default: download from the Hub)")
     parser.add_argument("--prompts", type=int, default=30)
     arguments = parser.parse_args()
 
@@ -62,10 +63,10 @@ if __name__ == "__main__":
     prompts, load = [item.requests[0].prompt for item in task.items], partial(acfg.load, arguments.model)
     exact = load(dtype="float32")
     others = {"int8": load(dtype="float32", quantize="int8"), "bfloat16": load(dtype="bfloat16")}
-    runs = [follow(exact, others, prompt) for prompt in prompts]
-    write = partial(acfg.generate, prompts=prompts[0], length=LENGTH, steps=STEPS, stop_at_eos=False)
+    runs = [compare_on_prompt(exact, others, prompt) for prompt in prompts]
+    generate = partial(acfg.generate, prompts=prompts[0], length=LENGTH, steps=STEPS, stop_at_eos=False)
     seconds = interleaved(
-        {name: partial(write, model) for name, model in ({"exact": exact} | others).items()}, rounds=5
+        {name: partial(generate, model) for name, model in ({"exact": exact} | others).items()}, rounds=5
     )
 
     print("| | KL ± standard error | Same token | Re-mask overlap | Speed |\n|---|---|---|---|---|")

@@ -1,4 +1,4 @@
-"""The whole of `acfg eval` on two one-thread ranks, against one, start-up included."""
+"""Times `acfg eval` on one rank and on two, with one thread each and start-up included."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""Loads a real `acfg serve` on loopback with mixed requests, and checks every reply against `acfg.generate`."""
+"""Load-tests a local `acfg serve` with mixed requests, and checks every reply against `acfg.generate`."""
 
 import argparse
 import json
@@ -61,7 +61,7 @@ def ask(port: int, request: dict[str, Any]) -> str | None:
 
 
 def generate(model: acfg.Model, weak: acfg.Model, requests: list[dict[str, Any]]) -> list[str]:
-    """One call for each kind of request, with all of that kind's prompts."""
+    """Compute the expected replies, with one `acfg.generate` call for each kind of request."""
     kinds, texts = defaultdict(list), [""] * len(requests)
     options = {"negative": {"negative_prompt": NEGATIVE}, "model": {"weak_model": weak}}
     for i, request in enumerate(requests):
@@ -75,27 +75,26 @@ def generate(model: acfg.Model, weak: acfg.Model, requests: list[dict[str, Any]]
     return texts
 
 
-def under_load(models: list[acfg.Model], port: int, server: psutil.Process, count: int, rounds: int) -> int:
-    """Returns how many replies failed or were wrong."""
-    rng, seconds, faults = random.Random(0), {"server": 0.0, "generate": 0.0}, 0
-    for turn in range(1, rounds + 1):  # in turns, so that a slow spell of the machine falls on both
+def run_load_test(models: list[acfg.Model], port: int, server: psutil.Process, count: int, rounds: int) -> int:
+    """Time the server and `acfg.generate` on the same requests. Return how many replies failed or were wrong."""
+    rng, seconds, failures = random.Random(0), {"server": 0.0, "generate": 0.0}, 0
+    for round_number in range(1, rounds + 1):  # alternate, so that a slow period affects both equally
         requests, started = [make_request(rng) for _ in range(count // rounds)], time.perf_counter()
         with ThreadPoolExecutor(CLIENTS) as clients:
             replies = list(clients.map(partial(ask, port), requests))
         served = time.perf_counter()
-        faults += sum(ours != theirs for ours, theirs in zip(replies, generate(*models, requests), strict=True))
+        failures += sum(ours != theirs for ours, theirs in zip(replies, generate(*models, requests), strict=True))
         seconds["server"] += served - started
         seconds["generate"] += time.perf_counter() - served
-        memory = server.memory_info().rss / 2**20
-        print(
-            f"{turn * len(requests)} requests: {faults} failed or wrong; the server holds {memory:.0f} MiB", flush=True
-        )
+        sent, memory = round_number * len(requests), server.memory_info().rss / 2**20
+        print(f"{sent} requests: {failures} failed or wrong; the server uses {memory:.0f} MiB", flush=True)
     print(f"The server took {seconds['server']:.1f} s and acfg.generate {seconds['generate']:.1f} s: ", end="")
     print(f"{seconds['generate'] / seconds['server']:.2f}x its throughput")
-    return faults
+    return failures
 
 
-def beside_a_large_request(port: int, rounds: int = 7) -> None:
+def time_short_request(port: int, rounds: int = 7) -> None:
+    """Time a short request alone, and while a request for 32 answers is running."""
     short = {"prompt": "A short question", "length": 16, "stop_at_eos": False, "stream": False}
     large = short | {"prompt": "A longer question, asked many times", "length": 64, "n": 32, "temperature": 1}
 
@@ -108,11 +107,11 @@ def beside_a_large_request(port: int, rounds: int = 7) -> None:
     for _ in range(rounds):
         alone.append(timed())
         connection = send(port, large)
-        time.sleep(0.5)  # by then it fills the batch
+        time.sleep(0.5)  # wait until the large request fills the batch
         beside.append(timed())
         connection.close()
-        ask(port, short)  # waits out the large one's last step
-    print(f"A short request takes {median(alone):.2f} s alone, and {ratio(beside, alone)} that beside n=32")
+        ask(port, short)  # wait until the large request's last step has ended
+    print(f"A short request takes {median(alone):.2f} s alone, and {ratio(beside, alone)} that time beside n=32")
 
 
 def write_model(folder: Path, family: str, layers: int, width: int) -> Path:
@@ -129,7 +128,8 @@ def serving(model: Path, weak: Path) -> Iterator[tuple[int, psutil.Process]]:
     with psutil.Popen([sys.executable, "-m", "acfg", "serve", *flags], stderr=subprocess.PIPE, text=True) as process:
         try:
             port = int(re.search(r":(\d+)/v1", process.stderr.readline())[1])
-            Thread(target=process.stderr.read, daemon=True).start()  # its log
+            # Drain the server's log, so that the pipe never fills.
+            Thread(target=process.stderr.read, daemon=True).start()
             yield port, process
         finally:
             process.terminate()
@@ -148,6 +148,6 @@ if __name__ == "__main__":
         folders = [write_model(Path(name, key), arguments.family, n, arguments.width) for key, n in sizes.items()]
         with serving(*folders) as (port, process):
             models = [acfg.load(folder, device="cpu") for folder in folders]
-            failed = under_load(models, port, process, arguments.requests, arguments.rounds)
-            beside_a_large_request(port)
+            failed = run_load_test(models, port, process, arguments.requests, arguments.rounds)
+            time_short_request(port)
     sys.exit(bool(failed))

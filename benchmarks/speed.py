@@ -1,4 +1,4 @@
-"""Each mode's speed against exact A-CFG and reference/plain.py, a step's memory, and how time grows."""
+"""Measures each mode's speed against exact A-CFG and reference/plain.py, a step's memory, and how time scales."""
 
 import argparse
 import json
@@ -13,8 +13,8 @@ import torch
 
 import acfg
 from benchmarks import workloads
-from benchmarks.meters import Arithmetic, interleaved, matmul_peak, peak_memory, ratio
-from benchmarks.modes import ADAPTIVE, CHEAP, MAIN, NAMED, NEAR, Mode, only
+from benchmarks.meters import FlopCounter, interleaved, matmul_peak, peak_memory, ratio
+from benchmarks.modes import ADAPTIVE, CHEAP, MAIN, NEAR, PRESETS, Mode, only
 from benchmarks.workloads import FULL_SIZE, Workload, random_prompts
 from reference import plain
 
@@ -28,9 +28,10 @@ def compare(work: Workload, modes: dict[str, Mode], rounds: int, warm_ups: int =
     """Print the table, and return each mode's speed against the exact one. plain.py takes one prompt at a time."""
     model, (prompt, suffix) = work.model, work.plain_input()
     guided = plain.adaptive(work.plain, model.mask_id, ADAPTIVE.scale, ADAPTIVE.rho)
-    few = work.uncached_steps or work.length
+    uncached_steps = work.uncached_steps or work.length
     modes = {name: mode for name, mode in modes.items() if not mode.quantize or mode.quantize in work.quantized}
-    steps = {"plain.py": few} | {name: work.length if mode.options else few for name, mode in modes.items()}
+    steps = {name: work.length if mode.options else uncached_steps for name, mode in modes.items()}
+    steps["plain.py"] = uncached_steps
     shape = {"length": work.length, "block": work.block}
     models = {name: work.quantized[mode.quantize] if mode.quantize else model for name, mode in modes.items()}
     outputs, operations = {}, {}
@@ -39,23 +40,23 @@ def compare(work: Workload, modes: dict[str, Mode], rounds: int, warm_ups: int =
         guidance, options = modes[name].guidance, shape | modes[name].options
         return acfg.stream(models[name], work.prompts, guidance, stop_at_eos=False, steps=steps[name], **options)
 
-    def run_plain(steps: int = few) -> None:
-        known = len(model.tokenizer)
+    def run_plain(steps: int = uncached_steps) -> None:
+        known_ids = len(model.tokenizer)
         outputs["plain"] = plain.generate(
-            guided, prompt, model.mask_id, steps=steps, known_ids=known, suffix=suffix, **shape
+            guided, prompt, model.mask_id, steps=steps, known_ids=known_ids, suffix=suffix, **shape
         )
 
     def run(name: str) -> None:
-        arithmetic = Arithmetic(models[name])
-        outputs[name] = arithmetic.of(
+        counter = FlopCounter(models[name])
+        outputs[name] = counter.count(
             lambda: [step.result.ids for step in stream(name) if step.result and not step.index]
         )
-        operations[name] = arithmetic.operations
+        operations[name] = counter.operations
 
     def first_steps(name: str) -> None:
         list(islice(stream(name), 2 * len(work.prompts)))
 
-    # These short runs also warm everything up. Compilation needs whole ones.
+    # These short runs also warm everything up. Compiled models also need full warm-up runs.
     memory = {"plain.py": peak_memory(partial(run_plain, work.length // work.block), model.device)}
     memory |= {name: peak_memory(partial(first_steps, name), model.device) for name in modes}
     runs: dict[str, Callable[[], None]] = {name: partial(run, name) for name in modes}
@@ -66,22 +67,22 @@ def compare(work: Workload, modes: dict[str, Mode], rounds: int, warm_ups: int =
     print(
         f"{len(work.prompts)} x {len(prompt)} prompt tokens, {shape}, {rounds} rounds; peak {peak / 1e9:,.0f} GFLOP/s"
     )
-    print(f"Uncached modes are timed on {few} steps, and scaled to {work.length}.")
+    print(f"Uncached modes are timed on {uncached_steps} steps, and scaled to {work.length}.")
     print(f"The exact mode's tokens {'equal' if same else 'DIFFER FROM'} plain.py's.\n")
-    print("| Mode | Seconds a prompt | Against exact | Against plain.py | Of the matmul peak | Memory above weights |")
+    print("| Mode | Seconds/prompt | Against exact | Against plain.py | Share of peak FLOP/s | Memory above weights |")
     print("|---|---|---|---|---|---|")
     seconds = {}
     for name, times in timed.items():
         prompts = len(work.prompts) if name in modes else 1
         seconds[name] = [time * work.length / steps[name] / prompts for time in times]
-    for name, own in seconds.items():
-        speeds = f"{ratio(seconds['exact'], own)} | {ratio(seconds['plain.py'], own)}"
+    for name, times in seconds.items():
+        speeds = f"{ratio(seconds['exact'], times)} | {ratio(seconds['plain.py'], times)}"
         share = f"{operations[name] / median(timed[name]) / peak:.0%}" if name in modes else ""
-        print(f"| {name} | {median(own):.2f} | {speeds} | {share} | {memory[name] / MIB:.0f} MiB |", flush=True)
+        print(f"| {name} | {median(times):.2f} | {speeds} | {share} | {memory[name] / MIB:.0f} MiB |", flush=True)
     return {name: median(seconds["exact"]) / median(seconds[name]) for name in modes}
 
 
-def step_memory() -> None:
+def measure_step_memory() -> None:
     vocabulary, tokens = 126_464, 1280
     model = workloads.small(vocabulary=vocabulary).model
     steps = acfg.stream(model, random_prompts(model, BATCH, tokens - 256), length=256, temperature=1.0)
@@ -92,26 +93,26 @@ def step_memory() -> None:
     print(f"{used / logits:.1%} of the {logits / MIB:,.0f} MiB that both passes' logits would take.")
 
 
-def growth(rounds: int) -> None:
+def measure_scaling(rounds: int) -> None:
     model = workloads.small().model
-    arithmetic, operations = Arithmetic(model), {}
+    counter, operations = FlopCounter(model), {}
     cases = {"base": (1, 256), "10x the prompt length": (1, 2560), "10x the prompts": (10, 256)}
 
     def run(name: str) -> None:
-        arithmetic.of(
+        counter.count(
             lambda: acfg.generate(model, random_prompts(model, *cases[name]), length=32, steps=4, stop_at_eos=False)
         )
-        operations[name] = arithmetic.operations
+        operations[name] = counter.operations
 
     run("base")
     seconds = {name: median(times) for name, times in interleaved({n: partial(run, n) for n in cases}, rounds).items()}
-    print("| Exact A-CFG at | Time | Arithmetic | Time / arithmetic |\n|---|---|---|---|")
+    print("| Exact A-CFG at | Time | FLOPs | Time / FLOPs |\n|---|---|---|---|")
     for name in list(cases)[1:]:
         time, work = seconds[name] / seconds["base"], operations[name] / operations["base"]
         print(f"| {name} | {time:.1f}x | {work:.1f}x | {time / work:.2f} |")
 
 
-def guidance_cost(work: Workload, guidance: acfg.Guidance, rounds: int) -> None:
+def measure_guidance_cost(work: Workload, guidance: acfg.Guidance, rounds: int) -> None:
     shape = {"length": work.length, "block": work.block, "steps": work.uncached_steps, "stop_at_eos": False}
     write = partial(acfg.generate, work.model, work.prompts, **shape)
     runs = {"none": partial(write, None), "guided": partial(write, guidance)}
@@ -120,8 +121,8 @@ def guidance_cost(work: Workload, guidance: acfg.Guidance, rounds: int) -> None:
     print(f"{guidance} takes {ratio(seconds['guided'], seconds['none'])} the time of no guidance.")
 
 
-def speculation(rounds: int) -> None:
-    """Random weights would say nothing of how often a draft is right, so this runs on the puzzle model."""
+def measure_speculation(rounds: int) -> None:
+    """Time speculative sampling on the puzzle model, since random weights give no realistic acceptance rate."""
     model = acfg.load("builtin:puzzles")
     prompts = [*workloads.puzzles("countdown", 3, 100), *workloads.puzzles("sudoku", 6, 100)]
     print("| Guidance | Same tokens | Steps | Passes | Time at batch 1 |\n|---|---|---|---|---|")
@@ -136,37 +137,37 @@ def speculation_row(model: acfg.Model, prompts: list[str], guidance: acfg.Guidan
         steps[sampler] = list(acfg.stream(model, prompts, guidance, sampler=sampler, batch_size=1))
 
     seconds = interleaved({sampler: partial(run, sampler) for sampler in ("default", "speculative")}, rounds)
-    default, drafted = ([step.result for step in own if step.result] for own in steps.values())
+    default, drafted = ([step.result for step in run_steps if step.result] for run_steps in steps.values())
     same = sum(one.ids == other.ids for one, other in zip(default, drafted, strict=True))
     passes = sum(result.passes for result in drafted) / sum(result.passes for result in default)
-    shares = f"{len(steps['speculative']) / len(steps['default']):.2f}x | {passes:.2f}x"
-    return f"{same} of {len(prompts)} | {shares} | {ratio(seconds['speculative'], seconds['default'])}"
+    ratios = f"{len(steps['speculative']) / len(steps['default']):.2f}x | {passes:.2f}x"
+    return f"{same} of {len(prompts)} | {ratios} | {ratio(seconds['speculative'], seconds['default'])}"
 
 
 def measure(part: str, rounds: int, compile: bool, data_dir: str | None) -> dict[str, float] | None:
     name, batch = part.removesuffix("-batch"), BATCH if part.endswith("-batch") else 1
     timed = partial(compare, rounds=rounds, warm_ups=2 if compile else 0)
-    on_a_gpu = only("exact", *NAMED, "no guidance, dual", "shallow", "speculative", "w8a8")
+    gpu_modes = only("exact", *PRESETS, "no guidance, dual", "shallow", "speculative", "w8a8")
     if name in FULL_SIZE:
-        return timed(workloads.full_size(FULL_SIZE[name], batch, compile=compile), on_a_gpu)
+        return timed(workloads.full_size(FULL_SIZE[name], batch, compile=compile), gpu_modes)
     if name == "toy":
         work = workloads.full_size(workloads.TOY, batch, "cpu", compile)
         prompts = random_prompts(work.model, batch, 9)
-        return timed(replace(work, prompts=prompts, length=4, block=2, uncached_steps=2), on_a_gpu)
+        return timed(replace(work, prompts=prompts, length=4, block=2, uncached_steps=2), gpu_modes)
     if name == "few-shot":
         work = workloads.few_shot(batch, compile=compile, quantized=[] if compile else ["w8a8"])
-        return timed(work, MAIN | NAMED | CHEAP | NEAR)
+        return timed(work, MAIN | PRESETS | CHEAP | NEAR)
     if name == "small":
         return timed(workloads.small(batch, compile=compile), MAIN)
     if name == "modernbert":
         return timed(workloads.modernbert(data_dir, compile=compile), only("exact", "fast", "fastest"))
     if name == "short":
-        return guidance_cost(workloads.small(), acfg.ShortContext(), rounds)
+        return measure_guidance_cost(workloads.small(), acfg.ShortContext(), rounds)
     if name == "shallow":
-        return guidance_cost(workloads.few_shot(), acfg.Shallow(), rounds)
+        return measure_guidance_cost(workloads.few_shot(), acfg.Shallow(), rounds)
     if name == "speculative":
-        return speculation(rounds)
-    return step_memory() if name == "memory" else growth(rounds)
+        return measure_speculation(rounds)
+    return measure_step_memory() if name == "memory" else measure_scaling(rounds)
 
 
 if __name__ == "__main__":
@@ -174,7 +175,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=[*CPU_PARTS, "few-shot-batch", *GPU_PARTS, "toy", "toy-batch"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compile", action="store_true")
-    parser.add_argument("--data-dir", help="holds gsm8k/, for the modernbert part")
+    parser.add_argument("--data-dir", help="a folder that contains gsm8k/, for the modernbert part")
     parser.add_argument("--out", type=Path, default=Path("runs"), help="where speed-PART.json files go")
     arguments = parser.parse_args()
     if not torch.cuda.is_available() and set(arguments.only or ()) & set(GPU_PARTS):

@@ -1,8 +1,8 @@
-"""The processor time and memory that `acfg eval` takes before its first answer: all of MMLU, at 25 settings.
+"""Measures the CPU time and memory that `acfg eval` needs before its first answer, for all of MMLU at 25 settings.
 
     python -m benchmarks.startup DATA_DIR [OTHER_CHECKOUT ...]
 
-The model is one small layer under ModernBERT's tokenizer, so that the network's own time is next to nothing.
+The model has one small layer and ModernBERT's tokenizer, so the network takes almost no time.
 """
 
 import argparse
@@ -30,11 +30,11 @@ def write_model(folder):
 
 
 def measure(checkout, model, data_dir, out):
-    """Processor seconds and peak MiB at the first answer, and the seconds by the clock until the first word."""
+    """Return the CPU seconds and peak MiB until the first answer, and the wall-clock seconds until the first output."""
     command = [sys.executable, "-m", "acfg", "eval", *SWEEP.split(), "--batch-size", "1"]
     command += ["--model", model, "--data-dir", data_dir, "--out", out / "run"]
     environment = os.environ | {"PYTHONPATH": str(Path(checkout, "src").absolute())}
-    started, first_word, peak = time.monotonic(), None, 0
+    started, first_output, peak = time.monotonic(), None, 0
     with (out / "log").open("w") as log, subprocess.Popen(command, env=environment, stderr=log) as child:
         process = psutil.Process(child.pid)
         try:
@@ -42,10 +42,10 @@ def measure(checkout, model, data_dir, out):
                 if child.poll() is not None:
                     raise SystemExit((out / "log").read_text())
                 peak = max(peak, process.memory_info().rss)
-                if first_word is None and (out / "log").stat().st_size:
-                    first_word = time.monotonic() - started
+                if first_output is None and (out / "log").stat().st_size:
+                    first_output = time.monotonic() - started
                 time.sleep(POLL_SECONDS)
-            return sum(process.cpu_times()[:2]), peak / 2**20, first_word
+            return sum(process.cpu_times()[:2]), peak / 2**20, first_output
         finally:
             child.kill()
 
@@ -59,8 +59,8 @@ def main():
         write_model(model := Path(scratch, "model"))
         for i, checkout in enumerate([Path(__file__).parents[1], *arguments.others]):
             (out := Path(scratch, str(i))).mkdir()
-            seconds, memory, first_word = measure(checkout, model, arguments.data_dir, out)
-            print(f"{checkout}: {seconds:.1f} s, {memory:.0f} MiB, first word after {first_word:.1f} s", flush=True)
+            seconds, memory, first_output = measure(checkout, model, arguments.data_dir, out)
+            print(f"{checkout}: {seconds:.1f} s, {memory:.0f} MiB, first output after {first_output:.1f} s", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The paper's grid on a likelihood task: its 25 settings together, against the same run one by one."""
+"""Times the paper's grid of 25 settings on a likelihood task, run together and run one by one."""
 
 import argparse
 from statistics import median
@@ -31,6 +31,7 @@ if __name__ == "__main__":
 
     runs = {"together": lambda: run("together", [cells]), "alone": lambda: run("alone", [[cell] for cell in cells])}
     seconds = interleaved(runs, arguments.rounds)
-    gap = max(abs(value - values["alone"][key]) for key, value in values["together"].items())
+    difference = max(abs(value - values["alone"][key]) for key, value in values["together"].items())
     print(f"Together {median(seconds['together']):.1f} s, one by one {median(seconds['alone']):.1f} s")
-    print(f"{ratio(seconds['alone'], seconds['together'])} faster; the largest difference in a likelihood is {gap:.1g}")
+    speedup = ratio(seconds["alone"], seconds["together"])
+    print(f"{speedup} faster; the largest difference in a likelihood is {difference:.1g}")

@@ -32,7 +32,7 @@ FULL_SIZE = {
         152064, 3584, 28, 4, 128, 18944, (Reach(1e6),) * 28, 1e-6, 131072, qkv_bias=True, shift=True
     ),
 }
-TOY = Architecture(300, 16, 2, 1, 8, 16, (Reach(1e4),) * 2, 1e-5, 4096)  # for trying the GPU's benchmark on a CPU
+TOY = Architecture(300, 16, 2, 1, 8, 16, (Reach(1e4),) * 2, 1e-5, 4096)  # for testing the GPU benchmark on a CPU
 PARTS = ("tuning", "test")
 PROMPT_TOKENS = range(736, 801)
 
@@ -44,11 +44,11 @@ class Workload:
     prompts: list[Any]
     length: int
     block: int
-    uncached_steps: int | None = None  # all steps of an uncached mode cost the same, so a few may stand for all
-    quantized: dict[str, acfg.Model] = field(default_factory=dict)  # the same weights, by `quantize`
+    uncached_steps: int | None = None  # all uncached steps cost the same, so timing a few is enough
+    quantized: dict[str, acfg.Model] = field(default_factory=dict)  # quantized versions of the model, by `quantize`
 
     def plain_input(self) -> tuple[Tensor, Tensor]:
-        """The first prompt and what follows its answer, as ids."""
+        """The ids of the first prompt, and of the suffix that follows its answer."""
         prompt, suffix, tokenizer = self.prompts[0], [], self.model.tokenizer
         if isinstance(prompt, str):
             prompt, suffix = tokenizer.prefix + tokenizer.encode(prompt), tokenizer.suffix
@@ -61,7 +61,7 @@ def random_prompts(model: acfg.Model, count: int, length: int) -> list[list[int]
 
 
 def few_shot_prompts(model: acfg.Model, data_dir: str | None, part: str) -> list[str]:
-    """Four-shot GSM8K prompts of about 768 tokens, each with its own shots: 20 for tuning, or 32 others for testing."""
+    """Four-shot GSM8K prompts of about 768 tokens with different examples: 20 for tuning, or 32 others for testing."""
     from acfg.evals.tasks.building import build_tasks
     from acfg.evals.tasks.options import Options
 
@@ -102,17 +102,20 @@ def few_shot(batch: int = 1, **load: Any) -> Workload:
 
 
 def modernbert(data_dir: str | None, **load: Any) -> Workload:
-    """Real weights, on the fidelity benchmark's first test prompts. The plain network is transformers' own."""
+    """Trained weights, on the fidelity benchmark's first test prompts. The plain network is from transformers."""
     from transformers import AutoModelForMaskedLM
 
-    theirs = AutoModelForMaskedLM.from_pretrained(MODEL, dtype=torch.float32).eval()
+    hf_model = AutoModelForMaskedLM.from_pretrained(MODEL, dtype=torch.float32).eval()
     model = acfg.load(MODEL, device="cpu", **load)
     prompts = few_shot_prompts(model, data_dir, "test")[:4]
-    return Workload(model, lambda ids: theirs(ids[None]).logits[0], prompts, 32, 32, uncached_steps=2)
+    return Workload(model, lambda ids: hf_model(ids[None]).logits[0], prompts, 32, 32, uncached_steps=2)
 
 
 def full_size(arch: Architecture, batch: int = 1, device: str = "cuda", compile: bool = False) -> Workload:
-    """Random bfloat16 weights. Two copies might not fit, so the plain network is ours, read at every position."""
+    """A full-size model with random bfloat16 weights.
+
+    A second copy might not fit, so the plain baseline also uses our network, with logits at every position.
+    """
     with torch.device("meta"):
         network = Network(arch).requires_grad_(False).bfloat16()
     torch.manual_seed(0)
@@ -120,22 +123,22 @@ def full_size(arch: Architecture, batch: int = 1, device: str = "cuda", compile:
         weight.normal_(float(weight.ndim == 1), weight.shape[-1] ** -0.5)
     backend = byte_tokenizer(arch.vocabulary)
     tokenizer = Tokenizer(backend, backend.token_to_id("<|mdm_mask|>"), [backend.token_to_id("<|endoftext|>")])
-    about = {"family": "random", "dtype": torch.bfloat16, "vocabulary": arch.vocabulary, "max_length": arch.context}
+    specs = {"family": "random", "dtype": torch.bfloat16, "vocabulary": arch.vocabulary, "max_length": arch.context}
 
     def model_of(network: Network, compile: bool) -> acfg.Model:
-        return acfg.Model("random", Native(network, tokenizer.mask_id, compile), tokenizer, **about)
+        return acfg.Model("random", Native(network, tokenizer.mask_id, compile), tokenizer, **specs)
 
     ours, eager = model_of(network, compile), model_of(network, False)
     work = Workload(ours, eager.logits, random_prompts(ours, batch, 768), length=64, block=32, uncached_steps=8)
     try:
-        work.quantized["w8a8"] = model_of(_in_w8a8(network, compile), compile)
+        work.quantized["w8a8"] = model_of(_quantize_w8a8(network, compile), compile)
     except (ValueError, ImportError) as reason:
         print(f"w8a8 is left out: {reason}")
     return work
 
 
-def _in_w8a8(network: Network, compile: bool) -> Network:
-    """It shares the other's embedding and head."""
+def _quantize_w8a8(network: Network, compile: bool) -> Network:
+    """A w8a8 copy of the network, which shares the embedding and the LM head with the original."""
     device = network.embedding.device
     check_quantize("w8a8", device, compile)
     if (free_bytes(device) or 0) < 1.5 * weight_bytes(network, torch.bfloat16, "w8a8"):

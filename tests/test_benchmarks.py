@@ -1,4 +1,6 @@
-"""The benchmarks' own logic, at toy sizes. Nothing here asserts a time."""
+"""Tests of the benchmarks' own logic, at toy sizes. No test asserts a running time."""
+
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -6,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import acfg
 from benchmarks import fidelity, gpu_check, workloads
-from benchmarks.meters import Arithmetic, peak_memory
+from benchmarks.meters import FlopCounter, peak_memory
 from benchmarks.modes import ADAPTIVE, MAIN, SHALLOW, Mode
 from tests.support import asset, random_ids
 
@@ -20,7 +22,7 @@ def test_full_sizes_are_the_real_ones(name, real):
     assert workloads.FULL_SIZE[name] == find_family(config).describe(config)
 
 
-def test_the_gpu_check_runs_in_its_cpu_form(tmp_path, monkeypatch):
+def test_the_gpu_check_runs_on_a_cpu(tmp_path, monkeypatch):
     # Inductor is slow to try out each vector instruction set. Scalar code needs no such trial.
     monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")
     passed = gpu_check.check("cpu", tmp_path / "report")
@@ -31,7 +33,7 @@ def test_the_gpu_check_runs_in_its_cpu_form(tmp_path, monkeypatch):
     assert sum(seconds for _, seconds in gpu_check.stages("cuda").values()) < 600
 
 
-def test_the_gpu_check_outlives_a_stage_that_fails_or_hangs(tmp_path, monkeypatch):
+def test_the_gpu_check_continues_after_a_stage_fails_or_hangs(tmp_path, monkeypatch):
     stages = {"Hangs": (["timeit", "while True: pass"], 0.3), "Fails": (["no_such"], 60), "Works": (["this"], 60)}
     monkeypatch.setattr(gpu_check, "stages", lambda device: stages)
     assert not gpu_check.check("cpu", tmp_path / "report")
@@ -41,16 +43,23 @@ def test_the_gpu_check_outlives_a_stage_that_fails_or_hangs(tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("guidance", [ADAPTIVE, acfg.Shallow()], ids=str)
-def test_arithmetic_agrees_with_torchs_counter(tiny_folder, guidance, monkeypatch):
+def test_the_flop_count_agrees_with_torchs_counter(tiny_folder, guidance, monkeypatch):
     monkeypatch.setattr("torch.backends.mkldnn.enabled", False)  # the counter knows neither oneDNN nor fused attention
     model = acfg.load(tiny_folder, device="cpu")
-    arithmetic = Arithmetic(model)
+    flops = FlopCounter(model)
     with FlopCounterMode(display=False) as counter, torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        arithmetic.of(lambda: acfg.generate(model, [random_ids(20)], guidance, length=6, cache="weak"))
-    assert arithmetic.operations == counter.get_total_flops()
+        flops.count(lambda: acfg.generate(model, [random_ids(20)], guidance, length=6, cache="weak"))
+    assert flops.operations == counter.get_total_flops()
 
 
-def test_peak_memory_sees_a_passing_allocation():
+def test_fidelity_loads_a_quantized_model_once(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(acfg, "load", load := Mock(wraps=acfg.load))
+    modes = {"adaptive": Mode(ADAPTIVE, quantize="w8a8"), "none": Mode(None, quantize="w8a8")}
+    fidelity.measure(tiny, ["One question", "Another"], modes, tmp_path)
+    load.assert_called_once()
+
+
+def test_peak_memory_includes_a_temporary_allocation():
     assert 200e6 < peak_memory(lambda: torch.ones(2**26).cumsum_(0), torch.device("cpu")) < 600e6
 
 
