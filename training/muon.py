@@ -1,4 +1,4 @@
-"""The Muon optimizer (Jordan et al., 2024) in float32. torch's own works in bfloat16, which is slow on most CPUs."""
+"""The Muon optimizer (Jordan et al., 2024) in float32. torch's version uses bfloat16, which is slow on most CPUs."""
 
 import torch
 from torch import Tensor

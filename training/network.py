@@ -1,4 +1,4 @@
-"""LLaDA's network, trainable. Its parameters have the names that LLaDA's checkpoints use."""
+"""A trainable version of LLaDA's network. Its parameters have the names that LLaDA's checkpoints use."""
 
 from typing import Any
 

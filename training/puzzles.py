@@ -1,4 +1,4 @@
-"""All that is particular to the puzzles: the tokenizer and the data. For another task, replace this file."""
+"""The puzzle-specific parts of training: the tokenizer and the data. To train on another task, replace this file."""
 
 import math
 import random
@@ -16,7 +16,7 @@ END, MASK, UNKNOWN = "<|endoftext|>", "<|mdm_mask|>", "<unk>"
 NUMBERS = 256  # each number below this is one token, whose id is the number
 LABELS = ["Input: ", "Input:\n", "\nOutput:", "\nOutput:\n"]
 ANSWER_LENGTH = 20  # a Sudoku's 16 digits and 3 newlines, and an end token
-# For config.json: acfg then refuses other prompts, and needs no --length. docs/puzzle-model.md describes these keys.
+# Saved in config.json, so that acfg rejects other prompts and needs no --length. See docs/puzzle-model.md.
 DOMAIN = {
     "answer_length": ANSWER_LENGTH,
     "prompt_pattern": r"Input: ([1-9]?\d|100)(,([1-9]?\d|100)){3,5}\nOutput:|Input:(\n[0-4]{4}){4}\nOutput:\n",
@@ -25,7 +25,7 @@ DOMAIN = {
     "held_out_puzzles": True,
 }
 
-# Each step has one batch of each kind: the puzzle, its levels, and the number of rows.
+# Each training step uses one batch for each entry: (puzzle, difficulty levels, number of rows).
 BATCHES = [("countdown", [3], 80), ("countdown", [4], 32), ("sudoku", [4, 4, 5, 5, 6, 7, 8, 9, 10, 11, 12], 11)]
 
 
@@ -35,9 +35,9 @@ def build_tokenizer() -> Tokenizer:
     instructions = "|".join(re.escape(puzzle.instruction) for puzzle in PUZZLES.values())
     replacements = [
         (rf"\A\s*({instructions})\s*", ""),
-        # A model that is trained on the task learns nothing from solved examples, and they are 8/9 of a prompt.
+        # Remove the few-shot examples. A model trained on the task does not need them, and they are 8/9 of a prompt.
         (r"Input:[\d,\s]+Output:[-+*/=\d,\s]+(?=Input:)", ""),
-        # Any white space may stand around the labels and between a Sudoku's rows.
+        # Normalise the white space around the labels and between a Sudoku's rows.
         (r"\s*Input:\s*", "Input: "),
         (r"\s*Output:\s*", "\nOutput:"),
         (r"(?<=Input:) (?=\d{4})|(?<=\d{4})\s+(?=\d{4})", "\n"),
@@ -54,7 +54,7 @@ def build_tokenizer() -> Tokenizer:
 
 
 def number_embeddings(width: int) -> Tensor:
-    """[NUMBERS, width]: sine waves of many periods. From random embeddings, arithmetic is learnt far more slowly."""
+    """Initial embeddings [NUMBERS, width] of sine waves. With random ones, arithmetic is learnt much more slowly."""
     periods = torch.cat([torch.tensor([2.0, 3, 4, 5, 7, 10]), torch.logspace(1.1, 3, width // 2 - 6)])
     angles = 2 * math.pi * torch.arange(NUMBERS)[:, None] / periods
     return math.sqrt(2) * torch.cat([angles.sin(), angles.cos()], dim=1)

@@ -22,7 +22,7 @@ STEPS = 14_000
 SAVE_EVERY = 1000
 MUON_RATE, ADAM_RATE = 0.01, 0.003
 WARMUP_STEPS = 100
-DECAY_SHARE = 0.5  # the learning rates fall to zero over this last share of the steps
+DECAY_SHARE = 0.5  # the learning rates decay to zero during this final share of the steps
 
 
 def build_config(tokenizer: Tokenizer) -> dict[str, Any]:
@@ -37,10 +37,10 @@ def build_config(tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def encode(tokenizer: Tokenizer, pairs: list[tuple[str, str]], rng: random.Random) -> tuple[Tensor, int]:
-    """Ids [batch, n] of the prompts with their answers, which are padded with end tokens; and the prompts' length."""
+    """Return the ids [batch, n] of prompts and answers, padded with end tokens, and the length of the prompts."""
     prompts = [tokenizer.encode(prompt).ids for prompt, _ in pairs]
     answers = [tokenizer.encode(answer).ids for _, answer in pairs]
-    # Any answer length that fits should work, and short ones cost less to train.
+    # Vary the answer length: the model should work with any length that fits, and short ones train faster.
     length = rng.randint(max(map(len, answers)), task.ANSWER_LENGTH + 3)
     length = min(length, task.ANSWER_LENGTH)
     padding = [tokenizer.token_to_id(task.END)] * length
@@ -51,14 +51,14 @@ def encode(tokenizer: Tokenizer, pairs: list[tuple[str, str]], rng: random.Rando
 def draw_masks(rows: int, n: int, prompt_length: int) -> Tensor:
     """[rows, n] bool. Each row masks its answer at a rate drawn uniformly, as LLaDA's training does."""
     rates = torch.rand(rows, 1).repeat(1, n)
-    # A weak pass masks the prompt, in part (A-CFG) or whole (standard CFG). So do a quarter of the rows.
+    # An unconditional pass masks some (A-CFG) or all (standard CFG) of the prompt, so a quarter of the rows do too.
     prompt_rates = (1.4 * torch.rand(rows, 1)).clamp(max=1)
     rates[:, :prompt_length] = prompt_rates * (torch.rand(rows, 1) < 0.25)
     return torch.rand(rows, n) < rates
 
 
 def save_checkpoint(folder: Path, network: Network, config: dict[str, Any], tokenizer: Tokenizer) -> None:
-    """A folder that `acfg.load` reads."""
+    """Write a folder that `acfg.load` can read."""
     folder.mkdir(parents=True, exist_ok=True)
     weights = {f"model.transformer.{name}": value.bfloat16() for name, value in network.state_dict().items()}
     save_file(weights, folder / "model.safetensors")
@@ -92,7 +92,7 @@ def train(out: Path, steps: int, seed: int, data_dir: str | None, compiled: bool
 
     history, started = [], time.monotonic()
     for step in range(first_step, steps):
-        rng = random.Random(f"{seed}/{step}")  # a step's draws depend on its number alone, so resuming changes nothing
+        rng = random.Random(f"{seed}/{step}")  # seeded by the step number, so resuming gives the same result
         torch.manual_seed(rng.getrandbits(63))
         losses = []
         for pairs in data.batches(rng):
@@ -113,9 +113,7 @@ def train(out: Path, steps: int, seed: int, data_dir: str | None, compiled: bool
 
         if (step + 1) % 100 == 0:
             means = ", ".join(f"{loss:.2f}" for loss in torch.tensor(history[-100:]).mean(0))
-            print(
-                f"step {step + 1}, {time.monotonic() - started:.0f} s: loss of a row in each batch {means}", flush=True
-            )
+            print(f"step {step + 1}, {time.monotonic() - started:.0f} s: loss per row, by batch: {means}", flush=True)
         if (step + 1) % SAVE_EVERY == 0 or step + 1 == steps:
             save_checkpoint(out / f"step-{step + 1}", network, config, tokenizer)
             torch.save((step + 1, [part.state_dict() for part in [network, *optimizers]]), out / "state.tmp")
@@ -127,6 +125,8 @@ if __name__ == "__main__":
     parser.add_argument("out", type=Path, help="folder for the checkpoints")
     parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--data-dir", help="as for acfg eval: Dream's puzzles are read only to be left out")
+    parser.add_argument(
+        "--data-dir", help="as in acfg eval; Dream's test puzzles are read to exclude them from training"
+    )
     parser.add_argument("--compiled", action="store_true", help="use torch.compile, which needs a C++ compiler")
     train(**vars(parser.parse_args()))
