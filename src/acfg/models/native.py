@@ -155,9 +155,8 @@ class Native(Runner):
         graphs = self.graphs if may_replay else None
 
         batch = self._build_batch(rows, [part.ids for part in rows], bool(graphs))
-        batch.branches = [
-            self._build_batch(group, [parent_rows[part] for part in group], bool(graphs)) for group in groups
-        ]
+        for group in groups:
+            batch.branches.append(self._build_batch(group, [parent_rows[part] for part in group], bool(graphs)))
         output, results = (graphs or self.forward)(batch), dict[Pass, Tensor]()
         outputs = output.split([len(each.read) for each in (batch, *batch.branches)]) if groups else [output]
         for group, padded in zip((rows, *groups), outputs, strict=True):
@@ -211,12 +210,8 @@ class Native(Runner):
         kernels = {i: by_radius[arch.layers[i].radius] for i in attending[:-1]}
         if attending:
             kernels[attending[-1]] = kernel(last_spans, arch.layers[attending[-1]].radius)
-        read = [
-            start + torch.searchsorted(part.positions, part.read) for start, part in zip(starts, rows, strict=False)
-        ]
-        batch = Batch(
-            flatten(ids), flatten(inner_spans.queries), flatten(read), kernels, skips=first.skips, start=first.start
-        )
+        read = [starts[i] + torch.searchsorted(part.positions, part.read) for i, part in enumerate(rows)]
+        batch = Batch(flatten(ids), flatten(all_queries), flatten(read), kernels, skips=first.skips, start=first.start)
         if slots:
             batch.cache = slots[0].pool.storage(len(arch.layers), arch.kv_heads, arch.head_size, like)
             written = [slot.start + part.positions for slot, part in zip(slots, rows, strict=True)]

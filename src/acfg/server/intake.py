@@ -132,30 +132,26 @@ class Intake:
         with _as_bad_request(body, "messages"):
             check_chat(self.model, self.config.chat, "use /v1/completions")
             messages = [message.plain() for message in body.messages]
-            return self._build_sequences(
-                body, messages, guidance, settings, body.top_logprobs if body.logprobs else None
-            )
+            top_logprobs = body.top_logprobs if body.logprobs else None
+            return self._build_sequences(body, messages, guidance, settings, top_logprobs)
 
     def _check_tools(self, body: ChatBody) -> None:
         for tools_field, choice_field in (("tools", "tool_choice"), ("functions", "function_call")):
             if getattr(body, choice_field) not in ("none", "auto"):
-                raise ApiError(
-                    400, f"{choice_field}: acfg cannot call tools, so this must be none or auto", choice_field
-                )
+                message = f"{choice_field}: acfg cannot call tools, so this must be none or auto"
+                raise ApiError(400, message, choice_field)
             if getattr(body, tools_field) and getattr(body, choice_field) == "auto" and not self.config.ignore_tools:
                 advice = f"set {choice_field} to none, or start the server with --ignore-tools"
-                raise ApiError(
-                    400, f"{tools_field}: acfg cannot call tools. For a reply without them, {advice}", tools_field
-                )
+                message = f"{tools_field}: acfg cannot call tools. For a reply without them, {advice}"
+                raise ApiError(400, message, tools_field)
 
     def completion(self, body: CompletionBody) -> list[Denoising]:
         prompts = prompts_of(body)
         guidance, settings = self.guidance(body), self._build_settings(body, chat=False, prompts=len(prompts))
         if body.echo and body.logprobs is not None:
             cause = "a diffusion model has no left-to-right log-probabilities for a prompt"
-            raise ApiError(
-                400, f"logprobs cannot be used with echo: {cause}. For likelihoods, use /v1/score", "logprobs"
-            )
+            message = f"logprobs cannot be used with echo: {cause}. For likelihoods, use /v1/score"
+            raise ApiError(400, message, "logprobs")
         with _as_bad_request(body, "prompt"):
             prompts = list(map(self._parse_special_tokens, prompts))
             return [each for p in prompts for each in self._build_sequences(body, p, guidance, settings, body.logprobs)]

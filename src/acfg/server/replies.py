@@ -43,8 +43,7 @@ class Reply:
             reasoning, text = self._split_reasoning(self.echoes[index] + result.text, is_final=True)
             message = {"role": "assistant", "content": text, "refusal": None} | _reasoning_fields(reasoning)
             content = {"message": message} if self.is_chat else {"text": text}
-            # Formatting a long answer's logprobs is slow, so a thread does it and other streams are not blocked.
-            logprobs = None if tokens is None else await asyncio.to_thread(self._format_logprobs, tokens, 0)
+            logprobs = await self._format_logprobs(tokens, 0)
             choices.append(_choice(index, content, result, logprobs))
         return self.header | {"choices": choices, "usage": self._usage()}
 
@@ -67,9 +66,7 @@ class Reply:
                 sent_reasoning, sent_content, sent_tokens = sent[index]
                 available = len(reasoning), len(text), len(tokens or ())
                 if available > sent[index]:
-                    logprobs = (
-                        None if tokens is None else await asyncio.to_thread(self._format_logprobs, tokens, sent_tokens)
-                    )
+                    logprobs = await self._format_logprobs(tokens, sent_tokens)
                     delta = {"content": text[sent_content:]} | _reasoning_fields(reasoning[sent_reasoning:])
                     yield chunk(index, delta, logprobs=logprobs)
                     sent[index] = available
@@ -83,9 +80,12 @@ class Reply:
             yield _event(header | {"choices": [], "usage": self._usage()})
         yield "data: [DONE]\n\n"
 
-    def _format_logprobs(self, tokens: list[Any], start: int) -> dict[str, Any]:
+    async def _format_logprobs(self, tokens: list[TokenLogprobs] | None, start: int) -> dict[str, Any] | None:
+        if tokens is None:
+            return None
         formatter = _chat_logprobs if self.is_chat else _completion_logprobs
-        return formatter(self.tokenizer, tokens, start)
+        # This is slow for a long answer, so a thread does it and the other streams are not blocked.
+        return await asyncio.to_thread(formatter, self.tokenizer, tokens, start)
 
     def _usage(self) -> dict[str, int]:
         completion_tokens = sum(len(result.ids) for result in self.results.values())
@@ -129,16 +129,15 @@ def _chat_logprobs(tokenizer: Tokenizer, tokens: list[TokenLogprobs], start: int
 
 def _completion_logprobs(tokenizer: Tokenizer, tokens: list[TokenLogprobs], start: int) -> dict[str, Any]:
     """Format the log-probabilities of the tokens from `start` on, for /v1/completions."""
+
+    def top_logprobs(chosen: TokenLogprobs) -> dict[str, float]:
+        pairs = *chosen.top, (chosen.token, chosen.logprob)
+        return {tokenizer.piece(token): max(logprob, MIN_LOGPROB) for token, logprob in pairs}
+
     ids, new = [each.token for each in tokens], tokens[start:]
     return {
         "tokens": [tokenizer.piece(each.token) for each in new],
         "token_logprobs": [max(each.logprob, MIN_LOGPROB) for each in new],
-        "top_logprobs": [
-            {
-                tokenizer.piece(token): max(logprob, MIN_LOGPROB)
-                for token, logprob in (*each.top, (each.token, each.logprob))
-            }
-            for each in new
-        ],
+        "top_logprobs": [top_logprobs(each) for each in new],
         "text_offset": [len(tokenizer.decode(ids[:i]).rstrip("\ufffd")) for i in range(start, len(ids))],
     }

@@ -61,9 +61,8 @@ class FairScheduler(Scheduler):
         self.clock = max(self.clock, self.next_turn[first])
         chosen, batch = [first], list(requests[first])
         for request in others:  # add the requests whose turn comes before the first request's next turn
-            if self.next_turn[request] < self.clock + len(requests[first]) and self._fits_a_step(
-                batch + requests[request]
-            ):
+            is_due = self.next_turn[request] < self.clock + len(requests[first])
+            if is_due and self._fits_a_step(batch + requests[request]):
                 chosen.append(request)
                 batch += requests[request]
         tokens = {request: sum(sequence.tokens for sequence in sequences) for request, sequences in requests.items()}

@@ -86,8 +86,7 @@ class Int8GroupedLinear(nn.Module):
             chosen = upload(torch.tensor(experts[start : start + self.experts_per_chunk]), x.device)
             chunk_ends = list(accumulate(counts[start : start + self.experts_per_chunk]))
             weights, rows = self.values[chosen] * self.scales[chosen], x[done : done + chunk_ends[-1]]
-            outputs.append(
-                grouped_product(rows, weights, upload(torch.tensor(chunk_ends, dtype=torch.int32), x.device))
-            )
+            offsets = upload(torch.tensor(chunk_ends, dtype=torch.int32), x.device)
+            outputs.append(grouped_product(rows, weights, offsets))
             done += len(rows)
         return join(outputs)
