@@ -1,4 +1,4 @@
-"""Guided generation and evaluation with masked diffusion language models. All but `__all__` is private."""
+"""Guided generation and evaluation with masked diffusion language models. Only the names in `__all__` are public."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

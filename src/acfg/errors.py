@@ -1,8 +1,8 @@
-"""Bad input is a ValueError. Where a caller needs more than the message, it is one of these, with fields."""
+"""Error classes. Bad input raises ValueError, or one of these subclasses if the caller needs more than the message."""
 
 
 class SettingError(ValueError):
-    """One setting has a bad value, or does not go with the others."""
+    """One setting has a bad value, or conflicts with another setting."""
 
     def __init__(self, message: str, setting: str | None = None) -> None:
         super().__init__(message)
@@ -10,15 +10,15 @@ class SettingError(ValueError):
 
 
 class TooLongError(ValueError):
-    """An input exceeds the model's context, or a limit of ours."""
+    """An input exceeds the model's context length, or one of acfg's limits."""
 
 
 class GatedError(ValueError):
-    """A data set needs the user's consent and login, and could not be had."""
+    """A data set could not be downloaded, because the user must log in and accept its terms."""
 
 
 class PromptError(ValueError):
-    """One of several prompts, or pairs, is at fault."""
+    """An error in one of several prompts or (context, answer) pairs. `index` says which."""
 
     def __init__(self, index: int, cause: ValueError, noun: str = "prompt") -> None:
         super().__init__(index, cause, noun)
@@ -37,7 +37,7 @@ class GuidanceError(ValueError):
 
 
 class SamplerError(ValueError):
-    """A mistake in a user's sampler. Its message ends with their line, and the error itself is the `__cause__`."""
+    """A mistake in a user's sampler. The message ends with the failing line, and `__cause__` is the original error."""
 
 
 class NanError(ValueError):

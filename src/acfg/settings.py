@@ -1,4 +1,4 @@
-"""Defaults and limits that several parts share, and the sampler's settings. No torch: `acfg --help` reads this."""
+"""Shared defaults and limits, and the sampler's settings. `acfg --help` reads this file, so it imports no torch."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,7 @@ SAMPLES = 128
 MAX_SAMPLES = 100_000
 ROLLING_WINDOW = 2048
 DIFFUSION_LENGTH = 256
-ENCODER_LENGTH = 24  # encoders never saw long runs of masks in training, and ramble in them
+ENCODER_LENGTH = 24  # encoders never saw long runs of masks in training, and fill them with poor text
 BATCH_TOKENS = 16384
 CPU_BATCH_SIZE = 8
 GPU_BATCH_SIZE = 32
@@ -28,7 +28,7 @@ MAX_GRID = 10_000  # settings in one evaluation
 MAX_STEPS = 100_000
 MAX_TEMPERATURE = 1000
 MAX_SCALE = 1000
-TUNE = 0.3  # the share of the items that choose a setting from a grid
+TUNE = 0.3  # the share of tuning items, which are used to choose a setting from a grid
 
 SCOPES = ("all", "answer", "prompt")
 MEASURES = ("max", "token", "entropy", "margin")
@@ -37,7 +37,7 @@ BUILT_IN_SAMPLERS = ("default", "remdm", "smc", "speculative")
 SCHEDULES = ("even", "dream")
 CACHES = ("none", "weak", "prefix", "dual", "near")
 CONDITIONAL_CACHES = ("prefix", "dual", "near")  # these cache the conditional pass too
-CACHES_TAKING = {
+CACHES_TAKING = {  # setting -> the cache modes that accept it
     "refresh": CACHES[1:],
     "refresh_first": CONDITIONAL_CACHES,
     "lookback": ("near",),
@@ -55,65 +55,67 @@ SPEEDS: dict[str, dict[str, Any]] = {
     "fast": {"cache": "near", "lookback": 96, "lookback_every": 3, "weak_every": 3},
     "fastest": {"cache": "near", "lookback": 96, "lookback_every": 3, "weak_every": 3, "threshold": 0.9},
 }
-# A run folder stores a speed by its name, and is graded again from that. These served up to revision 2.
+# The speed presets up to revision 2. Old run folders store only a preset's name, so regrading them needs these.
 FIRST_SPEEDS: dict[str, dict[str, Any]] = {
     "exact": {},
     "careful": {"cache": "near", "lookback": 96, "refresh": 8},
     "fast": {"cache": "near", "lookback": 64, "lookback_every": 2, "weak_every": 2},
     "fastest": {"cache": "near", "lookback": 64, "lookback_every": 2, "weak_every": 2, "threshold": 0.9},
 }
-SPEED_BLOCK = 32  # the default block of the approximate speeds: a cache saves only the rows outside the block
-# Of `load`'s arguments. The adapter is not among them, so a model without its adapter can be its own weak model.
+SPEED_BLOCK = 32  # the approximate speeds' default block size: a cache only saves work outside the block
+# The arguments of `load` that a weak model inherits. Not the adapter, so that the base model can be the weak model.
 SHARED_WITH_WEAK_MODEL = ("device", "dtype", "quantize", "compile", "trust_remote_code")
 QUANTIZATIONS = ("int8", "w8a8")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
 class SamplerKeywords(TypedDict, total=False):
-    """Fields of `Settings`, as an editor and mypy see them. Flags and request fields are derived from these."""
+    """The fields of `Settings` as typed keywords, with their `--help` texts. Flags and request fields come from here."""
 
     length: Annotated[int | None, f"Answer tokens.  [default: {DIFFUSION_LENGTH}; encoders {ENCODER_LENGTH}]"]
     block: Annotated[int | None, "Fill the answer in blocks of this size.  [default: one block, or as trained]"]
-    temperature: Annotated[float, "0 takes the likeliest token."]
-    top_k: Annotated[int | None, "Sample among this many tokens."]
-    top_p: Annotated[float | None, "Sample within this much probability."]
-    order: Annotated[str, f"What is revealed first: {' | '.join(ORDERS)}"]
-    schedule: Annotated[str, f"Tokens a step: {' | '.join(SCHEDULES)}"]
+    temperature: Annotated[float, "Sampling temperature. 0 takes the most likely token."]
+    top_k: Annotated[int | None, "Sample only from the k most likely tokens."]
+    top_p: Annotated[float | None, "Sample only from the most likely tokens that make up this much probability."]
+    order: Annotated[str, f"Which positions are unmasked first: {' | '.join(ORDERS)}"]
+    schedule: Annotated[str, f"How many tokens each step unmasks: {' | '.join(SCHEDULES)}"]
     stop: Annotated[str | Sequence[str], "End the answer before this text. May be repeated."]
-    suffix: Annotated[str, "Given text that follows the answer, such as a full stop. It is never scored."]
+    suffix: Annotated[str, "Fixed text that follows the answer, such as a full stop. It is never scored."]
     stop_at_eos: Annotated[bool, "End the answer at its first end token.  [default: on]"]
-    defer_eos: Annotated[bool, "Reveal end tokens after the rest of their block."]
-    refresh: Annotated[int | None, "With a cache, run a whole pass every this many steps."]
-    refresh_first: Annotated[int | None, "As --refresh, for the conditional pass alone: most of its gain."]
-    threshold: Annotated[float | None, "An approximation: reveal every token at least this confident."]
-    factor: Annotated[float | None, "An approximation: reveal the n surest tokens while (n + 1)(1 - c) is below this."]
-    entropy_bound: Annotated[float | None, "An approximation: reveal tokens while their entropies sum to at most this."]
+    defer_eos: Annotated[bool, "Unmask end tokens after the rest of their block."]
+    refresh: Annotated[int | None, "With a cache: recompute all tokens every N steps."]
+    refresh_first: Annotated[int | None, "Like --refresh, but only for the conditional pass, where it matters most."]
+    threshold: Annotated[float | None, "Parallel decoding: unmask every token with at least this confidence."]
+    factor: Annotated[
+        float | None, "Parallel decoding: unmask the n most confident tokens while (n + 1)(1 - confidence) < X."
+    ]
+    entropy_bound: Annotated[float | None, "Parallel decoding: unmask tokens while their entropies sum to at most X."]
     lookback: Annotated[
         int | None,
-        f"For --cache near: tokens before the block to recompute, by default at least a sliding window's reach.  "
-        f"[default: {LOOKBACK}]",
+        "For --cache near: how many tokens before the block to recompute. If the model's sliding window reaches "
+        f"further, that is the default.  [default: {LOOKBACK}]",
     ]
-    lookback_every: Annotated[int | None, "For --cache near: recompute those only every this many steps."]
-    weak_every: Annotated[int | None, "An approximation: run the weak pass every this many steps, and reuse C - U."]
-    weak_lag: Annotated[bool, "An approximation: re-mask by the last step's confidences, so both passes share a call."]
-    steps_per_block: Annotated[int | None, "Block diffusion: the most steps for a block.  [default: one a token]"]
-    edit_threshold: Annotated[float | None, "Block diffusion: replace a token of the block by one surer than this."]
-    post_steps: Annotated[int | None, f"With editing: the most steps on a full block.  [default: {POST_STEPS}]"]
-    min_reveal: Annotated[int | None, "With editing: the fewest tokens that a step reveals.  [default: 1]"]
-    exact_cache: Annotated[bool, "Block diffusion: compute finished blocks once. It changes no result.  [default: on]"]
-    steps: Annotated[int | None, "Denoising steps.  [default: one a token]"]
-    speed: Annotated[str, f"A named set of approximations: {' | '.join(SPEEDS)}"]
-    cache: Annotated[str, f"An approximation: {' | '.join(CACHES)}"]
+    lookback_every: Annotated[int | None, "For --cache near: recompute the lookback tokens only every N steps."]
+    weak_every: Annotated[int | None, "Run the unconditional pass every N steps, and reuse its effect in between."]
+    weak_lag: Annotated[bool, "Re-mask by the previous step's confidences, so that both passes run in one batch."]
+    steps_per_block: Annotated[int | None, "Block diffusion: the maximum steps per block.  [default: one per token]"]
+    edit_threshold: Annotated[float | None, "Block diffusion: replace a token if another has a confidence above X."]
+    post_steps: Annotated[int | None, f"With editing: the maximum steps on a full block.  [default: {POST_STEPS}]"]
+    min_reveal: Annotated[int | None, "With editing: the minimum number of tokens that a step unmasks.  [default: 1]"]
+    exact_cache: Annotated[bool, "Block diffusion: cache finished blocks. Results do not change.  [default: on]"]
+    steps: Annotated[int | None, "Denoising steps.  [default: one per token]"]
+    speed: Annotated[str, f"A preset of approximations: {' | '.join(SPEEDS)}"]
+    cache: Annotated[str, f"An approximate KV cache: {' | '.join(CACHES)}"]
     sampler: Annotated[str | Callable[..., Any], f"The denoising loop: {' | '.join(BUILT_IN_SAMPLERS)}"]
     sampler_options: Annotated[Mapping[str, Any] | None, "The sampler's keyword arguments."]
 
 
-# Those whose values are plain data. The command and the server each have their own way to name a sampler.
+# The keywords whose values are plain data. The command line and the server each name a sampler in their own way.
 PLAIN_KEYWORDS = {name: kind for name, kind in SamplerKeywords.__annotations__.items() if "sampler" not in name}
 
 
 class EvaluateKeywords(TypedDict, total=False):
-    """As `SamplerKeywords`, with lists."""
+    """Like `SamplerKeywords`, but a setting may be a list of values to sweep."""
 
     length: int | Sequence[int | None] | None
     steps: int | Sequence[int | None] | None
@@ -186,13 +188,13 @@ class Settings:
     lookback_every: int | None = None
     weak_every: int | None = None
     weak_lag: bool = False
-    speed: str = "exact"  # `of` turns it into the settings above
+    speed: str = "exact"  # `Settings.of` expands this preset into the settings above
     steps_per_block: int | None = None
     edit_threshold: float | None = None
     post_steps: int | None = None
     min_reveal: int | None = None
     exact_cache: bool = True
-    threshold_given: bool = False  # by the user, though `speed` has the same. A model's lower one does not replace it
+    threshold_given: bool = False  # the user set the same threshold as the preset, so a model's default must not win
     sampler: str | Callable[..., Any] = "default"
     sampler_options: Mapping[str, Any] | None = None
 
@@ -201,15 +203,17 @@ class Settings:
         return bool(self.temperature) or self.order == "random"
 
     @property
-    def reused_work(self) -> str | None:
-        """The first setting by which a step approximates, with the work of earlier ones."""
+    def reuse_setting(self) -> str | None:
+        """The name of the first setting that makes a step reuse the work of earlier steps, or None."""
         if self.cache != "none":
             return "cache"
-        return "weak_every" if self.weak_every else "weak_lag" if self.weak_lag else None
+        if self.weak_every:
+            return "weak_every"
+        return "weak_lag" if self.weak_lag else None
 
     @property
     def is_parallel(self) -> bool:
-        """Whether the predictions decide how many tokens a step reveals."""
+        """Whether parallel decoding is on, so that the predictions decide how many tokens a step unmasks."""
         return any(getattr(self, name) is not None for name in PARALLEL_RULES)
 
     @classmethod
@@ -260,41 +264,43 @@ class Settings:
     def _check_combinations(self) -> None:
         for name, caches in CACHES_TAKING.items():
             if getattr(self, name) is not None and self.cache not in caches:
-                raise SettingError(f"{name} needs a cache that takes it: {' or '.join(caches)}", name)
-        if len(rules := [name for name in PARALLEL_RULES if getattr(self, name) is not None]) > 1:
-            raise SettingError(f"give one of {' and '.join(rules)}: each decides what a step reveals", rules[-1])
-        if len(paces := [name for name in PACES if getattr(self, name) is not None]) > 1:
-            raise SettingError(f"give one of {' and '.join(paces)}: each decides how many steps a block has", paces[-1])
+                raise SettingError(f"{name} needs a cache that supports it: set cache to {' or '.join(caches)}", name)
+        for group, effect in ((PARALLEL_RULES, "which tokens a step unmasks"), (PACES, "how many steps a block has")):
+            names = [name for name in group if getattr(self, name) is not None]
+            if len(names) > 1:
+                raise SettingError(f"give one of {' and '.join(names)}: each decides {effect}", names[-1])
         if self.infill:
             for name in ("length", "stop", "chat", "suffix"):
                 if getattr(self, name):
-                    raise SettingError(f"{name} does not apply to infill, which fills exactly its text's masks", name)
+                    raise SettingError(f"{name} does not apply to infill, which fills only the masks in the text", name)
 
 
 def with_speed(options: Mapping[str, Any], speeds: Mapping[str, Mapping[str, Any]] = SPEEDS) -> dict[str, Any]:
-    """The options, over the settings that their `speed` stands for."""
+    """Expand the `speed` preset into settings. Explicit options override the preset."""
     check_choice("speed", speed := options.get("speed", "exact"), list(SPEEDS))
     if speed == "exact":
         return dict(options)
-    named = dict(speeds[speed])
+    preset = dict(speeds[speed])
     for name, caches in CACHES_TAKING.items():
-        if options.get("cache", named["cache"]) not in caches:
-            named.pop(name, None)
+        if options.get("cache", preset["cache"]) not in caches:
+            preset.pop(name, None)
     if any(options.get(rule) is not None for rule in PARALLEL_RULES):
-        named = {name: value for name, value in named.items() if name not in PARALLEL_RULES}
-    return named | dict(options)
+        preset = {name: value for name, value in preset.items() if name not in PARALLEL_RULES}
+    return preset | dict(options)
 
 
 def has_given_threshold(options: Mapping[str, Any]) -> bool:
-    """Whether they repeat the threshold of their `speed`."""
+    """Whether the options explicitly set the same threshold as their `speed` preset."""
     preset = SPEEDS[options.get("speed", "exact")].get("threshold")
     return preset is not None and options.get("threshold") == preset
 
 
 def weak_model_arguments(name: str, main: Any, loading: Mapping[str, Any]) -> dict[str, Any]:
-    """For `load`, from the main model's. The same checkpoint, as without its adapter, is also of the same family."""
-    is_same = isinstance(main, str) and abspath(name) == abspath(main)
-    return {key: loading[key] for key in (*SHARED_WITH_WEAK_MODEL, *["family"] * is_same) if key in loading}
+    """The arguments of `load` for the weak model `name`, taken from those of the main model."""
+    keys = list(SHARED_WITH_WEAK_MODEL)
+    if isinstance(main, str) and abspath(name) == abspath(main):  # the same checkpoint, perhaps without its adapter
+        keys.append("family")
+    return {key: loading[key] for key in keys if key in loading}
 
 
 def check_seed(seed: Any) -> None:

@@ -1,6 +1,6 @@
-"""The exact KV cache of a block diffusion model: a pass recomputes from the first block that differs.
+"""The exact KV cache of a block diffusion model: a pass recomputes from the first block that changed.
 
-A block's keys, values and confidences depend on nothing after it. So an empty cache can also copy them from another
+A block's keys, values and confidences do not depend on later blocks. So an empty cache can also copy them from another
 sequence that begins with the same blocks.
 """
 
@@ -15,56 +15,56 @@ from acfg.models.blocks import Grid
 from acfg.models.pool import Pool
 from acfg.models.runner import Pass, Runner
 
-Lender = tuple["BlockCache", int] | None  # the cache whose doubts another is to copy, and how many
+DoubtSource = tuple["BlockCache", int] | None  # a cache to copy doubts from, and for how many tokens
 
 
 @dataclass(eq=False)
 class BlockCache(Cache):
-    """With a window it approximates: it recomputes only the last block and the tokens that changed."""
+    """Exact unless a window is set. With a window, a pass recomputes only the last block and the changed tokens."""
 
-    guidance: object = None  # whose weak pass it serves, where a sweep's guidances copy from each other
+    guidance: object = None  # in a sweep, the guidance whose unconditional pass uses this cache
     grid: Grid | None = None
-    exact: int = 0  # so many first tokens have exact keys and values
+    exact_tokens: int = 0  # the length of the prefix whose keys and values are exact
     measured: dict[str, Tensor] = field(default_factory=dict)  # measure -> [n] bool: where the doubts are final
-    lender: Lender = None
+    doubt_source: DoubtSource = None
 
-    def aim(self, window: slice | None, lookback: int = 0) -> None:
+    def set_window(self, window: slice | None, lookback: int = 0) -> None:
         self.window = window
 
-    def serves(self, runner: Runner) -> bool:
-        return runner.blockwise is not None  # a weak model may see the whole sequence
+    def supports(self, runner: Runner) -> bool:
+        return runner.blockwise is not None  # a weak model may have full attention
 
-    def plan(self, work: Pass, runner: Runner, offset: int, prefixes: "Prefixes") -> None:
-        self.keep_if_alike(work)
+    def plan(self, work: Pass, runner: Runner, offset: int, prefixes: "PrefixTrie") -> None:
+        self.release_if_layers_changed(work)
         pool, length, slot, grid = self.pool.for_runner(runner), len(work.ids), self.slot, work.grid
         assert grid
-        # A weak pass may change its length, or its model, from one step to the next.
+        # An unconditional pass may change its length, or its model, from one step to the next.
         is_filled = bool(slot and slot.pool is pool and slot.stop - slot.start >= length and grid == self.grid)
         if is_filled:
-            kept = self._unchanged(work.ids, grid)
+            kept = self._exact_prefix_length(work.ids, grid)
             self._keep_doubts(self, kept, length)
         else:
             self.release()
-            self.slot = pool.take(length + self.room)
-            work.borrowed, self.lender, self.shared_prefix_tokens = prefixes.find(self, work.ids, grid)
+            self.slot = pool.take(length + self.extra_tokens)
+            work.borrowed, self.doubt_source, self.shared_prefix_tokens = prefixes.find(self, work.ids, grid)
             kept = 0 if work.borrowed is None else len(work.borrowed)
-            self._keep_doubts(*(self.lender or (self, 0)), length)
+            self._keep_doubts(*(self.doubt_source or (self, 0)), length)
 
-        if self.window and is_filled and len(self.seen) == length:
-            work.stale = work.ids != self.seen
+        if self.window and is_filled and len(self.last_ids) == length:
+            work.stale = work.ids != self.last_ids
             work.stale[grid.start_of(length - 1) :] = True
-            self.exact = min(kept, grid.start_of(length - 1))
+            self.exact_tokens = min(kept, grid.start_of(length - 1))
         else:
             work.stale = torch.arange(length) >= kept if kept else None
-            self.exact = length
-        work.slot, self.seen, self.grid = self.slot, work.ids, grid
+            self.exact_tokens = length
+        work.slot, self.last_ids, self.grid = self.slot, work.ids, grid
         prefixes.add(self)
 
-    def _unchanged(self, ids: Tensor, grid: Grid) -> int:
-        """How many first tokens have exact keys and values for these ids."""
-        common = min(len(ids), self.exact)
-        changed = (ids[:common] != self.seen[:common]).nonzero()
-        if not len(changed) and common == len(ids) == len(self.seen):
+    def _exact_prefix_length(self, ids: Tensor, grid: Grid) -> int:
+        """The length of the prefix of `ids` whose cached keys and values are still exact."""
+        common = min(len(ids), self.exact_tokens)
+        changed = (ids[:common] != self.last_ids[:common]).nonzero()
+        if not len(changed) and common == len(ids) == len(self.last_ids):
             return common
         return grid.start_of(int(changed[0]) if len(changed) else common)
 
@@ -74,16 +74,16 @@ class BlockCache(Cache):
             measured[measure][:count] = source.measured[measure][:count]
         self.measured = measured
 
-    def to_measure(self, ranked: Tensor, work: Pass) -> Tensor:
-        missing = ranked & ~torch.stack(list(self.measured.values())).all(0)
+    def positions_to_measure(self, wanted: Tensor, work: Pass) -> Tensor:
+        missing = wanted & ~torch.stack(list(self.measured.values())).all(0)
         for measured in self.measured.values():
             measured |= missing
         return missing
 
     def after_pass(self) -> None:
-        """Copy the lender's doubts only now, since its pass may have run in the same call."""
-        if self.lender:
-            (source, count), self.lender = self.lender, None
+        """Copy the doubts of a shared prefix. This comes last, since their source may have run in the same batch."""
+        if self.doubt_source:
+            (source, count), self.doubt_source = self.doubt_source, None
             for measure in self.doubts.keys() & source.measured.keys():
                 own = self.doubts[measure][:count]
                 own.copy_(source.doubts[measure][:count].where(source.measured[measure][:count], own))
@@ -91,60 +91,63 @@ class BlockCache(Cache):
 
 @dataclass
 class _Node:
-    """A block, after the blocks that lead to it."""
+    """A node of the prefix trie: one block, which follows the blocks of its ancestors."""
 
-    rows: range  # of the pool, where its keys and values were computed
-    ranker: BlockCache | None = None  # the last cache that has doubts for it and for all before it
-    guidances: set[int] = field(default_factory=set)  # the `id` of each holder's `guidance`
-    next: dict[tuple[int, ...], "_Node"] = field(default_factory=dict)
+    rows: range  # the rows of the pool that hold the block's keys and values
+    doubt_cache: BlockCache | None = None  # the latest cache that has doubts for this block and all earlier ones
+    guidances: set[int] = field(default_factory=set)  # `id(cache.guidance)` of each cache that holds the block
+    children: dict[tuple[int, ...], "_Node"] = field(default_factory=dict)
 
 
-class Prefixes:
-    """A trie of the blocks that some caches hold. It serves one step, in which no cache changes after it is added."""
+class PrefixTrie:
+    """A trie of the blocks that caches hold. It is valid for one step, in which an added cache does not change."""
 
     def __init__(self, caches: Iterable[BlockCache] = ()) -> None:
-        self.unlisted = list(caches)  # most steps have no newcomer, and never build the trie
-        self.roots: dict[tuple[Pool, object], _Node] = {}  # by pool and variant
+        self.pending = list(caches)  # the trie is built lazily, since most steps have no empty cache
+        self.roots: dict[tuple[Pool, object], _Node] = {}  # by pool and by `layers_run`
 
     def add(self, cache: BlockCache) -> None:
-        self.unlisted.append(cache)
+        self.pending.append(cache)
 
-    def find(self, asking: BlockCache, ids: Tensor, grid: Grid) -> tuple[Tensor | None, Lender, int]:
-        """The pool's rows for the first blocks that any cache holds, who has their doubts, and how many of those
-        tokens only other guidances hold."""
-        for cache in self.unlisted:
-            self._list(cache)
-        self.unlisted = []
-        assert asking.slot
-        node, tokens = self.roots.get((asking.slot.pool, asking.variant)), ids.tolist()
-        rows, lender, shared, own = list[int](), None, 0, {id(None), id(asking.guidance)}
+    def find(self, target: BlockCache, ids: Tensor, grid: Grid) -> tuple[Tensor | None, DoubtSource, int]:
+        """Find the longest cached prefix of `ids`, for the empty cache `target`.
+
+        Returns its rows in the pool, where to copy its doubts from, and how many of its tokens only the caches of
+        other guidances hold.
+        """
+        for cache in self.pending:
+            self._insert(cache)
+        self.pending = []
+        assert target.slot
+        node, tokens = self.roots.get((target.slot.pool, target.layers_run)), ids.tolist()
+        rows, doubt_source, shared, own = list[int](), None, 0, {id(None), id(target.guidance)}
         for span in grid.spans(0, len(tokens)):
-            node = node and node.next.get(tuple(tokens[span.start : span.stop]))
+            node = node and node.children.get(tuple(tokens[span.start : span.stop]))
             if node is None:
                 break
             rows += node.rows
             shared += len(span) if own.isdisjoint(node.guidances) else 0
-            if node.ranker:
-                lender = node.ranker, span.stop
-        return torch.tensor(rows) if rows else None, lender, shared
+            if node.doubt_cache:
+                doubt_source = node.doubt_cache, span.stop
+        return torch.tensor(rows) if rows else None, doubt_source, shared
 
-    def _list(self, cache: BlockCache) -> None:
-        if not cache.slot or not cache.grid or not cache.exact:
+    def _insert(self, cache: BlockCache) -> None:
+        if not cache.slot or not cache.grid or not cache.exact_tokens:
             return
-        node = self.roots.setdefault((cache.slot.pool, cache.variant), _Node(range(0)))
-        tokens, start = cache.seen.tolist(), cache.slot.start
-        for span in cache.grid.spans(0, cache.exact):
+        node = self.roots.setdefault((cache.slot.pool, cache.layers_run), _Node(range(0)))
+        tokens, start = cache.last_ids.tolist(), cache.slot.start
+        for span in cache.grid.spans(0, cache.exact_tokens):
             block = tuple(tokens[span.start : span.stop])
-            if block not in node.next:
-                node.next[block] = _Node(range(start + span.start, start + span.stop))
-            node = node.next[block]
+            if block not in node.children:
+                node.children[block] = _Node(range(start + span.start, start + span.stop))
+            node = node.children[block]
             node.guidances.add(id(cache.guidance))
             if cache.measured:
-                node.ranker = cache
+                node.doubt_cache = cache
 
 
 class BatchCaches:
-    """Caches for passes that run once, as in scoring. The last sequence's stay, for the next batch to copy from."""
+    """Caches for passes that run only once, as in scoring. The last sequence's are kept for the next batch to copy."""
 
     def __init__(self) -> None:
         self.pool = Pool()
@@ -157,7 +160,7 @@ class BatchCaches:
     def held(self) -> list[BlockCache]:
         return [cache for caches in self.by_owner.values() for cache in caches]
 
-    def release(self, but: object = None) -> None:
-        for owner in self.by_owner.keys() - {but}:
+    def release(self, keep: object = None) -> None:
+        for owner in self.by_owner.keys() - {keep}:
             for cache in self.by_owner.pop(owner):
                 cache.release()

@@ -1,7 +1,11 @@
 """The built-in guidances. To add one, write its class here and name it in BUILT_IN.
 
-They use only the public interface, so they are examples too. A class's fields are its options: flags, request
-fields, stored keys and labels are derived from them. torch is imported late, since `acfg --help` reads this file.
+Their `hide` and `weaken` methods reach the engine only through the public `View` and `Weak`, so they serve as examples.
+But their constructors use private checks, and the engine treats these exact classes specially: see `is_built_in` in
+guidance.py, and the test for `Shallow` in sampling/caches.py.
+
+A class's fields are its options. Flags, request fields, stored keys and labels are derived from them. torch is
+imported inside the methods, since `acfg --help` reads this file.
 """
 
 from collections.abc import Sequence
@@ -19,23 +23,23 @@ if TYPE_CHECKING:
 
     from acfg.models import Model
 
-# An option's type, its line in `--help`, and its flag's name where that is not its own.
+# An option's type, its `--help` text, and the name of its flag if that differs from the field's name.
 Scale = Annotated[float, "The guidance scale w; 0 is no guidance."]
 Rho = Annotated[float, "The share of tokens to re-mask."]
-Scope = Annotated[str, f"What may be re-masked: {' | '.join(SCOPES)}"]
-Measure = Annotated[str, f"A token's confidence: {' | '.join(MEASURES)}"]
+Scope = Annotated[str, f"Which tokens may be re-masked: {' | '.join(SCOPES)}"]
+Measure = Annotated[str, f"How a token's confidence is measured: {' | '.join(MEASURES)}"]
 Interval = Annotated[Sequence[float] | None, "Guide only in this part of the denoising, such as 0,0.5."]
-FinalScale = Annotated[float | None, "The scale ramps from --scale to this as the answer is revealed."]
-Plausibility = Annotated[float | None, "Choose no token whose unguided probability is below this times the largest."]
-Keep = Annotated[int, "For short: the tokens before the answer that the weak pass keeps."]
-Depth = Annotated[float, "For shallow: the share of the layers in which the weak pass has attention."]
+FinalScale = Annotated[float | None, "The scale changes linearly from --scale to this as the answer is unmasked."]
+Plausibility = Annotated[float | None, "Exclude tokens whose unguided probability is below X times the largest."]
+Keep = Annotated[int, "For short: how many tokens before the answer the unconditional pass keeps."]
+Depth = Annotated[float, "For shallow: the share of the layers in which the unconditional pass has attention."]
 OtherPrompt = Annotated[Prompt, "For negative: the prompt to steer away from.", "negative_prompt"]
 OtherModel = Annotated["Model", "For model: the weak model, as a folder or a name on the Hub.", "weak_model"]
 
 
 @dataclass(frozen=True)
 class Adaptive(Guidance):
-    """A-CFG: hide the share `rho` of the visible tokens that the model is least sure of."""
+    """A-CFG: re-mask the least confident share `rho` of the visible tokens."""
 
     scale: Scale = SCALE
     rho: Rho = RHO
@@ -53,12 +57,12 @@ class Adaptive(Guidance):
 
     def hide(self, view: View) -> "Tensor":
         least_confident_first = view.doubt.argsort(descending=True, stable=True)
-        return view.visible[least_confident_first[: _count(self.rho, len(view.visible))]]
+        return view.visible[least_confident_first[: _remask_count(self.rho, len(view.visible))]]
 
 
 @dataclass(frozen=True)
 class Static(Guidance):
-    """Standard classifier-free guidance: hide every given token."""
+    """Standard classifier-free guidance: mask the whole prompt."""
 
     scale: Scale = SCALE
     _: KW_ONLY
@@ -73,7 +77,7 @@ class Static(Guidance):
 
 @dataclass(frozen=True)
 class RandomRemask(Guidance):
-    """The control for `Adaptive`: hide as many tokens, drawn at random."""
+    """The control for `Adaptive`: re-mask as many tokens, at random."""
 
     scale: Scale = SCALE
     rho: Rho = RHO
@@ -91,13 +95,13 @@ class RandomRemask(Guidance):
         import torch
 
         shuffled = torch.randperm(len(view.visible), generator=view.rng)
-        chosen = shuffled[: _count(self.rho, len(shuffled))]
+        chosen = shuffled[: _remask_count(self.rho, len(shuffled))]
         return view.visible[chosen.to(view.ids.device)]
 
 
 @dataclass(frozen=True)
 class ShortContext(Guidance):
-    """The weak pass sees only the last `keep` tokens before the answer, and so costs only those rows.
+    """The unconditional pass keeps only the last `keep` prompt tokens, so it is cheap.
 
     After coherence boosting (Malkin, Wang and Jojic, arXiv 2110.08294).
     """
@@ -125,9 +129,9 @@ class ShortContext(Guidance):
 
 @dataclass(frozen=True)
 class Shallow(Guidance):
-    """The weak pass has attention only in the first `depth` of the layers, which it shares with the conditional pass.
+    """The unconditional pass has attention only in the first `depth` of the layers.
 
-    Only the predicted rows go through the other layers again, so it costs almost nothing. Its relatives are DoLa
+    On acfg's own networks both passes share those layers, so it costs almost nothing. Related to DoLa
     (Chuang et al., arXiv 2309.03883) and perturbed-attention guidance (Ahn et al., arXiv 2403.17377).
     """
 
@@ -143,13 +147,13 @@ class Shallow(Guidance):
         check_number("depth", self.depth, high=1)
 
     def weaken(self, view: View) -> Weak | None:
-        late = range(floor(_share(self.depth, view.layers)), view.layers)
+        late = range(floor(_exact_product(self.depth, view.layers)), view.layers)
         return Weak(view.ids, skip_attention=late) if late else None
 
 
 @dataclass(frozen=True)
 class NegativePrompt(Guidance):
-    """The weak pass sees the answer so far after another prompt: text, ids or chat messages."""
+    """The unconditional pass uses another prompt: text, ids or chat messages."""
 
     prompt: OtherPrompt
     scale: Scale = SCALE
@@ -172,7 +176,7 @@ class NegativePrompt(Guidance):
 
 @dataclass(frozen=True)
 class WeakModel(Guidance):
-    """The weak pass is the same sequence on another model with the same vocabulary, such as a tuned model's base.
+    """The unconditional pass runs on another model with the same vocabulary, such as a base model.
 
     After contrastive decoding (Li et al., arXiv 2210.15097) and autoguidance (Karras et al., arXiv 2406.02507).
     """
@@ -194,13 +198,13 @@ class WeakModel(Guidance):
         return Weak(view.ids, model=self.model)
 
 
-def _share(share: float, total: int) -> Fraction:
+def _exact_product(share: float, total: int) -> Fraction:
     # In floats, 0.07 * 100 is just above 7.
     return Fraction(str(share)) * total
 
 
-def _count(rho: float, visible: int) -> int:
-    return ceil(_share(rho, visible))
+def _remask_count(rho: float, visible: int) -> int:
+    return ceil(_exact_product(rho, visible))
 
 
 BUILT_IN: dict[str, type[Guidance]] = {

@@ -1,7 +1,6 @@
-"""How unsure a prediction is. Each measure maps float32 logits [rows, V] to a doubt [rows].
+"""Confidence measures. Each maps float32 logits [rows, V] to a doubt [rows], which falls as confidence rises.
 
-Doubt falls as confidence rises. Probabilities would not do for ranking: they round to exactly 1 at
-most visible tokens, which leaves the choice to the tie-break.
+Ranking uses doubts because probabilities round to exactly 1 at most visible tokens, and would all tie.
 """
 
 import torch

@@ -1,4 +1,4 @@
-"""What guided predictions cost. Guidances that share passes are each charged what they would take alone."""
+"""The cost of guided predictions. Guidances that share passes are each charged what they would cost alone."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,20 +8,20 @@ from acfg.method.mixing import GuidedPasses
 
 @dataclass(frozen=True)
 class Cost:
-    passes: int = 0
-    tokens: int = 0  # that go through the network
+    passes: int = 0  # function evaluations
+    tokens: int = 0  # how many go through the network
     seconds: float = 0.0
 
     @classmethod
-    def of(cls, steps: Iterable[GuidedPasses], seconds_a_token: float) -> "Cost":
+    def of(cls, steps: Iterable[GuidedPasses], seconds_per_token: float) -> "Cost":
         passes = [each for step in steps for each in step.passes]
         tokens = sum(each.tokens for each in passes)
-        return cls(len(passes), tokens, tokens * seconds_a_token)
+        return cls(len(passes), tokens, tokens * seconds_per_token)
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(self.passes + other.passes, self.tokens + other.tokens, self.seconds + other.seconds)
 
 
 def tokens_run(predictions: Iterable[GuidedPasses]) -> int:
-    """A shared pass counts once."""
+    """The number of tokens that went through the network. A shared pass counts once."""
     return sum(each.tokens for each in {shared for prediction in predictions for shared in prediction.passes})

@@ -1,4 +1,4 @@
-"""What a guidance is, and what it sees. No torch at import: the command's flags are derived from guidances."""
+"""The guidance interface: `Guidance`, `View` and `Weak`. `acfg --help` reads this file, so torch is imported late."""
 
 import weakref
 from abc import ABC
@@ -21,20 +21,20 @@ if TYPE_CHECKING:
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, ids or chat messages
 BUILT_IN_MODULE = "acfg.method.builtin"
 CONTROLS = ("scale", "interval", "final_scale", "plausibility")  # the options that every guidance has
-NO_LAYERS = (
-    "this model's layers cannot be skipped, as `shallow`, `skip_layers` and `skip_attention` need: that works on "
+CANNOT_SKIP_LAYERS = (
+    "this model's layers cannot be skipped. `shallow`, `skip_layers` and `skip_attention` work only on "
     "acfg's own networks, and on transformers' models in BERT's layout"
 )
 
 
 @dataclass(frozen=True)
 class View:
-    """What a guidance sees of one sequence at one step. Its tensors are copies: a user's are on the model's device."""
+    """One sequence at one step, as your guidance sees it. The tensors are copies on the model's device."""
 
     ids: "Tensor"  # [n]
-    visible: "Tensor"  # [m] the positions in the guidance's scope that hold no mask, ascending
-    doubt: "Tensor"  # [m] higher is less confident; empty unless the guidance names a measure
-    progress: float  # the share of the answer that is revealed
+    visible: "Tensor"  # [m] the unmasked positions in the guidance's scope, ascending
+    doubt: "Tensor"  # [m] higher is less confident; empty unless the guidance sets `measure`
+    progress: float  # the share of the answer that is unmasked
     _seed: int
     mask_id: int = 0
     lead: int = 0  # 1 if the sequence begins with a BOS or CLS token, else 0
@@ -47,18 +47,18 @@ class View:
     def layers(self) -> int:
         """The model's number of layers."""
         if self._layers is None:
-            raise ValueError(NO_LAYERS)
+            raise ValueError(CANNOT_SKIP_LAYERS)
         return self._layers
 
     @property
     def positions(self) -> "Tensor":
-        """[t] the positions being predicted. In `mix`, they are those of the logits' rows."""
+        """[t] the positions being predicted. In `mix`, one for each row of the logits."""
         assert self._positions is not None
         return self._positions.to(self.ids.device, copy=True, non_blocking=self.ids.is_cuda)
 
     @property
     def given(self) -> "Tensor":
-        """[n] bool: the prompt and its framing."""
+        """[n] bool: the prompt, with its special tokens."""
         return self._known_prompt()[0]
 
     @property
@@ -68,16 +68,16 @@ class View:
 
     def _known_prompt(self) -> "tuple[Tensor, int]":
         if self._prompt is None:
-            raise ValueError("it asks where the prompt is, so guided_logits needs `given`")
+            raise ValueError("the guidance reads the prompt's positions, so guided_logits needs `given`")
         return self._prompt
 
     @cached_property
     def rng(self) -> "Generator":
-        """A CPU generator of this sequence and step."""
+        """A CPU generator for this sequence and step."""
         return seeds.generator(self._seed, "guidance")
 
     def encode_prompt(self, prompt: Prompt) -> "Tensor":
-        """The ids that would stand before the answer if this were the prompt, framed as the real one is."""
+        """Another prompt's ids, with the same special tokens or chat template as the real one."""
         import torch
 
         if self._encode is None and not is_ids(as_list(prompt)):
@@ -88,21 +88,22 @@ class View:
 
 @dataclass(frozen=True, eq=False)
 class Weak:
-    """The input of the weak pass. Position p of the sequence is read at p + offset in `ids`, by `model` if given."""
+    """The input of the unconditional pass. Position p of the sequence is p + offset in `ids`."""
 
     ids: "Tensor"  # [any length] int64
     offset: int = 0
-    model: "Model | None" = None
-    skip_layers: Collection[int] = ()  # counted from 0: these layers pass their input on
-    skip_attention: Collection[int] = ()  # in these the attention's output is zero, and the feed-forward part runs
+    model: "Model | None" = None  # by default, the main model
+    skip_layers: Collection[int] = ()  # counted from 0: layers to leave out
+    skip_attention: Collection[int] = ()  # layers in which only the feed-forward part runs
 
 
-_arguments: dict[int, tuple[tuple[Any, ...], dict[str, Any]]] = {}  # by id, so that `vars(guidance)` is the user's own
+# Constructor arguments by `id(guidance)`. They are kept here so that `vars(guidance)` holds only the user's attributes.
+_arguments: dict[int, tuple[tuple[Any, ...], dict[str, Any]]] = {}
 
 
 class _KeepsArguments:
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
-        # A guidance's options are its constructor's arguments, under whatever names the constructor stores them.
+        # A guidance's options are its constructor's arguments, which it may store under other names.
         self = super().__new__(cls)
         if cls.__module__ != BUILT_IN_MODULE:
             _arguments[id(self)] = arguments, keywords
@@ -115,17 +116,17 @@ class _KeepsArguments:
 
 
 class Guidance(_KeepsArguments, ABC):
-    """A guidance says what the weak prediction is, in `hide` or `weaken`, and may say how it is mixed in, in `mix`.
+    """Define `hide` or `weaken` to make the unconditional input, and optionally `mix` to combine the two passes.
 
-    A class with `mix` alone has no weak pass. Set `measure` to be told how unsure the model is of each token.
+    A class with only `mix` has no unconditional pass. Set `measure` to get `view.doubt`.
     """
 
     scale: float = SCALE
     scope: str = "all"
     measure: str | None = None
-    interval: Sequence[float] | None = None  # guide only from this progress, up to that one
+    interval: Sequence[float] | None = None  # guide only in this range of `view.progress`
     final_scale: float | None = None  # the scale ramps to this as progress goes from 0 to 1
-    plausibility: float | None = None  # no token is chosen whose unguided probability is below this times the largest
+    plausibility: float | None = None  # excludes tokens whose unguided probability is below this times the largest
 
     def __init__(
         self,
@@ -139,12 +140,12 @@ class Guidance(_KeepsArguments, ABC):
         vars(self).update({name: value for name, value in given.items() if value is not None})
 
     def hide(self, view: View) -> "Tensor":
-        """The positions (int64) to mask in the weak pass. With none, there is no weak pass."""
+        """The positions (int64) to mask in the unconditional pass. If empty, that pass is skipped."""
         return None  # type: ignore[return-value]  # a subclass may call this, but must choose the positions itself
 
     def weaken(self, view: View) -> Weak | None:
-        """The input of the weak pass, or None for no weak pass. By default, the sequence with `hide`'s masks."""
-        ids = view.ids.clone()  # `hide` may write to the view's
+        """The unconditional input, or None to skip that pass. By default, the sequence with `hide`'s masks."""
+        ids = view.ids.clone()  # `hide` may change `view.ids`
         hidden = self.hide(view)
         if not is_built_in(self):
             _check_positions(self, hidden, len(ids))
@@ -155,7 +156,7 @@ class Guidance(_KeepsArguments, ABC):
     def mix(self, cond: "Tensor", weak: "Tensor", scale: float) -> "Tensor":
         """The guided logits, from both passes' float32 logits [t, V] at the positions being predicted.
 
-        Add a parameter named `view` to get the `View`. In a class with `mix` alone, `weak` is None.
+        Add a parameter named `view` to get the `View`. In a class with only `mix`, `weak` is None.
         """
         return default_mix(cond, weak, scale)
 
@@ -171,10 +172,17 @@ class Guidance(_KeepsArguments, ABC):
 
 def default_mix(cond: "Tensor", weak: "Tensor", scale: "float | Tensor") -> "Tensor":
     guided = cond + scale * (cond - weak)  # = U + (w + 1)(C - U)
-    return cond.where(cond.isneginf() | weak.isneginf(), guided)  # what a model rules out is not steered
+    return cond.where(
+        cond.isneginf() | weak.isneginf(), guided
+    )  # a token with logit -inf in either pass stays unguided
 
 
 def is_built_in(guidance: Guidance | None) -> bool:
+    """Whether its class is defined in builtin.py. A user's subclass of such a class is not built in.
+
+    A built-in guidance is known to keep no state and to return valid inputs. So its view is on the CPU, its result gets
+    fewer checks, it may be called before a run to check a prompt, and equal options share an unconditional pass.
+    """
     return type(guidance).__module__ == BUILT_IN_MODULE
 
 
@@ -218,11 +226,11 @@ def check_guidance(guidance: object) -> None:
         for end in interval:
             check_number("interval", end, high=1)
         if interval[0] >= interval[1]:
-            raise SettingError(f"interval must start before it ends, unlike {interval!r}", "interval")
+            raise SettingError(f"interval must start before it ends, but is {interval!r}", "interval")
 
 
 def scale_at(guidance: Guidance | None, progress: float | None) -> float:
-    """The scale once this share of the answer is revealed, or with no `progress` the largest at any."""
+    """The scale when the share `progress` of the answer is unmasked. For None, the largest scale of any step."""
     if guidance is None:
         return 0
     if progress is None:

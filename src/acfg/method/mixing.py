@@ -1,4 +1,4 @@
-"""From a step's two passes to its guided logits. They are made when read, since all at once would not fit."""
+"""Mixes a step's two passes into guided logits. They are computed in chunks, since all would not fit in memory."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,80 +16,83 @@ from acfg.models import Runner
 from acfg.models.runner import Piece
 from acfg.util.batching import join, upload
 
-KEPT_LOGITS = 4  # passes whose logits are kept for the next guidance: a sweep's settings read the same few in turn
+CACHED_LOGITS = 4  # how many passes' logits are cached: a sweep's guidances read the same few passes in turn
 
 
-def _project(queued: QueuedPass) -> Tensor:
+def _lm_head(queued: QueuedPass) -> Tensor:
     return queued.runner.head(queued.rows)
 
 
 @dataclass(frozen=True, eq=False)
 class GuidedPasses:
+    """The forward passes of one guided prediction, and how to mix them."""
+
     cond: QueuedPass
     guidance: Guidance | None = None
     uncond: QueuedPass | None = None
     scale: float = 0
-    earlier: "GuidedPasses | None" = None  # with no weak pass of its own, the step whose C - U it reuses
+    reused_step: "GuidedPasses | None" = None  # under `weak_every`, the earlier step whose C - U is reused
 
     @property
-    def steered_by(self) -> "GuidedPasses":
-        return self.earlier or self
+    def guiding_step(self) -> "GuidedPasses":
+        """The step whose C - U guides this one."""
+        return self.reused_step or self
 
     @property
     def indices_in_reused_step(self) -> Tensor:
-        """[t] where its targets are among those of `steered_by`."""
-        return torch.searchsorted(self.steered_by.cond.targets, self.cond.targets)
+        """[t] the index of each of this step's targets among the targets of `guiding_step`."""
+        return torch.searchsorted(self.guiding_step.cond.targets, self.cond.targets)
 
     @property
     def passes(self) -> list[QueuedPass]:
         return [self.cond, self.uncond] if self.uncond else [self.cond]
 
     @property
-    def mixes_alone(self) -> bool:
+    def is_mix_only(self) -> bool:
         return bool(self.scale) and not has_weak_pass(self.guidance)
 
-    def needs_both_logits(self, choosing: bool) -> bool:
-        """Otherwise `rows` serves: the head is affine, so the default mix of its inputs is that of its outputs."""
-        if choosing and self.guidance and self.guidance.plausibility:
+    def needs_both_logits(self, is_sampling: bool) -> bool:
+        """Whether the LM head must run on each pass. It is affine, so the default mix can use hidden states instead."""
+        if is_sampling and self.guidance and self.guidance.plausibility:
             return True
-        if (uncond := self.steered_by.uncond) is None:
-            return self.mixes_alone
+        if (uncond := self.guiding_step.uncond) is None:
+            return self.is_mix_only
         return overrides(self.guidance, "mix") or uncond.runner is not self.cond.runner
 
     @property
     def rows(self) -> Tensor:
-        """[t, d] float32, which one projection turns into guided logits."""
-        return _guided_rows([self], [Piece(0, 0, len(self.cond.rows))])
+        """[t, d] float32: the mixed hidden states, which the LM head turns into guided logits."""
+        return _mix_hidden_states([self], [Piece(0, 0, len(self.cond.rows))])
 
     @property
-    def absent(self) -> Tensor:
-        """[t] bool. `guided_logits` also predicts given tokens. One that the weak input leaves out stays unguided."""
+    def missing_targets(self) -> Tensor:
+        """[t] bool: the targets that the unconditional input lacks, such as cut prompt tokens. They stay unguided."""
         weak = self.uncond or self.cond
         return self.cond.targets + weak.offset != weak.targets
 
-    def logits(self, choosing_among: int | None, project: Callable[[QueuedPass], Tensor] = _project) -> Tensor:
-        """[t, V] float32, by a projection of each pass."""
-        guided = cond = project(self.cond)
+    def logits(self, tokenizer_size: int | None, lm_head: Callable[[QueuedPass], Tensor] = _lm_head) -> Tensor:
+        """[t, V] float32: the guided logits, from both passes' logits. For `tokenizer_size`, see `logit_chunks`."""
+        guided = cond = lm_head(self.cond)
         if self.uncond:
-            guided = self._mixed(cond, _fitted(project(self.uncond), cond))
-        elif self.earlier and self.earlier.uncond:
-            then = project(self.earlier.cond)
-            difference = _difference(then, _fitted(project(self.earlier.uncond), then))
-            guided = self._mixed(cond, cond - difference[upload(self.indices_in_reused_step, cond.device)])
-        elif self.mixes_alone:
-            guided = self._mixed(cond, None)
-        if choosing_among and self.guidance and self.guidance.plausibility:
-            implausible = _implausible(cond, self.guidance.plausibility, self.cond.runner.mask_id, choosing_among)
+            guided = self._mix(cond, _fit_vocabulary(lm_head(self.uncond), cond))
+        elif self.reused_step and self.reused_step.uncond:
+            old_cond = lm_head(self.reused_step.cond)
+            difference = _difference(old_cond, _fit_vocabulary(lm_head(self.reused_step.uncond), old_cond))
+            guided = self._mix(cond, cond - difference[upload(self.indices_in_reused_step, cond.device)])
+        elif self.is_mix_only:
+            guided = self._mix(cond, None)
+        if tokenizer_size and self.guidance and self.guidance.plausibility:
+            implausible = _implausible(cond, self.guidance.plausibility, self.cond.runner.mask_id, tokenizer_size)
             guided = guided.masked_fill(implausible, -inf)
         return guided
 
-    def _mixed(self, cond: Tensor, weak: Tensor | None) -> Tensor:
+    def _mix(self, cond: Tensor, weak: Tensor | None) -> Tensor:
         assert self.guidance
         if weak is None or overrides(self.guidance, "mix"):
             guided = user_code.mix(self.guidance, cond, weak, self.scale, self._view)
         else:
             guided = default_mix(cond, weak, self.scale)
-        return _unless(self.absent, cond, guided)
+        return _unguided_where(self.missing_targets, cond, guided)
 
     def _view(self) -> View:
         assert self.guidance
@@ -98,76 +101,80 @@ class GuidedPasses:
         return x.view(visible, torch.empty(0) if doubts is None else doubts[visible], runner, runner.device)
 
 
-def _fitted(weak: Tensor, cond: Tensor) -> Tensor:
-    """Another model may pad its vocabulary to another size. The padding is not steered."""
+def _fit_vocabulary(weak: Tensor, cond: Tensor) -> Tensor:
+    """Cut or pad a weak model's logits to the main model's vocabulary size. Padded ids stay unguided."""
     weak = weak.to(cond.device)[:, : cond.shape[1]]
     return torch.cat([weak, cond[:, weak.shape[1] :]], dim=1)
 
 
 def _difference(cond: Tensor, weak: Tensor) -> Tensor:
-    """C - U, and 0 for what a model rules out."""
+    """C - U, and 0 where either logit is -inf."""
     return (cond - weak).masked_fill_(cond.isneginf() | weak.isneginf(), 0)
 
 
-def _unless(absent: Tensor, cond: Tensor, guided: Tensor) -> Tensor:
-    return torch.where(upload(absent, cond.device)[:, None], cond, guided) if absent.any() else guided
+def _unguided_where(is_missing: Tensor, cond: Tensor, guided: Tensor) -> Tensor:
+    return torch.where(upload(is_missing, cond.device)[:, None], cond, guided) if is_missing.any() else guided
 
 
-def _guided_rows(predictions: Sequence[GuidedPasses], chunk: list[Piece]) -> Tensor:
-    """The default mix of a chunk's hidden rows, by the same few operators however many sequences it holds."""
-    owned = [(piece, predictions[piece.group]) for piece in chunk]
-    cond = join([piece.of(each.cond.rows) for piece, each in owned]).float()
-    if any(each.earlier for _, each in owned):
-        weak = cond - _differences(owned)
-    elif any(each.uncond for _, each in owned):
-        weak = join([piece.of((each.uncond or each.cond).rows) for piece, each in owned]).float()
+def _mix_hidden_states(predictions: Sequence[GuidedPasses], chunk: list[Piece]) -> Tensor:
+    """The default mix of a chunk's hidden states. The number of operations does not grow with the batch size."""
+    pieces = [(piece, predictions[piece.group]) for piece in chunk]
+    cond = join([piece.of(each.cond.rows) for piece, each in pieces]).float()
+    if any(each.reused_step for _, each in pieces):
+        weak = cond - _reused_differences(pieces)
+    elif any(each.uncond for _, each in pieces):
+        weak = join([piece.of((each.uncond or each.cond).rows) for piece, each in pieces]).float()
     else:
         return cond
-    scales = torch.tensor([each.scale for piece, each in owned for _ in range(piece.size)], dtype=torch.float32)
+    scales = torch.tensor([each.scale for piece, each in pieces for _ in range(piece.size)], dtype=torch.float32)
     guided = default_mix(cond, weak, upload(scales, cond.device)[:, None])
-    return _unless(join([piece.of(each.absent) for piece, each in owned]), cond, guided)
+    return _unguided_where(join([piece.of(each.missing_targets) for piece, each in pieces]), cond, guided)
 
 
-def _differences(owned: list[tuple[Piece, GuidedPasses]]) -> Tensor:
-    """C - U for each of a chunk's rows, from the last step at which its weak pass ran."""
-    sources = [each.steered_by for _, each in owned]
+def _reused_differences(pieces: list[tuple[Piece, GuidedPasses]]) -> Tensor:
+    """C - U for each of a chunk's rows, from the last step at which its unconditional pass ran."""
+    sources = [each.guiding_step for _, each in pieces]
     cond = join([source.cond.rows for source in sources]).float()
     weak = join([(source.uncond or source.cond).rows for source in sources]).float()
     starts = accumulate((len(source.cond.rows) for source in sources), initial=0)
     rows = join(
-        [start + piece.of(each.indices_in_reused_step) for (piece, each), start in zip(owned, starts, strict=False)]
+        [start + piece.of(each.indices_in_reused_step) for (piece, each), start in zip(pieces, starts, strict=False)]
     )
     return _difference(cond, weak)[upload(rows, cond.device)]
 
 
 def logit_chunks(
-    runner: Runner, predictions: Sequence[GuidedPasses], choosing_among: int | None = None
+    runner: Runner, predictions: Sequence[GuidedPasses], tokenizer_size: int | None = None
 ) -> Iterator[tuple[list[Piece], Tensor]]:
-    """Yield the guided logits [rows, V] of some pieces of the predictions' targets, each one's pieces in order.
+    """Yield the guided logits [rows, V] in chunks, each with the pieces of the predictions' targets that it covers.
 
-    `choosing_among`, the number of ids that the tokenizer has, says that tokens will be chosen from these logits.
+    Each prediction's pieces come in order. Pass `tokenizer_size` only if tokens will be chosen from the logits: it
+    turns on the plausibility cut, which must not affect likelihoods.
     """
-    apart = [prediction.needs_both_logits(choosing_among is not None) for prediction in predictions]
-    sizes = [0 if is_apart else len(each.cond.rows) for each, is_apart in zip(predictions, apart, strict=True)]
+    needs_logits = [prediction.needs_both_logits(tokenizer_size is not None) for prediction in predictions]
+    sizes = [
+        0 if is_separate else len(each.cond.rows) for each, is_separate in zip(predictions, needs_logits, strict=True)
+    ]
     for chunk in runner.chunks(sizes):
-        yield chunk, runner.head(_guided_rows(predictions, chunk))
-    project = lru_cache(KEPT_LOGITS)(_project)
-    for i in (i for i in range(len(predictions)) if apart[i]):
-        # Whole, since a user's `mix` may compare positions. Then cut as the head cuts, so seeded noise is the same.
-        logits = predictions[i].logits(choosing_among, project)
+        yield chunk, runner.head(_mix_hidden_states(predictions, chunk))
+    lm_head = lru_cache(CACHED_LOGITS)(_lm_head)
+    for i in (i for i in range(len(predictions)) if needs_logits[i]):
+        # Mix all positions at once, since a user's `mix` may compare them. Then cut the usual pieces, so that
+        # seeded noise stays the same.
+        logits = predictions[i].logits(tokenizer_size, lm_head)
         for (piece,) in runner.chunks([len(logits)]):
             yield [piece._replace(group=i)], piece.of(logits)
 
 
-def whole_logits(runner: Runner, predictions: Sequence[GuidedPasses], choosing_among: int) -> Tensor:
-    if any(prediction.needs_both_logits(choosing=True) for prediction in predictions):
-        return join([prediction.logits(choosing_among) for prediction in predictions])
+def all_logits(runner: Runner, predictions: Sequence[GuidedPasses], tokenizer_size: int) -> Tensor:
+    if any(prediction.needs_both_logits(is_sampling=True) for prediction in predictions):
+        return join([prediction.logits(tokenizer_size) for prediction in predictions])
     return runner.head(torch.cat([prediction.rows for prediction in predictions]))
 
 
-def _implausible(cond: Tensor, plausibility: float, mask_id: int, known_ids: int) -> Tensor:
-    """[t, V] bool. The likeliest token that can be chosen always stays, though the mask or a spare id is likelier."""
-    choosable = cond[:, :known_ids].clone()
-    choosable[:, mask_id : mask_id + 1] = -inf
-    floor = torch.minimum(cond.amax(-1) + log(plausibility), choosable.amax(-1))
+def _implausible(cond: Tensor, plausibility: float, mask_id: int, tokenizer_size: int) -> Tensor:
+    """[t, V] bool: the tokens to exclude. The best valid token always stays, even if the mask is far more likely."""
+    valid = cond[:, :tokenizer_size].clone()
+    valid[:, mask_id : mask_id + 1] = -inf
+    floor = torch.minimum(cond.amax(-1) + log(plausibility), valid.amax(-1))
     return cond < floor[:, None]

@@ -1,4 +1,4 @@
-"""A guidance as a name and options, and back. Its options are its constructor's arguments, and the controls."""
+"""Converts between a guidance and its name and options. The options are its constructor's arguments and CONTROLS."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -11,18 +11,18 @@ from typing import Any, get_args
 from acfg.errors import GuidanceError, SettingError
 from acfg.method.builtin import BUILT_IN, Adaptive
 from acfg.method.guidance import CONTROLS, Guidance, check_guidance, is_built_in
-from acfg.method.importing import import_class, use_neighbours_of
+from acfg.method.importing import activate_folder_of, import_class
 from acfg.settings import check_grid_size
 from acfg.util.checks import check_choice
 
 Kind = type[Guidance] | None
 NAMES = ("none", *BUILT_IN)
-PLAIN = (bool, int, float, str, type(None), list, tuple, set, dict)
+PLAIN_TYPES = (bool, int, float, str, type(None), list, tuple, set, dict)
 
 
 @lru_cache
 def parameters(kind: Kind) -> dict[str, Parameter]:
-    """Those of its constructor and, where that passes **keywords on, of its bases'."""
+    """The parameters of the class's constructor. If that takes **keywords, those of its base classes are included."""
     found: dict[str, Parameter] = {}
     for base in kind.__mro__[:-1] if kind else ():
         if "__init__" in vars(base):
@@ -36,8 +36,8 @@ def parameters(kind: Kind) -> dict[str, Parameter]:
 
 
 def _flag_name(parameter: Parameter) -> str:
-    is_ours = any(parameter.annotation is option.annotation for option in _BUILT_IN_PARAMETERS)
-    if is_ours and len(get_args(parameter.annotation)) == 3:
+    is_built_in_option = any(parameter.annotation is option.annotation for option in _BUILT_IN_PARAMETERS)
+    if is_built_in_option and len(get_args(parameter.annotation)) == 3:
         return get_args(parameter.annotation)[2]
     return parameter.name
 
@@ -48,7 +48,7 @@ OPTIONS = {_flag_name(parameter): parameter for parameter in _BUILT_IN_PARAMETER
 
 
 def accepted(kind: Kind) -> dict[str, str]:
-    """The options that it takes: from each name that one may be given under, to the constructor's."""
+    """The options that the class accepts: from each option's name or flag name to its name in the constructor."""
     if kind is None:
         return {}
     own = {alias: name for name, each in parameters(kind).items() for alias in (name, _flag_name(each))}
@@ -56,7 +56,7 @@ def accepted(kind: Kind) -> dict[str, str]:
 
 
 def find(name: str) -> Kind:
-    """A built-in guidance's name, or `file.py:Class` or `package.module:Class`."""
+    """The class for a built-in guidance's name, or for `file.py:Class` or `package.module:Class`."""
     if ":" in name:
         return import_class(name)
     check_choice("guidance", name, NAMES, hint=f"choose from {', '.join(NAMES)}, or name a class as in mine.py:Class")
@@ -85,7 +85,7 @@ def options_of(guidance: Guidance | None) -> dict[str, Any]:
 
 
 def _arguments_of(guidance: Guidance) -> dict[str, Any]:
-    """What its constructor was given, or the attribute of that name where it has been set since."""
+    """The arguments that the guidance was constructed with, updated by any attribute that was changed later."""
     kind: Any = type(guidance)
     arguments, keywords = guidance.__getnewargs_ex__()
     found = {name: each.default for name, each in parameters(kind).items() if each.default is not each.empty}
@@ -93,11 +93,13 @@ def _arguments_of(guidance: Guidance) -> dict[str, Any]:
     if is_dataclass(kind):
         found |= {each.name: getattr(guidance, each.name) for each in fields(kind) if each.name in found}
     for name in found.keys() & vars(guidance).keys() - set(CONTROLS):
-        now = vars(guidance)[name]
-        differs = isinstance(now, PLAIN) and isinstance(found[name], PLAIN) and repr(now) != repr(found[name])
-        # If a new one has the same attribute, it was the constructor that derived it from the argument.
-        if differs and repr(now) != repr(getattr(kind(*arguments, **keywords), name, None)):
-            found[name] = now
+        current, argument = vars(guidance)[name], found[name]
+        differs = (
+            isinstance(current, PLAIN_TYPES) and isinstance(argument, PLAIN_TYPES) and repr(current) != repr(argument)
+        )
+        # If a new instance has the same value, the constructor derived it from the argument, and nobody changed it.
+        if differs and repr(current) != repr(getattr(kind(*arguments, **keywords), name, None)):
+            found[name] = current
     return {name: found[name] for name in (*parameters(kind), *found) if name in found}
 
 
@@ -114,15 +116,15 @@ def build(kind: Kind, given: dict[str, Any]) -> Guidance | None:
     for name, parameter in parameters(kind).items():
         if parameter.default is parameter.empty and name not in options:
             raise SettingError(f"guidance {name_of(kind)!r} needs {_flag_name(parameter)}", "guidance")
-    use_neighbours_of(kind)
+    activate_folder_of(kind)
     try:
         guidance = kind(**{name: value for name, value in options.items() if name in parameters(kind)})
     except Exception as error:
         if kind in BUILT_IN.values() or isinstance(error, SettingError):
             raise
-        raise GuidanceError(f"{kind.__name__} could not be made: {type(error).__name__}: {error}") from error
+        raise GuidanceError(f"{kind.__name__} could not be constructed: {type(error).__name__}: {error}") from error
     for name in options.keys() & set(CONTROLS):
-        if name not in parameters(kind) or name not in vars(guidance):  # its constructor did not see to it
+        if name not in parameters(kind) or name not in vars(guidance):  # the constructor did not store it
             object.__setattr__(guidance, name, options[name])
     check_guidance(guidance)
     return guidance
@@ -139,21 +141,21 @@ def grid(names: Sequence[str], values: dict[str, list[Any]]) -> list[Guidance | 
     """Each guidance at every combination of the values that apply to it."""
     kinds = [find(name) for name in dict.fromkeys(names)]
     check_applicable(kinds, list(values))
-    cells: list[Guidance | None] = []
+    guidances: list[Guidance | None] = []
     for kind in kinds:
         options = [option for option in accepted(kind) if option in values]
-        check_grid_size(len(cells) + prod(len(values[option]) for option in options))
+        check_grid_size(len(guidances) + prod(len(values[option]) for option in options))
         for combination in product(*(values[option] for option in options)):
-            cells.append(build(kind, dict(zip(options, combination, strict=True))))
-    return cells
+            guidances.append(build(kind, dict(zip(options, combination, strict=True))))
+    return guidances
 
 
 @dataclass
 class Menu:
-    """What a server's requests, or a chat's user, may choose among. Choosing never imports or loads anything."""
+    """The guidances that a server request or a chat user may choose. Choosing one never imports or loads anything."""
 
-    named: list[Kind] = field(default_factory=lambda: [None])  # at the start; the first is the default
-    values: dict[str, list[Any]] = field(default_factory=dict)  # given at the start; the first is the default
+    named: list[Kind] = field(default_factory=lambda: [None])  # named at startup; the first is the default
+    values: dict[str, list[Any]] = field(default_factory=dict)  # option values from startup; the first is the default
 
     def __post_init__(self) -> None:
         self.kinds: dict[str, Kind] = {"none": None, **BUILT_IN}

@@ -14,12 +14,12 @@ from acfg.method.mixing import GuidedPasses
 from acfg.method.options import name_of
 from acfg.method.passes import PassQueue
 from acfg.method.query import Query
-from acfg.method.user_code import Faults, collecting
+from acfg.method.user_code import GuidanceErrors, collect_errors
 from acfg.models.runner import Runner
 
 
 def weak_pass_key(guidance: Guidance | None, progress: float | None) -> Hashable:
-    """Equal for guidances known to share a weak pass, and None for those that do not guide at this progress."""
+    """A key that is equal for guidances known to share an unconditional pass. None if the guidance is off here."""
     if not scale_at(guidance, progress):
         return None
     if not is_built_in(guidance):
@@ -32,7 +32,7 @@ def weak_pass_key(guidance: Guidance | None, progress: float | None) -> Hashable
 
 
 def weak_passes(guidances: Sequence[Guidance | None], progress: float | None = None) -> list[Guidance]:
-    """One guidance for each weak pass that `predict` may run at this progress; for None, at any."""
+    """One guidance for each distinct unconditional pass at this progress, or at any progress if it is None."""
     distinct = {weak_pass_key(guidance, progress): guidance for guidance in guidances}
     return [guidance for key, guidance in distinct.items() if key and guidance and has_weak_pass(guidance)]
 
@@ -43,12 +43,15 @@ def count_passes(guidances: Sequence[Guidance | None], progress: float | None = 
 
 @torch.no_grad()
 def predict(
-    runner: Runner, queries: Sequence[Query], caches: BatchCaches | None = None, faults: Faults | None = None
+    runner: Runner, queries: Sequence[Query], caches: BatchCaches | None = None, errors: GuidanceErrors | None = None
 ) -> list[list[GuidedPasses]]:
-    """For each query, its passes under each of its guidances. With `faults`, one that fails there is left unguided."""
+    """Run the forward passes of every query under each of its guidances.
+
+    If `errors` is given, a guidance's error is stored there instead of raised, and its prediction is unguided.
+    """
     queue = PassQueue(runner, caches)
     keys = [[weak_pass_key(guidance, query.progress) for guidance in query.guidances] for query in queries]
-    steps = {}  # one for each distinct weak pass of a query
+    steps = {}  # one for each distinct unconditional pass of a query
     for query, own_keys in zip(queries, keys, strict=True):
         for guidance, key in zip(query.guidances, own_keys, strict=True):
             steps[query, key] = guided_step(query, guidance if key else None, queue)
@@ -58,29 +61,28 @@ def predict(
         for name, step in steps.items():
             if name in done:
                 continue
-            with collecting(faults):
+            with collect_errors(errors):
                 try:
                     next(step)
-                except StopIteration as returned:  # one that has failed returns None
+                except StopIteration as returned:  # a step that failed returns None
                     done[name] = returned.value or GuidedPasses(queue.conditional_pass(name[0]))
         queue.run()
 
-    def under(query: Query, guidance: Guidance | None, key: Hashable) -> GuidedPasses:
-        return replace(done[query, key], guidance=guidance, scale=scale_at(guidance, query.progress))
+    predictions = []
+    for x, own_keys in zip(queries, keys, strict=True):
+        pairs = zip(x.guidances, own_keys, strict=True)
+        predictions.append([replace(done[x, key], guidance=g, scale=scale_at(g, x.progress)) for g, key in pairs])
+    return predictions
 
-    return [
-        [under(x, *each) for each in zip(x.guidances, own, strict=True)] for x, own in zip(queries, keys, strict=True)
-    ]
 
-
-def predict_each(runner: Runner, queries: Sequence[Query], faults: Faults) -> list[GuidedPasses]:
-    """For queries of one guidance each. Those that differ in nothing else run as one."""
-    alike: dict[Hashable, list[Query]] = {}
+def predict_each(runner: Runner, queries: Sequence[Query], errors: GuidanceErrors) -> list[GuidedPasses]:
+    """Like `predict`, for queries with one guidance each. Queries that differ only in guidance share their passes."""
+    groups: dict[Hashable, list[Query]] = {}
     for x in queries:
-        state = x.seed, x.framing.chat, x.grid, x.progress, tuple(x.ids.tolist()), tuple(x.targets.tolist())
-        alike.setdefault(x if x.has_history else state, []).append(x)
-    merged = [replace(group[0], guidances=[query.guidances[0] for query in group]) for group in alike.values()]
+        state = x.seed, x.prompt_format.chat, x.grid, x.progress, tuple(x.ids.tolist()), tuple(x.targets.tolist())
+        groups.setdefault(x if x.has_state else state, []).append(x)
+    merged = [replace(group[0], guidances=[query.guidances[0] for query in group]) for group in groups.values()]
     found: dict[Query, GuidedPasses] = {}
-    for group, predictions in zip(alike.values(), predict(runner, merged, faults=faults), strict=True):
+    for group, predictions in zip(groups.values(), predict(runner, merged, errors=errors), strict=True):
         found.update(zip(group, predictions, strict=True))
     return [found[query] for query in queries]

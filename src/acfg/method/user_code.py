@@ -1,13 +1,14 @@
-"""The one place that calls a user's guidance or sampler: it names the culprit in errors, and checks the results."""
+"""Calls a user's guidance or sampler, checks what a guidance returns, and names the user's code in errors."""
 
 import linecache
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from inspect import signature
 from itertools import islice
+from numbers import Integral
 from traceback import walk_tb
 from types import CodeType
 from typing import Any, cast
@@ -16,32 +17,33 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from acfg.errors import GuidanceError, SamplerError
+from acfg.errors import GuidanceError, SamplerError, TooLongError
 from acfg.method.guidance import CONTROLS, Guidance, View, Weak, has_weak_pass, is_built_in, overrides
-from acfg.method.importing import use_neighbours_of
-from acfg.method.query import Query, check_weak
+from acfg.method.importing import activate_folder_of
+from acfg.method.query import Query, check_weak, weaken_error
+from acfg.models import Model, check_ids
 from acfg.models.memory import is_out_of_memory
 from acfg.models.runner import Runner
 from acfg.util.libraries import is_library_file
 from acfg.util.logs import log
 
-KEEPS_STATE = (
+STATE_WARNING = (
     "%s changed its attribute %s during the run. One object serves all sequences of a batch, and `mix` runs after all "
     "of their `hide` calls. If `mix` reads that attribute, the results are wrong and depend on the batch size"
 )
-Faults = dict[int, BaseException]
-calls_in_progress: dict[object, float] = {}  # when each began, so that a server can tell that one hangs
-STATE_DEPTH, STATE_WIDTH = 4, 64  # how far into an attribute's value a change is looked for
+GuidanceErrors = dict[int, BaseException]  # by `id(guidance)`
+calls_in_progress: dict[object, float] = {}  # each call's start time, so that the server can detect a hang
+STATE_DEPTH, STATE_WIDTH = 4, 64  # limits of the search for changes inside an attribute's value
 _warned: WeakSet[type] = WeakSet()
 
 
 @contextmanager
-def running(code: object, paused: Callable[[], Any] = lambda: None) -> Iterator[None]:
-    """Surrounds a call of a guidance or a sampler. An error names it, and shows the user's line that was running.
+def running(code: object, get_generator: Callable[[], Any] = lambda: None) -> Iterator[None]:
+    """Wrap a call of a guidance or a sampler, so that an error names it. A sampler's error also shows the user's line.
 
-    `paused` gives a sampler's generator, whose last `yield` is that line if the error is in what it yielded.
+    `get_generator` returns a sampler's generator. If it yielded a bad value, the error shows the line of that `yield`.
     """
-    use_neighbours_of(code)
+    activate_folder_of(code)
     try:
         with watched():
             yield
@@ -51,15 +53,16 @@ def running(code: object, paused: Callable[[], Any] = lambda: None) -> Iterator[
         if isinstance(code, Guidance):
             raise GuidanceError(f"{type(code).__name__} failed: {type(error).__name__}: {error}", code) from error
         name = getattr(code, "__name__", type(code).__name__)
-        where = _users_line(error, paused(), getattr(code, "__code__", None))
+        where = _users_line(error, get_generator(), getattr(code, "__code__", None))
         raise SamplerError(f"sampler {name} failed: {type(error).__name__}: {error}{where}") from error
-    except BaseException as error:  # sys.exit() ends a script as usual, but in a server only its own request
+    except BaseException as error:  # sys.exit() ends a script as usual, but in a server it ends only its request
         vars(error)["guidance"] = code
         raise
 
 
 @contextmanager
 def watched() -> Iterator[None]:
+    """Record a call of a user's code in `calls_in_progress`."""
     calls_in_progress[call := object()] = time.monotonic()
     try:
         yield
@@ -80,40 +83,74 @@ def _users_line(error: BaseException, generator: Any, definition: CodeType | Non
 
 
 @contextmanager
-def collecting(faults: Faults | None) -> Iterator[None]:
-    """Keeps a guidance's fault in `faults`, under the guidance's `id`. With None it is raised."""
+def collect_errors(errors: GuidanceErrors | None) -> Iterator[None]:
+    """Store a guidance's error in `errors` instead of raising it. If `errors` is None, the error is raised."""
     try:
         yield
     except (GuidanceError, SystemExit) as error:
-        if faults is None or (guidance := getattr(error, "guidance", None)) is None:
+        if errors is None or (guidance := getattr(error, "guidance", None)) is None:
             raise
-        faults.setdefault(id(guidance), error)
+        errors.setdefault(id(guidance), error)
 
 
 def weaken(guidance: Guidance, x: Query, visible: Tensor, doubt: Tensor, runner: Runner) -> Weak | None:
-    """A checked weak input, with its ids on the host. A class with `mix` alone has none."""
+    """The guidance's unconditional input, checked and with its ids on the host. None if it has no such pass."""
     if not has_weak_pass(guidance):
         return None
-    if is_built_in(guidance):  # these choose on the host, so that a sequence costs the device nothing
+    if is_built_in(guidance):  # these run on the host, so they add no device operations per sequence
         if weak := guidance.weaken(x.view(visible, doubt, runner, x.ids.device)):
             check_weak(x, weak, guidance, runner)
         return weak
-    with _calling(guidance):
+    with _calling_guidance(guidance):
         view = x.view(visible, doubt.clone(), runner, runner.device)
-        # A class from before this method existed may have a value of that name.
+        # A class that was written before `Guidance.weaken` existed may use that name for an attribute.
         weak = guidance.weaken(view) if callable(guidance.weaken) else Guidance.weaken(guidance, view)
         if weak is None:
             return None
-        check_weak(x, weak, guidance, runner)
-        return replace(weak, ids=weak.ids.to("cpu", copy=True))
+        _check_types(weak, guidance)
+        weak = replace(weak, ids=weak.ids.to("cpu", copy=True))
+        _check_contents(x, weak, guidance, runner)
+        return weak
+
+
+def _check_types(weak: Weak, guidance: Guidance) -> None:
+    error = partial(weaken_error, guidance)
+    if not isinstance(weak, Weak):
+        raise error(f"must return an acfg.Weak or None, not {weak!r:.80}")
+    if not isinstance(weak.ids, Tensor) or weak.ids.dtype != torch.int64 or weak.ids.ndim != 1 or not len(weak.ids):
+        raise error(f"must give its ids as a 1-D int64 tensor that is not empty, not {weak.ids!r:.80}")
+    if not isinstance(weak.offset, Integral):
+        raise error(f"must give its offset as a Python int, not {weak.offset!r:.80}")
+    if not isinstance(weak.model, Model | None):
+        raise error(f"must give a model from acfg.load or acfg.wrap, not {weak.model!r:.80}")
+
+
+def _check_contents(x: Query, weak: Weak, guidance: Guidance, runner: Runner) -> None:
+    """`check_weak`, and the checks that only a user's unconditional input needs."""
+    main_model, ids = x.prompt_format.model, weak.ids.tolist()
+    limit = main_model and main_model._weak_prompt_limit
+    prompt_tokens = len(ids) - int((~x.given).sum())
+    if limit and prompt_tokens > limit and len(ids) > len(x.ids):
+        cause = f"{prompt_tokens} tokens exceed this server's {limit}"
+        raise TooLongError(f"the unconditional pass of {type(guidance).__name__} is too long: {cause}")
+    check_weak(x, weak, guidance, runner)
+    if weak.offset or len(ids) != len(x.ids):
+        masks = x.targets[x.ids[x.targets] == runner.mask_id].tolist()
+        if ids.count(runner.mask_id) >= len(masks) and any(ids[at + weak.offset] != runner.mask_id for at in masks):
+            raise weaken_error(guidance, f"moved the answer's masks, but not by its offset of {weak.offset}")
+    if model := weak.model or main_model:
+        try:
+            check_ids(model, ids)
+        except ValueError as error:
+            raise weaken_error(guidance, f"gave ids that the model cannot read: {error}") from None
 
 
 def mix(guidance: Guidance, cond: Tensor, weak: Tensor | None, scale: float, view: Callable[[], View]) -> Tensor:
     name, own_mix = f"{type(guidance).__name__}.mix", cast(Callable[..., Any], guidance.mix)
-    with _calling(guidance):
-        more = {"view": view()} if "view" in signature(own_mix).parameters else {}
-        # It may work in place, and others read these too.
-        guided = own_mix(cond.clone(), None if weak is None else weak.clone(), scale, **more)
+    with _calling_guidance(guidance):
+        extra = {"view": view()} if "view" in signature(own_mix).parameters else {}
+        # The user's `mix` may work in place, and other guidances read the same logits.
+        guided = own_mix(cond.clone(), None if weak is None else weak.clone(), scale, **extra)
     if not isinstance(guided, Tensor) or guided.shape != cond.shape:
         found = list(guided.shape) if isinstance(guided, Tensor) else f"{guided!r:.80}"
         raise GuidanceError(f"{name} must return logits of shape {list(cond.shape)}, not {found}", guidance)
@@ -123,42 +160,43 @@ def mix(guidance: Guidance, cond: Tensor, weak: Tensor | None, scale: float, vie
 
 
 @contextmanager
-def _calling(guidance: Guidance) -> Iterator[None]:
-    """Gradients are off, and `torch.enable_grad()` turns them on."""
+def _calling_guidance(guidance: Guidance) -> Iterator[None]:
+    """Wrap a call of a user's guidance, and warn if it keeps state. It may turn gradients on with `enable_grad`."""
     kind = type(guidance)
-    before = _state(guidance) if kind not in _warned else None
+    before = _snapshot_state(guidance) if kind not in _warned else None
     with running(guidance), torch.inference_mode(False), torch.no_grad():
         yield
     if before is None:
         return
-    for name, parts in _state(guidance).items():
-        if len(parts) != len(old := before.get(name, [])) or not all(map(_is_same, parts, old)):
+    for name, parts in _snapshot_state(guidance).items():
+        old = before.get(name, [])
+        if len(parts) != len(old) or not all(map(_is_same, parts, old)):
             _warned.add(kind)
-            log.warning(KEEPS_STATE, kind.__name__, name)
+            log.warning(STATE_WARNING, kind.__name__, name)
             return
 
 
-def _state(guidance: Guidance) -> dict[str, list[Any]]:
-    """For each attribute that the mix may read, its value and the values in it."""
+def _snapshot_state(guidance: Guidance) -> dict[str, list[Any]]:
+    """For each attribute that `mix` may read, a flat list of its value and the values nested in it."""
     kind, state = type(guidance), {}
     for name in (*vars(kind), *vars(guidance)) if overrides(guidance, "mix") else CONTROLS:
         if not name.startswith("__") and not isinstance(getattr(kind, name, None), property | cached_property):
-            state[name] = list(_parts(getattr(guidance, name, None), STATE_DEPTH))
+            state[name] = list(_flatten(getattr(guidance, name, None), STATE_DEPTH))
     return state
 
 
-def _parts(value: Any, depth: int) -> Iterator[Any]:
+def _flatten(value: Any, depth: int) -> Iterator[Any]:
     if callable(value) or not depth:
         return
     yield value
     if isinstance(value, Tensor):
-        yield 0 if value.is_inference() else value._version  # which counts its changes in place
+        yield 0 if value.is_inference() else value._version  # `_version` counts in-place changes
     elif isinstance(value, dict | list | set | tuple):
         yield len(value)
         for part in islice(value.values() if isinstance(value, dict) else value, STATE_WIDTH):
-            yield from _parts(part, depth - 1)
+            yield from _flatten(part, depth - 1)
     elif not type(value).__module__.startswith("acfg.") and hasattr(value, "__dict__"):
-        yield from _parts(vars(value), depth)
+        yield from _flatten(vars(value), depth)
 
 
 def _is_same(one: Any, other: Any) -> bool:

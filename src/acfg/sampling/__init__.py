@@ -1,1 +1,1 @@
-"""Generation: from prompts to answers, by the one loop in sampler.py."""
+"""Generation: from prompts to answers. Start at scheduler.py, which runs the denoising loops in samplers/."""

@@ -1,4 +1,4 @@
-"""Where an answer ends, and which part of it is final before then."""
+"""Finds where an answer ends, and which part of an unfinished answer is already final."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -14,34 +14,36 @@ Decode = Callable[[Sequence[int]], str]
 
 
 class Settled(NamedTuple):
+    """The part of an answer that is final."""
+
     text: str
     ids: list[int]
-    finish_reason: str | None
+    finish_reason: str | None  # None while the answer is unfinished
 
 
 def settle(ids: list[int], tokenizer: Tokenizer, settings: Settings) -> Settled:
-    """The part of an answer, masks and all, that no later step can change."""
-    ends = _ends(tokenizer, settings)
+    """The part of an answer that no later step can change. `ids` may still hold masks."""
+    ends = _end_ids(tokenizer, settings)
     length = next((i for i, token in enumerate(ids) if token in ends or token == tokenizer.mask_id), len(ids))
     reason: str | None = "length"
     if length < len(ids):
         reason = "stop" if ids[length] in ends else None
-    plain, _ = _cut(ids[:length], tokenizer.decode, settings.stop, end_texts(tokenizer, settings), reason)
+    plain, _ = _cut_at_stop(ids[:length], tokenizer.decode, settings.stop, end_texts(tokenizer, settings), reason)
     stops = _special_stops(tokenizer, settings)
     if not stops:
         return plain
 
-    # An answer's text leaves special tokens out, so these stop strings are looked for in one that spells them.
-    spell = partial(tokenizer.decode, skip_special=False)
+    # An answer's text leaves special tokens out, so search for these stop strings in a text that keeps them.
+    decode_special = partial(tokenizer.decode, skip_special=False)
     with_end = ids[: length + 1] if reason == "stop" else ids[:length]
-    spelled, found = _cut(with_end, spell, (), stops, reason)
+    with_special, found = _cut_at_stop(with_end, decode_special, (), stops, reason)
     if reason and not found:
         return plain
-    kept = ids_within(spelled.text, ids[:length], spell)
-    text = tokenizer.decode(kept) + spelled.text[len(spell(kept)) :]  # the cut may fall inside a token
+    kept = ids_within(with_special.text, ids[:length], decode_special)
+    text = tokenizer.decode(kept) + with_special.text[len(decode_special(kept)) :]  # the cut may fall inside a token
     text = commonprefix([text, tokenizer.decode(ids[:length])])  # noqa: RUF071 (not paths)
     if len(plain.text) < len(text):
-        return plain  # a plain stop string begins earlier, or yet may
+        return plain  # a plain stop string begins earlier, or may still turn out to
     if found:
         return Settled(text, kept, "stop")
     return plain if text == plain.text else Settled(text, ids[:length], None)
@@ -49,10 +51,10 @@ def settle(ids: list[int], tokenizer: Tokenizer, settings: Settings) -> Settled:
 
 def ends_at_special_tokens(tokenizer: Tokenizer, settings: Settings) -> bool:
     """Whether a special token other than an end token can end the answer: in a stop string, or by opening a turn."""
-    return bool(_special_stops(tokenizer, settings) or _ends(tokenizer, settings) - tokenizer.end_ids)
+    return bool(_special_stops(tokenizer, settings) or _end_ids(tokenizer, settings) - tokenizer.end_ids)
 
 
-def _ends(tokenizer: Tokenizer, settings: Settings) -> frozenset[int]:
+def _end_ids(tokenizer: Tokenizer, settings: Settings) -> frozenset[int]:
     if not settings.stop_at_eos or settings.infill:
         return frozenset()
     if settings.chat is False:
@@ -61,32 +63,32 @@ def _ends(tokenizer: Tokenizer, settings: Settings) -> frozenset[int]:
 
 
 def end_texts(tokenizer: Tokenizer, settings: Settings) -> Sequence[str]:
-    """As `_ends`, but written in ordinary tokens."""
+    """The end markers that a model may write in ordinary tokens, instead of as one of `_end_ids`."""
     if not settings.stop_at_eos or settings.infill:
         return ()
     return tokenizer.end_texts if settings.chat is False else tokenizer.end_texts + tokenizer.turn_texts
 
 
 def _special_stops(tokenizer: Tokenizer, settings: Settings) -> list[str]:
-    """The stop strings that hold a special token, but for those whose first token ends the answer anyway."""
+    """The stop strings that contain a special token, except those whose first token ends the answer anyway."""
     stops = [stop for stop in settings.stop if tokenizer.spells_special(stop)]
     if not stops:
         return []
-    ends = [tokenizer.decode([i], skip_special=False) for i in _ends(tokenizer, settings) if 0 <= i < len(tokenizer)]
+    ends = [tokenizer.decode([i], skip_special=False) for i in _end_ids(tokenizer, settings) if 0 <= i < len(tokenizer)]
     return [stop for stop in stops if not any(end and stop.startswith(end) for end in ends)]
 
 
-def _cut(
+def _cut_at_stop(
     ids: list[int], decode: Decode, stops: Sequence[str], ends: Sequence[str], reason: str | None
 ) -> tuple[Settled, bool]:
-    """What comes before the first of `stops` and `ends`, and whether there is one. Only `ends` count within reasoning.
+    """Cut the text before the first of `stops` and `ends`, and return whether one was found.
 
-    With no `reason`, more ids are to come.
+    Inside reasoning, only `ends` count. A `reason` of None means that more ids will follow.
     """
     text = decode(ids)
     if reason is None:
         text = text.rstrip("\ufffd")  # the next token may complete this character
-    pending = len(text) if reason else _unfinished_stop(text, [*stops, *ends])
+    pending = len(text) if reason else _partial_stop_start(text, [*stops, *ends])
     cut = min([*find_stops(text, stops), *(at for end in ends if (at := text.find(end)) >= 0)], default=None)
     if cut is not None and not reason and may_open_reasoning(text) and text[: cut + 1].strip():
         pending, cut = min(pending, cut), None  # the stop string may turn out to be inside the opening tag
@@ -96,14 +98,14 @@ def _cut(
 
 
 def ids_within(text: str, ids: list[int], decode: Decode) -> list[int]:
-    """Those that end within `text`, which is the start of their own."""
+    """The longest prefix of `ids` whose text fits within `text`, which must be a prefix of the decoded `ids`."""
     kept = bisect_left(range(1, len(ids) + 1), True, key=lambda n: len(decode(ids[:n])) > len(text))
     while kept and not text.startswith(decode(ids[:kept])):
         kept -= 1  # the text ends inside this token's character
     return ids[:kept]
 
 
-def _unfinished_stop(text: str, stops: Sequence[str]) -> int:
-    """Where a tail of `text` begins that more text could turn into a stop string."""
+def _partial_stop_start(text: str, stops: Sequence[str]) -> int:
+    """The index at which an incomplete stop string begins at the end of `text`, or `len(text)` if there is none."""
     tails = [size for stop in stops for size in range(1, len(stop)) if text.endswith(stop[:size])]
     return len(text) - max(tails, default=0)

@@ -21,36 +21,40 @@ from acfg.settings import CONDITIONAL_CACHES, LOOKBACK, Settings
 class SequenceCaches:
     def __init__(self, guidance: Guidance | None, settings: Settings, runner: Runner) -> None:
         is_blockwise = runner.blockwise is not None
-        self.guidance, self.settings, self.kind = guidance, settings, BlockCache if is_blockwise else Cache
+        self.guidance, self.settings = guidance, settings
+        self.cache_class = BlockCache if is_blockwise else Cache
         self.caches_cond = settings.exact_cache if is_blockwise else settings.cache in CONDITIONAL_CACHES
         self.caches_weak = settings.exact_cache if is_blockwise else settings.cache != "none"
-        is_shallow = type(guidance) is Shallow  # its weak pass has no attention, and costs too little to leave out
+        # The layers that Shallow reruns have no attention, so there is nothing to cache and little to save.
+        is_shallow = type(guidance) is Shallow
         self.caches_weak &= count_passes([guidance]) > 1 and not is_shallow
         self.weak_every = None if is_shallow else settings.weak_every
         self.lookback = settings.lookback or 0
         if settings.cache == "near" and settings.lookback is None:
-            # A revealed token changes all that have it in their attention window.
+            # Unmasking a token changes every token that has it in its attention window.
             self.lookback = max(LOOKBACK, runner.attention_radius)
-        self.pairs: list[tuple[Cache | None, Cache | None]] = []  # conditional and weak, for each query of a step
+        self.pairs: list[tuple[Cache | None, Cache | None]] = []  # (conditional, unconditional) for each query
         self.release()
 
     def release(self) -> None:
-        """The next step starts afresh."""
+        """Free the caches and forget earlier steps, so that the next step is exact."""
         for cache in (cache for pair in self.pairs for cache in pair if cache):
             cache.release()
         self.pairs = []
-        self.doubts: dict[str, Tensor] = {}  # for `weak_lag`, where no cache keeps them
+        self.doubts: dict[str, Tensor] = {}  # for `weak_lag`, if no cache keeps them
         self.last: tuple[Query, slice] | None = None  # the last step's query and window
         self.step = 0  # how many steps that window has had
-        self.last_weak_step: GuidedPasses | None = None  # kept only where its C - U is reused
+        self.last_weak_step: GuidedPasses | None = None  # under `weak_every`, the step whose C - U is reused
 
     def attach(self, queries: dict[Query, int], pool: Pool) -> None:
-        """Give each query its caches, with room for its canvas's length.
+        """Give each query its caches. `queries` maps each query to the full length of its canvas.
 
-        Forks need none of their own: a cache recomputes whatever differs.
+        A cache is not tied to one fork, since it recomputes any token that differs from its last pass.
         """
         while len(self.pairs) < len(queries):
-            self.pairs.append(tuple(self.kind(pool) if on else None for on in (self.caches_cond, self.caches_weak)))  # type: ignore[arg-type]
+            cond = self.cache_class(pool) if self.caches_cond else None
+            weak = self.cache_class(pool) if self.caches_weak else None
+            self.pairs.append((cond, weak))
         for (query, length), (cond, weak) in zip(queries.items(), self.pairs, strict=False):
             query.cond_cache, query.weak_cache = cond, weak
             if cond:
@@ -58,47 +62,55 @@ class SequenceCaches:
             elif self.settings.weak_lag:
                 query.doubts = self.doubts
             for cache in filter(None, (cond, weak)):
-                cache.room = length - len(query.ids)
-            for name, old in (query.doubts or {}).items():  # the sequence may have grown
+                cache.extra_tokens = length - len(query.ids)
+            doubts = query.doubts or {}
+            for measure, old in doubts.items():  # the sequence may have grown
                 if len(old) != len(query.ids):
-                    query.doubts[name] = F.pad(old, (0, len(query.ids) - len(old)))  # type: ignore[index]
+                    doubts[measure] = F.pad(old, (0, len(query.ids) - len(old)))
 
-    def approximate(self, query: Query, window: slice) -> None:
-        """Say what the query may leave out. `window` covers the blocks that it asks about."""
-        settings, step, self.window = self.settings, self._step_in(query, window), window
+    def apply_approximations(self, query: Query, window: slice) -> None:
+        """Set which work the query may skip or reuse. `window` covers the blocks that it predicts."""
+        settings, step = self.settings, self._steps_in_window(query, window)
+        self.window = window
         guided = self._is_guided(query)
-        # An unguided step keeps no confidences, so the first guided step after it runs whole.
-        is_exact = not step or _is_due(step, settings.refresh) or (guided and not self._is_guided(self.last[0]))  # type: ignore[index]
+        # An unguided step keeps no confidences, so the first guided step after it must be exact.
+        starts_guidance = guided and self.last is not None and not self._is_guided(self.last[0])
+        is_exact = step == 0 or _is_due(step, settings.refresh) or starts_guidance
         earlier = self.last_weak_step
         may_reuse = guided and not is_exact and not _is_due(step, self.weak_every)
         if may_reuse and earlier and torch.isin(query.targets, earlier.cond.targets).all():
-            query.guidances = [None]
+            query.guidances = [None]  # skip the unconditional pass; `finish_approximate_step` adds the earlier C - U
         query.lags = settings.weak_lag and not is_exact
-        if query.lags and self.last:  # until a pass has measured a new token, it counts as the least sure
+        if query.lags and self.last:  # until a pass has measured a new token, it counts as the least confident
             for doubt in (query.doubts or {}).values():
                 doubt[query.ids != self.last[0].ids] = doubt.max()
 
-        rows = slice(window.start, None) if settings.cache == "prefix" else window
-        # Most of a cache's error arises next to the block. The mix multiplies the conditional pass's by 1 + w and the
-        # weak pass's only by w, so the weak pass looks back a third as far.
+        recomputed = slice(window.start, None) if settings.cache == "prefix" else window
+        # Most of a cache's error arises next to the block. The mix multiplies the conditional pass's error by 1 + w
+        # and the unconditional pass's only by w, so the unconditional pass looks back a third as far.
         lookback = self.lookback if _is_due(step, settings.lookback_every or 1) else 0
         if query.weak_cache:
-            query.weak_cache.aim(None if is_exact or settings.cache == "none" else rows, lookback // 3)
+            query.weak_cache.set_window(None if is_exact or settings.cache == "none" else recomputed, lookback // 3)
         if query.cond_cache and not query.grid:  # a block model's exact cache is as cheap as any approximation
-            query.cond_cache.aim(None if is_exact or _is_due(step, settings.refresh_first) else rows, lookback)
+            is_refreshed = is_exact or _is_due(step, settings.refresh_first)
+            query.cond_cache.set_window(None if is_refreshed else recomputed, lookback)
 
-    def complete(self, query: Query, passes: GuidedPasses) -> GuidedPasses:
-        """After an approximate step has run. Without a weak pass of its own, it gets an earlier step's C - U."""
-        self.step, self.last = self._step_in(query, self.window) + 1, (query, self.window)
+    def finish_approximate_step(self, query: Query, passes: GuidedPasses) -> GuidedPasses:
+        """Record an approximate step that has run. If it skipped its unconditional pass, reuse an earlier C - U."""
+        self.step, self.last = self._steps_in_window(query, self.window) + 1, (query, self.window)
         if query.guidances[0] is not self.guidance:
             scale = scale_at(self.guidance, query.progress)
-            return replace(passes, guidance=self.guidance, scale=scale, earlier=self.last_weak_step)
+            return replace(passes, guidance=self.guidance, scale=scale, reused_step=self.last_weak_step)
         if self.weak_every:
             self.last_weak_step = passes
         return passes
 
-    def _step_in(self, query: Query, window: slice) -> int:
-        return self.step if self.last and (len(self.last[0].ids), self.last[1]) == (len(query.ids), window) else 0
+    def _steps_in_window(self, query: Query, window: slice) -> int:
+        """How many steps this window has had. A new window or a new length starts again at 0."""
+        if self.last is None:
+            return 0
+        last_query, last_window = self.last
+        return self.step if len(last_query.ids) == len(query.ids) and last_window == window else 0
 
     def _is_guided(self, query: Query) -> bool:
         return weak_pass_key(self.guidance, query.progress) is not None

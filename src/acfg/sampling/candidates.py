@@ -16,11 +16,11 @@ from acfg.util import seeds
 from acfg.util.batching import join
 
 Generators = Sequence[tuple[int, torch.Generator | None]]  # for each request, its number of rows and its generator
-SMALLEST_DRAW = 2**-25  # the middle of the lowest step of a float32 uniform number
+SMALLEST_DRAW = 2**-25  # half the spacing of float32 uniform random numbers
 
 
-class Wanted(NamedTuple):
-    """One request's candidates."""
+class CandidateRequest(NamedTuple):
+    """What is needed to sample the candidate tokens for one request."""
 
     passes: GuidedPasses
     positions: Tensor  # [t] among the passes' targets, in any order
@@ -28,59 +28,67 @@ class Wanted(NamedTuple):
     seed: int
 
 
-def candidates_for(model: Model, wanted: Sequence[Wanted]) -> list[Tensor]:
-    """For each request, [t, 4] on the host: see `propose`."""
-    runner, known_ids = runner_of(model), len(model.tokenizer)
+def candidates_for(model: Model, requests: Sequence[CandidateRequest]) -> list[Tensor]:
+    """Sample each request's candidates, as a tensor [t, 4] on the host. `propose` describes the columns."""
+    runner, tokenizer_size = runner_of(model), len(model.tokenizer)
     softmax = runner.blockwise.confidence if runner.blockwise else "plain"
-    rng_of = cache(lambda i: seeds.generator(wanted[i].seed, "sampling", runner.device))
+    rng_of = cache(lambda i: seeds.generator(requests[i].seed, "sampling", runner.device))
     pieces, proposals = [], []
-    for chunk, logits in logit_chunks(runner, [each.passes for each in wanted], choosing_among=known_ids):
+    for chunk, logits in logit_chunks(runner, [each.passes for each in requests], tokenizer_size):
         # Batch adjacent requests that have the same sampling settings.
-        runs = [list(run) for _, run in groupby(chunk, lambda piece: _sampling(wanted[piece.group].settings))]
+        runs = [list(run) for _, run in groupby(chunk, lambda piece: _sampling_key(requests[piece.group].settings))]
         for run, own in zip(runs, logits.split([sum(piece.size for piece in run) for run in runs]), strict=True):
-            settings = wanted[run[0].group].settings
+            settings = requests[run[0].group].settings
             rngs = [(piece.size, rng_of(piece.group)) for piece in run] if settings.is_random else []
-            proposals.append(propose(own, settings, runner.mask_id, known_ids, rngs, softmax))
+            proposals.append(propose(own, settings, runner.mask_id, tokenizer_size, rngs, softmax))
         pieces += chunk
 
     fetched = join(proposals).cpu() if proposals else torch.empty(0, 4)  # the host waits for the device
-    parts: list[list[Tensor]] = [[] for _ in wanted]
+    parts: list[list[Tensor]] = [[] for _ in requests]
     for piece, rows in zip(pieces, fetched.split([piece.size for piece in pieces]), strict=True):
         parts[piece.group].append(rows)
-    return [_at(each.positions, each.passes.cond.targets, join(own)) for own, each in zip(parts, wanted, strict=True)]
+    pairs = zip(requests, parts, strict=True)
+    return [_select_rows(each.positions, each.passes.cond.targets, join(own)) for each, own in pairs]
 
 
-def _at(positions: Tensor, targets: Tensor, rows: Tensor) -> Tensor:
+def _select_rows(positions: Tensor, targets: Tensor, rows: Tensor) -> Tensor:
     return rows if positions is targets else rows[torch.searchsorted(targets, positions)]
 
 
-def _sampling(settings: Settings) -> tuple[object, ...]:
+def _sampling_key(settings: Settings) -> tuple[object, ...]:
     rules = settings.is_parallel, settings.entropy_bound is None
     return settings.temperature, settings.top_k, settings.top_p, settings.order, settings.schedule, *rules
 
 
 def propose(
-    logits: Tensor, settings: Settings, mask_id: int, known_ids: int, rngs: Generators = (), softmax: str = "plain"
+    logits: Tensor, settings: Settings, mask_id: int, tokenizer_size: int, rngs: Generators = (), softmax: str = "plain"
 ) -> Tensor:
-    """Logits [rows, V] to [rows, 4], so that one transfer fetches all: the token, its doubt, its rank by `order`
-    (the lowest is revealed first), and the position's entropy if the settings bound that."""
-    allowed = writable(logits, mask_id, known_ids)
+    """Sample a token for each row of `logits` [rows, V]. The result is one tensor [rows, 4], for a single transfer.
+
+    Its columns are the token, its doubt, its rank by `order` (the lowest is unmasked first), and the position's entropy
+    (0 without `entropy_bound`).
+    """
+    allowed = valid_logits(logits, mask_id, tokenizer_size)
     if settings.temperature:
-        # The Gumbel race, unlike an inverse CDF, gives the same token when rounding moves the logits a little.
-        noise = _drawn(torch.empty_like(allowed), Tensor.exponential_, rngs)
+        # The Gumbel-max trick, unlike an inverse CDF, gives the same token when rounding moves the logits a little.
+        noise = _fill_random(torch.empty_like(allowed), Tensor.exponential_, rngs)
         noise.masked_fill_(noise == 0, SMALLEST_DRAW)  # on MPS it can be 0, which would win whatever its logit
-        allowed = _sharpen(allowed, settings).sub_(noise.log_())
+        allowed = _apply_filters(allowed, settings).sub_(noise.log_())
     tokens = allowed.argmax(-1)
 
     if settings.schedule == "dream" and not settings.is_parallel:
-        logits = _sharpen(logits, settings)
+        logits = _apply_filters(logits, settings)
     elif settings.temperature and softmax != "plain":
-        logits = _sharpen(logits, settings) if softmax == "filtered" else _tempered(logits, settings.temperature)
+        logits = (
+            _apply_filters(logits, settings)
+            if softmax == "filtered"
+            else _apply_temperature(logits, settings.temperature)
+        )
     doubt = confidence.token_doubt(logits, tokens)
     if settings.order == "confidence":
         rank = doubt
     elif settings.order == "random":
-        rank = _drawn(torch.empty_like(doubt), Tensor.uniform_, rngs)
+        rank = _fill_random(torch.empty_like(doubt), Tensor.uniform_, rngs)
     elif settings.order == "sequential":
         rank = torch.zeros_like(doubt)  # a tie goes to the earlier position
     else:
@@ -89,28 +97,28 @@ def propose(
     return torch.stack([tokens.float(), doubt, rank, entropy], dim=1)  # float32 holds ids up to 2^24 exactly
 
 
-def _drawn(empty: Tensor, fill: Callable[..., Tensor], rngs: Generators) -> Tensor:
+def _fill_random(empty: Tensor, fill: Callable[..., Tensor], rngs: Generators) -> Tensor:
     """Each sequence's rows come from its own generator, so that its result does not depend on the batch."""
     for rows, (_, rng) in zip(empty.split([size for size, _ in rngs]), rngs, strict=True):
         fill(rows, generator=rng)
     return empty
 
 
-def writable(logits: Tensor, mask_id: int, known_ids: int) -> Tensor:
-    """A copy, without the mask and the ids that the tokenizer lacks."""
-    allowed = logits[:, :known_ids].clone()
+def valid_logits(logits: Tensor, mask_id: int, tokenizer_size: int) -> Tensor:
+    """A copy of the logits that excludes the mask token and any ids beyond the tokenizer's vocabulary."""
+    allowed = logits[:, :tokenizer_size].clone()
     allowed[:, mask_id] = -torch.inf
     return allowed
 
 
-def _tempered(logits: Tensor, temperature: float) -> Tensor:
+def _apply_temperature(logits: Tensor, temperature: float) -> Tensor:
     return (logits - logits.amax(-1, keepdim=True)).div_(max(temperature, 1e-20))
 
 
-def _sharpen(logits: Tensor, settings: Settings) -> Tensor:
-    """Temperature, top-p and top-k. Top-p keeps a token if the mass ranked above it is at most top_p."""
+def _apply_filters(logits: Tensor, settings: Settings) -> Tensor:
+    """Apply temperature, top-p and top-k. Top-p keeps a token if the mass ranked above it is at most top_p."""
     if settings.temperature:
-        logits = _tempered(logits, settings.temperature)
+        logits = _apply_temperature(logits, settings.temperature)
     top_p = 1 if settings.top_p is None else settings.top_p
     if settings.top_k is None and top_p == 1:
         return logits

@@ -18,7 +18,7 @@ from acfg.util import seeds
 from acfg.util.batching import tensor_of
 from acfg.util.checks import as_list, is_ids
 
-MAX_CALLS = 100_000  # of a canvas's methods between two steps: a loop that never yields ends here
+MAX_CALLS = 100_000  # calls of a canvas's methods between two steps. This limit ends a loop that never yields
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,31 +34,30 @@ class Request:
 
 
 @dataclass
-class Shared:
+class SharedState:
     """What all forks of one canvas have in common."""
 
     model: Model
     plan: Plan
     committed_ids: list[int]  # from the answer's start, the tokens that can no longer change
     committed: Settled
-    committed_logprobs: Mapping[int, TokenLogprobs] | None = None  # by position, where they are kept
-    forks: int = 0
-    calls: int = 0  # since the last step
+    committed_logprobs: Mapping[int, TokenLogprobs] | None = None  # by position, if they were requested
+    forks: int = 0  # how many were made
+    calls: int = 0  # calls of canvas methods since the last step
 
 
 class Canvas:
-    """One prompt and its answer, which a sampler fills. Its tensors are on the host.
+    """One prompt and its answer, which a sampler fills. Its tensors are on the CPU.
 
-    It also has `mask_id`, `tokenizer`, `is_blockwise` (true on a block diffusion model) and `settings`, which holds the
-    run's settings under their usual names.
+    It also has `mask_id`, `tokenizer`, `is_blockwise` (true on a block diffusion model) and the run's `settings`.
     """
 
-    def __init__(self, shared: Shared, span: slice, seed: int, history: History | None) -> None:
+    def __init__(self, shared: SharedState, span: slice, seed: int, history: History | None) -> None:
         self.mask_id, self.tokenizer, self.settings = shared.model.mask_id, shared.model.tokenizer, shared.plan.settings
         self.is_blockwise = shared.plan.grid is not None
         self._shared, self._span, self._history = shared, span, history  # the span is what the result reports
-        self._seed, self._requests, self._forks, self._number = seed, 0, 0, 0
-        self._inserts: tuple[tuple[int, int], ...] = ()
+        self._seed, self._request_count, self._fork_count, self._fork_number = seed, 0, 0, 0
+        self._inserts: tuple[tuple[int, int], ...] = ()  # the (position, count) of each `insert`
         # These are replaced and never changed in place, so forks and requests share them without copies.
         self._set_ids(shared.plan.ids, tensor_of(shared.plan.ids))
         self._given = self._ids != self.mask_id
@@ -71,12 +70,12 @@ class Canvas:
 
     @property
     def answer(self) -> Tensor:
-        """The positions that are not given, ascending."""
+        """The answer's positions, ascending."""
         return self._answer.clone()
 
     @property
     def length(self) -> int:
-        """How many of those the result holds. A block diffusion model's further ones only complete its last block."""
+        """The answer's length. On a block diffusion model, `answer` may be longer, to complete the last block."""
         return int((self._answer < self._span.stop).sum())
 
     @property
@@ -85,13 +84,13 @@ class Canvas:
         return self.masks_in(self._answer)
 
     def masks_in(self, positions: Any) -> Tensor:
-        """Those of the positions that hold a mask."""
+        """The masked positions among `positions`."""
         self._check_use()
-        return tensor_of([at for at in _integers("positions", positions) if self._tokens[at] == self.mask_id])
+        return tensor_of([at for at in _as_integers("positions", positions) if self._tokens[at] == self.mask_id])
 
     @property
     def blocks(self) -> list[Block]:
-        """The answer in blocks from left to right, as the settings `block`, `steps` and `schedule` divide it."""
+        """The answer's blocks from left to right, as set by `block`, `steps` and `schedule`."""
         return [Block(block.positions.clone(), block.counts) for block in self._blocks]
 
     @cached_property
@@ -117,22 +116,23 @@ class Canvas:
     def predict(self, positions: Any = None) -> Request:
         """A request for the guided prediction at any of the answer's positions. By default, at its masks."""
         self._check_use()
-        wanted = self.masks if positions is None else tensor_of(self._checked(positions))
-        progress = sum(self._tokens[at] != self.mask_id for at in self._writable) / len(self._writable)
-        self._requests += 1
-        return Request(self._ids, wanted, self, self._given, progress, seeds.derive(self._seed, self._requests - 1))
+        wanted = self.masks if positions is None else tensor_of(self._checked_positions(positions))
+        progress = sum(self._tokens[at] != self.mask_id for at in self._answer_set) / len(self._answer_set)
+        seed = seeds.derive(self._seed, self._request_count)
+        self._request_count += 1
+        return Request(self._ids, wanted, self, self._given, progress, seed)
 
     def write(self, positions: Any, tokens: Any) -> None:
-        """Put tokens at positions of the answer: tensors, lists or ints. A token may be the mask or replace another."""
+        """Write tokens at answer positions (tensors, lists or ints). You may write a mask, or replace a token."""
         self._check_use()
-        places, values = self._checked(positions), _integers("tokens", tokens)
+        places, values = self._checked_positions(positions), _as_integers("tokens", tokens)
         values = values * len(places) if len(values) == 1 else values
         if len(values) != len(places):
             raise ValueError(f"write got {len(places)} positions and {len(values)} tokens")
         check_vocabulary(self._shared.model, values)
         self._check_not_committed(min(places, default=len(self._tokens)))
         if self._history:
-            self._history.write(self._ids, dict(zip(places, values, strict=True)), self._number)
+            self._history.write(self._ids, dict(zip(places, values, strict=True)), self._fork_number)
         if places:
             changed = list(self._tokens)
             for at, token in zip(places, values, strict=True):
@@ -140,9 +140,9 @@ class Canvas:
             self._set_ids(changed, self._ids.index_put((tensor_of(places),), tensor_of(values)))
 
     def insert(self, position: Any, count: Any) -> None:
-        """Add `count` masks to the answer, before that position. Later positions move up."""
+        """Insert `count` masks before `position`. Later tokens move right."""
         self._check_use()
-        (position,), (count,) = _integers("position", position), _integers("count", count)
+        (position,), (count,) = _as_integers("position", position), _as_integers("count", count)
         first, stop, span = int(self._answer[0]), int(self._answer[-1]) + 1, self._span
         if not first <= position <= stop or count < 0:
             raise ValueError(f"insert takes a position from {first} to {stop} and a count, not {position} and {count}")
@@ -165,12 +165,12 @@ class Canvas:
             self._history.insert(position, count, self.mask_id)
 
     def fork(self) -> "Canvas":
-        """An independent copy, with random draws of its own."""
+        """An independent copy, with its own random numbers."""
         self._check_use()
-        self._forks += 1
+        self._fork_count += 1
         self._shared.forks += 1
         other = copy(self)
-        other._seed, other._number = seeds.derive(self._seed, "fork", self._forks), self._shared.forks
+        other._seed, other._fork_number = seeds.derive(self._seed, "fork", self._fork_count), self._shared.forks
         other._history = copy(self._history)
         vars(other).pop("rng", None)
         return other
@@ -186,24 +186,24 @@ class Canvas:
             shared.committed_logprobs = self._history.logprobs
 
     def _set_ids(self, tokens: list[int], ids: Tensor) -> None:
-        """The same ids twice: on a few values, a list is many times quicker than a tensor."""
+        """Store the ids both as a list and as a tensor. Reading a few values is much faster from a list."""
         self._tokens, self._ids, self._ids_version = tokens, ids, ids._version
-        self._known_end: Settled | None = None
+        self._cached_settled: Settled | None = None
 
     def _set_blocks(self, blocks: list[Block]) -> None:
         self._blocks, self._answer = blocks, torch.cat([block.positions for block in blocks])
-        self._writable = frozenset(self._answer.tolist())
+        self._answer_set = frozenset(self._answer.tolist())
 
     def _settled(self) -> Settled:
         self._check_use()
-        self._known_end = self._known_end or settle(self._tokens[self._span], self.tokenizer, self.settings)
-        return self._known_end
+        self._cached_settled = self._cached_settled or settle(self._tokens[self._span], self.tokenizer, self.settings)
+        return self._cached_settled
 
-    def _checked(self, positions: Any) -> list[int]:
-        places = _integers("positions", positions)
-        if not self._writable.issuperset(places):
-            wrong = min(set(places) - self._writable)
-            cause = "holds a given token" if 0 <= wrong < len(self._ids) else f"is outside the {len(self._ids)} tokens"
+    def _checked_positions(self, positions: Any) -> list[int]:
+        places = _as_integers("positions", positions)
+        if not self._answer_set.issuperset(places):
+            wrong = min(set(places) - self._answer_set)
+            cause = "holds a prompt token" if 0 <= wrong < len(self._ids) else f"is outside the {len(self._ids)} tokens"
             raise ValueError(f"position {wrong} {cause}: positions count from the prompt's start, as in x.answer")
         return places
 
@@ -219,10 +219,10 @@ class Canvas:
         self._check_unchanged()
         self._shared.calls += 1
         if self._shared.calls > MAX_CALLS:
-            raise ValueError(f"it used its canvas {MAX_CALLS:,} times without a step: does a loop lack its `yield`?")
+            raise ValueError(f"it made {MAX_CALLS:,} canvas calls without a step: is a `yield` missing from a loop?")
 
 
-def _integers(name: str, given: Any) -> list[int]:
+def _as_integers(name: str, given: Any) -> list[int]:
     if isinstance(given, Tensor) and given.dtype == torch.int64 and given.ndim == 1:
         return given.tolist()
     values = as_list(given)

@@ -1,4 +1,4 @@
-"""From what a user passes as `sampler`, to a function with its options."""
+"""Resolves the `sampler` setting to a function with its options."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -15,7 +15,7 @@ from acfg.util.checks import check_choice
 
 
 class Sampler(str):
-    """A function and its options. As text it is its label, such as `remdm(eta=0.1)`, which is all that runs store."""
+    """A sampler function with its options. Runs store only its string value, a label such as `remdm(eta=0.1)`."""
 
     function: Callable[..., Any]
     options: dict[str, Any]
@@ -45,7 +45,7 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def sampler_of(settings: Settings) -> Sampler:
-    """Refuses what a built-in one cannot do."""
+    """The sampler that the settings name. Raises if a built-in sampler does not support the settings."""
     sampler = choose(settings.sampler, settings.sampler_options or {})
     if sampler.is_built_in:
         samplers.check(sampler.function.__name__, sampler.options, settings)
@@ -53,36 +53,36 @@ def sampler_of(settings: Settings) -> Sampler:
 
 
 def sweep(given: Any, options: Mapping[str, Any]) -> list[Sampler]:
-    """The sampler at every combination of those options that it takes. A list is several values."""
-    function, fixed = _function_of(given)
-    values = {name: v if isinstance(v, list | tuple) else [v] for name, v in options.items() if takes(function, name)}
+    """One sampler for each combination of the options that it accepts. An option may be a list of values."""
+    function, fixed = _function_and_options(given)
+    values = {name: v if isinstance(v, list | tuple) else [v] for name, v in options.items() if _takes(function, name)}
     check_grid_size(prod(map(len, values.values())))
     return [choose(function, fixed | dict(zip(values, each, strict=True))) for each in product(*values.values())]
 
 
 def check_applicable(chosen: Sequence[Sampler], options: Iterable[str]) -> None:
     for name in options:
-        if not any(takes(sampler.function, name) for sampler in chosen):
+        if not any(_takes(sampler.function, name) for sampler in chosen):
             names = ", ".join(dict.fromkeys(name_of(sampler.function) for sampler in chosen))
             raise SettingError(f"{name:.80} does not apply to sampler {names}", "sampler_options")
 
 
-def takes(function: Callable[..., Any], option: str) -> bool:
-    _, *parameters = signature(function).parameters.values() or [None]
-    return any(each and (each.name == option or each.kind is each.VAR_KEYWORD) for each in parameters)
+def _takes(function: Callable[..., Any], option: str) -> bool:
+    parameters = list(signature(function).parameters.values())[1:]  # the first is the canvas
+    return any(each.name == option or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def choose(given: Any, options: Mapping[str, Any]) -> Sampler:
-    """`given` is a built-in's name, `file.py:function`, `package.module:function`, or a function."""
+    """Make a `Sampler` from a built-in's name, `file.py:function`, `package.module:function`, or a function."""
     if isinstance(given, Sampler) and not options:
         return given
-    function, fixed = _function_of(given)
+    function, fixed = _function_and_options(given)
     options = fixed | dict(options)
     if function is samplers.default and not options:
         return DEFAULT
     reward = options.get("reward")
     if reward is not None and (function is samplers.smc or (isinstance(reward, str) and ":" in reward)):
-        options = {**options, "reward": _imported(reward, "reward")}
+        options = {**options, "reward": _resolve_function(reward, "reward")}
     try:
         signature(function).bind(None, **options)
     except TypeError as error:
@@ -90,18 +90,20 @@ def choose(given: Any, options: Mapping[str, Any]) -> Sampler:
     return Sampler.of(function, dict(options))
 
 
-def _function_of(given: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+def _function_and_options(given: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
     if isinstance(given, Sampler):
         return given.function, given.options
     if isinstance(given, str) and ":" not in given:
         hint = f"choose from {', '.join(BUILT_IN_SAMPLERS)}, or name a function as in mine.py:function"
         check_choice("sampler", given, BUILT_IN_SAMPLERS, hint)
         return getattr(samplers, given), {}
-    function = _imported(given, "sampler")
-    return (function.func, function.keywords) if isinstance(function, partial) and not function.args else (function, {})
+    function = _resolve_function(given, "sampler")
+    if isinstance(function, partial) and not function.args:
+        return function.func, function.keywords
+    return function, {}
 
 
-def _imported(given: Any, setting: str) -> Callable[..., Any]:
+def _resolve_function(given: Any, setting: str) -> Callable[..., Any]:
     if isinstance(given, str) and ":" in given:
         return import_function(given, setting)
     if not callable(given):

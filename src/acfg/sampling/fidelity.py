@@ -1,6 +1,6 @@
-"""How far an approximation's predictions lie from the exact algorithm's.
+"""Measures how far an approximation's predictions are from the exact algorithm's.
 
-It is made to follow the exact run's tokens, so that both predict the same masks from the same text.
+The approximation is forced to write the exact run's tokens, so that both predict the same masks from the same text.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,28 +25,30 @@ Mode = tuple[Guidance | None, Settings]
 
 
 class ExactStep(NamedTuple):
-    positions: Tensor  # [t] that it asked about
-    scheduled: int  # how many of them the schedule had it reveal
+    """One denoising step of the exact run."""
+
+    positions: Tensor  # [t] the positions that it predicted
+    scheduled: int  # how many of them the schedule said to unmask
     tokens: dict[int, int]  # what it wrote: position -> id
-    # Guided and unguided [t, V], since all steps' at once would not fit. None for a step that is not compared.
+    # Computes the guided and unguided logits [t, V] on demand, to save memory. None for a step that is not compared.
     logits: Callable[[], tuple[Tensor, Tensor]] | None
 
 
 @dataclass
 class Distances:
-    """Of one mode on one prompt. The first three have a value for each mask of the block at each of its steps."""
+    """The measurements of one mode on one prompt. The first three have a value for each predicted mask at each step."""
 
     kl: list[float] = field(default_factory=list)  # from the exact prediction, in nats
-    yardstick: list[float] = field(default_factory=list)  # the same for no guidance
-    same_top: list[bool] = field(default_factory=list)
+    yardstick: list[float] = field(default_factory=list)  # the KL of the unguided prediction from the exact one
+    same_top: list[bool] = field(default_factory=list)  # is the most likely token the same as in the exact run?
     same_written: list[bool] = field(default_factory=list)  # for each token it chose: does the exact answer have it?
-    counts: list[int] = field(default_factory=list)  # of the tokens that each step chose
+    counts: list[int] = field(default_factory=list)  # how many tokens each step chose
 
 
 @dataclass(frozen=True)
 class Fidelity:
     kl: float
-    share: float | None  # of no guidance's KL; None where the guidance changes nothing
+    share: float | None  # the relative KL error: `kl` divided by the unguided KL. None if guidance changes nothing
     share_stderr: float | None  # over prompts; None for a single one
     same_top: float
     same_written: float
@@ -54,13 +56,13 @@ class Fidelity:
 
     @classmethod
     def over(cls, prompts: Sequence[Distances]) -> "Fidelity":
-        kls, yardsticks = [fmean(each.kl) for each in prompts], [fmean(each.yardstick) for each in prompts]
+        kls, unguided_kls = [fmean(each.kl) for each in prompts], [fmean(each.yardstick) for each in prompts]
         share = stderr = None
-        if yardstick := fmean(yardsticks):
-            share = fmean(kls) / yardstick
+        if mean_unguided := fmean(unguided_kls):
+            share = fmean(kls) / mean_unguided
             if len(prompts) > 1:  # the delta method, for a ratio of means
-                residuals = [kl - share * own for kl, own in zip(kls, yardsticks, strict=True)]
-                stderr = stdev(residuals) / len(prompts) ** 0.5 / yardstick
+                residuals = [kl - share * own for kl, own in zip(kls, unguided_kls, strict=True)]
+                stderr = stdev(residuals) / len(prompts) ** 0.5 / mean_unguided
         same_top = [same for each in prompts for same in each.same_top]
         written = [same for each in prompts for same in each.same_written]
         counts = [count for each in prompts for count in each.counts]
@@ -68,7 +70,7 @@ class Fidelity:
 
 
 def exact_run(model: Model, layout: Layout, mode: Mode) -> list[tuple[Prediction, dict[int, int]]]:
-    """Each step's prediction, and the tokens that it wrote."""
+    """Run the default sampler. Returns each step's prediction and the tokens that the step wrote."""
     steps = []
 
     def recording(x: Canvas) -> Loop:
@@ -93,18 +95,18 @@ def exact_steps(model: Model, layout: Layout, mode: Mode) -> list[ExactStep]:
 
 
 def follow(model: Model, layout: Layout, modes: Mapping[str, Mode], exact: list[ExactStep]) -> dict[str, Distances]:
-    """The modes must have the exact run's blocks and stops."""
+    """Run each mode along the exact run, and measure it. The modes must have the same blocks and stop settings."""
     found = {name: Distances() for name in modes}
     for name, mode in modes.items():
-        _run(model, layout, mode, partial(_following, exact=exact, found=found[name]))
+        _run(model, layout, mode, partial(_following_sampler, exact=exact, found=found[name]))
     return found
 
 
-def _following(x: Canvas, exact: list[ExactStep], found: Distances) -> Loop:
+def _following_sampler(x: Canvas, exact: list[ExactStep], found: Distances) -> Loop:
     answer = {at: token for step in exact for at, token in step.tokens.items()}
     steps: Iterator[ExactStep] = iter(exact)
     for step in steps:
-        if not (step.logits or x.settings.reused_work):  # no later step depends on this one's prediction
+        if not (step.logits or x.settings.reuse_setting):  # no later step depends on this one's prediction
             x.write(list(step.tokens), list(step.tokens.values()))
             continue
         p = yield x.predict(step.positions)
@@ -118,8 +120,8 @@ def _following(x: Canvas, exact: list[ExactStep], found: Distances) -> Loop:
         # An answer that stops early leaves masks, so not every choice can be judged.
         own = zip(p.positions[chosen].tolist(), p.tokens[chosen].tolist(), strict=True)
         found.same_written += [answer[at] == token for at, token in own if at in answer]
-        # Where it would reveal n tokens, it takes the exact run's next n instead. On a block diffusion model the exact
-        # run has steps of any size, so it takes one of those.
+        # If this mode would unmask n tokens, write the exact run's next n instead. On a block diffusion model the
+        # exact run's steps vary in size too, so write just one step's tokens.
         tokens = step.tokens
         while len(tokens) < len(chosen) and not x.is_blockwise and (later := next(steps, None)):
             tokens = tokens | later.tokens
@@ -133,11 +135,11 @@ def _run(model: Model, layout: Layout, mode: Mode, sampler: Callable[[Canvas], L
 
 
 def _both_logits(p: Prediction) -> tuple[Tensor, Tensor]:
-    """Without a plausibility cut, which would make the KL infinite."""
+    """The guided and unguided logits, without the plausibility cut, which would make the KL infinite."""
     return p._logits(), p._logits(is_guided=False)
 
 
 def kl_by_row(truth: Tensor, guess: Tensor) -> Tensor:
-    """[t], of logits [t, V]."""
+    """KL(truth || guess) for each row [t] of two sets of logits [t, V]."""
     truth, guess = truth.log_softmax(-1), guess.log_softmax(-1)
     return (truth.exp() * (truth - guess)).masked_fill_(truth.isneginf(), 0).sum(-1)

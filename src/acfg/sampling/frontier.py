@@ -1,4 +1,4 @@
-"""The speed and fidelity of each of the named speeds, on a user's own model and prompts."""
+"""Measures the throughput and the error of each speed preset, on a user's own model and prompts."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +13,7 @@ from acfg.sampling.fidelity import Fidelity, exact_steps, follow
 from acfg.sampling.generation import checked_layout, stream
 from acfg.settings import SPEEDS, Settings
 
-NO_EFFECT = "errors are measured as a share of the guidance's effect, and {} has none on these prompts"
+NO_EFFECT = "the KL error is measured relative to the guidance's effect, and {} has none on these prompts"
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def measure(
     rounds: int,
     show: Callable[[str, float], None],
 ) -> list[Point]:
-    """`options` are the sampler's settings that all speeds share. `show` is told of the progress."""
+    """Measure every speed preset. `options` are the settings that they share, and `show` reports the progress."""
     if weak_pass_key(guidance, None) is None:
         raise ValueError(NO_EFFECT.format(guidance or "`none`"))
     modes = {speed: (guidance, Settings.of({**options, "speed": speed})) for speed in SPEEDS}
@@ -50,7 +50,7 @@ def measure(
         raise ValueError(NO_EFFECT.format(guidance))
 
     rates: dict[str, list[float]] = {speed: [] for speed in SPEEDS}
-    for i in range(rounds):  # taking turns spreads a machine's slow spells over all of them
+    for i in range(rounds):  # interleave the presets, so that changes in the machine's load affect them all equally
         show(f"timing, round {i + 1} of {rounds}", len(prompts) * (1 + i) / parts)
         for speed in SPEEDS:
             settings: dict[str, Any] = {**batch, **options, "speed": speed}
@@ -61,6 +61,6 @@ def measure(
 
 
 def recommend(points: Sequence[Point], tolerance: float) -> Point:
-    """The fastest whose share of no guidance's KL is within the tolerance. The exact one always is."""
+    """The fastest preset whose relative KL error is within the tolerance. `exact` always qualifies."""
     close = [point for point in points if (point.fidelity.share or 0) <= tolerance]
     return max(close, key=lambda point: point.tokens_a_second)

@@ -25,9 +25,9 @@ from acfg.util.logs import log
 class Step:
     """One sequence after one of its steps."""
 
-    index: int  # where its result stands in the list that `generate` would return
+    index: int  # its index in the list that `generate` would return
     ids: list[int]  # the answer so far, with its masks
-    revealed: list[int]  # the indices of `ids` that this step filled, or edited
+    revealed: list[int]  # the indices of `ids` that this step unmasked or edited
     text: str  # the start of the answer that is already final
     result: Generation | None  # set at its last step
 
@@ -42,7 +42,7 @@ def generate(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     **settings: Unpack[GenerateKeywords],
 ) -> list[Generation]:
-    """One result for each prompt, in order; with `n`, that many in a row for each.
+    """One result for each prompt, in order; with `n`, n consecutive results for each.
 
     A prompt is text, a list of ids (used as they are) or a list of chat messages. `prompts` may also be a table
     with a `prompt` or `messages` column. `chat_template_kwargs` are variables for the chat template, such as
@@ -64,15 +64,15 @@ def stream(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     **settings: Unpack[GenerateKeywords],
 ) -> Iterator[Step]:
-    """As `generate`, but yields every step. All prompts are checked before this returns."""
+    """Like `generate`, but yields every step. All prompts are checked before this returns."""
     model = with_template_kwargs(model, chat_template_kwargs)
-    return _snapshots(_run(model, prompts, guidance, batch_size, batch_tokens, settings))
+    return _stream_steps(_run(model, prompts, guidance, batch_size, batch_tokens, settings))
 
 
 def _run(
     model: Model, prompts: Any, guidance: Guidance | None, batch_size: int | None, batch_tokens: int, settings: Any
 ) -> Iterator[tuple[int, Denoising]]:
-    listed = _listed(prompts)
+    listed = _as_prompt_list(prompts)
     checked = checked_settings(listed, guidance, Settings.of(settings))
     scheduler = Scheduler(model, batch_size, batch_tokens)
     warn_of_unused_kwargs(model)
@@ -82,7 +82,7 @@ def _run(
 
 
 def checked_settings(prompts: Sequence[Prompt], guidance: Guidance | None, settings: Settings) -> Settings:
-    """With its sampler imported."""
+    """Check the guidance and the settings. Returns the settings with the sampler resolved to a function."""
     check_guidance(guidance)
     settings = replace(settings, sampler=sampler_of(settings), sampler_options=None)
     is_deterministic = guidance is None or (is_built_in(guidance) and not isinstance(guidance, RandomRemask))
@@ -99,13 +99,13 @@ def checked_layout(model: Model, index: int, prompt: Prompt, guidance: Guidance 
         layout = make_layout(model, prompt, settings)
         check_layout(model, layout, [guidance], settings)
     except SettingError:
-        raise  # no fault of this prompt's
+        raise  # the error is in the settings, not in this prompt
     except ValueError as error:
         raise PromptError(index, error) from None
     return layout
 
 
-def _listed(given: Any) -> list[Prompt]:
+def _as_prompt_list(given: Any) -> list[Prompt]:
     prompts = prompts_in(given)
     if isinstance(prompts, str):
         return [prompts]
@@ -116,7 +116,7 @@ def _listed(given: Any) -> list[Prompt]:
     return prompts
 
 
-def _snapshots(steps: Iterator[tuple[int, Denoising]]) -> Iterator[Step]:
+def _stream_steps(steps: Iterator[tuple[int, Denoising]]) -> Iterator[Step]:
     shown: dict[int, tuple[list[int], int]] = {}  # each running sequence's last ids, and their number of inserts
     for index, sequence in steps:
         canvas, mask_id, ids = sequence.canvas, sequence.model.mask_id, sequence.answer_ids
@@ -125,7 +125,7 @@ def _snapshots(steps: Iterator[tuple[int, Denoising]]) -> Iterator[Step]:
             at = position - canvas._span.start
             before = [*before[:at], *[mask_id] * count, *before[at:]]
         pairs = enumerate(zip_longest(ids, before[: len(ids)], fillvalue=mask_id))
-        changed = [(old != mask_id, i) for i, (new, old) in pairs if new not in (old, mask_id)]
+        changed = [(old != mask_id, i) for i, (new, old) in pairs if new not in (old, mask_id)]  # (is an edit, index)
         revealed = [i for _, i in sorted(changed)]  # edits come last
         if not sequence.result:
             shown[index] = list(ids), len(canvas._inserts)

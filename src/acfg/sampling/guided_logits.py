@@ -1,4 +1,4 @@
-"""`guided_logits`: one guided prediction, for a model and a loop of the user's own."""
+"""`guided_logits`: one guided prediction, for users who have their own model or denoising loop."""
 
 import sys
 from collections.abc import Callable
@@ -9,14 +9,14 @@ from torch import Tensor
 
 from acfg.errors import NanError
 from acfg.method.guidance import Guidance, check_guidance
-from acfg.method.mixing import whole_logits
+from acfg.method.mixing import all_logits
 from acfg.method.planner import predict
-from acfg.method.query import Framing, Query
+from acfg.method.query import PromptFormat, Query
 from acfg.models import Model, check_ids, runner_of
 from acfg.models.foreign import Foreign
 from acfg.models.model import grid_of
 from acfg.models.runner import Runner
-from acfg.sampling.prompts import framing_of
+from acfg.sampling.prompts import prompt_format_of
 from acfg.settings import check_seed
 from acfg.util import seeds
 from acfg.util.checks import check_integer
@@ -37,10 +37,10 @@ def guided_logits(
 ) -> Tensor:
     """Guided float32 logits [b, n, V] for `ids` [b, n]; row j predicts position j.
 
-    `model` is ours, a transformers model, or a callable from ids [b, n] to logits [b, n, V].
-    `given` (bool, [b, n] or [n]) marks the prompt. Positions where `attention_mask` is 0 are cut out
+    `model` is an acfg or transformers model, or a callable from ids [b, n] to logits [b, n, V].
+    `given` (bool, [b, n] or [n]) marks the prompt. Positions where `attention_mask` is 0 are removed
     before the model runs, and their logits are 0. `shift` is for a raw Dream model.
-    `block` is a block diffusion model's, as in `Model.logits`.
+    `block` is the block size, as in `Model.logits`.
     """
     check_guidance(guidance)
     check_seed(seed)
@@ -49,37 +49,43 @@ def guided_logits(
     if given is None and guidance and guidance.scope != "all":
         raise ValueError(f"{guidance!r} needs `given`, the prompt's positions")
     if given is None and guidance and (guidance.interval or guidance.final_scale is not None):
-        raise ValueError("interval and final_scale need `given`, to tell how much of the answer is revealed")
+        raise ValueError("interval and final_scale need `given`, to tell how much of the answer is unmasked")
     runner = _as_runner(model, ids, mask_id, shift)
     if block is not None and not isinstance(model, Model):
-        raise ValueError("block is for a block diffusion model from acfg.load: any other makes its own attention mask")
+        raise ValueError(
+            "block is for a block diffusion model from acfg.load: other models make their own attention mask"
+        )
     grid = grid_of(model, block) if isinstance(model, Model) else None
-    real = _flags("attention_mask", attention_mask, ids, True)
-    prompt = _flags("given", given, ids, False)
-    if not real.any(-1).all():
+    attended = _as_bool_mask("attention_mask", attention_mask, ids, True)
+    prompt = _as_bool_mask("given", given, ids, False)
+    if not attended.any(-1).all():
         raise ValueError("attention_mask leaves a row with no tokens")
 
     queries = []
-    for padded, keep, marks in zip(ids.cpu().long(), real, prompt, strict=True):
-        row, marks = padded[keep], marks[keep]
+    for padded, keep, is_prompt in zip(ids.cpu().long(), attended, prompt, strict=True):
+        row, is_prompt = padded[keep], is_prompt[keep]
         if isinstance(model, Model):
             check_ids(model, row.tolist())
-        answer = max(int((~marks).sum()), 1)
+        answer = max(int((~is_prompt).sum()), 1)
         progress = (answer - int((row == runner.mask_id).sum())) / answer
         row_seed = seeds.derive(int(seed), row.tolist())
-        framing = _framing(model, row.tolist())._replace(is_known=given is not None)
+        prompt_format = _prompt_format(model, row.tolist())._replace(is_known=given is not None)
         targets = torch.arange(len(row))
-        queries.append(Query(row, marks, targets, [guidance], row_seed, max(progress, 0), framing=framing, grid=grid))
+        queries.append(
+            Query(
+                row, is_prompt, targets, [guidance], row_seed, max(progress, 0), prompt_format=prompt_format, grid=grid
+            )
+        )
 
     predictions = [prediction for (prediction,) in predict(runner, queries)]
-    known_ids = len(model.tokenizer) if isinstance(model, Model) else sys.maxsize
-    logits = whole_logits(runner, predictions, choosing_among=known_ids)
+    tokenizer_size = len(model.tokenizer) if isinstance(model, Model) else sys.maxsize
+    logits = all_logits(runner, predictions, tokenizer_size)
     if logits.isnan().any():
         raise NanError
-    if real.all():
+    if attended.all():
         return logits.view(*ids.shape, -1)
     result = logits.new_zeros(*ids.shape, logits.shape[-1])
-    result[real.to(logits.device)] = logits
+    result[attended.to(logits.device)] = logits
     return result
 
 
@@ -97,18 +103,18 @@ def _as_runner(model: Model | Callable[[Tensor], Any], ids: Tensor, mask_id: int
     if mask_id is None:
         raise ValueError("mask_id is needed: the model does not say which token is its mask")
     check_integer("mask_id", mask_id, low=0)
-    # No larger batch than the caller's: their callable may be built for exactly that shape.
+    # Never use a larger batch than the caller's: the callable may be built for exactly that shape.
     return Foreign(model, mask_id, ids.device, shift=shift, call_tokens=ids.numel())
 
 
-def _framing(model: Model | Callable[[Tensor], Any], ids: list[int]) -> Framing:
+def _prompt_format(model: Model | Callable[[Tensor], Any], ids: list[int]) -> PromptFormat:
     if isinstance(model, Model):
-        return framing_of(model, ids, chat=False)
+        return prompt_format_of(model, ids, chat=False)
     config = getattr(model, "config", None)
-    return Framing(lead=int(ids[0] in (getattr(config, f"{role}_token_id", None) for role in ("bos", "cls"))))
+    return PromptFormat(lead=int(ids[0] in (getattr(config, f"{role}_token_id", None) for role in ("bos", "cls"))))
 
 
-def _flags(name: str, flags: Tensor | None, ids: Tensor, default: bool) -> Tensor:
+def _as_bool_mask(name: str, flags: Tensor | None, ids: Tensor, default: bool) -> Tensor:
     if flags is None:
         return torch.full(ids.shape, default)
     flags = torch.as_tensor(flags).cpu()

@@ -1,4 +1,4 @@
-"""Records what happens to one canvas, for a trace or for the server's log-probabilities. It changes no token."""
+"""Records what happens to one canvas, for a trace or for the server's log-probabilities. It never changes a token."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -11,22 +11,22 @@ from torch import Tensor
 from acfg.method import confidence
 from acfg.method.mixing import GuidedPasses
 from acfg.models import Pass
-from acfg.sampling.candidates import Wanted, candidates_for, writable
+from acfg.sampling.candidates import CandidateRequest, candidates_for, valid_logits
 from acfg.sampling.prediction import Prediction
 from acfg.sampling.trace import Choice, TraceStep
 
 
 class TokenLogprobs(NamedTuple):
-    """Under the guided logits of the step that wrote the token, before any temperature."""
+    """A token's log-probability under the guided logits of the step that wrote it, before temperature."""
 
     token: int
     logprob: float
-    top: list[tuple[int, float]]  # the likeliest tokens at its position
+    top: list[tuple[int, float]]  # the most likely tokens at its position
 
 
 @dataclass
 class History:
-    """A fork gets a shallow copy, so values are replaced and never changed in place."""
+    """The record of one canvas. A fork gets a shallow copy, so fields are replaced and never changed in place."""
 
     first_ids: list[int]  # before the first step
     span: slice
@@ -35,9 +35,9 @@ class History:
     last_step: list[tuple[Prediction, int]] = field(default_factory=list)  # with their seeds; shared by all forks
     steps: tuple[TraceStep, ...] = ()
     logprobs: Mapping[int, TokenLogprobs] = field(default_factory=dict)  # by position
-    source: Prediction | None = None  # what the next writes are based on
-    rows: Mapping[int, int] = field(default_factory=dict)  # for each of its positions, the index into it
-    unguided: Prediction | None = None  # from its conditional pass and its random numbers
+    source: Prediction | None = None  # the prediction that the next writes are based on
+    rows: Mapping[int, int] = field(default_factory=dict)  # position -> its index in `source`
+    unguided: Prediction | None = None  # `source` without guidance, sampled with the same random numbers
 
     @torch.no_grad()
     def begin_step(self, p: Prediction, seed: int, fork: int) -> None:
@@ -46,21 +46,22 @@ class History:
         self.source, self.rows = p, {position: row for row, position in enumerate(p.positions.tolist())}
         if not self.is_traced:
             return
-        cond, weak, runner = passes.cond, passes.steered_by.uncond, passes.cond.runner
-        (found,) = candidates_for(p._model, [Wanted(GuidedPasses(cond), p.positions, p._settings, seed)])
+        cond, weak, runner = passes.cond, passes.guiding_step.uncond, passes.cond.runner
+        (found,) = candidates_for(p._model, [CandidateRequest(GuidedPasses(cond), p.positions, p._settings, seed)])
         self.unguided = Prediction(p._model, p._settings, p._ids, p.positions, None, found)
-        # A pass of its own: reading every position from the step's would change what a cache recomputes.
+        # Run a separate pass: reading every position in the step's own pass would change what a cache recomputes.
         (rows,) = runner.trunk([Pass(p._ids, torch.arange(len(p._ids)), grid=cond.grid)])
         doubt = torch.cat([confidence.max_doubt(runner.head(part)) for part in rows.split(runner.head_rows)])
-        sure = _rounded(doubt.cpu().neg().sigmoid())
-        hidden = _unseen(cond.ids.tolist(), weak.ids.tolist(), weak.offset, runner.mask_id) if weak else []
-        scale, answer = passes.scale if weak or passes.mixes_alone else 0, sure[self.span]
-        self.steps += (TraceStep(sure, fmean(answer), min(answer), scale, hidden, [], fork=fork),)
+        confidences = _rounded(doubt.cpu().neg().sigmoid())
+        hidden = _hidden_positions(cond.ids.tolist(), weak.ids.tolist(), weak.offset, runner.mask_id) if weak else []
+        scale = passes.scale if weak or passes.is_mix_only else 0
+        answer = confidences[self.span]
+        self.steps += (TraceStep(confidences, fmean(answer), min(answer), scale, hidden, [], fork=fork),)
 
     @torch.no_grad()
     def write(self, ids: Tensor, tokens: dict[int, int], fork: int) -> None:
-        """`ids` are those before the write."""
-        # Another fork may have asked about these very ids, as a draft of speculative sampling does.
+        """Record that `tokens` (position -> id) are being written. `ids` is the sequence before the write."""
+        # Another fork may have a prediction for exactly these ids, as a draft in speculative sampling does.
         same = next((each for each in self.last_step if each[0]._ids.equal(ids)), None)
         if same and not (self.source and self.source._ids.equal(ids)):
             self.begin_step(*same, fork)
@@ -73,9 +74,9 @@ class History:
 
     def _logprobs(self, position: int, token: int) -> TokenLogprobs:
         if self.source is None or position not in self.rows:
-            return TokenLogprobs(token, 0.0, [])  # the sampler forced it
+            return TokenLogprobs(token, 0.0, [])  # the sampler wrote it without a prediction
         model, row = self.source._model, self.source.logits[self.rows[position], None].log_softmax(-1)
-        allowed = writable(row, model.mask_id, len(model.tokenizer))[0]
+        allowed = valid_logits(row, model.mask_id, len(model.tokenizer))[0]
         values, tokens = allowed.topk(min(self.top_logprobs or 0, len(allowed) - 1))
         return TokenLogprobs(token, float(row[0, token]), list(zip(tokens.tolist(), values.tolist(), strict=True)))
 
@@ -86,19 +87,21 @@ class History:
         changed = {at: token for at, token in tokens.items() if token != before[at]}
         written = {at: token for at, token in changed.items() if token != mask_id}
         masked = changed.keys() - written.keys()
-        # What no guidance would have written is known only where the sampler used the settings' rule.
+        # We know which positions unguided decoding would have written only if the sampler called `choose`.
         rows = None if p._count is None else unguided.choose(p._count).tolist()
-        instead = written.keys() if rows is None else {at for at, row in self.rows.items() if row in rows}
+        unguided_writes = written.keys() if rows is None else {at for at, row in self.rows.items() if row in rows}
 
         choices = {choice.position: choice for choice in step.choices}
-        for at in written.keys() | (instead - choices.keys()):
-            if (row := self.rows.get(at)) is None:  # the sampler forced it
+        for at in written.keys() | (unguided_writes - choices.keys()):
+            if (row := self.rows.get(at)) is None:  # the sampler wrote it without a prediction
                 choices[at] = Choice(at, written[at], 1.0, True, written[at], 1.0, True)
                 continue
             token = written.get(at, int(p.tokens[row]))
-            own = p.confidence[row] if token == p.tokens[row] else p.logits[row].softmax(-1)[token].cpu()
-            ours, theirs = _rounded(torch.stack([own, unguided.confidence[row]]))
-            choices[at] = Choice(at, token, ours, at in written, int(unguided.tokens[row]), theirs, at in instead)
+            probability = p.confidence[row] if token == p.tokens[row] else p.logits[row].softmax(-1)[token].cpu()
+            guided_p, unguided_p = _rounded(torch.stack([probability, unguided.confidence[row]]))
+            choices[at] = Choice(
+                at, token, guided_p, at in written, int(unguided.tokens[row]), unguided_p, at in unguided_writes
+            )
         return replace(
             step,
             choices=[choices[at] for at in sorted(choices)],
@@ -107,7 +110,7 @@ class History:
         )
 
     def insert(self, position: int, count: int, mask_id: int) -> None:
-        """Everything recorded so far moves up, so that a trace has one set of positions for all its steps."""
+        """Shift the recorded positions after an insert, so that all steps of a trace use the same positions."""
 
         def moved(at: int) -> int:
             return at + count * (at >= position)
@@ -131,8 +134,8 @@ class History:
             self.steps = (*earlier, replace(last, inserted=inserted))
 
 
-def _unseen(ids: list[int], weak: list[int], offset: int, mask_id: int) -> list[int]:
-    """The positions whose tokens the weak pass lacks, because they were masked, replaced or cut."""
+def _hidden_positions(ids: list[int], weak: list[int], offset: int, mask_id: int) -> list[int]:
+    """The positions whose tokens the unconditional pass lacks, because they were masked, replaced or cut."""
     moved = {position - offset: token for position, token in enumerate(weak)}
     if ids[0] == weak[0]:  # such as a BOS, which stays in front
         moved[0] = moved.pop(-offset)

@@ -1,4 +1,4 @@
-"""Many prompts, on one rank or several: each is prepared just before its turn, and the answers come out in order."""
+"""Generates for many prompts, on one rank or several. Prompts are tokenized lazily, and answers come out in order."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,20 +22,20 @@ def generate_in_order(
     team: Ranks,
     start: int = 0,
 ) -> Iterator[tuple[int, Generation]]:
-    """The answers from the index `start` on. A bad prompt raises, on every rank, once all before it are out."""
+    """Yield the answers from index `start` on. A bad prompt raises on every rank, after all earlier answers."""
     settings = checked_settings(prompts, guidance, settings)
-    faults: dict[int, PromptError] = {}
+    errors: dict[int, PromptError] = {}
 
     def sequences() -> Iterator[tuple[int, Denoising]]:
         # Ranks take turns, so that they move through the prompts together and few answers wait for an earlier one.
         for index in range(start + team.rank, len(prompts) * settings.n, team.size):
-            if faults and index > min(faults):
+            if errors and index > min(errors):
                 return
             number, sample = divmod(index, settings.n)
             try:
                 layout = checked_layout(model, number, prompts[number], guidance, settings)
             except PromptError as error:
-                faults[index] = error
+                errors[index] = error
                 return
             yield index, Denoising(model, layout, guidance, settings, sample)
 
@@ -43,17 +43,17 @@ def generate_in_order(
         for index, sequence in Scheduler(model, **batch).run(sequences()):
             if sequence.result:
                 yield index, sequence.result
-        yield from list(faults.items())
+        yield from list(errors.items())
 
     waiting: dict[int, Generation] = {}
-    due = start
+    next_index = start
     for index, outcome in team.gather(outcomes()):
         if isinstance(outcome, PromptError):
-            faults[index] = outcome
+            errors[index] = outcome
             continue
         waiting[index] = outcome
-        while due in waiting:
-            yield due, waiting.pop(due)
-            due += 1
-    if faults:
-        raise faults[min(faults)]
+        while next_index in waiting:
+            yield next_index, waiting.pop(next_index)
+            next_index += 1
+    if errors:
+        raise errors[min(errors)]

@@ -1,4 +1,4 @@
-"""How one answer will be filled. A block diffusion model's blocks, and its defaults, are those of its own sampler."""
+"""Plans one answer: its blocks, and their steps. A block diffusion model uses its authors' blocks and defaults."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from acfg.method.query import Query, check_weak, skips_of
 from acfg.models import Model, runner_of
 from acfg.models.blocks import Grid
 from acfg.models.model import check_cacheable
-from acfg.sampling.prompts import Layout, check_suffix, framing_of
+from acfg.sampling.prompts import Layout, check_suffix, prompt_format_of
 from acfg.sampling.schedule import blockwise_counts, full_attention_counts
 from acfg.settings import EDITING, PACES, POST_STEPS, SPEED_BLOCK, SPEEDS, Settings
 
@@ -29,29 +29,29 @@ class Block:
     """A part of the answer that the default sampler fills before the next."""
 
     positions: Tensor  # ascending
-    counts: list[int]  # how many masks each of its steps reveals
+    counts: list[int]  # how many masks each of its steps unmasks
 
     def count(self, step: int) -> int:
-        """The count for a step, from 0. The last one stands for any further steps."""
+        """`counts[step]`, or the last count for any later step."""
         return self.counts[min(step, len(self.counts) - 1)]
 
 
 class Plan(NamedTuple):
     settings: Settings  # with the model's defaults
-    ids: list[int]  # the layout's, and the masks that complete its last block
+    ids: list[int]  # the layout's ids, plus any masks that complete the last block
     blocks: list[Block]
     grid: Grid | None = None
 
 
 def settings_for(model: Model, settings: Settings) -> Settings:
-    """With the model's own defaults. Refuses what the model cannot do."""
+    """The settings with the model's own defaults filled in. Raises if the model does not support a setting."""
     blockwise = runner_of(model).blockwise
     if settings.cache != "none":
         check_cacheable(model)
     if blockwise is None:
         for name in ("steps_per_block", *EDITING):
             if getattr(settings, name) is not None:
-                raise SettingError(f"{name} is for block diffusion models, and {model.name} is none", name)
+                raise SettingError(f"{name} is for block diffusion models, and {model.name} is not one", name)
         return settings
 
     check_suffix(model, settings.suffix)
@@ -60,22 +60,24 @@ def settings_for(model: Model, settings: Settings) -> Settings:
             "a block diffusion model keeps its own schedule, not Dream's: give --schedule even", "schedule"
         )
     if settings.cache != "none" and not settings.exact_cache:
-        raise SettingError("an approximate cache builds on the exact one, which exact_cache turns off", "exact_cache")
-    own: dict[str, Any] = {"block": settings.block or blockwise.size}
+        raise SettingError("an approximate cache builds on the exact one: turn exact_cache on", "exact_cache")
+    defaults: dict[str, Any] = {"block": settings.block or blockwise.size}
     if not settings.is_parallel and settings.order == "confidence":
-        own["threshold"] = blockwise.threshold
+        defaults["threshold"] = blockwise.threshold
     is_preset = settings.threshold == SPEEDS[settings.speed].get("threshold") and not settings.threshold_given
     if blockwise.threshold and settings.threshold and is_preset:
-        own["threshold"] = min(settings.threshold, blockwise.threshold)  # a speed is never slower than the default
+        defaults["threshold"] = min(
+            settings.threshold, blockwise.threshold
+        )  # a preset is never slower than the default
     if all(getattr(settings, name) is None for name in PACES):
-        own["edit_threshold"] = blockwise.edit_threshold
-    settings = replace(settings, **own)
+        defaults["edit_threshold"] = blockwise.edit_threshold
+    settings = replace(settings, **defaults)
     if settings.edit_threshold is not None:
         post_steps = POST_STEPS if settings.post_steps is None else settings.post_steps
         return replace(settings, post_steps=post_steps, min_reveal=settings.min_reveal or 1)
     for name in EDITING:
         if getattr(settings, name) is not None:
-            raise SettingError(f"{name} is for the editing sampler, which edit_threshold selects", name)
+            raise SettingError(f"{name} is for the editing sampler: set edit_threshold to use it", name)
     return settings
 
 
@@ -91,13 +93,13 @@ def plan_answer(model: Model, layout: Layout, settings: Settings) -> Plan:
                 f"{len(ids)} tokens"
             )
         if not settings.infill and not blockwise.counts_from_answer:
-            ids = with_whole_last_block(model, ids, grid)
+            ids = _complete_last_block(model, ids, grid)
     answer = [position for position, token in enumerate(ids) if token == model.mask_id]
     return Plan(settings, ids, plan_blocks(model, answer, layout.answer, settings, grid), grid)
 
 
 def plan_blocks(model: Model, answer: list[int], span: slice, settings: Settings, grid: Grid | None) -> list[Block]:
-    """Those of the `answer`'s positions that lie beyond `span` only complete the last block."""
+    """Divide the positions in `answer` into blocks. Positions beyond `span` only complete the last block."""
     if grid and (blockwise := runner_of(model).blockwise):
         groups = [list(group) for _, group in groupby(answer, grid.stop_of)]
         length = sum(position < span.stop for position in answer)
@@ -110,38 +112,43 @@ def plan_blocks(model: Model, answer: list[int], span: slice, settings: Settings
 
 
 def plan_as_scored(model: Model, layout: Layout, settings: Settings, grid: Grid | None) -> Plan:
-    """One token a step, on the sequences that the answer's likelihood is read from."""
+    """The plan for the greedy match of a likelihood task: one token per step, on the same blocks as in scoring."""
     if grid is None:
         return plan_answer(model, layout, settings)
     blocks = [
         Block(torch.tensor(span), [1] * len(span)) for span in grid.spans(layout.answer.start, layout.answer.stop)
     ]
-    return Plan(settings, with_whole_last_block(model, layout.ids, grid), blocks, grid)
+    return Plan(settings, _complete_last_block(model, layout.ids, grid), blocks, grid)
 
 
-def with_whole_last_block(model: Model, ids: list[int], grid: Grid) -> list[int]:
+def _complete_last_block(model: Model, ids: list[int], grid: Grid) -> list[int]:
     return [*ids, *[model.mask_id] * (min(grid.stop_of(len(ids) - 1), model.max_length) - len(ids))]
 
 
 def check_layout(
     model: Model, layout: Layout, guidances: Sequence[Guidance | None], settings: Settings = DEFAULTS
 ) -> None:
-    """Refuse, before any work, what could not be run on this layout."""
+    """Raise before any forward pass if the settings or a guidance cannot run on this layout."""
     settings_for(model, settings)
     if model.block:
         layout = replace(layout, ids=plan_answer(model, layout, settings).ids)
-    # Those that only mask cannot fail, and a sweep has many of them.
+    # Skip the guidances that only mask tokens: their input always fits, and a sweep has many of them.
     for guidance in weak_passes([each for each in guidances if overrides(each, "weaken")]):
         weak_length(model, layout, guidance, settings.cache)
 
 
 def weak_length(model: Model, layout: Layout, guidance: Guidance, cache: str = "none") -> int:
-    """The tokens that its weak pass costs, and 0 for none. A user's guidance may keep state, so it is not asked."""
+    """The cost of the unconditional pass in tokens, or 0 if there is none.
+
+    A user's guidance may keep state, so it is not called. Its pass is assumed to be as long as the sequence.
+    """
     if not is_built_in(guidance) or not overrides(guidance, "weaken"):
         return len(layout.ids)
     ids, runner = torch.tensor(layout.ids), runner_of(model)
     given = ids != model.mask_id
-    x = Query(ids, given, (~given).nonzero()[:, 0], [], 0, framing=framing_of(model, layout.ids, layout.chat))
+    x = Query(
+        ids, given, (~given).nonzero()[:, 0], [], 0, prompt_format=prompt_format_of(model, layout.ids, layout.chat)
+    )
     try:
         weak = guidance.weaken(x.view(x.visible(model.mask_id, guidance.scope), torch.empty(0), runner, ids.device))
     except ValueError as error:

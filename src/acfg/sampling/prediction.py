@@ -1,4 +1,4 @@
-"""What a sampler gets back for a request, and the settings' rule for which of its candidates to write."""
+"""`Prediction`, which a sampler gets back for a request, and the rules that choose which candidates to write."""
 
 from functools import cached_property
 from itertools import accumulate
@@ -15,7 +15,7 @@ from acfg.util.checks import as_list, check_integer
 
 
 class Prediction:
-    """The guided prediction at t `positions`. All but the logits are on the host."""
+    """The guided prediction at t `positions`. All but the logits are on the CPU."""
 
     def __init__(
         self,
@@ -23,11 +23,11 @@ class Prediction:
         settings: Settings,
         ids: Tensor,
         positions: Tensor,
-        passes: GuidedPasses | None,  # None where no position was asked for
+        passes: GuidedPasses | None,  # None if the request had no positions
         candidates: Tensor,  # [t, 4] token, doubt, rank and entropy
     ) -> None:
         self._model, self._settings, self._ids, self._passes = model, settings, ids, passes
-        self._count: int | None = None  # what `choose` was last asked for
+        self._count: int | None = None  # the `count` of the last call of `choose`
         self.positions, self._candidates, self._rows = positions, candidates, candidates.tolist()
 
     @cached_property
@@ -37,7 +37,7 @@ class Prediction:
 
     @cached_property
     def doubt(self) -> Tensor:
-        """[t] log((1 - c) / c) for each confidence c. It tells sure candidates apart where c rounds to 1."""
+        """[t] log((1 - c) / c) for each confidence c. It still ranks candidates when c rounds to 1."""
         return self._candidates[:, 1].clone()
 
     @cached_property
@@ -48,7 +48,7 @@ class Prediction:
     @cached_property
     def logits(self) -> Tensor:
         """[t, V] the guided logits, in float32 on the model's device. They are computed only if read."""
-        return self._logits(choosing_among=len(self._model.tokenizer))
+        return self._logits(tokenizer_size=len(self._model.tokenizer))
 
     @cached_property
     def unguided(self) -> Tensor:
@@ -61,23 +61,24 @@ class Prediction:
         return tensor_of([i for _, _, i in sorted(self._sort_keys())])
 
     def choose(self, count: int, among: Any = None) -> Tensor:
-        """The indices that the default sampler would write: the `count` best masks, or what `threshold`, `factor` or
-        `entropy_bound` takes; and what `edit_threshold` replaces. `among` limits them to some positions."""
-        check_integer("count", count := as_list(count), low=0)
+        """The indices that the default sampler would write: the `count` best masks, or those that parallel decoding
+        selects, plus any edits under `edit_threshold`. `among` limits the choice to some positions."""
+        count = as_list(count)  # a 0-d tensor becomes an int
+        check_integer("count", count, low=0)
         self._count, settings, mask_id = count, self._settings, self._model.mask_id
-        standing, rows = self._ids.take(self.positions).tolist(), self._rows
+        current, rows = self._ids.take(self.positions).tolist(), self._rows
         keys = self._sort_keys()
         if among is not None:
             allowed = set(as_list(among))
             keys = [key for key, position in zip(keys, self.positions.tolist(), strict=True) if position in allowed]
-        masks = sorted(key for key in keys if standing[key[2]] == mask_id)
+        masks = sorted(key for key in keys if current[key[2]] == mask_id)
         chosen = [i for _, _, i in masks[:count]]
         if settings.is_parallel and masks:
             order = [i for is_deferred, _, i in masks if is_deferred == masks[0][0]]
-            chosen = _by_parallel_rule(order, rows, settings, chosen if self._model.block else None)
+            chosen = _choose_in_parallel(order, rows, settings, chosen if self._model.block else None)
         if settings.edit_threshold is not None:
-            limit = _doubt_at(settings.edit_threshold)
-            chosen += [i for _, _, i in keys if standing[i] not in (mask_id, rows[i][0]) and rows[i][1] < limit]
+            limit = _confidence_to_doubt(settings.edit_threshold)
+            chosen += [i for _, _, i in keys if current[i] not in (mask_id, rows[i][0]) and rows[i][1] < limit]
         return tensor_of(sorted(chosen))
 
     def _sort_keys(self) -> list[tuple[bool, float, int]]:
@@ -86,35 +87,38 @@ class Prediction:
         return [(token in deferred, rank, i) for i, (token, _, rank, _) in enumerate(self._rows)]
 
     @torch.no_grad()
-    def _logits(self, is_guided: bool = True, choosing_among: int | None = None) -> Tensor:
+    def _logits(self, is_guided: bool = True, tokenizer_size: int | None = None) -> Tensor:
         if self._passes is None:
             return torch.empty(0, self._model._vocabulary, device=self._model.device)
         passes = self._passes if is_guided else GuidedPasses(self._passes.cond)
-        logits = join([chunk for _, chunk in logit_chunks(passes.cond.runner, [passes], choosing_among)])
+        logits = join([chunk for _, chunk in logit_chunks(passes.cond.runner, [passes], tokenizer_size)])
         # Indexing also makes a copy, with which a sampler can take gradients.
         return logits[upload(torch.searchsorted(passes.cond.targets, self.positions), logits.device)]
 
 
-def _by_parallel_rule(
+def _choose_in_parallel(
     order: list[int], rows: list[list[float]], settings: Settings, scheduled: list[int] | None
 ) -> list[int]:
-    """`order` holds the masks' indices, best first. A block diffusion model writes at least the `scheduled` ones."""
+    """The indices that parallel decoding unmasks, out of `order`, which holds the masks' indices, best first.
+
+    Under `threshold`, a block diffusion model falls back to the `scheduled` ones if too few masks pass it.
+    """
     if settings.threshold is not None:
-        limit = _doubt_at(settings.threshold)
+        limit = _confidence_to_doubt(settings.threshold)
         if scheduled is None:
             return [order[0], *(i for i in order[1:] if rows[i][1] <= limit)]
-        sure = [i for i in order if rows[i][1] < limit]
-        return sure if len(sure) >= len(scheduled) else scheduled
+        confident = [i for i in order if rows[i][1] < limit]
+        return confident if len(confident) >= len(scheduled) else scheduled
     if settings.factor is not None:
         # Fast-dLLM's rule: the largest n with (n + 1)(1 - c) < factor, for c the n-th highest confidence.
         order = sorted(order, key=lambda i: rows[i][1])
         misses = torch.tensor([rows[i][1] for i in order], dtype=torch.float64).sigmoid().tolist()  # 1 - c
         return order[: max((n for n, miss in enumerate(misses, 1) if (n + 1) * miss < settings.factor), default=1)]
-    # After arXiv 2505.24857: the longest run whose entropies, less their largest, sum to at most the bound.
+    # After arXiv 2505.24857: the longest prefix whose entropies, without the largest, sum to at most the bound.
     entropies = [rows[i][3] for i in order]
     runs = enumerate(zip(accumulate(entropies), accumulate(entropies, max), strict=True), 1)
     return order[: max(n for n, (total, largest) in runs if total - largest <= (settings.entropy_bound or 0))]
 
 
-def _doubt_at(confidence: float) -> float:
+def _confidence_to_doubt(confidence: float) -> float:
     return torch.tensor(1 - confidence, dtype=torch.float64).logit().item()

@@ -1,4 +1,4 @@
-"""From what a user passes as a prompt to the ids that the sampler starts from."""
+"""Turns a user's prompt into a `Layout`: the ids that the sampler starts from."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from acfg.errors import SettingError, TooLongError
 from acfg.method.guidance import Prompt
-from acfg.method.query import Framing
+from acfg.method.query import PromptFormat
 from acfg.models import Model, check_fits, check_ids
 from acfg.models.model import capped_length, check_readable, check_vocabulary, encode_text
 from acfg.models.tokenizer import Tokenizer
@@ -20,7 +20,7 @@ from acfg.util.logs import warn_once
 
 @dataclass(frozen=True)
 class Layout:
-    ids: list[int]  # given tokens, and masks to fill
+    ids: list[int]  # prompt tokens, and the masks to fill
     answer: slice  # the part that the result reports
     chat: bool = False  # whether the prompt went through the chat template
 
@@ -36,18 +36,18 @@ class Layout:
         return self.after(model, self.ids[: self.answer.start], length, self.ids[self.answer.stop :], self.chat)
 
 
-def framing_of(model: Model, ids: list[int], chat: bool, scored: bool = False) -> Framing:
+def prompt_format_of(model: Model, ids: list[int], chat: bool, scored: bool = False) -> PromptFormat:
     lead = ids[: model.tokenizer.lead(ids)]
-    return Framing(model, len(lead), chat, partial(_other_prompt, model, lead, chat, scored))
+    return PromptFormat(model, len(lead), chat, partial(_encode_other_prompt, model, lead, chat, scored))
 
 
-def _other_prompt(model: Model, lead: list[int], chat: bool, scored: bool, prompt: Prompt) -> list[int]:
+def _encode_other_prompt(model: Model, lead: list[int], chat: bool, scored: bool, prompt: Prompt) -> list[int]:
     prompt = as_list(prompt)
     check_size(prompt)
     if is_ids(prompt):
-        return given_ids(model, cast(list[int], prompt))
+        return checked_ids(model, cast(list[int], prompt))
     if isinstance(prompt, str) and not chat:
-        # In scoring, a context's closing white space belongs to the answer.
+        # In scoring, a context's trailing white space belongs to the answer.
         return lead + _encode_checked(model, prompt.rstrip() if scored else prompt)
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
@@ -63,14 +63,14 @@ def _encode_checked(model: Model, prompt: Any) -> list[int]:
     return ids
 
 
-@lru_cache(maxsize=32)  # a negative prompt is asked for at every step
+@lru_cache(maxsize=32)  # a negative prompt is encoded at every step
 def _encode_json(tokenizer: Tokenizer, prompt: str) -> list[int]:
     value = json.loads(prompt)
     return tokenizer.encode(value) if isinstance(value, str) else tokenizer.encode_chat(value)
 
 
-def given_ids(model: Model, ids: Sequence[int]) -> list[int]:
-    """Ids that are used as they are."""
+def checked_ids(model: Model, ids: Sequence[int]) -> list[int]:
+    """Check ids that a user passed instead of text. No special tokens are added."""
     check_ids(model, ids)
     if model.mask_id in ids:
         raise ValueError(f"the ids hold the mask id {model.mask_id}: to fill masks, use infill=True (--infill)")
@@ -82,7 +82,7 @@ def is_messages(value: Any) -> bool:
 
 
 def check_size(prompt: Any) -> None:
-    """Before tokenizing, which would take minutes and gigabytes on a text that no model could read."""
+    """Reject a huge text before it is tokenized, which could take minutes and gigabytes."""
     texts = [message.get("content") for message in prompt] if is_messages(prompt) else [prompt]
     if (size := sum(len(text) for text in texts if isinstance(text, str))) > MAX_PROMPT:
         raise TooLongError(f"the input is too long: {size:,} characters exceed acfg's limit of {MAX_PROMPT:,}")
@@ -98,15 +98,11 @@ def make_layout(model: Model, prompt: Prompt, settings: Settings) -> Layout:
     length, suffix = settings.length or model.default_length, encode_suffix(tokenizer, settings.suffix)
     if isinstance(prompt, str):
         if not uses_chat(model, settings):
-            return Layout.after(
-                model,
-                [*tokenizer.prefix, *encode_text(model, prompt, is_prompt=True)],
-                length,
-                suffix + tokenizer.suffix,
-            )
+            ids = [*tokenizer.prefix, *encode_text(model, prompt, is_prompt=True)]
+            return Layout.after(model, ids, length, suffix + tokenizer.suffix)
         prompt = [{"role": "user", "content": prompt}]
     elif is_ids(prompt):
-        return Layout.after(model, given_ids(model, prompt), length, suffix)
+        return Layout.after(model, checked_ids(model, prompt), length, suffix)
     elif not is_messages(prompt):
         raise ValueError(f"a prompt is text, a list of ids or a list of chat messages, not {prompt!r:.80}")
     elif settings.chat is False:
@@ -121,7 +117,7 @@ def check_suffix(model: Model, suffix: str) -> None:
 
 
 def encode_suffix(tokenizer: Tokenizer, suffix: str) -> list[int]:
-    """By itself, so that its tokens are the same after every answer."""
+    """Encode the suffix separately, so that its tokens are the same after every answer."""
     check_size(suffix)
     return tokenizer.encode(suffix) if suffix else []
 
@@ -134,7 +130,7 @@ def uses_chat(model: Model, settings: Settings) -> bool:
 def _infill_layout(model: Model, prompt: Any) -> Layout:
     tokenizer = model.tokenizer
     if isinstance(prompt, str):
-        prefix, body, suffix = tokenizer.prefix, _encode_with_holes(model, prompt), tokenizer.suffix
+        prefix, body, suffix = tokenizer.prefix, _encode_with_masks(model, prompt), tokenizer.suffix
     elif is_ids(prompt):
         prefix, body, suffix = [], [int(token) for token in prompt], []
     else:
@@ -146,10 +142,10 @@ def _infill_layout(model: Model, prompt: Any) -> Layout:
     return Layout(ids, slice(len(prefix), len(prefix) + len(body)))
 
 
-def _encode_with_holes(model: Model, text: str) -> list[int]:
-    # A hole takes the space before it, since a word's token begins with that space.
-    hole = rf" ?(?:\[MASK(?:\*([0-9]{{1,18}}))?\]|{re.escape(model.tokenizer.mask_token)})"
-    first, *rest = re.split(hole, text)
+def _encode_with_masks(model: Model, text: str) -> list[int]:
+    # A mask includes the space before it, since a word's token begins with that space.
+    mask_pattern = rf" ?(?:\[MASK(?:\*([0-9]{{1,18}}))?\]|{re.escape(model.tokenizer.mask_token)})"
+    first, *rest = re.split(mask_pattern, text)
     ids = encode_text(model, first)
     for count, piece in zip(rest[::2], rest[1::2], strict=True):
         check_integer("the N of [MASK*N]", int(count or 1))

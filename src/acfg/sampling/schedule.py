@@ -1,4 +1,4 @@
-"""How many masks each step of a block reveals."""
+"""How many masks each step of a block unmasks."""
 
 import heapq
 from math import ceil
@@ -8,29 +8,32 @@ from acfg.settings import Settings
 
 
 def full_attention_counts(sizes: list[int], settings: Settings) -> list[list[int]]:
-    """For blocks with so many masks. A step that would reveal nothing is left out."""
+    """For each block of `sizes[i]` masks, how many each step unmasks. Steps that would unmask nothing are left out."""
     steps = settings.steps or sum(sizes)
-    shares = _share(sizes, steps if settings.schedule == "dream" else min(steps, sum(sizes)))
+    block_steps = _divide_steps(sizes, steps if settings.schedule == "dream" else min(steps, sum(sizes)))
     counts = _dream_counts if settings.schedule == "dream" else _even_counts
-    return [[count for count in counts(size, share) if count] for size, share in zip(sizes, shares, strict=True)]
+    return [
+        [count for count in counts(size, own_steps) if count]
+        for size, own_steps in zip(sizes, block_steps, strict=True)
+    ]
 
 
 def blockwise_counts(sizes: list[int], length: int, settings: Settings, blockwise: Blockwise) -> list[list[int]]:
-    """The same on a block diffusion model, where a threshold may reveal more. `length` is what the user asked for."""
+    """The counts on a block diffusion model, where a threshold may unmask more. `length` is the answer's length."""
     if settings.min_reveal:
         return [[settings.min_reveal] for _ in sizes]
     if settings.steps:
-        return [_spread(masks, ceil(settings.steps / len(sizes))) for masks in sizes]
+        return [_a2d_counts(masks, ceil(settings.steps / len(sizes))) for masks in sizes]
     counts = []
     for masks in sizes:
-        # Counted on a whole block, even where the prompt fills a part of this one.
+        # The schedule is that of a whole block, even if the prompt fills a part of this one.
         size = masks if blockwise.counts_from_answer else settings.block or blockwise.size
         steps = min(settings.steps_per_block or size, size, length if blockwise.steps_within_length else size)
         counts.append(_even_counts(size, steps)[:masks])
     return counts
 
 
-def _spread(masks: int, steps: int) -> list[int]:
+def _a2d_counts(masks: int, steps: int) -> list[int]:
     """A2D's schedule: each step takes its share of the masks that are left."""
     counts = []
     for steps_left in range(min(steps, masks), 0, -1):
@@ -39,15 +42,15 @@ def _spread(masks: int, steps: int) -> list[int]:
     return counts
 
 
-def _share(sizes: list[int], steps: int) -> list[int]:
-    """One step to each block, then each further one to the block with the most tokens per step."""
-    shares = [1] * len(sizes)
+def _divide_steps(sizes: list[int], steps: int) -> list[int]:
+    """Divide the steps among the blocks: one each, then each further step to the block with most tokens per step."""
+    block_steps = [1] * len(sizes)
     queue = sorted((-float(size), i) for i, size in enumerate(sizes))
     for _ in range(steps - len(sizes)):
         i = queue[0][1]
-        shares[i] += 1
-        heapq.heapreplace(queue, (-sizes[i] / shares[i], i))
-    return shares
+        block_steps[i] += 1
+        heapq.heapreplace(queue, (-sizes[i] / block_steps[i], i))
+    return block_steps
 
 
 def _even_counts(size: int, steps: int) -> list[int]:
@@ -55,7 +58,7 @@ def _even_counts(size: int, steps: int) -> list[int]:
 
 
 def _dream_counts(size: int, steps: int) -> list[int]:
-    """floor(masks * (1 - t[i + 1] / t[i])) with t[i] = 1 - 0.999 i / steps, in integers; the last takes the rest."""
+    """floor(masks * (1 - t[i + 1] / t[i])) with t[i] = 1 - 0.999 i / steps, in integers. The last gets the rest."""
     counts = []
     for step in range(steps - 1):
         counts.append(size * 999 // (1000 * steps - 999 * step))

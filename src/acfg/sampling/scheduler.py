@@ -12,17 +12,17 @@ from torch import Tensor
 
 from acfg.method.cost import Cost, tokens_run
 from acfg.method.planner import predict_each
-from acfg.method.user_code import collecting
+from acfg.method.user_code import collect_errors
 from acfg.models import Model, runner_of
 from acfg.models.memory import can_halve, free_bytes
 from acfg.models.pool import Pool
-from acfg.sampling.candidates import Wanted, candidates_for
+from acfg.sampling.candidates import CandidateRequest, candidates_for
 from acfg.sampling.sequence import Denoising
 from acfg.settings import BATCH_TOKENS, CPU_BATCH_SIZE, GPU_BATCH_SIZE, check_batch
 
 Tag = TypeVar("Tag")
-CACHE_SHARE = 0.5  # of the free memory. A pool is rounded up by as much as half, and the passes need room too
-OOM_RECOVERY_STEPS = 256  # a batch that memory forced down grows by one after this many steps
+CACHE_SHARE = 0.5  # of the free memory. A pool's size is rounded up by up to 50%, and the passes need memory too
+OOM_RECOVERY_STEPS = 256  # after an out-of-memory error, the batch size grows by one after every this many steps
 
 
 def default_batch_size(model: Model) -> int:
@@ -38,9 +38,9 @@ class Scheduler:
         self.batch_size, self.steps_since_oom = self.full_size, 0
         self.waiting: deque[Denoising] = deque()  # append a sequence here, and it joins when there is room
         self.running: list[Denoising] = []
-        self.batch: list[Denoising] = []  # those that took the last step, or failed in it
+        self.batch: list[Denoising] = []  # the sequences of the last step, even if it failed
         self.pool = self.runner.lasting_pool or Pool()
-        self.cache_limit: float | None = None  # in rows; measured when first needed after an idle time
+        self.cache_limit: float | None = None  # in cached tokens; measured again after each idle period
 
     def run(self, work: Iterable[tuple[Tag, Denoising]]) -> Iterator[tuple[Tag, Denoising]]:
         """Yield each sequence, with its tag, after each of its steps. `work` is read only a batch ahead."""
@@ -58,12 +58,12 @@ class Scheduler:
                         raise sequence.error
                     yield tags[sequence], sequence
                 tags = {sequence: tags[sequence] for sequence in (*self.running, *self.waiting)}
-        finally:  # a stream may be dropped halfway, and the pool may outlive it
+        finally:  # a stream may be abandoned halfway, and its slots in the pool must still be freed
             for sequence in tags:
                 self.leave(sequence)
 
     def step(self) -> list[Denoising]:
-        """Let sequences join, advance them by one step, and return them. Those with a result or an error leave."""
+        """Admit waiting sequences, run one denoising step, and return its batch. Finished and failed ones leave."""
         self.steps_since_oom += 1
         if self.steps_since_oom % OOM_RECOVERY_STEPS == 0:
             self.batch_size = min(self.batch_size + 1, self.full_size)
@@ -97,17 +97,19 @@ class Scheduler:
             self.cache_limit = None
         while self.waiting:
             # One prompt under several guidances starts together, and shares passes until its answers diverge.
-            twins = list(takewhile(lambda s: s.seed == self.waiting[0].seed, islice(self.waiting, self.batch_size)))
-            if not self._has_room(twins):
+            group = list(takewhile(lambda s: s.seed == self.waiting[0].seed, islice(self.waiting, self.batch_size)))
+            if not self._has_room(group):
                 return
-            for _ in takewhile(lambda twin: self._has_room([twin]), twins):
+            for sequence in group:
+                if not self._has_room([sequence]):
+                    break
                 self.running.append(self.waiting.popleft())
 
     def _next_batch(self) -> list[Denoising]:
         return list(self.running)
 
     def _has_room(self, newcomers: list[Denoising]) -> bool:
-        """A sequence that exceeds a budget by itself runs alone."""
+        """Whether these sequences may join. An empty batch admits anything, so an oversized sequence runs alone."""
         return not self.running or (self._fits_a_step([*self.running, *newcomers]) and self._fits_the_cache(newcomers))
 
     def _fits_a_step(self, batch: list[Denoising]) -> bool:
@@ -126,35 +128,36 @@ class Scheduler:
         return self.cache_limit
 
     def _advance(self, batch: list[Denoising]) -> list[Denoising]:
-        """One step: run the network for all requests, then let each sampler go on to its next ones."""
+        """One step: run the network for all requests, then resume each sampler until it yields again."""
         with torch.inference_mode(False):  # so that a sampler can take gradients
             for sequence in batch:
                 if sequence.loop is None:
                     sequence.resume([])
             active = [sequence for sequence in batch if not (sequence.result or sequence.error)]
-            for sequence, wanted, candidates, cost in self._predict(active):
-                sequence.finish_step(wanted, candidates, cost)
+            for sequence, requests, candidates, cost in self._predict(active):
+                sequence.finish_step(requests, candidates, cost)
         for sequence in batch:
             if sequence.result or sequence.error:
                 self.leave(sequence)
         return batch
 
     @torch.inference_mode()
-    def _predict(self, batch: list[Denoising]) -> list[tuple[Denoising, list[Wanted], list[Tensor], Cost]]:
-        """It changes no canvas, so a step that runs out of memory can be tried again."""
-        started, faults = time.perf_counter(), dict[int, BaseException]()
+    def _predict(self, batch: list[Denoising]) -> list[tuple[Denoising, list[CandidateRequest], list[Tensor], Cost]]:
+        """Run the passes and sample the candidates. No canvas changes, so this can be retried if memory runs out."""
+        started, errors = time.perf_counter(), dict[int, BaseException]()
         queries = [query for sequence in batch for query in sequence.queries(self.pool)]
-        passes = dict(zip(queries, predict_each(self.runner, queries, faults), strict=True))
-        wanted = {sequence: sequence.wanted(passes) for sequence in batch}
-        while True:  # a guidance's fault ends its own sequences, and no other's passes run again
+        passes = dict(zip(queries, predict_each(self.runner, queries, errors), strict=True))
+        requests = {sequence: sequence.candidate_requests(passes) for sequence in batch}
+        while True:  # if a guidance fails, end its sequences and sample the others again, from the same passes
             for sequence in batch:
-                sequence.error = faults.get(id(sequence.guidance))
-            wanted = {sequence: own for sequence, own in wanted.items() if not sequence.error}
-            with collecting(faults):
-                candidates = iter(candidates_for(self.model, list(chain(*wanted.values()))))
+                sequence.error = errors.get(id(sequence.guidance))
+            requests = {sequence: own for sequence, own in requests.items() if not sequence.error}
+            with collect_errors(errors):
+                candidates = iter(candidates_for(self.model, list(chain(*requests.values()))))
                 break
-        seconds_a_token = (time.perf_counter() - started) / max(tokens_run(passes.values()), 1)
-        return [
-            (sequence, own, list(islice(candidates, len(own))), Cost.of({each.passes for each in own}, seconds_a_token))
-            for sequence, own in wanted.items()
-        ]
+        seconds_per_token = (time.perf_counter() - started) / max(tokens_run(passes.values()), 1)
+        results = []
+        for sequence, own in requests.items():
+            cost = Cost.of({each.passes for each in own}, seconds_per_token)
+            results.append((sequence, own, list(islice(candidates, len(own))), cost))
+        return results

@@ -15,13 +15,13 @@ FRAME_STYLE = "width: 100%; height: 50rem; border: 0; background: white"
 
 @dataclass(frozen=True)
 class Choice:
-    """A position that a step revealed or edited, or would have without guidance."""
+    """A position that a step unmasked or edited, or would have without guidance."""
 
     position: int
     token: int
     confidence: float
     revealed: bool
-    unguided_token: int  # these three are from the same state and random numbers
+    unguided_token: int  # without guidance, from the same state and random numbers
     unguided_confidence: float
     unguided_revealed: bool
 
@@ -33,13 +33,13 @@ class TraceStep:
     confidence: list[float]  # at every position, before the step: the largest unguided probability
     mean_confidence: float  # over the answer's positions
     min_confidence: float
-    scale: float  # 0 if there was no weak pass
-    remasked: list[int]  # for the weak pass alone
+    scale: float  # 0 if the step was unguided
+    remasked: list[int]  # in the unconditional pass only
     choices: list[Choice]
     masked_again: list[int] = field(default_factory=list)  # by the sampler
-    replaced: list[int] = field(default_factory=list)  # those of `choices` that held another token before
+    replaced: list[int] = field(default_factory=list)  # positions that held another token before
     inserted: list[int] = field(default_factory=list)  # new masks, at positions that earlier steps lacked
-    fork: int = 0  # the canvas that took this step: 0 for the first, and forks in the order in which they were made
+    fork: int = 0  # the canvas that took this step: 0 is the original, and forks count up from 1
 
 
 @dataclass(frozen=True)
@@ -54,18 +54,20 @@ class Trace:
     pieces: dict[int, str] = field(default_factory=dict)  # the text of each id; part of a character is like \xe5
     model: str = ""
     sampler: str = "default"
-    fork: int = 0  # the one that became the answer. The steps are its own and those of the forks that it came from
+    fork: int = 0  # the fork that became the answer. `steps` includes its ancestors' steps
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a self-contained HTML page that steps through it."""
         save_page([self], Path(path))
 
     def _repr_html_(self) -> str:
-        # In a frame of its own, so that several in one notebook do not share their styles and elements.
-        return f'<iframe srcdoc="{escape(_page([self]))}" sandbox="allow-scripts" style="{FRAME_STYLE}"></iframe>'
+        # Use an iframe, so that several traces in one notebook do not share styles and elements.
+        return (
+            f'<iframe srcdoc="{escape(_render_page([self]))}" sandbox="allow-scripts" style="{FRAME_STYLE}"></iframe>'
+        )
 
 
-# The page's format. It is released: keys may be added, and never renamed or removed.
+# The page's data format is public: keys may be added, but never renamed or removed.
 FORMAT_VERSION = 1
 STORED_KEYS = {
     Trace: "ids answer mask_id guidance steps pieces model sampler fork",
@@ -84,14 +86,14 @@ def make_trace(
 
 
 def save_page(traces: list[Trace], path: Path) -> None:
-    write_text(path, _page(traces))
+    write_text(path, _render_page(traces))
 
 
-def _page(traces: list[Trace]) -> str:
-    return render("trace.html", data={"format_version": FORMAT_VERSION, "traces": _stored(traces)})
+def _render_page(traces: list[Trace]) -> str:
+    return render("trace.html", data={"format_version": FORMAT_VERSION, "traces": _to_json(traces)})
 
 
-def _stored(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if keys := STORED_KEYS.get(type(value)):
-        return {key: _stored(getattr(value, key)) for key in keys.split()}
-    return list(map(_stored, value)) if isinstance(value, list) else value
+        return {key: _to_json(getattr(value, key)) for key in keys.split()}
+    return list(map(_to_json, value)) if isinstance(value, list) else value

@@ -16,8 +16,8 @@ from acfg.util import seeds
 
 class Draw(NamedTuple):
     hidden: tuple[int, ...]  # ascending indices into the answer
-    weight: float  # on its summed log-probabilities
-    stratum: int | None  # None where every masking is enumerated
+    weight: float  # the factor on its summed log-probabilities
+    stratum: int | None  # None if every masking is enumerated
 
 
 def count_draws(length: int, samples: int) -> int:
@@ -35,8 +35,8 @@ def plan_draws(length: int, samples: int, seed: int) -> list[Draw]:
             Draw(hidden, 1 / (k * comb(length, k)), None) for k in sizes for hidden in combinations(range(length), k)
         ]
 
-    # k comes from a uniform number. Its range is cut into strata of two draws each (three in the last if `samples`
-    # is odd): as even a spread of k as still leaves a variance to estimate.
+    # Stratified sampling of k. Each stratum has two draws (the last has three if `samples` is odd), which is the
+    # fewest that still give an estimate of the variance.
     rng, last = random.Random(seed), max(samples // 2 - 1, 0)
     draws = []
     for i in range(samples):
@@ -48,7 +48,7 @@ def plan_draws(length: int, samples: int, seed: int) -> list[Draw]:
 
 
 def plan_block_draws(block: range, samples: int, seed: int) -> list[Draw]:
-    """For these indices of an answer, in strata that no other block has."""
+    """The draws for one block of an answer. Each block gets its own stratum numbers."""
     draws = []
     for hidden, weight, stratum in plan_draws(len(block), samples, seeds.derive(seed, block.start)):
         own = None if stratum is None else block.start * samples + stratum
@@ -57,7 +57,7 @@ def plan_block_draws(block: range, samples: int, seed: int) -> list[Draw]:
 
 
 def estimate(draws: Sequence[Draw], log_probs: Sequence[float]) -> tuple[float, float | None]:
-    """The value and its standard error, which a single draw does not have."""
+    """The estimate of the bound, and its standard error. That is None for a single draw or an infinite value."""
     terms = [draw.weight * log_prob for draw, log_prob in zip(draws, log_probs, strict=True)]
     value = fsum(terms)
     sampled = [i for i, draw in enumerate(draws) if draw.stratum is not None]

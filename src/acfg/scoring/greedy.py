@@ -1,4 +1,4 @@
-"""Whether greedy decoding of as many tokens as an answer has gives that answer: LAMBADA's accuracy."""
+"""The greedy match, which is LAMBADA's accuracy: does greedy decoding at the answer's length write that answer?"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,7 +19,10 @@ class Match:
 
 
 def greedy_matches(scheduler: Scheduler, pairs: list[Pair], scorer: Scorer) -> list[list[Match]]:
-    """By pair, by guidance. Answers of one length to one context share a decoding, until it contradicts them all."""
+    """A `Match` for each pair and guidance.
+
+    Pairs with the same context and answer length share one decoding, which stops once it matches none of them.
+    """
     guidances = scorer.guidances
     candidates: dict[object, list[int]] = {}
     for index, pair in enumerate(pairs):

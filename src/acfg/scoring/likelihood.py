@@ -35,7 +35,7 @@ def loglikelihood(
     exact where an answer of L tokens has 2^L - 1 <= `samples`, and an unbiased estimate otherwise. `suffix` is text
     that follows every answer: the model sees it, and it is not scored.
 
-    A block diffusion model is scored block by block, with `samples` for each. `block` defaults to its trained length.
+    A block diffusion model is scored block by block, with `samples` for each. `block` defaults to its trained size.
     """
     check_guidance(guidance)
     check_flag("chat", chat)
@@ -71,11 +71,11 @@ def _encode(
 ) -> Pair:
     try:
         if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise ValueError(f"each pair is (context, answer), unlike {pair!r:.80}")
+            raise ValueError(f"each pair is (context, answer), not {pair!r:.80}")
         encoded = encode_pair(model, pair[0], pair[1], chat, suffix)
         check_layout(model, encoded.layout(model), [guidance], Settings(block=block))
         return encoded
     except SettingError:
-        raise  # no fault of this pair's
+        raise  # the error is in the settings, not in this pair
     except ValueError as error:
         raise PromptError(index, error, "pair") from None

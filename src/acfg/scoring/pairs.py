@@ -1,4 +1,4 @@
-"""From a context and an answer, as users give them, to the ids that are scored."""
+"""Turns a user's context and answer into the ids that are scored."""
 
 from functools import lru_cache
 from itertools import takewhile
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from acfg.models import Model, check_fits
 from acfg.models.model import check_readable, check_vocabulary, encode_text
 from acfg.models.tokenizer import Tokenizer
-from acfg.sampling.prompts import Layout, check_size, check_suffix, encode_suffix, given_ids, is_messages
+from acfg.sampling.prompts import Layout, check_size, check_suffix, checked_ids, encode_suffix, is_messages
 from acfg.settings import ROLLING_WINDOW
 from acfg.util import seeds
 from acfg.util.checks import as_list, check_integer, is_ids
@@ -28,7 +28,7 @@ class Pair(NamedTuple):
         return Layout.after(model, self.context, len(self.answer), self.suffix, self.chat)
 
     def frame(self) -> tuple[tuple[int, ...], int, tuple[int, ...]]:
-        """Everything but the answer's tokens. Only pairs with equal frames can have an input in common."""
+        """Everything but the answer's tokens. Only pairs for which this is equal can share a forward pass."""
         return tuple(self.context), len(self.answer), tuple(self.suffix)
 
 
@@ -43,14 +43,15 @@ def encode_pair(model: Model, context: Any, answer: Any, chat: bool = False, suf
     if chat and isinstance(context, str):
         context = [{"role": "user", "content": context}]
 
-    ids = encode_text(model, answer) if isinstance(answer, str) else given_ids(model, answer)
+    ids = encode_text(model, answer) if isinstance(answer, str) else checked_ids(model, answer)
     if isinstance(context, str):
-        before, ids = (
-            _encode_jointly(model, context, answer) if isinstance(answer, str) else (tokenizer.encode(context), ids)
-        )
+        if isinstance(answer, str):
+            before, ids = _encode_jointly(model, context, answer)
+        else:
+            before = tokenizer.encode(context)
         pair = Pair([*tokenizer.prefix, *before], ids, tokenizer.scoring_suffix)
     elif is_ids(context):
-        pair = Pair(given_ids(model, context), ids, [])
+        pair = Pair(checked_ids(model, context), ids, [])
     elif is_messages(context):
         pair = Pair(tokenizer.encode_chat(context), ids, [], chat=True)
     else:
@@ -63,30 +64,30 @@ def encode_pair(model: Model, context: Any, answer: Any, chat: bool = False, suf
     check_vocabulary(model, pair.answer)
     if isinstance(context, str):
         check_readable(model, context, pair.context)
-    # From the context alone: where a token straddles the two, the cut depends on the answer.
-    own = (
-        [*tokenizer.prefix, *_encode_context(tokenizer, context.rstrip())] if isinstance(context, str) else pair.context
-    )
-    return pair._replace(salt=seeds.derive(own))
+        # The salt must not depend on the answer, but `pair.context` does if a token spans the boundary between them.
+        context_ids = [*tokenizer.prefix, *_encode_context(tokenizer, context.rstrip())]
+    else:
+        context_ids = pair.context
+    return pair._replace(salt=seeds.derive(context_ids))
 
 
 def _encode_jointly(model: Model, context: str, answer: str) -> tuple[list[int], list[int]]:
-    """The ids of the whole text, cut where they stop being the context's own.
+    """Encode context + answer as one text, and split the ids where they first differ from those of the context alone.
 
-    The context's closing white space, and a token that straddles the two, go to the answer.
+    The context's trailing white space, and a token that spans the boundary, go to the answer.
     """
     whole, alone = model.tokenizer.encode(context + answer), _encode_context(model.tokenizer, context.rstrip())
     shared = sum(1 for _ in takewhile(lambda ids: ids[0] == ids[1], zip(whole, alone, strict=False)))
     return whole[:shared], whole[shared:]
 
 
-@lru_cache(maxsize=1)  # a question's candidates come in a row, and its context is by far their longest part
+@lru_cache(maxsize=1)  # a question's answer choices are consecutive, and they share the long context
 def _encode_context(tokenizer: Tokenizer, context: str) -> list[int]:
     return tokenizer.encode(context)
 
 
 def rolling_pairs(model: Model, text: Any, window: int | None = None) -> list[Pair]:
-    """Pairs whose answers tile the text. After the first, half of each window is the text before it."""
+    """Split a text into windows that score each token once. After the first window, the first half is context."""
     tokenizer, text = model.tokenizer, as_list(text)
     if isinstance(text, str):
         prefix, ids, suffix = tokenizer.prefix, encode_text(model, text), tokenizer.scoring_suffix
@@ -98,10 +99,10 @@ def rolling_pairs(model: Model, text: Any, window: int | None = None) -> list[Pa
     window = min(ROLLING_WINDOW, room) if window is None else window
     check_integer("window", window, high=room)
 
-    pairs = [Pair(prefix, given_ids(model, ids[:window]), suffix)] if ids else []
-    seen = window // 2
-    for start in range(window, len(ids), window - seen):
-        answer = given_ids(model, ids[start : start + window - seen])
-        pairs.append(Pair([*prefix, *ids[start - seen : start]], answer, suffix))
+    pairs = [Pair(prefix, checked_ids(model, ids[:window]), suffix)] if ids else []
+    overlap = window // 2
+    for start in range(window, len(ids), window - overlap):
+        answer = checked_ids(model, ids[start : start + window - overlap])
+        pairs.append(Pair([*prefix, *ids[start - overlap : start]], answer, suffix))
     # The windows' values are added, not compared, so their errors must be independent.
     return [pair._replace(salt=seeds.derive(i, pair.answer)) for i, pair in enumerate(pairs)]

@@ -20,8 +20,8 @@ from acfg.method.query import Query
 from acfg.models import Model, runner_of
 from acfg.models.memory import can_halve
 from acfg.models.model import grid_of
-from acfg.sampling.candidates import writable
-from acfg.sampling.prompts import framing_of
+from acfg.sampling.candidates import valid_logits
+from acfg.sampling.prompts import prompt_format_of
 from acfg.scoring.draws import Draw, estimate, plan_block_draws, plan_draws
 from acfg.scoring.pairs import Pair
 from acfg.settings import BATCH_TOKENS, SAMPLES, check_batch, check_samples, check_seed
@@ -30,7 +30,7 @@ from acfg.util.batching import join, pack, upload
 from acfg.util.checks import check_flag
 
 Tag = TypeVar("Tag")
-MOST_CANDIDATES = 64  # pairs whose inputs are held at once to find the equal ones
+MAX_SHARING_PAIRS = 64  # the most pairs whose inputs are compared at once, to run equal inputs only once
 
 
 @dataclass(frozen=True)
@@ -40,20 +40,20 @@ class Likelihood:
     value: float  # natural log
     stderr: float | None  # 0 if the value is exact; None from a single draw
     tokens: int  # how many were scored
-    passes: int  # runs of the network; an input that several pairs share counts for the first of them
+    passes: int  # function evaluations; a shared input counts only for the first pair that uses it
 
 
 @dataclass(eq=False)
 class Tally:
-    """One pair's draws as they come in."""
+    """Collects the results of one pair's draws as they are scored."""
 
     tag: Any
     answer: list[int]
     draws: list[Draw]
-    log_probs: dict[tuple[int, ...], list[float]] = field(default_factory=dict)  # masking -> one a guidance
-    costs: list[list[Cost]] = field(default_factory=list)  # for each input it paid for, one a guidance
-    is_greedy: list[bool] | None = None  # one a guidance, where the scorer was asked and the answer is one token
-    waiting: int = 0
+    log_probs: dict[tuple[int, ...], list[float]] = field(default_factory=dict)  # masking -> one per guidance
+    costs: list[list[Cost]] = field(default_factory=list)  # for each input charged to this pair, one per guidance
+    is_greedy: list[bool] | None = None  # one per guidance; only with `greedy`, for a one-token answer
+    waiting: int = 0  # inputs that are not scored yet
 
     def likelihood(self, g: int) -> Likelihood:
         value, stderr = estimate(self.draws, [self.log_probs[draw.hidden][g] for draw in self.draws])
@@ -67,9 +67,9 @@ class Tally:
 class _Input:
     """One noisy sequence, and the pairs that read their log-probabilities from it."""
 
-    pair: Pair  # of the first reader
+    pair: Pair  # the first reader's pair
     hidden: tuple[int, ...]
-    size: int  # a block diffusion model's input ends with the noisy block, which masks complete
+    size: int  # in tokens. A block diffusion model's input ends with the noisy block, padded with masks
     readers: list[Tally]
 
     def __len__(self) -> int:
@@ -101,26 +101,26 @@ class Scorer:
         block: int | None = None,
         exact_cache: bool = True,
     ) -> None:
-        """`greedy` asks whether each one-token answer is what greedy decoding would write, which takes no pass."""
+        """With `greedy`, also record whether greedy decoding writes each one-token answer. That needs no extra pass."""
         check_samples(samples)
         check_seed(seed)
         check_batch(batch_size, batch_tokens)
         self.model, self.runner, self.guidances = model, runner_of(model), guidances
         self.samples, self.seed, self.greedy = int(samples), int(seed), greedy
-        # More than one call's worth would only delay the results.
+        # A batch larger than one call of the network would only delay the results.
         self.batch_size, self.batch_tokens = batch_size, min(batch_tokens, self.runner.call_tokens)
         check_flag("exact_cache", exact_cache)
         self.grid, self.exact_cache = grid_of(model, block), exact_cache
         self.caches = BatchCaches() if self.grid and exact_cache else None
-        if self.caches:  # every pass keeps its keys and values, and few of its tokens go through the network
+        if self.caches:  # then the limit is the caches' memory: each pass stores all its tokens but computes few
             self.batch_tokens = max(batch_tokens // count_passes(guidances), 1)
 
     def run(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[tuple[Tag, list[Likelihood]]]:
-        """Yield each pair's tag and likelihoods as it finishes. Neighbours with one context share equal inputs."""
+        """Yield each pair's tag and likelihoods as it finishes. Adjacent pairs with one context share inputs."""
         return (result for finished in self.batches(work) for result in finished)
 
     def batches(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[list[tuple[Tag, list[Likelihood]]]]:
-        """As `run`, but hands control back after every batch, with the pairs that it finished."""
+        """Like `run`, but yields once after every batch, with the pairs that the batch finished."""
         for finished in self.tallies(work):
             yield [(tally.tag, [tally.likelihood(g) for g in range(len(self.guidances))]) for tally in finished]
 
@@ -135,7 +135,7 @@ class Scorer:
                     if not can_halve(error, self.runner.device, len(batch)):
                         raise
                     self.batch_tokens = sum(map(len, batch)) // 2
-                    self.caches = self.caches and BatchCaches()  # they may be half written
+                    self.caches = self.caches and BatchCaches()  # the old caches may be half written
                     continue
                 finished = []
                 for tally in (tally for _ in batch for tally in rest.popleft().readers):
@@ -146,7 +146,7 @@ class Scorer:
 
     def inputs(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[_Input]:
         groups = (group for _, group in groupby(work, lambda tagged: tagged[1].context))
-        for candidates in (run for group in groups for run in pack(group, lambda _: 1, MOST_CANDIDATES)):
+        for candidates in (run for group in groups for run in pack(group, lambda _: 1, MAX_SHARING_PAIRS)):
             inputs: dict[object, _Input] = {}
             for tag, pair in candidates:
                 tally = Tally(tag, pair.answer, [])
@@ -162,9 +162,9 @@ class Scorer:
             yield from inputs.values()
 
     def _blocks(self, pair: Pair) -> Iterator[tuple[range, int, list[Draw]]]:
-        """The parts of the answer that are scored apart: their indices, their inputs' size and their draws."""
-        # An item's candidates share a salt, so most of the noise cancels when they are compared. Items do not,
-        # so the rest averages out over them, as a paired test assumes.
+        """For each separately scored block of the answer: its indices, the size of its inputs, and its draws."""
+        # An item's answer choices share a salt, so most of the noise cancels when they are compared. Different items
+        # have different salts, so their errors are independent, as a paired test assumes.
         seed, start = seeds.derive(self.seed, pair.salt), len(pair.context)
         if self.grid is None:
             yield range(len(pair.answer)), pair.size, plan_draws(len(pair.answer), self.samples, seed)
@@ -179,11 +179,18 @@ class Scorer:
         given = torch.ones(len(ids), dtype=torch.bool)
         given[len(context) : len(ids) - len(noisy.pair.suffix)] = False
         targets = len(context) + torch.tensor(noisy.hidden)
-        # Not from the answer's tokens: an item's candidates then get the same random re-masking.
+        # The seed leaves out the answer's tokens, so that an item's answer choices get the same random re-masking.
         seed = seeds.derive(self.seed, context, noisy.hidden)
-        framing = framing_of(self.model, ids, noisy.pair.chat, scored=True)
+        prompt_format = prompt_format_of(self.model, ids, noisy.pair.chat, scored=True)
         return Query(
-            torch.tensor(ids), given, targets, self.guidances, seed, noisy.progress, framing=framing, grid=self.grid
+            torch.tensor(ids),
+            given,
+            targets,
+            self.guidances,
+            seed,
+            noisy.progress,
+            prompt_format=prompt_format,
+            grid=self.grid,
         )
 
     @torch.inference_mode()
@@ -192,22 +199,22 @@ class Scorer:
         queries = [self._query(noisy) for noisy in batch]
         predictions = predict(self.runner, queries, self.caches)
         if self.caches:
-            self.caches.release(but=queries[-1])
+            self.caches.release(keep=queries[-1])
         log_probs = self._log_probs(batch, predictions)
         if self.greedy:
-            self._match(batch, predictions)
+            self._record_greedy_matches(batch, predictions)
 
-        seconds_a_token = (time.perf_counter() - started) / tokens_run(chain(*predictions))
+        seconds_per_token = (time.perf_counter() - started) / tokens_run(chain(*predictions))
         for noisy, each, by_reader in zip(batch, predictions, log_probs, strict=True):
             for tally, by_guidance in zip(noisy.readers, by_reader, strict=True):
                 tally.log_probs[noisy.hidden] = by_guidance
-            noisy.readers[0].costs.append([Cost.of([prediction], seconds_a_token) for prediction in each])
+            noisy.readers[0].costs.append([Cost.of([prediction], seconds_per_token) for prediction in each])
 
     def _log_probs(self, batch: list[_Input], predictions: list[list[GuidedPasses]]) -> list[list[list[float]]]:
         """By input, reader and guidance: the true tokens' log-probabilities, summed over the masks."""
         count = len(self.guidances)
-        places, values = [], []  # of each true token: its input, reader and guidance, and its log-probability
-        # An input's guidances come in a row, since they share passes.
+        places, values = [], []  # for each true token: its (input, reader, guidance), and its log-probability
+        # Keep an input's guidances adjacent, since they share passes.
         for chunk, logits in logit_chunks(self.runner, list(chain(*predictions))):
             masks = [(*divmod(piece.group, count), mask) for piece in chunk for mask in range(piece.start, piece.stop)]
             read = []
@@ -225,15 +232,17 @@ class Scorer:
             sums[i][reader][g] += value
         return sums
 
-    def _match(self, batch: list[_Input], predictions: list[list[GuidedPasses]]) -> None:
+    def _record_greedy_matches(self, batch: list[_Input], predictions: list[list[GuidedPasses]]) -> None:
         single = [i for i, noisy in enumerate(batch) if len(noisy.pair.answer) == 1]
         if not single:
             return
-        count, known_ids = len(self.guidances), len(self.model.tokenizer)
+        count, tokenizer_size = len(self.guidances), len(self.model.tokenizer)
         groups, best = [], []
-        for chunk, logits in logit_chunks(self.runner, [each for i in single for each in predictions[i]], known_ids):
+        for chunk, logits in logit_chunks(
+            self.runner, [each for i in single for each in predictions[i]], tokenizer_size
+        ):
             groups += [piece.group for piece in chunk]
-            best.append(writable(logits, self.runner.mask_id, known_ids).argmax(-1))
+            best.append(valid_logits(logits, self.runner.mask_id, tokenizer_size).argmax(-1))
         written = dict(zip(groups, join(best).cpu().tolist(), strict=True))
         for j, i in enumerate(single):
             for tally in batch[i].readers:

@@ -1,4 +1,4 @@
-"""The default sampler: LLaDA's loop, and with their settings Dream's, Fast-dLLM's and the block diffusion models'."""
+"""The default sampler: LLaDA's loop. Settings turn it into that of Dream, Fast-dLLM or a block diffusion model."""
 
 from collections.abc import Generator
 from typing import Any
@@ -9,7 +9,7 @@ Loop = Generator[Any, Any, Canvas | None]
 
 
 def default(x: Canvas) -> Loop:
-    """Fill the blocks from left to right. Each step reveals the block's best masks, as the settings define them."""
+    """Fill the blocks from left to right. Each step unmasks the block's best positions, as the settings rank them."""
     edits = x.settings.edit_threshold is not None  # LLaDA2.1 may also replace the block's tokens
     for block in x.blocks:
         step = 0

@@ -17,10 +17,10 @@ def smc(
 ) -> Loop:
     """Denoise `particles` forks side by side, and return the one with the highest score.
 
-    The score is `reward(text)` of the predicted answer, which also gets `prompt` if it has such a parameter. Without
-    a reward it is the log-probability of the fork's own tokens. Every `every` steps the forks are weighed by
-    exp(`strength` times their gain in score), and drawn anew if the effective number is below half. With `every=0`
-    that never happens, which is best-of-n.
+    The score is `reward(text)` of the predicted answer. `reward` also gets `prompt` if it has that parameter. Without
+    a reward, the score is the log-probability of the fork's own tokens. Every `every` steps, each fork gets the weight
+    exp(`strength` times its gain in score), and the forks are resampled if the effective sample size is below half
+    their number. `every=0` never resamples, which is best-of-n.
     """
     forks, steps = [x.fork() for _ in range(particles)], 0
     log_probs, last_scores = torch.zeros(2, particles, dtype=torch.float64)
@@ -28,15 +28,15 @@ def smc(
         step = 0
         while active := [i for i, f in enumerate(forks) if len(f.masks_in(block.positions)) and not f.is_finished]:
             step, steps = step + 1, steps + 1
-            is_due = every and steps % every == 0
+            may_resample = every and steps % every == 0
             # A reward reads the whole predicted answer. A block diffusion model cannot predict beyond its block.
-            reach = x.answer if reward and is_due and not x.is_blockwise else block.positions
-            predictions = yield [forks[i].predict(forks[i].masks_in(reach)) for i in active]
+            positions = x.answer if reward and may_resample and not x.is_blockwise else block.positions
+            predictions = yield [forks[i].predict(forks[i].masks_in(positions)) for i in active]
             for i, p in zip(active, predictions, strict=True):
                 chosen = p.choose(block.count(step - 1), among=forks[i].masks_in(block.positions))
                 forks[i].write(p.positions[chosen], p.tokens[chosen])
                 log_probs[i] -= F.softplus(p.doubt[chosen]).sum()
-            if not is_due:
+            if not may_resample:
                 continue
 
             latest = dict(zip(active, predictions, strict=True))
@@ -49,13 +49,13 @@ def smc(
 
 
 def _rewards(reward: Callable[..., float], forks: list[Canvas], predictions: dict[int, Prediction]) -> torch.Tensor:
-    more = {"prompt": forks[0].prompt} if "prompt" in signature(reward).parameters else {}
+    extra = {"prompt": forks[0].prompt} if "prompt" in signature(reward).parameters else {}
     values = []
     for i, fork in enumerate(forks):
         if p := predictions.get(i):
             fork = fork.fork()
             fork.write(p.positions, p.tokens)
-        values.append(float(reward(fork.text, **more)))
+        values.append(float(reward(fork.text, **extra)))
         if not isfinite(values[-1]):
-            raise ValueError(f"its reward must be a finite number, and is {values[-1]} for {fork.text!r:.80}")
+            raise ValueError(f"its reward must be a finite number, but is {values[-1]} for {fork.text!r:.80}")
     return torch.tensor(values, dtype=torch.float64)

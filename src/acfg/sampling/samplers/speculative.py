@@ -6,9 +6,10 @@ from acfg.sampling.samplers.default import Loop, default
 
 
 def speculative(x: Canvas, depth: int = 4) -> Loop:
-    """The default sampler's tokens in fewer steps, of up to `depth` sequences each. Greedy only.
+    """Write the default sampler's tokens in fewer steps, each of which runs up to `depth` sequences. Greedy only.
 
-    A step also asks about drafts of the next steps. While the default sampler arrives at a draft, it needs no step.
+    Each step also predicts drafts of the next steps. If the default sampler then reaches one of those drafts, its
+    prediction is already known, and no forward pass is needed.
     """
     loop, p, known = default(x), None, dict[object, Prediction]()
     while True:
@@ -24,10 +25,10 @@ def speculative(x: Canvas, depth: int = 4) -> Loop:
         p = known[_key(request)]
 
 
-def _drafts(x: Canvas, request: Request, p: Prediction, count: int, most: int) -> list[Request]:
+def _drafts(x: Canvas, request: Request, p: Prediction, count: int, max_drafts: int) -> list[Request]:
     """Each draft fills `count` more masks, with the best candidates of the last prediction."""
     requests, draft = [], x
-    for _ in range(most):
+    for _ in range(max_drafts):
         draft = draft.fork()
         chosen = p.choose(count, among=draft.masks_in(request.positions))
         draft.write(p.positions[chosen], p.tokens[chosen])
