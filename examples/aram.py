@@ -6,7 +6,7 @@ import acfg
 
 
 class ARAM(acfg.Guidance):
-    """weak + a (cond - weak), where the weak pass lacks the retrieved context, and each position has its own a.
+    """weak + a (cond - weak), with one a per position. The unconditional pass lacks the retrieved context.
 
     a = scale * tanh(beta * signal / noise). The signal is the symmetric KL divergence of the two predictions, and the
     noise is the entropy of the one with context. Here the context is all but the last `keep` tokens of the prompt.

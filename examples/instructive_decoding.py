@@ -9,12 +9,12 @@ import acfg
 
 
 class InstructiveDecoding(acfg.Guidance):
-    """cond - scale * weak, where the weak pass reads a truncated and shuffled instruction (their Trunc-Shuf).
+    """cond - scale * weak, where the unconditional pass reads a truncated and shuffled instruction (their Trunc-Shuf).
 
     Adapted for masked diffusion: the rule applies at every position that a step predicts. The authors drop and shuffle
-    the words of a task's definition; here it is the tokens that lie more than `keep` before the answer, of which
-    `share` stay. Their noise is drawn once for an answer, so it comes from `shuffle`, a seed: `view.rng` is new each
-    step. The two weights do not sum to 1, which also changes the temperature of samples and likelihoods.
+    the words of a task's definition. Here the instruction is the prompt without its last `keep` tokens, and the
+    fraction `share` of it stays. The authors shuffle once per answer, so this uses the fixed seed `shuffle` and not
+    `view.rng`, which changes at each step. The two weights do not sum to 1, which also changes the temperature.
     """
 
     scope = "prompt"
@@ -31,4 +31,4 @@ class InstructiveDecoding(acfg.Guidance):
         return acfg.Weak(ids, offset=len(ids) - len(view.ids))
 
     def mix(self, cond, weak, scale):
-        return cond.where(weak.isneginf(), cond - scale * weak)  # what the model rules out is not steered
+        return cond.where(weak.isneginf(), cond - scale * weak)  # a token with logit -inf stays unguided

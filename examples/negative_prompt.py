@@ -1,4 +1,4 @@
-"""Steer a text away from what another prompt would lead to."""
+"""Use a negative prompt to steer generation away from another prompt's continuation."""
 
 import acfg
 

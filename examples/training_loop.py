@@ -33,7 +33,7 @@ training = torch.tensor([tokenizer.encode(f"{digits}= {digits[::-1]}").ids for d
 
 network = Denoiser()
 optimizer = torch.optim.AdamW(network.parameters(), lr=3e-3)
-model = acfg.wrap(network, tokenizer, mask_id=MASK)  # once: it follows the weights as they change
+model = acfg.wrap(network, tokenizer, mask_id=MASK)  # wrap it once: the model always uses the current weights
 
 for step in range(1, 151):
     clean = training[torch.randint(len(training), (64,))]

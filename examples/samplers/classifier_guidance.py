@@ -1,4 +1,4 @@
-"""Classifier guidance for discrete diffusion (D-CBG; Schiff et al., arXiv 2412.10193), by its first-order form.
+"""Classifier guidance for discrete diffusion (D-CBG; Schiff et al., arXiv 2412.10193), in its first-order form.
 
 python examples/samplers/classifier_guidance.py
 """
@@ -12,7 +12,7 @@ import acfg
 
 
 def classifier_guided(x, classifier, gamma=1.0):
-    """`classifier` maps the one-hot answer [length, V], masks and all, to the log-probability of the wanted class.
+    """`classifier` maps the one-hot answer [length, V], including masks, to the target class's log-probability.
 
     One gradient estimates that log-probability for every token at every position.
     """

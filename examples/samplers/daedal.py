@@ -16,14 +16,14 @@ def daedal(x, max_length=2048, expansion=8, window=32, sure=0.9, unsure=0.1):
     def grow(position, count):
         x.insert(position, max(min(count, max_length - len(x.answer)), 0))
 
-    # Stage 1: lengthen the empty answer until the model predicts that it ends in time.
+    # Stage 1: lengthen the empty answer until the model predicts end tokens at its end.
     while len(x.answer) < max_length and end_confidence((yield x.predict())) < 0.5:
         grow(x.answer[-1] + 1, expansion)
     end = x.answer[-1] + 1
     grow(end, window // 2)
     x.write(x.answer[x.answer >= end], min(x.tokenizer.end_ids))
 
-    # Stage 2: reveal the sure masks of the first open block, and turn its least sure mask into several.
+    # Stage 2: in the first unfinished block, fill the confident masks, and expand the least confident into several.
     while not x.is_finished:
         p = yield x.predict(x.answer)
         masks = next(masks for block in x.blocks if len(masks := x.masks_in(block.positions)))

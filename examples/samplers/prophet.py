@@ -4,24 +4,24 @@ acfg generate "The history of the city begins" --sampler examples/samplers/proph
 """
 
 
-def gaps_of(logits):
+def top_two_gaps(logits):
     best, second = logits.topk(2).values.cpu().T
     return best - second
 
 
 def prophet(x, early=7.5, middle=5.0, late=2.5, last=None):
-    """It stops when the mean gap between the two best logits reaches the threshold for this third of the denoising.
+    """Finish when the mean gap between the two best logits reaches the threshold for this third of the denoising.
 
-    The gap is read at all remaining masks. The authors read it where the final answer will stand: `last` limits it to
-    that many positions at the end.
+    The gap is read at all remaining masks. The authors read it only at the final answer's positions. For that, set
+    `last` to read only the last `last` positions.
     """
     for block in x.blocks:
         step = 0
         while len(in_block := x.masks_in(block.positions)) and not x.is_finished:
             p = yield x.predict()  # every mask, also in later blocks
-            gaps = gaps_of(p.logits)
+            gaps = top_two_gaps(p.logits)
             if gaps.isinf().any():  # `plausibility` has left some position only one token
-                gaps = gaps.where(gaps.isfinite(), gaps_of(p.unguided))
+                gaps = gaps.where(gaps.isfinite(), top_two_gaps(p.unguided))
             watched = p.positions >= x.answer[max(x.length - (last or x.length), 0)]
             third = 3 * (len(x.answer) - len(x.masks)) // len(x.answer)
             if not watched.any() or gaps[watched].mean() >= (early, middle, late)[third]:

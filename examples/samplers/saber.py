@@ -1,4 +1,4 @@
-"""Saber (Dong et al., arXiv 2510.18165): reveal many tokens a step, and take back those that new context weakens.
+"""Saber (Dong et al., arXiv 2510.18165): unmask many tokens per step, and re-mask those that become less likely.
 
 acfg generate "The history of the city begins" --sampler examples/samplers/saber.py:saber
 """
@@ -7,19 +7,19 @@ import torch
 
 
 def saber(x, least=2, ratio=8):
-    """A step reveals at least `least` tokens, and masks one token again for each `ratio` that it reveals."""
+    """Each step unmasks at least `least` tokens, and re-masks one token for every `ratio` that it unmasks."""
     for block in x.blocks:
         positions = block.positions
-        at_reveal = torch.zeros(len(positions))  # each token's confidence when it was revealed
+        at_reveal = torch.zeros(len(positions))  # each token's confidence when it was unmasked
         last = torch.zeros(len(positions))  # its probability at the last step
 
         while len(x.masks_in(positions)) and not x.is_finished:
-            p = yield x.predict(positions)  # the revealed positions too
+            p = yield x.predict(positions)  # the unmasked positions too
             is_mask = x.ids[positions] == x.mask_id
             tokens = torch.where(is_mask, p.tokens, x.ids[positions])
             now = p.logits.softmax(-1)[range(len(tokens)), tokens.tolist()].cpu()
 
-            # Adaptive acceleration: reveal every mask that is surer than the revealed tokens were on average.
+            # Adaptive acceleration: fill every mask whose confidence is above the mean of the unmasked tokens.
             threshold = 1.0 if is_mask.all() else at_reveal[~is_mask].mean()
             masks = is_mask.nonzero()[:, 0]
             count = max(least, int((now[masks] > threshold).sum()))
@@ -27,7 +27,8 @@ def saber(x, least=2, ratio=8):
             x.write(positions[drafted], tokens[drafted])
             at_reveal[drafted] = now[drafted]
 
-            # Backtracking: mask the earlier tokens whose probability fell most. Fewer than were revealed, so it ends.
+            # Backtracking: re-mask the earlier tokens whose probability fell most. To guarantee progress, re-mask
+            # fewer than this step unmasked.
             if len(drafted) < len(masks):
                 earlier = (~is_mask).nonzero()[:, 0]
                 count = min(max(1, len(drafted) // ratio), len(drafted) - 1)
