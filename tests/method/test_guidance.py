@@ -14,7 +14,7 @@ def noisy(model, prompt=9, seed=0):
     return ids, torch.arange(len(ids)) < prompt
 
 
-def second_input(tiny, guidance, ids, given=None, logits=None, **options):
+def remasked_positions(tiny, guidance, ids, given=None, logits=None, **options):
     model = scripted(tiny, logits or tiny.logits)
     acfg.guided_logits(model, ids[None], guidance, given=given, **options)
     return ((torch.tensor(model.seen[-1]) == tiny.mask_id) & (ids != tiny.mask_id)).nonzero()[:, 0].tolist()
@@ -75,7 +75,7 @@ def test_tokens_that_a_model_rules_out_stay_ruled_out(tiny):
     assert logits[..., 5].isneginf().all() and logits[..., 6:].isfinite().all()
 
 
-def test_a_token_ruled_out_by_the_second_pass_alone_is_not_infinite(tiny):
+def test_a_token_ruled_out_only_by_the_unconditional_pass_keeps_a_finite_logit(tiny):
     def logits(ids):
         return torch.full((len(ids), 272), -torch.inf if ids[0] == tiny.mask_id else 1.0)
 
@@ -93,7 +93,9 @@ def test_the_users_model_can_still_be_trained(tiny):
 
 def test_the_count_is_exact_and_ties_go_to_the_earlier_position(tiny):
     ids = torch.tensor([*random_ids(100), tiny.mask_id])
-    assert second_input(tiny, acfg.Adaptive(rho=0.07), ids, logits=lambda x: torch.zeros(101, 272)) == list(range(7))
+    assert remasked_positions(tiny, acfg.Adaptive(rho=0.07), ids, logits=lambda x: torch.zeros(101, 272)) == list(
+        range(7)
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -102,7 +104,7 @@ def test_ranking_does_not_saturate(tiny, dtype, measure):
     logits = torch.zeros(4, 272, dtype=dtype)
     logits[:, 0] = torch.tensor([60, 50, 30, 40])  # every softmax is exactly 1
     ids = torch.tensor(random_ids(4))
-    assert second_input(tiny, acfg.Adaptive(rho=0.5, measure=measure), ids, logits=lambda x: logits) == [2, 3]
+    assert remasked_positions(tiny, acfg.Adaptive(rho=0.5, measure=measure), ids, logits=lambda x: logits) == [2, 3]
 
 
 @pytest.mark.parametrize("measure", ["max", "token", "margin", "entropy"])
@@ -124,30 +126,30 @@ def test_measures_match_their_definitions(measure):
 def test_scopes(tiny, kind):
     ids, given = noisy(tiny)
     answer = [10, 11, 14, 15]
-    assert second_input(tiny, kind(rho=1, scope="answer"), ids, given) == answer
-    assert second_input(tiny, kind(rho=1, scope="prompt"), ids, given) == list(range(9))
-    half = second_input(tiny, kind(rho=0.5, scope="answer"), ids, given)
+    assert remasked_positions(tiny, kind(rho=1, scope="answer"), ids, given) == answer
+    assert remasked_positions(tiny, kind(rho=1, scope="prompt"), ids, given) == list(range(9))
+    half = remasked_positions(tiny, kind(rho=0.5, scope="answer"), ids, given)
     assert len(half) == 2 and set(half) < set(answer)
 
 
-def test_random_hides_as_many_as_adaptive_by_seed(tiny):
+def test_random_hides_as_many_as_adaptive_and_follows_the_seed(tiny):
     ids, _ = noisy(tiny)
-    first, again, other = (second_input(tiny, acfg.RandomRemask(), ids, seed=seed) for seed in (0, 0, 1))
+    first, again, other = (remasked_positions(tiny, acfg.RandomRemask(), ids, seed=seed) for seed in (0, 0, 1))
     assert first == again != other
-    assert len(first) == len(second_input(tiny, acfg.Adaptive(), ids)) == 10
+    assert len(first) == len(remasked_positions(tiny, acfg.Adaptive(), ids)) == 10
 
 
 @pytest.mark.parametrize("guidance", [acfg.Adaptive(scale=0), acfg.Adaptive(rho=0), acfg.Static(0)], ids=repr)
-def test_no_effect_means_no_cost(tiny, guidance):
+def test_a_guidance_without_effect_runs_no_extra_pass(tiny, guidance):
     assert acfg.generate(tiny, "Hello", guidance, length=6) == acfg.generate(tiny, "Hello", None, length=6)
 
 
-def test_an_empty_set_skips_the_second_pass(tiny):
+def test_hiding_nothing_skips_the_unconditional_pass(tiny):
     (result,) = acfg.generate(tiny, "Hello", acfg.Adaptive(scope="answer"), length=6, stop_at_eos=False)
     assert result.passes == 1 + 2 * 5
 
 
-def test_a_guidance_of_ones_own(tiny):
+def test_a_users_guidance(tiny):
     progress = []
 
     class HidePrompt(acfg.Guidance):

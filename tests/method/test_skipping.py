@@ -1,4 +1,4 @@
-"""Weak passes that skip layers or attention, against transformers' networks; and `mix` with a view, or alone."""
+"""Unconditional passes that skip layers or attention, against transformers. Also `mix` with a view, or on its own."""
 
 import sys
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Skipping(acfg.Guidance):
         return acfg.Weak(ids, skip_layers=self.whole, skip_attention=self.attention)
 
 
-# For two layers. Each stands for another path: whether it shares the first layers, and whether attention follows.
+# For a model of two layers. The cases differ in whether the first layers are shared, and whether attention follows.
 SHALLOW = {acfg.Shallow(W, 0.5): Skipping(attention=(1,)), acfg.Shallow(W, 0): Skipping(attention=(0, 1))}
 CASES = [
     *SHALLOW.items(),
@@ -79,7 +79,7 @@ def test_modernbert_equals_transformers(modernbert):
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta"])
-def test_berts_layout_skips_by_a_whole_pass(tiny, kind):
+def test_bert_layout_models_skip_layers_in_a_separate_pass(tiny, kind):
     from transformers import AutoConfig, AutoModelForMaskedLM
 
     sizes = {"vocab_size": 272, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -103,7 +103,7 @@ def test_other_models_and_wrong_layers_are_refused_by_name(tiny):
     for model, guidance, cause in (
         (unknown, acfg.Shallow(), "guidance 'shallow': this model's layers cannot be skipped"),
         (unknown, Skipping((0,)), "Skipping.weaken gave skip_layers, but this model's layers cannot"),
-        (tiny, Skipping((), (2,)), "gave skip_attention 2, and the model's layers are 0 to 1"),
+        (tiny, Skipping((), (2,)), "gave skip_attention 2, but the model's layers are 0 to 1"),
         (tiny, Skipping((-1,)), "gave skip_layers -1"),
         (tiny, Skipping(torch.tensor([False, True])), "skip_layers as a list or range"),
         (tiny, Skipping(1), "skip_layers as a list or range"),
@@ -126,7 +126,7 @@ def test_generation_and_likelihood_equal_the_plain_loop(small, family):
 
 
 class Changing(acfg.Guidance):
-    """Skips another part at each step, so that one step's cached keys are of no use to the next."""
+    """Skips different layers at each step, so that one step's cached keys are of no use to the next."""
 
     scale = W
 
@@ -157,7 +157,7 @@ def test_under_an_approximate_cache_sharing_the_first_layers_changes_nothing(tin
     run = partial(acfg.generate, model, PROMPTS, cache=cache, **options, **SHAPE)
     assert [run(guidance, refresh=1) for guidance in (*guidances, Changing())] == exact
     shared = list(map(run, guidances))
-    if cache == "weak":  # the conditional pass is exact, and so all of `shallow`
+    if cache == "weak":  # the conditional pass is exact, so `shallow` is exact too
         assert shared[0] == exact[0]
     else:
         monkeypatch.setattr(model._runner, "saves_skipped_work", False)
@@ -182,7 +182,7 @@ def test_padded_attention_graphs_and_compilation_give_the_eager_result(tiny, nam
         assert runs() == expected and counter.frame_count > 2
 
 
-def test_shallow_takes_one_call_and_one_wait_at_any_batch_size(tiny, monkeypatch):
+def test_shallow_takes_one_call_and_one_host_sync_at_any_batch_size(tiny, monkeypatch):
     rows, model = [], random_model(tiny, "dream")
     for layer in model._runner.network.layers:
         layer.mlp.register_forward_pre_hook(lambda _, x: rows.append(len(x[0])))
@@ -228,7 +228,7 @@ class NoRepeats(acfg.Guidance):
         return cond
 
 
-def test_a_class_may_have_mix_alone_and_ask_for_the_view(tiny, plain_tiny):
+def test_a_class_may_define_only_mix_and_take_the_view(tiny, plain_tiny):
     def predict(x):
         return plain_tiny(x) - 3 * torch.nn.functional.one_hot(x.roll(1), 272)
 

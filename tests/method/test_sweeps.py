@@ -1,4 +1,4 @@
-"""Settings that run together share passes, and each gives what it gives alone. Also the interval and the ramp."""
+"""Guidances that run together share passes, without changing their results. Also `interval` and `final_scale`."""
 
 import pytest
 import torch
@@ -20,7 +20,7 @@ def answers(model, requests, guidances, **batch):
     return found
 
 
-def test_the_papers_grid_takes_seven_passes_a_draw(tiny, monkeypatch):
+def test_the_papers_grid_takes_seven_passes_per_draw(tiny, monkeypatch):
     requests = [Request("likelihood", "A question:", {"samples": 4, "seed": 0}, " and its answer")]
     passes = counting(tiny, monkeypatch)
     together = answers(tiny, requests, PAPER)
@@ -32,7 +32,7 @@ def test_the_papers_grid_takes_seven_passes_a_draw(tiny, monkeypatch):
     assert len({answer["value"] for answer in together.values()}) == 25
 
 
-def test_only_guidances_that_hide_the_same_tokens_share(tiny):
+def test_only_guidances_that_hide_the_same_tokens_share_a_pass(tiny):
     class ByScale(acfg.Adaptive):
         def hide(self, view):
             return view.visible[: int(3 * self.scale)]
@@ -74,7 +74,7 @@ def test_an_interval_guides_only_its_steps_and_pays_only_for_them(tiny):
     assert scales(tiny, acfg.Static(2, interval=(0, 1)))[1] == scales(tiny, acfg.Static(2))[1]
 
 
-def test_a_ramp_is_the_constant_scale_of_each_step(tiny):
+def test_final_scale_equals_a_constant_scale_at_each_step(tiny):
     assert scales(tiny, acfg.Adaptive(0, final_scale=2))[0] == pytest.approx([i / 5 for i in range(10)])
     ids = torch.tensor([random_ids(7) + [tiny.mask_id] * 3])
     given = torch.arange(10) < 6
@@ -84,7 +84,7 @@ def test_a_ramp_is_the_constant_scale_of_each_step(tiny):
         acfg.guided_logits(tiny, ids, acfg.Adaptive(1, final_scale=3))
 
 
-def test_guidance_that_sets_in_mid_block_ranks_every_token_under_a_cache(tiny):
+def test_guidance_that_starts_mid_block_ranks_every_token_under_a_cache(tiny):
     late = acfg.Adaptive(2, interval=(0.1, 1))
     exact, cached = (scales(tiny, late, cache=cache)[1].trace.steps[1].remasked for cache in ("none", "dual"))
     assert exact == cached != list(range(len(exact)))

@@ -1,4 +1,4 @@
-"""What a user's class may do, and what it is warned of."""
+"""What a user's class may do, and which warnings it gets."""
 
 import copy
 import pickle
@@ -26,7 +26,7 @@ class Stride(acfg.Guidance):
         return view.visible[:: self.stride]
 
 
-def test_hide_may_call_its_base_and_a_value_may_be_named_weaken(tiny):
+def test_hide_may_call_super_and_an_attribute_may_be_named_weaken(tiny):
     class Polite(acfg.Guidance):
         scale, weaken = 3, 0.5
 
@@ -122,7 +122,7 @@ def test_a_grid_above_the_limit_is_refused_before_it_is_built():
         grid(["adaptive"], {"scale": values, "rho": values})
 
 
-def test_equal_prompts_under_sampling_point_to_n(tiny, caplog):
+def test_sampling_equal_prompts_warns_and_suggests_n(tiny, caplog):
     acfg.generate(tiny, [PROMPT] * 2, length=2)
     acfg.generate(tiny, [PROMPT, "Another"], length=2, temperature=1, n=2)
     assert not caplog.text

@@ -27,7 +27,7 @@ NAMES = ["short", "negative", "model", "own"]
 
 
 class EveryOther(acfg.Guidance):
-    """Its weak input is shorter than the sequence, and its mix is not affine."""
+    """Its unconditional input is shorter than the sequence, and its mix is not affine."""
 
     def weaken(self, view):
         prompt = view.ids[: view.start : 2]
@@ -43,7 +43,7 @@ def aligned(network, shift):
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["llada", "shifted"])
-def world(request, tiny_folder, weak_folder):
+def model_and_formulas(request, tiny_folder, weak_folder):
     """The model, each guidance, and each one's formula for a prompt of a given length."""
     model, weak = (acfg.load(folder, device="cpu") for folder in (tiny_folder, weak_folder))
     model._runner.shift = weak._runner.shift = request.param
@@ -74,16 +74,16 @@ def plain_answer(formula, name, prompt):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_generation_equals_the_formula(world, name):
-    model, guidances, formula = world
+def test_generation_equals_the_formula(model_and_formulas, name):
+    model, guidances, formula = model_and_formulas
     results = acfg.generate(model, PROMPTS, guidances[name], stop_at_eos=False, batch_size=1, **SHAPE)
     assert [result.ids for result in results] == [plain_answer(formula, name, prompt) for prompt in PROMPTS]
     assert results[1] != acfg.generate(model, PROMPTS[1:2], None, stop_at_eos=False, **SHAPE)[0]
 
 
 @pytest.mark.parametrize("cache", [{}, {"cache": "weak", "refresh": 1}, {"cache": "dual", "refresh": 1}], ids=str)
-def test_all_of_them_in_one_batch_equal_their_formulas(world, cache):
-    model, guidances, formula = world
+def test_all_guidances_in_one_batch_equal_their_formulas(model_and_formulas, cache):
+    model, guidances, formula = model_and_formulas
     settings, cases = Settings(stop_at_eos=False, **SHAPE, **cache), [(n, p) for p in PROMPTS for n in NAMES]
     sequences = [Denoising(model, make_layout(model, p, settings), guidances[name], settings) for name, p in cases]
     sampler = Scheduler(model, batch_size=len(cases))
@@ -93,11 +93,11 @@ def test_all_of_them_in_one_batch_equal_their_formulas(world, cache):
 
 
 @pytest.mark.parametrize("together", [False, True])
-def test_exact_likelihood_equals_the_formula(world, together):
+def test_exact_likelihood_equals_the_formula(model_and_formulas, together):
     from acfg.scoring.pairs import encode_pair
     from acfg.scoring.scorer import Scorer
 
-    model, guidances, formula = world
+    model, guidances, formula = model_and_formulas
     pairs = [(prompt, random_ids(3, seed=i)) for i, prompt in enumerate(PROMPTS)]
     if together:
         found = dict(Scorer(model, [*guidances.values()]).run(enumerate(encode_pair(model, *pair) for pair in pairs)))
@@ -110,13 +110,13 @@ def test_exact_likelihood_equals_the_formula(world, together):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_guided_logits_and_infill_equal_the_formula(world, name):
-    model, guidances, formula = world
+def test_guided_logits_and_infill_equal_the_formula(model_and_formulas, name):
+    model, guidances, formula = model_and_formulas
     ids = torch.tensor([*PROMPTS[1], MASK, 40, MASK, 41])
     logits = acfg.guided_logits(model, ids[None], guidances[name], given=torch.arange(34) < 30)[0]
     expected = formula(name, 30)(ids)
     torch.testing.assert_close(logits[30:], expected[30:], atol=1e-3, rtol=0)
-    if name != "model":  # the weak input has no row for these
+    if name != "model":  # the unconditional input lacks these positions
         torch.testing.assert_close(logits[:15], expected[:15], atol=1e-3, rtol=0)
     (filled,) = acfg.generate(model, [ids], guidances[name], infill=True, steps=1)
     assert filled.ids[30::2] == expected[30::2, :MASK].argmax(-1).tolist()
@@ -135,7 +135,7 @@ def test_with_one_layer_a_cache_is_exact_at_any_offset_and_length(tmp_path, weak
         assert acfg.generate(model, PROMPTS, guidance, length=12, block=6, cache=cache) == exact
 
 
-def test_a_short_pass_costs_its_own_rows_and_one_projection(tiny, monkeypatch):
+def test_short_context_costs_only_its_tokens_and_one_lm_head_call(tiny, monkeypatch):
     lengths, head, projected = counting(tiny, monkeypatch), tiny._runner.head, []
     monkeypatch.setattr(tiny._runner, "head", lambda rows: projected.append(len(rows)) or head(rows))
     acfg.generate(tiny, [random_ids(50)], acfg.ShortContext(keep=8), length=4, steps=1)
@@ -164,7 +164,7 @@ def test_a_leading_cls_or_bos_stays(modernbert, copy):
 
 
 @pytest.mark.parametrize("scored", [False, True])
-def test_a_negative_prompt_is_framed_as_the_real_one_is(tiny_chat, scored):
+def test_a_negative_prompt_gets_the_real_prompts_special_tokens_and_template(tiny_chat, scored):
     def weak(prompt, negative, chat):
         return weak_input(tiny_chat, prompt, acfg.NegativePrompt(negative), scored, chat=chat).removesuffix(
             "<|mdm_mask|>"
@@ -186,10 +186,10 @@ def test_a_trace_shows_what_the_weak_pass_lacks(tiny):
     assert remasked(acfg.WeakModel(tiny)) == []
 
 
-def test_plausibility_limits_the_choice_and_leaves_likelihoods(tiny):
+def test_plausibility_limits_generation_but_not_likelihoods(tiny):
     def logits(ids):
         rows = torch.full((len(ids), 272), -20.0)
-        # Guidance favours token 2, which unguided has 0.02 of the best's probability.
+        # Guidance favours token 2, whose unguided probability is 0.02 times the largest.
         rows[:, :3] = torch.tensor([0.9, 0.09, 1e-6] if ids[0] == MASK else [0.5, 0.3, 0.01]).log()
         return rows
 
@@ -283,7 +283,7 @@ class Faulty(acfg.Guidance):
         ),
         ({"weak": lambda view: acfg.Weak(view.ids, 0.5)}, "Faulty.weaken must give its offset"),
         ({"weak": lambda view: acfg.Weak(view.ids + 999)}, "Faulty.weaken gave ids .* outside the model's vocabulary"),
-        ({"weak": lambda view: acfg.Weak(view.ids.repeat(2000))}, "weak pass of Faulty is too long"),
+        ({"weak": lambda view: acfg.Weak(view.ids.repeat(2000))}, "unconditional pass of Faulty is too long"),
         ({"weak": lambda view: acfg.Weak(view.ids, model="base")}, "Faulty.weaken must give a model"),
         ({"mixes": lambda cond: cond[0]}, r"Faulty.mix must return logits of shape \[2, 272\], not \[272\]"),
         ({"mixes": lambda cond: cond * torch.nan}, "Faulty.mix returned NaN"),
@@ -314,7 +314,7 @@ def test_an_error_in_a_users_code_keeps_its_traceback(tiny, method):
     assert "in my_own_function" in "".join(traceback.format_exception(raised.value))
 
 
-def test_what_cannot_be_right_is_refused_before_any_pass(tiny, tiny_folder, modernbert, tmp_path, monkeypatch):
+def test_invalid_guidances_are_refused_before_any_pass(tiny, tiny_folder, modernbert, tmp_path, monkeypatch):
     class Idle(acfg.Guidance):
         pass
 
@@ -323,9 +323,9 @@ def test_what_cannot_be_right_is_refused_before_any_pass(tiny, tiny_folder, mode
     for guidance, settings, cause in [
         (Idle(), {}, "Idle needs a method `hide` or `weaken`"),
         (acfg.WeakModel(modernbert), {}, "weak model answerdotai/ModernBERT-base does not have the vocabulary"),
-        (acfg.WeakModel(narrow), {}, "prompt 2: the weak pass of WeakModel is too long: 32 tokens"),
+        (acfg.WeakModel(narrow), {}, "prompt 2: the unconditional pass of WeakModel is too long: 32 tokens"),
         (acfg.WeakModel(foreign), {"cache": "weak"}, "cache needs one of acfg's own networks, and scripted"),
-        (acfg.NegativePrompt("x" * 4095), {}, "weak pass of NegativePrompt is too long"),
+        (acfg.NegativePrompt("x" * 4095), {}, "unconditional pass of NegativePrompt is too long"),
         (acfg.NegativePrompt([5, MASK]), {}, "guidance 'negative': the ids hold the mask"),
         (acfg.NegativePrompt([{"role": "user", "content": "a"}]), {}, "guidance 'negative': .* no chat template"),
         (acfg.NegativePrompt(None), {}, "guidance 'negative': a prompt is text"),

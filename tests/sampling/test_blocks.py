@@ -46,12 +46,12 @@ def guidance_and_oracle(kind, small, family, prompt, block, from_answer=False):
 
 
 def weak_family_of(family):
-    """Those with the same mask token have the same vocabulary."""
+    """A family to use as the weak model. Families with the same mask token have the same vocabulary."""
     return {"sdar": "sdar", "a2d-qwen3-bd3lm": "llada2.0"}.get(family, "a2d-qwen3-bd3lm")
 
 
-def work_of(monkeypatch):
-    """A list that gains, for each pass, how many tokens go through the network."""
+def record_pass_tokens(monkeypatch):
+    """Returns a list, to which each pass appends how many tokens it runs through the network."""
     plan, tokens = passes.QueuedPass.plan, []
 
     def counted(self, prefixes):
@@ -123,15 +123,15 @@ def test_the_exact_cache_changes_no_sample(small, guidance, shortcut):
 
 def test_finished_blocks_are_computed_once(small, monkeypatch):
     model = small("sdar").model
-    tokens = work_of(monkeypatch)
+    tokens = record_pass_tokens(monkeypatch)
     acfg.generate(model, [random_ids(42)], acfg.Static(), length=6, threshold=1, stop_at_eos=False)
     # Two passes a step. A new block's first step also runs the last one's final tokens.
     assert tokens == [44, 44, 4, 4, 8, 8, *[4] * 6]
 
 
-def test_adaptive_measures_a_finished_block_once_and_an_approximate_cache_spares_its_weak_pass(small, monkeypatch):
+def test_adaptive_measures_a_finished_block_once_and_an_approximate_cache_saves_tokens(small, monkeypatch):
     model = small("sdar").model
-    tokens = work_of(monkeypatch)
+    tokens = record_pass_tokens(monkeypatch)
     settings = {"length": 8, "threshold": 1, "stop_at_eos": False}
     exact = acfg.generate(model, [random_ids(80)], **settings)
     assert tokens[::2] == [84, 4, 4, 4, 8, 4, 4, 4]
@@ -142,9 +142,9 @@ def test_adaptive_measures_a_finished_block_once_and_an_approximate_cache_spares
     assert acfg.generate(model, [random_ids(80)], cache="near", refresh=1, **settings) == exact
 
 
-def test_samples_of_one_prompt_compute_it_once(small, monkeypatch):
+def test_samples_of_one_prompt_compute_the_prompt_once(small, monkeypatch):
     model = small("sdar").model
-    tokens = work_of(monkeypatch)
+    tokens = record_pass_tokens(monkeypatch)
     next(acfg.stream(model, [random_ids(40)], n=3, temperature=1.0, length=4))
     assert tokens == [44, 4, 4, 44, 4, 4]
 
@@ -216,11 +216,11 @@ def test_infill_works_within_the_last_block_alone(small):
         ("llada", {"edit_threshold": 0.5}, "edit_threshold is for block diffusion models"),
         ("sdar", {"suffix": "."}, "cannot see the text in later blocks"),
         ("sdar", {"schedule": "dream"}, "keeps its own schedule"),
-        ("sdar", {"post_steps": 2}, "which edit_threshold selects"),
+        ("sdar", {"post_steps": 2}, "set edit_threshold to use it"),
         ("sdar", {"steps": 4, "steps_per_block": 2}, "give one of steps and steps_per_block"),
         ("sdar", {"cache": "weak", "exact_cache": False}, "builds on the exact one"),
     ],
 )
-def test_what_does_not_apply_is_refused_with_the_reason(small, family, settings, cause):
+def test_unsupported_settings_are_refused_with_the_reason(small, family, settings, cause):
     with pytest.raises(ValueError, match=cause):
         acfg.stream(small(family).model, "Hello", length=4, **settings)

@@ -25,7 +25,7 @@ def keeping_its_rng(sampler, copies):
 
 @pytest.mark.parametrize("guidance", GUIDANCES, ids=str)
 @pytest.mark.parametrize("variant", ["cap", "rescale", "loop"])
-def test_remdm_equals_the_plain_one(tiny, plain_tiny, variant, guidance):
+def test_remdm_equals_the_reference(tiny, plain_tiny, variant, guidance):
     rngs = []
     sampler = partial(keeping_its_rng(acfg.samplers.remdm, rngs), eta=0.3, variant=variant)
     (result,) = acfg.generate(tiny, [PROMPT], guidance, sampler=sampler, length=8, steps=24, trace=True, **WHOLE)
@@ -49,7 +49,7 @@ def vowels(text):
 
 @pytest.mark.parametrize("guidance", GUIDANCES[::2], ids=str)
 @pytest.mark.parametrize(("reward", "every"), [(None, 2), (None, 0), (vowels, 2), (vowels, 0)])
-def test_smc_equals_the_plain_one(tiny, plain_tiny, reward, every, guidance, monkeypatch):
+def test_smc_equals_the_reference(tiny, plain_tiny, reward, every, guidance, monkeypatch):
     drawn, rngs, forks, fork = [], [], [], Canvas.fork
     monkeypatch.setattr(Canvas, "fork", lambda x: forks.append(x) or fork(x))
 
@@ -85,7 +85,7 @@ def test_smc_raises_the_reward_and_resampling_beats_best_of_n(tiny):
 
 @pytest.mark.parametrize("guidance", GUIDANCES, ids=str)
 @pytest.mark.parametrize("depth", [1, 2, 4])
-def test_speculative_equals_the_plain_one_in_tokens_and_steps(tiny, plain_tiny, depth, guidance):
+def test_speculative_equals_the_reference_in_tokens_and_steps(tiny, plain_tiny, depth, guidance):
     settings = {"sampler": "speculative", "sampler_options": {"depth": depth}, "length": 12, **WHOLE}
     steps = list(acfg.stream(tiny, [PROMPT], guidance, **settings))
     predict = oracle(plain_tiny, tiny.mask_id, guidance, len(PROMPT))
@@ -105,7 +105,7 @@ def test_speculative_gives_the_default_samplers_tokens(small, family, settings):
 
 @pytest.mark.parametrize("family", BLOCK_LAYOUTS)
 @pytest.mark.parametrize("sampler", ["remdm", "smc"])
-def test_the_others_run_on_block_models_with_exact_caches(small, family, sampler):
+def test_remdm_and_smc_run_on_block_models_with_exact_caches(small, family, sampler):
     arguments, settings = (small(family).model, [PROMPT]), {"length": 10, "block": 4, "temperature": 1, **WHOLE}
     cached, whole = (acfg.generate(*arguments, sampler=sampler, exact_cache=on, **settings) for on in (True, False))
     assert cached == whole and len(cached[0].ids) == 10

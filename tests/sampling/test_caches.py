@@ -38,12 +38,12 @@ def test_refreshing_at_every_step_is_exact(tiny, guidance, cache):
 def test_one_layer_makes_cached_keys_exact(one_layer, guidance, shift, monkeypatch):
     monkeypatch.setattr(one_layer._runner, "shift", shift)
     exact = acfg.generate(one_layer, PROMPTS, guidance, **SHAPE)
-    # The other modes also keep confidences, which no depth makes exact.
+    # The other modes also cache confidences, which are not exact even with one layer.
     for cache in ["weak"] if guidance and guidance.measure else CACHES[1:]:
         assert acfg.generate(one_layer, PROMPTS, guidance, cache=cache, **SHAPE) == exact
 
 
-def test_refreshing_the_first_pass_at_every_step_is_the_weak_cache(tiny):
+def test_refreshing_the_conditional_pass_at_every_step_equals_the_weak_cache(tiny):
     weak = acfg.generate(tiny, PROMPTS, cache="weak", **SHAPE)
     assert acfg.generate(tiny, PROMPTS, cache="dual", refresh_first=1, **SHAPE) == weak
 
@@ -119,7 +119,7 @@ def test_the_last_layer_computes_only_rows_that_are_read(tiny):
 
 
 @pytest.mark.parametrize("guidance", ALL, ids=repr)
-def test_any_settings_share_a_batch_and_give_what_they_give_alone(tiny, guidance):
+def test_mixed_settings_in_one_batch_give_the_same_results_as_alone(tiny, guidance):
     variants = [{"cache": cache} | rule for cache in CACHES for rule in RULES]
     jobs = [(PROMPTS[i % 3], SHAPE | variant) for i, variant in enumerate(variants)]
     sequences = [Denoising(tiny, make_layout(tiny, p, Settings(**s)), guidance, Settings(**s)) for p, s in jobs]
@@ -157,7 +157,7 @@ def with_confidences(like, confidences):
         ({"factor": 0.2}, [0, 2]),
         ({"factor": 0.5, "order": "random"}, [0, 2, 3]),
         ({"factor": 2.1}, [0, 1, 2, 3]),
-        # The entropies are 0.056, 0.199, 0.325 and 0.673. The runs' sums, less their largest: 0, 0.056, 0.255, 0.58.
+        # The entropies are 0.056, 0.199, 0.325 and 0.673. Prefix sums without the largest: 0, 0.056, 0.255, 0.58.
         ({"entropy_bound": 0}, [2]),
         ({"entropy_bound": 0.25}, [0, 2]),
         ({"entropy_bound": 0.26}, [0, 2, 3]),
@@ -173,7 +173,7 @@ def test_the_other_parallel_rules(tiny, settings, first):
 @pytest.mark.parametrize(
     "settings", [{"threshold": 0.9, "factor": 1}, {"lookback": 4, "cache": "dual"}, {"entropy_bound": -1}]
 )
-def test_what_does_not_go_together_is_refused(tiny, settings):
+def test_conflicting_settings_are_refused(tiny, settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         acfg.generate(tiny, "Hi", **settings)
 
@@ -190,6 +190,6 @@ def test_pool_slots_never_overlap(actions):
         assert rows == sorted(set(rows))
 
 
-def test_buckets_are_few_and_tight():
+def test_bucket_sizes_are_few_and_waste_little():
     assert len({bucket(size) for size in range(1, 4097)}) <= 18
     assert all(size <= bucket(size) <= max(size + 7, size * 1.5) for size in range(1, 4097))

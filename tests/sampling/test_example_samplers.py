@@ -20,14 +20,14 @@ def run(model, name, prompt="Hi", guidance=None, options=None, **settings):
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.py")), ids=lambda path: path.name)
-def test_they_use_the_public_interface_alone(path):
+def test_the_examples_use_only_the_public_interface(path):
     nodes = list(ast.walk(ast.parse(path.read_text())))
     assert not [node.attr for node in nodes if isinstance(node, ast.Attribute) and node.attr.startswith("_")]
     assert "acfg." not in "".join(ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom))
 
 
 @pytest.mark.parametrize("name", ["saber", "prophet", "daedal", "temporal_voting"])
-def test_they_run_under_guidance_and_in_blocks(tiny, name):
+def test_the_examples_run_under_guidance_and_in_blocks(tiny, name):
     options = {"max_length": 20} if name == "daedal" else None
     result = run(tiny, name, guidance=acfg.Adaptive(), options=options, length=8, block=4, stop_at_eos=False)
     assert len(result.ids) >= 8 and tiny.mask_id not in result.ids and result.passes == 2 * len(result.trace.steps)
@@ -48,7 +48,7 @@ def test_saber_takes_back_a_token_that_later_context_contradicts(tiny):
 
 
 @pytest.mark.parametrize(("gap", "steps"), [(8, 1), (6, 4), (3, 7), (2, 9)])
-def test_prophet_commits_in_the_third_whose_threshold_is_reached(tiny, gap, steps):
+def test_prophet_finishes_once_the_current_threshold_is_reached(tiny, gap, steps):
     result = run(reciting(tiny, tiny.tokenizer.encode("abcdefghi"), [float(gap)] * 9), "prophet", length=9)
     assert (result.text, result.passes) == ("abcdefghi", steps)
 
@@ -112,7 +112,7 @@ def test_the_match_ends_within_the_length_on_a_block_model(small):
     assert re.fullmatch(r"[a-z]+\.", result.text)
 
 
-def test_the_classifiers_gradient_brings_its_words_in(modernbert, monkeypatch, capsys):
+def test_classifier_guidance_makes_the_classifiers_words_appear(modernbert, monkeypatch, capsys):
     monkeypatch.setattr(acfg, "load", lambda name: modernbert)
     runpy.run_path(str(FOLDER / "classifier_guidance.py"), run_name="__main__")
     unguided, guided = (re.findall("sea|ships|harbor|fishing", line) for line in capsys.readouterr().out.splitlines())

@@ -182,7 +182,7 @@ def test_nan_is_an_error(tiny, guidance, settings):
         acfg.generate(model, "Hi", guidance, length=2, **settings)
 
 
-def test_nan_in_a_confidence_alone_is_an_error(tiny):
+def test_nan_only_in_a_confidence_is_an_error(tiny):
     model = scripted(tiny, lambda ids: tiny.logits(ids).index_fill(0, torch.tensor([0]), torch.nan))
     with pytest.raises(ValueError, match="NaN"):
         acfg.generate(model, "Hi", length=2)
@@ -205,7 +205,7 @@ def test_sampling_memory_follows_the_block_not_the_batch(tmp_path):
     assert 32 * 126_464 <= largest.elements <= 8 * 32 * 126_464
 
 
-def test_a_lone_prompt_of_any_kind_and_no_prompts(tiny_chat):
+def test_a_single_prompt_of_any_kind_and_an_empty_list(tiny_chat):
     for prompt in ("Hi", [5, 6], torch.tensor([5, 6]), [{"role": "user", "content": "Hi"}]):
         assert acfg.generate(tiny_chat, prompt, length=3) == acfg.generate(tiny_chat, [prompt], length=3)
     assert acfg.generate(tiny_chat, []) == []
@@ -250,7 +250,7 @@ def test_the_typed_keywords_are_the_settings():
     assert GenerateKeywords.__annotations__.keys() == {field.name for field in fields(Settings)} - {"threshold_given"}
 
 
-def test_errors_say_which_prompt_and_setting_in_fields(tiny):
+def test_errors_have_fields_for_the_prompt_and_the_setting(tiny):
     with pytest.raises(PromptError) as raised:
         acfg.generate(tiny, ["fits", "x" * 5000])
     error = pickle.loads(pickle.dumps(raised.value))  # as from a worker process

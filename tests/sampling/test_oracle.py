@@ -21,7 +21,9 @@ SHAPE = {"length": 12, "steps": 8, "block": 6}
     blocks=st.integers(1, 3),
     steps_per_block=st.integers(1, 7),
 )
-def test_any_adaptive_run(tiny, plain_tiny, rho, scale, prompt_lengths, block, blocks, steps_per_block):
+def test_adaptive_equals_the_reference_for_any_settings(
+    tiny, plain_tiny, rho, scale, prompt_lengths, block, blocks, steps_per_block
+):
     # With no prompt every mask ties at the first step, and rounding would pick the winner.
     prompts = [random_ids(n + 2, seed=n) for n in prompt_lengths]
     shape = {"length": block * blocks, "steps": steps_per_block * blocks, "block": block}
@@ -32,7 +34,7 @@ def test_any_adaptive_run(tiny, plain_tiny, rho, scale, prompt_lengths, block, b
 
 @pytest.mark.parametrize("guidance", GUIDANCES, ids=repr)
 @pytest.mark.parametrize("family", ["tiny", "dream"])
-def test_alone_and_in_mixed_batches(family, guidance, small, tiny, plain_tiny):
+def test_generation_equals_the_reference_alone_and_in_mixed_batches(family, guidance, small, tiny, plain_tiny):
     model, network = (tiny, plain_tiny) if family == "tiny" else (small(family).model, small(family).network)
     prompts = [random_ids(n, seed=n) for n in (3, 40, 7, 7, 21, 4, 33, 12)]
     expected = [plain_ids(model, network, prompt, guidance, **SHAPE) for prompt in prompts]

@@ -12,15 +12,15 @@ from acfg.sampling import canvas as canvas_module
 from reference import blocks, canvas
 from reference.families import LAYOUTS
 from tests.models.test_gpu_path import counted_step, without_data
-from tests.sampling.test_blocks import work_of
+from tests.sampling.test_blocks import record_pass_tokens
 from tests.support import GUIDANCES, counting, oracle, random_ids, reciting
 
 PROMPTS = [random_ids(9, seed=1), random_ids(14, seed=2)]
 WHOLE = {"stop_at_eos": False}
 
 
-def restless(x):
-    """Does all that a sampler may: forks, masks again, replaces, inserts, and returns a fork."""
+def using_everything(x):
+    """Uses every canvas operation: forks, re-masks, replaces, inserts, and returns a fork."""
     for step in range(3):
         left, right = x.fork(), x.fork()
         right.write(x.masks[-1], 40 + step)
@@ -35,7 +35,7 @@ def restless(x):
     return x
 
 
-def plainly(sampler, model, predict, prompt, length):
+def run_reference(sampler, model, predict, prompt, length):
     ids = torch.tensor(prompt + [model.mask_id] * length)
     x = canvas.Canvas(ids, torch.arange(len(prompt), len(ids)), model.mask_id)
     answer, steps = canvas.run(sampler, x, predict, len(model.tokenizer))
@@ -46,11 +46,11 @@ def plainly(sampler, model, predict, prompt, length):
 @pytest.mark.parametrize("family", LAYOUTS)
 def test_a_sampler_gives_the_references_tokens_and_steps(small, family, guidance):
     _, model, network = small(family)
-    steps = list(acfg.stream(model, PROMPTS, guidance, sampler=restless, length=6, **WHOLE))
+    steps = list(acfg.stream(model, PROMPTS, guidance, sampler=using_everything, length=6, **WHOLE))
     for index, prompt in enumerate(PROMPTS):
         own = [step for step in steps if step.index == index]
         predict = oracle(network, model.mask_id, guidance, len(prompt))
-        assert (own[-1].result.ids, len(own)) == plainly(restless, model, predict, prompt, 6)
+        assert (own[-1].result.ids, len(own)) == run_reference(using_everything, model, predict, prompt, 6)
 
 
 def rewriting_blocks(x):
@@ -74,11 +74,11 @@ def rewriting_blocks(x):
 def test_exact_block_caches_survive_forks_and_rewrites(small, family, guidance, monkeypatch):
     (_, model, network), prompt = small(family), random_ids(24)
     predict = oracle(blocks.blockwise(network, 4), model.mask_id, guidance, len(prompt))
-    expected, _ = plainly(rewriting_blocks, model, predict, prompt, 12)
+    expected, _ = run_reference(rewriting_blocks, model, predict, prompt, 12)
     tokens = {}
     for is_cached in (True, False):
         with monkeypatch.context() as patch:
-            lengths = work_of(patch)
+            lengths = record_pass_tokens(patch)
             settings = {"sampler": rewriting_blocks, "length": 12, "block": 4, "exact_cache": is_cached}
             assert acfg.generate(model, [prompt], guidance, **settings, **WHOLE)[0].ids == expected
         tokens[is_cached] = sum(lengths)
@@ -190,7 +190,7 @@ def test_a_stream_sends_only_what_the_sampler_committed(tiny):
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-def test_gradients_need_no_tricks(tiny, mode):
+def test_a_sampler_can_take_gradients(tiny, mode):
     weight, gradients = torch.nn.Parameter(torch.ones(272)), []
 
     def differentiates(x):
@@ -205,21 +205,21 @@ def test_gradients_need_no_tricks(tiny, mode):
 
 
 @pytest.mark.parametrize("sampler", [canvas.most_confident, "remdm"])
-def test_a_sampler_that_reads_only_candidates_adds_no_wait(tiny, sampler, monkeypatch):
+def test_a_sampler_that_reads_only_candidates_adds_no_host_sync(tiny, sampler, monkeypatch):
     model = without_data(tiny, "dream", monkeypatch)
     one, many = (counted_step(model, acfg.Adaptive(), batch, sampler=sampler) for batch in (1, 32))
     assert one.waits == many.waits == 2 and 0 < many.operators <= 1.2 * one.operators
 
 
 @pytest.mark.parametrize("options", [{"cache": "dual"}, {"cache": "near", "lookback": 2}, {"weak_every": 2}], ids=str)
-def test_approximations_follow_a_sampler_of_one_request_and_refuse_others(tiny, options):
+def test_approximations_need_one_request_per_step(tiny, options):
     settings = {"length": 6, "block": 6, **options, **WHOLE}
     assert acfg.generate(tiny, PROMPTS, sampler=canvas.most_confident, **settings) == acfg.generate(
         tiny, PROMPTS, **settings
     )
     name = next(iter(options))
-    with pytest.raises(SamplerError, match=f"restless.*{name}.* needs one request a step"):
-        acfg.generate(tiny, PROMPTS, sampler=restless, **settings)
+    with pytest.raises(SamplerError, match=f"using_everything.*{name}.* needs one request a step"):
+        acfg.generate(tiny, PROMPTS, sampler=using_everything, **settings)
     with pytest.raises(ValueError, match=f"{name}.* does not work with sampler speculative"):
         acfg.generate(tiny, PROMPTS, sampler="speculative", **settings)
 
@@ -237,7 +237,7 @@ def test_a_cache_that_is_always_refreshed_stays_exact_when_tokens_are_masked_aga
     assert acfg.generate(tiny, PROMPTS, cache="dual", refresh=1, **settings) == acfg.generate(tiny, PROMPTS, **settings)
 
 
-def doing(action):
+def sampler_that_does(action):
     def mistaken(x):
         p = yield x.predict()
         return action(x, p)
@@ -245,7 +245,7 @@ def doing(action):
     return mistaken
 
 
-def asking(request):
+def sampler_that_yields(request):
     def mistaken(x):
         while True:
             yield request(x)
@@ -260,24 +260,24 @@ def forgets_to_yield(x):
 
 
 MISTAKES = {
-    "position 0 holds a given token": doing(lambda x, p: x.write(0, 5)),
-    "position 99 is outside": doing(lambda x, p: x.write(99, 5)),
-    "3 positions and 2 tokens": doing(lambda x, p: x.write(x.answer, [5, 6])),
-    "tokens must be whole numbers": doing(lambda x, p: x.write(p.positions, p.confidence)),
-    "positions must be whole numbers": doing(lambda x, p: x.write(p.confidence > 0, p.tokens)),
-    "9999": doing(lambda x, p: x.write(x.answer, 9999)),
-    "insert takes a position from": doing(lambda x, p: x.insert(0, 1)),
-    "was committed": doing(lambda x, p: [x.write(x.answer, 5), x.commit(), x.write(x.answer[0], 6)]),
-    "left a mask at position": doing(lambda x, p: None),
-    "must return its canvas": doing(lambda x, p: "text"),
-    "changed in place": asking(lambda x: x.ids.fill_(5).any() and x.predict()),
-    "x.ids was changed": doing(lambda x, p: x.ids.index_put_((p.positions,), p.tokens) is None or None),
-    "was changed in place": doing(lambda x, p: [x.fork().ids.fill_(5), x.write(p.positions, p.tokens)]),
-    "in place: use": asking(lambda x: [x.predict(), x.ids.fill_(9999)][0]),
-    "must yield x.predict": asking(lambda x: x.masks),
-    "1,024 requests": asking(lambda x: [x.predict()] * 1025),
-    "limit of 1,096 steps": asking(lambda x: x.predict([])),
-    "lack its `yield`": forgets_to_yield,
+    "position 0 holds a prompt token": sampler_that_does(lambda x, p: x.write(0, 5)),
+    "position 99 is outside": sampler_that_does(lambda x, p: x.write(99, 5)),
+    "3 positions and 2 tokens": sampler_that_does(lambda x, p: x.write(x.answer, [5, 6])),
+    "tokens must be whole numbers": sampler_that_does(lambda x, p: x.write(p.positions, p.confidence)),
+    "positions must be whole numbers": sampler_that_does(lambda x, p: x.write(p.confidence > 0, p.tokens)),
+    "9999": sampler_that_does(lambda x, p: x.write(x.answer, 9999)),
+    "insert takes a position from": sampler_that_does(lambda x, p: x.insert(0, 1)),
+    "was committed": sampler_that_does(lambda x, p: [x.write(x.answer, 5), x.commit(), x.write(x.answer[0], 6)]),
+    "left a mask at position": sampler_that_does(lambda x, p: None),
+    "must return its canvas": sampler_that_does(lambda x, p: "text"),
+    "changed in place": sampler_that_yields(lambda x: x.ids.fill_(5).any() and x.predict()),
+    "x.ids was changed": sampler_that_does(lambda x, p: x.ids.index_put_((p.positions,), p.tokens) is None or None),
+    "was changed in place": sampler_that_does(lambda x, p: [x.fork().ids.fill_(5), x.write(p.positions, p.tokens)]),
+    "in place: use": sampler_that_yields(lambda x: [x.predict(), x.ids.fill_(9999)][0]),
+    "must yield x.predict": sampler_that_yields(lambda x: x.masks),
+    "1,024 requests": sampler_that_yields(lambda x: [x.predict()] * 1025),
+    "limit of 1,096 steps": sampler_that_yields(lambda x: x.predict([])),
+    "is a `yield` missing": forgets_to_yield,
     "must be a generator function": lambda x: x,
 }
 
@@ -314,7 +314,7 @@ def test_an_exception_shows_the_users_line(tiny, tiny_folder, cli, tmp_path):
     ],
     ids=str,
 )
-def test_a_wrong_choice_is_refused_before_any_pass(tiny, settings, cause, monkeypatch):
+def test_an_invalid_sampler_is_refused_before_any_pass(tiny, settings, cause, monkeypatch):
     passes = counting(tiny, monkeypatch)
     with pytest.raises(ValueError, match=cause):
         acfg.stream(tiny, "Hi", **settings)

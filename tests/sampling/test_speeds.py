@@ -1,4 +1,4 @@
-"""The cheaper weak passes, the named speeds, and the command that measures them."""
+"""`weak_every` and `weak_lag`, the speed presets, and the command that measures them."""
 
 import json
 
@@ -24,7 +24,7 @@ STRONG = acfg.Adaptive(2, 0.5)
 
 
 class OwnMix(acfg.Guidance):
-    """`STRONG`, by the path that mixes logits and not hidden rows."""
+    """`STRONG`, by the path that mixes logits and not hidden states."""
 
     scale, measure = 2, "max"
 
@@ -35,8 +35,8 @@ class OwnMix(acfg.Guidance):
         return cond + scale * (cond - weak)
 
 
-def plainly(network, mask_id, every=1, lag=False):
-    """`STRONG` with either shortcut, for blocks of 6 steps."""
+def reference_predictor(network, mask_id, every=1, lag=False):
+    """A reference for `STRONG` with `weak_every` or `weak_lag`, for blocks of 6 steps."""
     kept = {"steps": 0}
 
     def predict(x):
@@ -55,9 +55,11 @@ def plainly(network, mask_id, every=1, lag=False):
 
 @pytest.mark.parametrize("guidance", [STRONG, OwnMix()], ids=["rows", "logits"])
 @pytest.mark.parametrize(("every", "lag"), [(2, False), (4, False), (1, True), (2, True)])
-def test_the_cheaper_weak_passes_are_what_they_say(tiny, plain_tiny, guidance, every, lag):
+def test_weak_every_and_weak_lag_equal_the_reference(tiny, plain_tiny, guidance, every, lag):
     results = acfg.generate(tiny, PROMPTS, guidance, weak_every=every, weak_lag=lag, **SHAPE)
-    expected = [plain_ids(tiny, plainly(plain_tiny, tiny.mask_id, every, lag), p, None, 12, 12, 6) for p in PROMPTS]
+    expected = [
+        plain_ids(tiny, reference_predictor(plain_tiny, tiny.mask_id, every, lag), p, None, 12, 12, 6) for p in PROMPTS
+    ]
     assert [result.ids for result in results] == expected
     assert expected != [result.ids for result in acfg.generate(tiny, PROMPTS, guidance, **SHAPE)]
     assert results[0].passes == 12 + 2 * len(range(0, 6, every))
@@ -88,7 +90,7 @@ def test_a_lag_lets_both_passes_share_a_call(tiny):
 
 
 @pytest.mark.parametrize("cache", CACHES)
-def test_the_shortcuts_go_with_every_guidance_and_cache_in_a_batch(tiny, weak_folder, cache):
+def test_weak_every_and_weak_lag_work_with_every_guidance_and_cache_in_a_batch(tiny, weak_folder, cache):
     guidances = [
         None,
         acfg.Adaptive(2, scope="answer", measure="entropy"),
@@ -108,7 +110,7 @@ def test_shallow_runs_its_weak_pass_at_every_step(tiny):
     assert results[0] == results[1]
 
 
-def test_what_is_given_lies_over_a_speed(tiny):
+def test_explicit_settings_override_the_preset(tiny):
     assert Settings.of({"speed": "exact"}) == Settings()
     for given, sizes in (({}, [32, 8]), ({"block": 40}, [40])):
         blocks = plan_blocks(tiny, list(range(40)), slice(0, 40), Settings.of({"speed": "fast"} | given), None)
@@ -140,7 +142,7 @@ def test_an_evaluation_sweeps_speeds(tiny, tmp_path):
     assert regrade(RunFolder(tmp_path))["rows"] == run.rows
 
 
-def test_a_parallel_mode_skips_along_the_exact_run(tiny):
+def test_parallel_decoding_follows_the_exact_run_in_fewer_steps(tiny):
     model, exact = reciting(tiny, [40, 41, 42, 43], [9.0, 3.0, 12.0, 12.0]), (None, Settings(length=4))
     layout, modes = make_layout(model, "Hi", exact[1]), {"rule": (None, Settings(length=4, threshold=0.9))}
     (found,) = fidelity.follow(model, layout, modes, fidelity.exact_steps(model, layout, exact)).values()
@@ -153,7 +155,7 @@ def test_the_fastest_within_the_tolerance_is_recommended():
     assert [frontier.recommend(points, most).speed for most in (0, 0.5, 0.6)] == ["exact", "careful", "fastest"]
 
 
-def test_the_command(cli, tiny_folder, tmp_path):
+def test_the_speed_command(cli, tiny_folder, tmp_path):
     (tmp_path / "prompts.txt").write_text("A long question. " * 15 + "\n" + "Another question. " * 15 + "\n")
     command = ["speed", "--model", tiny_folder, "--length", 8, "--rounds", 1, "--input", tmp_path / "prompts.txt"]
     status, out, _ = cli(*command, "--json", "--tolerance", 0)

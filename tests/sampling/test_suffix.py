@@ -21,7 +21,7 @@ def test_generation_and_likelihood_equal_the_plain_version(tiny, plain_tiny, gui
     assert (scored.value, scored.tokens) == (pytest.approx(float(logits[9].log_softmax(-1)[40]), abs=1e-4), 1)
 
 
-def test_it_stands_before_an_encoders_closing_separator(modernbert):
+def test_the_suffix_comes_before_an_encoders_closing_separator(modernbert):
     model = scripted(modernbert, lambda ids: torch.zeros(len(ids), 50368))
     acfg.generate(model, "It is", None, length=1, suffix=".")
     acfg.loglikelihood(model, [("It is", " red")], None, suffix=".")
@@ -30,7 +30,7 @@ def test_it_stands_before_an_encoders_closing_separator(modernbert):
     ] * 2
 
 
-def test_the_commands_take_it(cli, tiny, tiny_folder):
+def test_the_commands_accept_a_suffix(cli, tiny, tiny_folder):
     output = cli("score", "A", "b", "--suffix", "!", "--json", "--model", tiny_folder, "--device", "cpu")[1]
     with_it, without = (acfg.loglikelihood(tiny, [("A", "b")], suffix=suffix)[0].value for suffix in ("!", ""))
     assert json.loads(output)["value"] == pytest.approx(with_it, abs=1e-5) and abs(with_it - without) > 1e-4
@@ -47,6 +47,6 @@ def test_one_tokens_greedy_match_is_what_generation_writes(tiny, guidance):
 
 
 @pytest.mark.parametrize("settings", [{"suffix": 3}, {"suffix": "\ud800"}, {"suffix": ".", "infill": True}])
-def test_what_is_refused(tiny, settings):
+def test_invalid_suffixes_are_refused(tiny, settings):
     with pytest.raises(ValueError, match="suffix"):
         acfg.generate(tiny, "A [MASK]", **settings)

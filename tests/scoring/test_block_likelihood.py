@@ -11,7 +11,7 @@ import acfg
 from acfg.scoring.pairs import encode_pair
 from acfg.scoring.scorer import Scorer
 from reference import blocks
-from tests.sampling.test_blocks import KINDS, guidance_and_oracle, work_of
+from tests.sampling.test_blocks import KINDS, guidance_and_oracle, record_pass_tokens
 from tests.support import cramped, random_ids
 
 
@@ -30,7 +30,7 @@ def test_each_guidance_equals_the_reference_wherever_the_answer_begins_and_ends(
         assert [(result.stderr, result.passes > 0) for result in results] == [(0, True)] * 4
 
 
-def test_sampled_blocks_beside_enumerated_ones_give_an_unbiased_value_and_its_error(small):
+def test_a_mix_of_sampled_and_enumerated_blocks_is_unbiased_with_a_correct_stderr(small):
     model, pair = small("sdar").model, (random_ids(7), random_ids(10))  # blocks of 1, 4, 4 and 1
     (exact,) = acfg.loglikelihood(model, [pair], None)
     found = [acfg.loglikelihood(model, [pair], None, samples=6, seed=seed)[0] for seed in range(60)]
@@ -44,10 +44,10 @@ def test_sampled_blocks_beside_enumerated_ones_give_an_unbiased_value_and_its_er
 @pytest.mark.parametrize("batch_size", [1, 2, None])
 def test_items_compute_their_shared_prefix_once(small, batch_size, monkeypatch):
     model = small("sdar").model
-    tokens = work_of(monkeypatch)
+    tokens = record_pass_tokens(monkeypatch)
     pairs = [([*random_ids(40), question, 1], [answer]) for question in (2, 3, 4) for answer in (5, 6)]
     acfg.loglikelihood(model, pairs, acfg.Static(), batch_size=batch_size)
-    # The later items' weak inputs are the first one's, so only the row that is read runs.
+    # All items have the same unconditional input, so the later ones compute only the position that is read.
     assert sorted(tokens) == [1, 1, 4, 4, 44, 44]
 
 
@@ -67,13 +67,13 @@ def test_a_sweep_shares_doubts_and_gives_each_guidances_own_value(small, monkeyp
         assert [found[i][g].value for i in range(3)] == pytest.approx([each.value for each in own], abs=2e-3)
 
 
-def test_a_sweep_charges_each_guidance_what_it_takes_alone(small):
+def test_a_sweep_charges_each_guidance_what_it_costs_alone(small):
     def tokens(*guidances):
         pair = encode_pair(model, random_ids(40), [5, 6])
         ((tally,),) = Scorer(model, guidances).tallies([(0, pair)])
         return tally.cost(len(guidances) - 1).tokens
 
-    model, everything = small("sdar").model, acfg.Adaptive(rho=1)  # on the prompt, its weak input is static's
+    model, everything = small("sdar").model, acfg.Adaptive(rho=1)  # on the prompt, its input equals that of Static
     assert tokens(acfg.Static(), everything) == pytest.approx(tokens(everything), abs=4)
 
 
@@ -93,7 +93,7 @@ def test_a_tokenizers_closing_separator_is_left_out(small, tmp_path):
     assert framed == plain
 
 
-def test_block_and_suffix_are_refused_where_they_mean_nothing(small, tiny):
+def test_block_and_suffix_are_refused_where_they_do_not_apply(small, tiny):
     with pytest.raises(ValueError, match="only to block diffusion models"):
         acfg.loglikelihood(tiny, [("a", "b")], block=4)
     with pytest.raises(ValueError, match="cannot see the text in later blocks"):

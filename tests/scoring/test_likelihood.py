@@ -57,7 +57,7 @@ def test_enumerated_values_equal_the_plain_bound(family, guidance, small, tiny, 
         assert (result.value, result.stderr) == (pytest.approx(exact(model, network, guidance, *pair), abs=1e-3), 0)
 
 
-def test_text_is_framed_as_its_family_does_it(small, modernbert):
+def test_text_gets_its_familys_special_tokens(small, modernbert):
     ids = json.loads((small("dream").folder / "added_tokens.json").read_text())
     frames = [(small("dream").model, ids["<|beginoftext|>"], ids["<|endoftext|>"]), (modernbert, 50281, 50282)]
     for model, opening, closing in frames:
@@ -68,7 +68,7 @@ def test_text_is_framed_as_its_family_does_it(small, modernbert):
 
 
 @pytest.mark.parametrize("samples", [2, 5, 24])
-def test_the_sampled_estimate_is_unbiased_with_an_honest_error(tiny, plain_tiny, samples):
+def test_the_sampled_estimate_is_unbiased_with_a_correct_stderr(tiny, plain_tiny, samples):
     context, answer, guidance = random_ids(6), random_ids(6, seed=1), acfg.Adaptive()
     predict, tensors = oracle(plain_tiny, tiny.mask_id, guidance, 6), (torch.tensor(context), torch.tensor(answer))
     table = {
@@ -93,7 +93,7 @@ def test_k_is_spread_evenly():
 
 
 @pytest.mark.parametrize(("length", "samples", "draws"), [(400, 24, 24), (400, 1, 1), (3, 24, 7), (3, 7, 7)])
-def test_exactly_that_many_draws_unless_enumeration_is_no_dearer(tiny, length, samples, draws):
+def test_samples_sets_the_draws_unless_enumeration_needs_no_more(tiny, length, samples, draws):
     model = scripted(tiny, lambda ids: torch.zeros(len(ids), 272))
     (result,) = acfg.loglikelihood(model, [([1], random_ids(length))], None, samples, batch_size=16)
     assert len(model.seen) == result.passes == draws
@@ -101,7 +101,7 @@ def test_exactly_that_many_draws_unless_enumeration_is_no_dearer(tiny, length, s
     assert result.value == pytest.approx(-length * math.log(272))
 
 
-def test_a_contexts_candidates_meet_the_same_maskings_but_other_contexts_and_windows_do_not(tiny):
+def test_only_answers_to_the_same_context_share_their_maskings(tiny):
     def maskings(score):
         model = scripted(tiny, lambda ids: torch.zeros(len(ids), 272))
         score(model)
@@ -113,7 +113,7 @@ def test_a_contexts_candidates_meet_the_same_maskings_but_other_contexts_and_win
     assert len(maskings(lambda model: acfg.rolling_loglikelihood(model, ["x" * 20, "y" * 20], samples=4))) > 4
 
 
-def test_identical_inputs_run_once_wherever_they_stand(tiny):
+def test_identical_inputs_run_once_in_any_order(tiny):
     model = scripted(tiny, tiny.logits)
     results = acfg.loglikelihood(model, [(question, letter) for letter in "ABCD" for question in ("One?", "Two?")])
     assert len(model.seen) == sum(result.passes for result in results) == 2 * 2
@@ -145,7 +145,7 @@ def test_joint_tokenisation_loses_nothing(modernbert, context, answer):
     assert modernbert.tokenizer.decode(pair.answer).endswith(answer)
 
 
-def test_a_contexts_closing_space_belongs_to_the_answer(modernbert):
+def test_a_contexts_trailing_space_belongs_to_the_answer(modernbert):
     assert encode_pair(modernbert, "It is ", "Paris") == encode_pair(modernbert, "It is", " Paris")
 
 
