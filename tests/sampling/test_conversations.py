@@ -1,4 +1,4 @@
-"""Nothing that the user said is dropped, and nothing past the end of a reply is kept."""
+"""Chat templates must not drop a user's message, and a reply is cut at its end."""
 
 import io
 from itertools import product
@@ -25,7 +25,7 @@ def with_template(template, added=()):
 
 
 def chat(*roles):
-    return [{"role": role, "content": "user"} for role in roles]  # text that any rendering holds anyway
+    return [{"role": role, "content": "user"} for role in roles]  # text that every rendering contains anyway
 
 
 def test_a_developer_message_is_a_system_message_where_the_template_has_none():
@@ -45,12 +45,12 @@ def test_a_developer_message_is_a_system_message_where_the_template_has_none():
         (TEMPLATE, [{"role": "assistant", "content": "", "tool_calls": [{"name": "f"}]}, *chat("user")], "tool_calls"),
     ],
 )
-def test_what_a_template_leaves_out_is_refused(template, messages, cause):
+def test_a_message_that_the_template_drops_is_refused(template, messages, cause):
     with pytest.raises(ValueError, match=f"leaves out {cause}"):
         with_template(template).encode_chat(messages)
 
 
-def test_a_field_that_the_template_leaves_out_is_named_once(caplog):
+def test_a_field_that_the_template_drops_gets_one_warning(caplog):
     messages = [{"role": "user", "content": "Hi", "speaker": "Ann"}]
     assert "Ann" in with_template(TEMPLATE.replace("m.role", "m.speaker")).render_prompt(messages)
     assert not caplog.text
@@ -131,7 +131,7 @@ PLAIN_ROLES = "{% for m in messages %}{{ m.role | title }}: {{ m.content }}\n\n{
     ],
     ids=lambda value: repr(value)[:30],
 )
-def test_spelled_markers_end_a_reply_and_stop_strings_skip_its_reasoning(template, written, settings, text):
+def test_plain_text_markers_end_a_reply_and_stop_strings_skip_its_reasoning(template, written, settings, text):
     tokenizer = with_template(template)
     ids = tokenizer.encode(written)
     expected = (written, "length") if text is None else (text, "stop")
@@ -141,6 +141,28 @@ def test_spelled_markers_end_a_reply_and_stop_strings_skip_its_reasoning(templat
         if settled.finish_reason:
             assert (settled.text, settled.finish_reason) == expected and tokenizer.decode(settled.ids) == settled.text
     assert settled.finish_reason
+
+
+@pytest.mark.parametrize(
+    ("written", "stop", "text"),
+    [
+        ("a.b</think>c.d", ".", "a.b</think>c"),
+        ("a\n\nb</think>\n\nc\n\nd", "\n\n", "a\n\nb</think>\n\nc"),
+        ("a.b", ".", None),
+        ("a</think>bt", "t", "a</think>b"),
+        ("a</think>b", "</think>", "a"),
+        ("a</think>b<think>c", "<think>", "a</think>b"),
+        ("a</think>b", "<think>", None),
+    ],
+    ids=repr,
+)
+def test_stop_strings_skip_reasoning_that_the_chat_template_opened(tiny_chat, monkeypatch, written, stop, text):
+    monkeypatch.setattr(tiny_chat, "tokenizer", with_template(TEMPLATE.replace("assistant\n", "assistant\n<think>\n")))
+    ids = tiny_chat.tokenizer.encode(written)
+    steps = list(acfg.stream(reciting(tiny_chat, ids), "Hi", None, length=len(ids), stop=stop, order="sequential"))
+    result = steps[-1].result
+    assert (result.text, result.finish_reason) == ((written, "length") if text is None else (text, "stop"))
+    assert all(result.text.startswith(step.text) for step in steps)
 
 
 def test_reasoning_tags_stay_in_the_text_even_as_special_tokens():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from acfg.models.tokenizer import Tokenizer
 from acfg.settings import Settings
-from acfg.util.reasoning import find_stops, may_open_reasoning
+from acfg.util.reasoning import OPENING, find_stops, may_open_reasoning
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -21,14 +21,18 @@ class Settled(NamedTuple):
     finish_reason: str | None  # None while the answer is unfinished
 
 
-def settle(ids: list[int], tokenizer: Tokenizer, settings: Settings) -> Settled:
-    """The part of an answer that no later step can change. `ids` may still hold masks."""
+def settle(ids: list[int], tokenizer: Tokenizer, settings: Settings, in_reasoning: bool = False) -> Settled:
+    """The part of an answer that no later step can change. `ids` may still hold masks.
+
+    `in_reasoning` says that the prompt ends with `<think>`, so that the answer starts inside reasoning.
+    """
     ends = _end_ids(tokenizer, settings)
     length = next((i for i, token in enumerate(ids) if token in ends or token == tokenizer.mask_id), len(ids))
     reason: str | None = "length"
     if length < len(ids):
         reason = "stop" if ids[length] in ends else None
-    plain, _ = _cut_at_stop(ids[:length], tokenizer.decode, settings.stop, end_texts(tokenizer, settings), reason)
+    markers = end_texts(tokenizer, settings)
+    plain, _ = _cut_at_stop(ids[:length], tokenizer.decode, settings.stop, markers, reason, in_reasoning)
     stops = _special_stops(tokenizer, settings)
     if not stops:
         return plain
@@ -36,7 +40,7 @@ def settle(ids: list[int], tokenizer: Tokenizer, settings: Settings) -> Settled:
     # An answer's text leaves special tokens out, so search for these stop strings in a text that keeps them.
     decode_special = partial(tokenizer.decode, skip_special=False)
     with_end = ids[: length + 1] if reason == "stop" else ids[:length]
-    with_special, found = _cut_at_stop(with_end, decode_special, (), stops, reason)
+    with_special, found = _cut_at_stop(with_end, decode_special, (), stops, reason, in_reasoning)
     if reason and not found:
         return plain
     kept = ids_within(with_special.text, ids[:length], decode_special)
@@ -79,7 +83,7 @@ def _special_stops(tokenizer: Tokenizer, settings: Settings) -> list[str]:
 
 
 def _cut_at_stop(
-    ids: list[int], decode: Decode, stops: Sequence[str], ends: Sequence[str], reason: str | None
+    ids: list[int], decode: Decode, stops: Sequence[str], ends: Sequence[str], reason: str | None, in_reasoning: bool
 ) -> tuple[Settled, bool]:
     """Cut the text before the first of `stops` and `ends`, and return whether one was found.
 
@@ -89,12 +93,27 @@ def _cut_at_stop(
     if reason is None:
         text = text.rstrip("\ufffd")  # the next token may complete this character
     pending = len(text) if reason else _partial_stop_start(text, [*stops, *ends])
-    cut = min([*find_stops(text, stops), *(at for end in ends if (at := text.find(end)) >= 0)], default=None)
+    found = _find_stops(text, stops, in_reasoning) + [text.find(end) for end in ends if end in text]
+    cut = min(found, default=None)
     if cut is not None and not reason and may_open_reasoning(text) and text[: cut + 1].strip():
         pending, cut = min(pending, cut), None  # the stop string may turn out to be inside the opening tag
     if cut is None or cut > pending:
         return Settled(text[:pending], ids, reason), False
     return Settled(text[:cut], ids_within(text[:cut], ids, decode), "stop"), True
+
+
+def _find_stops(text: str, stops: Sequence[str], in_reasoning: bool) -> list[int]:
+    """Where each stop string first counts. If the prompt opened the reasoning, search as if the model had."""
+    if not in_reasoning:
+        return find_stops(text, stops)
+    found = []
+    for stop in stops:
+        for at in find_stops(OPENING + text, [stop]):
+            if at >= len(OPENING):
+                found.append(at - len(OPENING))
+            elif stop in text:  # a stop string such as "<think>" must not match the prompt's own tag
+                found.append(text.find(stop))
+    return found
 
 
 def ids_within(text: str, ids: list[int], decode: Decode) -> list[int]:

@@ -41,6 +41,7 @@ class SharedState:
     plan: Plan
     committed_ids: list[int]  # from the answer's start, the tokens that can no longer change
     committed: Settled
+    starts_in_reasoning: bool  # whether the prompt ends with `<think>`; only checked if there are stop strings
     committed_logprobs: Mapping[int, TokenLogprobs] | None = None  # by position, if they were requested
     forks: int = 0  # how many were made
     calls: int = 0  # calls of canvas methods since the last step
@@ -196,7 +197,9 @@ class Canvas:
 
     def _settled(self) -> Settled:
         self._check_use()
-        self._cached_settled = self._cached_settled or settle(self._tokens[self._span], self.tokenizer, self.settings)
+        if self._cached_settled is None:
+            ids, in_reasoning = self._tokens[self._span], self._shared.starts_in_reasoning
+            self._cached_settled = settle(ids, self.tokenizer, self.settings, in_reasoning)
         return self._cached_settled
 
     def _checked_positions(self, positions: Any) -> list[int]:

@@ -31,6 +31,7 @@ from acfg.sampling.trace import Trace, make_trace
 from acfg.settings import Settings
 from acfg.util import seeds
 from acfg.util.batching import tensor_of
+from acfg.util.reasoning import opens_reasoning
 
 # The step limit of a user's sampler is STEPS_PER_TOKEN * (the answer's initial length) + EXTRA_STEPS + `steps`.
 STEPS_PER_TOKEN, EXTRA_STEPS = 32, 1000
@@ -69,7 +70,8 @@ class Denoising:
 
         is_recorded = settings.trace or top_logprobs is not None
         history = History(plan.ids, layout.answer, settings.trace, top_logprobs) if is_recorded else None
-        self.shared = SharedState(model, plan, [], Settled("", [], None))
+        in_reasoning = bool(settings.stop) and opens_reasoning(plan.ids[: layout.answer.start], model.tokenizer.decode)
+        self.shared = SharedState(model, plan, [], Settled("", [], None), in_reasoning)
         self.root = Canvas(self.shared, layout.answer, self.seed, history)
         self.canvas = self.root  # the fork that a stream shows
         self.first_span = layout.answer
