@@ -70,7 +70,7 @@ DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
 class SamplerKeywords(TypedDict, total=False):
-    """The fields of `Settings` as typed keywords, with their `--help` texts. Flags and request fields come from here."""
+    """The fields of `Settings` as typed keywords, with their `--help` texts. Flags and request fields use these."""
 
     length: Annotated[int | None, f"Answer tokens.  [default: {DIFFUSION_LENGTH}; encoders {ENCODER_LENGTH}]"]
     block: Annotated[int | None, "Fill the answer in blocks of this size.  [default: one block, or as trained]"]
