@@ -1,5 +1,9 @@
-"""The manual's examples run, on a tiny model in place of the one that they name."""
+"""The manual's examples run, and print what the manual shows in the `text` block after them.
 
+An example with no such block names a model or task that is too large for a test, so a tiny one takes its place.
+"""
+
+import json
 import re
 import runpy
 import shlex
@@ -18,11 +22,12 @@ import acfg
 from acfg.cli import app
 from acfg.settings import SamplerKeywords
 from tests.server.test_server import KEY, serving
-from tests.support import write_rows
+from tests.support import results_of, write_rows
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK_MODEL = re.compile("SDAR|LLaDA2")
+DECIMAL = re.compile(r"[-+]?\d+\.(\d+)")
 SMALL = {
     "generate": ["--length", 4],
     "speed": ["--length", 4, "--rounds", 1],
@@ -31,68 +36,118 @@ SMALL = {
 
 
 def examples(page, language):
-    return "\n".join(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S))
+    """Each block of that language, with the output that the page shows for it, or None."""
+    blocks = [*re.findall(r"```(\w+)\n(.*?)```", page.read_text("utf-8"), re.S), ("", "")]
+    return [
+        (code, blocks[i + 1][1] if blocks[i + 1][0] == "text" else None)
+        for i, (kind, code) in enumerate(blocks)
+        if kind == language
+    ]
 
 
 def with_examples(language):
     return pytest.mark.parametrize("page", [page for page in PAGES if examples(page, language)], ids=lambda p: p.name)
 
 
+def assert_prints(printed, shown, whole=True):
+    """Line breaks may differ, and so may a decimal's last digit, since another processor rounds differently."""
+    printed, shown = " ".join(printed.split()), " ".join(shown.split())
+    pattern = r"([-+]?\d+\.\d+)".join(map(re.escape, DECIMAL.split(shown)[::2]))
+    match = re.fullmatch(pattern, printed) if whole else re.search(pattern, printed)
+    assert match, f"the manual shows {shown!r}, and the example prints {printed!r}"
+    for number, expected in zip(match.groups(), DECIMAL.finditer(shown), strict=True):
+        assert float(number) == pytest.approx(float(expected[0]), abs=6 / 10 ** len(expected[1])), printed
+
+
+@pytest.mark.parametrize("printed", ["gain +9.0 points", "loss +8.0 points", "gain +8.0 points, and more", ""])
+def test_other_output_is_noticed(printed):
+    assert_prints("gain +8.1\npoints", "gain +8.0 points")
+    with pytest.raises(AssertionError):
+        assert_prints(printed, "gain +8.0 points")
+
+
 @pytest.fixture(autouse=True)
-def workplace(tiny_chat, small, monkeypatch, tmp_path):
+def workplace(monkeypatch, tmp_path):
     sys.modules.pop("mine", None)  # other tests have a module of that name
-    block_model = small("sdar").model
     for split in ("train", "validation"):
         write_rows(tmp_path / f"data/piqa/{split}.jsonl", [{"goal": "Sit", "sol1": "a", "sol2": "b", "label": 0}])
     (tmp_path / "prompts.csv").write_text("prompt\nHello\n")
-    (tmp_path / "my-tasks").mkdir()
-    (tmp_path / "study.yaml").write_text(examples(ROOT / "docs/configs.md", "yaml"))
+    (tmp_path / "study.yaml").write_text(examples(ROOT / "docs/configs.md", "yaml")[0][0])
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    for name, text in re.findall(r"cat > (\S+) <<'EOF'\n(.*?)^EOF", "".join(map(Path.read_text, PAGES)), re.S | re.M):
+    manual = "".join(page.read_text("utf-8") for page in PAGES)
+    for name, text in re.findall(r"cat > (\S+) <<'EOF'\n(.*?)^EOF", manual, re.S | re.M):
         (tmp_path / name).write_text(text)
     monkeypatch.setattr("sys.path", [str(tmp_path), *sys.path])
     monkeypatch.chdir(tmp_path)
-    for name in ("acfg.load", "acfg.models.loading.load_outline"):
-        monkeypatch.setattr(name, lambda named="", *_, **__: block_model if BLOCK_MODEL.search(named) else tiny_chat)
     yield
     sys.modules.pop("mine", None)
 
 
 @with_examples("python")
-def test_python_examples_run(page, capsys, monkeypatch):
+def test_python_examples_print_what_the_manual_shows(page, modernbert, capsys, monkeypatch):
     # The examples bring their tasks, so the harness need not index its thousands.
     monkeypatch.setattr("lm_eval.evaluator.TaskManager", partial(TaskManager, include_defaults=False))
-    code = examples(page, "python")
-    with serving(acfg.load()) if "openai" in code else nullcontext() as server:
-        exec(code.replace(":8000", f":{server.port}").replace("unused", KEY) if server else code, {})
-    assert capsys.readouterr().out
+    load, namespace = acfg.load, {}
+    monkeypatch.setattr("acfg.load", lambda name: modernbert if name == modernbert.name else load(name))
+    for code, shown in examples(page, "python"):
+        with serving(load("builtin:puzzles"), "--length", 20) if "openai" in code else nullcontext() as server:
+            exec(code.replace(":8000", f":{server.port}").replace("unused", KEY) if server else code, namespace)
+        assert_prints(capsys.readouterr().out, shown or "")
 
 
 @with_examples("sh")
-def test_commands_run(page, cli):
-    script = examples(page, "sh").replace("\\\n", " ")
-    for line in re.findall(r"(?:^|-m )acfg ([^>\n]*)", script, re.MULTILINE):
-        name, *arguments = shlex.split(line, comments=True)
-        if name in ("serve", "chat", "check"):  # these wait for a user or need trained weights: only flags are checked
-            typer.main.get_command(app).commands[name].make_context(name, arguments)
-        else:
-            for flag in ("--tasks", "--metric", "--judge"):  # a small task takes their place
-                if flag in arguments:
-                    del arguments[arguments.index(flag) : arguments.index(flag) + 2]
-            small = SMALL.get(name, [])
-            small = ["--steps", 2] if "--infill" in arguments else small
-            if any(argument.startswith(("study/", "runs/paper")) for argument in arguments):
-                continue  # tests/test_study.py runs these
-            status, _, errors = cli(name, *arguments, *(small[2:] if "--config" in arguments else small))
-            assert status == 0, (line, errors)
-    for module in re.findall(r"-m (benchmarks\.\w+)", script):
+def test_commands_print_what_the_manual_shows(page, cli, tiny_chat, small, monkeypatch):
+    def stand_in(name="", *_, **__):
+        return small("sdar").model if BLOCK_MODEL.search(str(name)) else tiny_chat
+
+    for script, shown in examples(page, "sh"):
+        printed = ""
+        for line in re.findall(r"(?:^|-m )acfg ([^>\n]*)", script.replace("\\\n", " "), re.MULTILINE):
+            name, *arguments = shlex.split(line, comments=True)
+            if shown:
+                status, printed, errors = cli(name, *arguments)
+                assert status == 0, (line, errors)
+            elif name in ("serve", "chat", "check"):  # these wait for a user or need trained weights
+                typer.main.get_command(app).commands[name].make_context(name, arguments)
+            elif not any(each.startswith(("study/", "runs/")) for each in arguments):  # test_study.py runs those
+                with monkeypatch.context() as patch:
+                    patch.setattr("acfg.load", stand_in)
+                    patch.setattr("acfg.models.loading.load_outline", stand_in)
+                    run_on_a_stand_in(cli, name, arguments)
+        if shown:
+            assert_prints(printed, shown, whole=False)
+    for module in re.findall(r"-m (benchmarks\.\w+)", page.read_text("utf-8")):
         assert (ROOT / f"{module.replace('.', '/')}.py").exists()
 
 
-def test_the_python_reference_is_what_the_docstrings_give(monkeypatch):
+def run_on_a_stand_in(cli, name, arguments):
+    """A random model's text and scores mean nothing, but the output must hold what the command asked for."""
+    for flag in ("--tasks", "--metric", "--judge"):
+        if flag in arguments:
+            del arguments[arguments.index(flag) : arguments.index(flag) + 2]
+    flags = dict(zip(arguments, arguments[1:], strict=False))
+    status, printed, errors = cli(name, *arguments, *SMALL.get(name, [])[2 if "--config" in flags else 0 :])
+    assert status == 0, (name, arguments, errors)
+
+    if name == "generate" and "--out" in flags:
+        assert json.loads(Path(flags["--out"]).read_text("utf-8"))["prompt"] == "Hello"
+    elif name == "generate":
+        text = json.loads(cli(name, *arguments, *SMALL[name], "--json")[1])["text"]
+        assert printed.strip() and all(part in printed for part in re.findall(r"\w+", text))
+    elif name == "eval":
+        guidances = [each.rpartition(":")[2] for each in flags.get("--guidance", "adaptive").split(",")]
+        assert all(guidance in printed for guidance in guidances), printed
+        if "--dry-run" not in arguments:
+            assert set(guidances) <= {row["guidance"] for row in results_of(Path(flags.get("--out", "run")))["rows"]}
+    elif name == "config":
+        assert "piqa" in yaml.safe_load(printed)["tasks"][0]
+    else:
+        assert {"speed": "careful", "report": "cannot tell", "grade": "sudoku_generated"}[name] in printed
+
+
+def test_the_python_reference_is_what_the_docstrings_give():
     import acfg.harness
 
-    monkeypatch.undo()  # the real `load`
     builder = runpy.run_path(ROOT / "docs/build_reference.py")
     public = [*acfg.__all__, *(f"harness.{name}" for name in acfg.harness.__all__)]
     assert sorted(" ".join(builder["SECTIONS"].values()).split()) == sorted(public)
