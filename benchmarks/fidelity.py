@@ -80,7 +80,7 @@ def measure_prompt(
 
 
 def summarize(prompts: list[Distances]) -> dict[str, Any]:
-    shares = [fmean(each.kl) / fmean(each.yardstick) for each in prompts]
+    shares = [fmean(each.kl) / fmean(each.unguided_kl) for each in prompts]
     return asdict(Fidelity.over(prompts)) | {"shares": shares}
 
 

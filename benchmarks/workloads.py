@@ -16,7 +16,7 @@ import acfg
 from acfg.models.hardware import weight_bytes
 from acfg.models.memory import free_bytes
 from acfg.models.native import Native
-from acfg.models.network.architecture import Architecture, Reach
+from acfg.models.network.architecture import Architecture, LayerSpec
 from acfg.models.network.linear import Linear
 from acfg.models.network.quantized import check_quantize
 from acfg.models.network.transformer import Network
@@ -27,12 +27,14 @@ from reference.checkpoint import byte_tokenizer, write_checkpoint
 from reference.network import PlainNetwork
 
 FULL_SIZE = {
-    "llada-8b": Architecture(126464, 4096, 32, 32, 128, 12288, (Reach(5e5),) * 32, 1e-5, 4096, rotate_in_float32=True),
+    "llada-8b": Architecture(
+        126464, 4096, 32, 32, 128, 12288, (LayerSpec(5e5),) * 32, 1e-5, 4096, rotate_in_float32=True
+    ),
     "dream-7b": Architecture(
-        152064, 3584, 28, 4, 128, 18944, (Reach(1e6),) * 28, 1e-6, 131072, qkv_bias=True, shift=True
+        152064, 3584, 28, 4, 128, 18944, (LayerSpec(1e6),) * 28, 1e-6, 131072, qkv_bias=True, shift=True
     ),
 }
-TOY = Architecture(300, 16, 2, 1, 8, 16, (Reach(1e4),) * 2, 1e-5, 4096)  # for testing the GPU benchmark on a CPU
+TOY = Architecture(300, 16, 2, 1, 8, 16, (LayerSpec(1e4),) * 2, 1e-5, 4096)  # for testing the GPU benchmark on a CPU
 PARTS = ("tuning", "test")
 PROMPT_TOKENS = range(736, 801)
 

@@ -3,9 +3,9 @@
 import torch
 
 import acfg
-from acfg.models.blocks import Blockwise
+from acfg.models.blocks import BlockDiffusionConfig
 from acfg.models.native import Native
-from acfg.models.network.architecture import Architecture, ExpertGroups, Reach
+from acfg.models.network.architecture import Architecture, ExpertGroups, LayerSpec
 from acfg.models.network.transformer import Network
 
 
@@ -17,14 +17,18 @@ PROMPTS = [random_ids(n, seed=n) for n in (5, 30, 12)]
 SHAPE = {"length": 10, "block": 5, "stop_at_eos": False}
 SIZES = {"vocabulary": 272, "width": 32, "heads": 4, "head_size": 8, "inner": 16, "eps": 1e-5, "context": 99}
 ARCHITECTURES = {
-    "dream": Architecture(**SIZES, kv_heads=2, layers=(Reach(1e4),) * 2, qkv_bias=True, shift=True),
-    "encoder": Architecture(**SIZES, kv_heads=4, layers=(Reach(1e5), Reach(1e4, 4), Reach(1e4, 4)), encoder=True),
-    "grouped window": Architecture(**SIZES, kv_heads=2, layers=(Reach(1e4, 4),) * 2),
-    "experts": Architecture(**SIZES, kv_heads=4, layers=(Reach(1e4),), qk_norm=True, experts=4, experts_per_token=2),
+    "dream": Architecture(**SIZES, kv_heads=2, layers=(LayerSpec(1e4),) * 2, qkv_bias=True, shift=True),
+    "encoder": Architecture(
+        **SIZES, kv_heads=4, layers=(LayerSpec(1e5), LayerSpec(1e4, 4), LayerSpec(1e4, 4)), encoder=True
+    ),
+    "grouped window": Architecture(**SIZES, kv_heads=2, layers=(LayerSpec(1e4, 4),) * 2),
+    "experts": Architecture(
+        **SIZES, kv_heads=4, layers=(LayerSpec(1e4),), qk_norm=True, experts=4, experts_per_token=2
+    ),
     "blocks": Architecture(
         **SIZES,
         kv_heads=2,
-        layers=(Reach(1e4),) * 2,
+        layers=(LayerSpec(1e4),) * 2,
         rotated=4,
         experts=8,
         experts_per_token=2,
@@ -41,5 +45,7 @@ def random_model(like, name, dtype=torch.float32, device="cpu"):
     network = Network(ARCHITECTURES[name]).requires_grad_(False)
     for parameter in network.parameters():
         parameter.normal_(float(parameter.ndim == 1), 0.25)
-    runner = Native(network.to(device, dtype), like.mask_id, blockwise=Blockwise(4) if name == "blocks" else None)
+    runner = Native(
+        network.to(device, dtype), like.mask_id, blockwise=BlockDiffusionConfig(4) if name == "blocks" else None
+    )
     return acfg.Model(name, runner, like.tokenizer, family=name, dtype=dtype, vocabulary=272, max_length=99)

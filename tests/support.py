@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import acfg
-from acfg.models.foreign import Foreign
+from acfg.models.foreign import CallableRunner
 from reference import plain
 from tests.networks import random_ids as random_ids
 
@@ -58,7 +58,7 @@ def scripted(like, logits):
         seen.extend(ids.tolist())
         return torch.stack([logits(row) for row in ids])
 
-    runner = Foreign(call, like.mask_id, torch.device("cpu"))
+    runner = CallableRunner(call, like.mask_id, torch.device("cpu"))
     model = acfg.Model(
         "scripted",
         runner,

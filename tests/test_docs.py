@@ -11,6 +11,7 @@ import shutil
 import sys
 from contextlib import nullcontext
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -112,7 +113,7 @@ def test_commands_print_what_the_manual_shows(page, cli, tiny_chat, small, monke
             elif not any(each.startswith(("study/", "runs/")) for each in arguments):  # test_study.py runs those
                 with monkeypatch.context() as patch:
                     patch.setattr("acfg.load", stand_in)
-                    patch.setattr("acfg.models.loading.load_outline", stand_in)
+                    patch.setattr("acfg.models.loading.load_without_weights", stand_in)
                     run_on_a_stand_in(cli, name, arguments)
         if shown:
             assert_prints(printed, shown, whole=False)
@@ -125,7 +126,7 @@ def run_on_a_stand_in(cli, name, arguments):
     for flag in ("--tasks", "--metric", "--judge"):
         if flag in arguments:
             del arguments[arguments.index(flag) : arguments.index(flag) + 2]
-    flags = dict(zip(arguments, arguments[1:], strict=False))
+    flags = dict(pairwise(arguments))
     status, printed, errors = cli(name, *arguments, *SMALL.get(name, [])[2 if "--config" in flags else 0 :])
     assert status == 0, (name, arguments, errors)
 

@@ -85,4 +85,4 @@ def test_without_a_network(tiny, tiny_folder, tmp_path, name):
     if name == "cached":
         assert str(acfg.generate(tiny, "Hi", length=3)[0].ids) in output, errors
     else:
-        assert process.returncode == 2 and "could not be had from the Hub" in errors and "Retry" not in errors
+        assert process.returncode == 2 and "could not be fetched from the Hub" in errors and "Retry" not in errors

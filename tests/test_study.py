@@ -76,7 +76,7 @@ def test_a_suite_goes_on_without_gated_gpqa(tiny, made_up_benchmarks, tmp_path, 
     shutil.copytree(made_up_benchmarks / "gsm8k", tmp_path / "gsm8k")
     monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: 1 / 0)
     run = acfg.evaluate(tiny, "reasoning", None, tmp_path / "run", limit=1, shots=0, data_dir=tmp_path, length=1)
-    assert {row["task"] for row in run.rows} == {"gsm8k"} and "could not be had: gpqa_main_n_shot" in repr(run)
+    assert {row["task"] for row in run.rows} == {"gsm8k"} and "could not be downloaded: gpqa_main_n_shot" in repr(run)
     assert not regrade(RunFolder(run.path), str(made_up_benchmarks))["ungraded"]  # where GPQA can be had
     assert "goes on without gpqa_main_n_shot" in caplog.text and "hf auth login" in caplog.text
     with pytest.raises(ValueError, match="GPQA is gated"):

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Unpack
 
-from acfg.evals.lineup import Entrants, Lineup, Unscaled
+from acfg.evals.lineup import GuidanceList, StaticWithoutScale, TaskGuidances
 from acfg.evals.records import guidance_record, with_options
 from acfg.evals.store import RunFolder
 from acfg.evals.tasks.building import build_tasks
@@ -153,7 +153,7 @@ def evaluate(
         sampler=with_identified_samplers(sampler),
         allow_unsafe_code=allow_unsafe_code,
     )
-    lineup = Lineup(_parse_guidances(guidances), task_guidances)
+    lineup = TaskGuidances(_parse_guidances(guidances), task_guidances)
     running = {name_of(each) for guidances in lineup.by_entry(options).values() for each in guidances}
     for name in chain(per_guidance or (), *(each.get("per_guidance", ()) for each in task_settings.values())):
         check_choice("guidance in per_guidance", name, sorted(running))
@@ -216,13 +216,15 @@ def _parse_per_guidance(given: Any, inherited: Mapping[str, Any]) -> dict[str, d
     }
 
 
-def _parse_guidances(given: Any) -> Entrants:
+def _parse_guidances(given: Any) -> GuidanceList:
     listed = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
     if not listed:
         raise ValueError("guidances is empty: for no guidance, give [None]")
-    entrants: list[Guidance | Unscaled | None] = []
+    entrants: list[Guidance | StaticWithoutScale | None] = []
     for each in listed:
         guidance = build(find(each), {}) if isinstance(each, str) else each
         check_guidance(guidance)
-        entrants.append(Unscaled(guidance) if isinstance(each, str) and type(guidance) is Static else guidance)
+        entrants.append(
+            StaticWithoutScale(guidance) if isinstance(each, str) and type(guidance) is Static else guidance
+        )
     return entrants

@@ -13,6 +13,10 @@ class TooLongError(ValueError):
     """An input exceeds the model's context length, or one of acfg's limits."""
 
 
+class MissingFieldError(ValueError):
+    """A user's table lacks a required column."""
+
+
 class GatedError(ValueError):
     """A data set could not be downloaded, because the user must log in and accept its terms."""
 

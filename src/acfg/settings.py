@@ -37,7 +37,7 @@ BUILT_IN_SAMPLERS = ("default", "remdm", "smc", "speculative")
 SCHEDULES = ("even", "dream")
 CACHES = ("none", "weak", "prefix", "dual", "near")
 CONDITIONAL_CACHES = ("prefix", "dual", "near")  # these cache the conditional pass too
-CACHES_TAKING = {  # setting -> the cache modes that accept it
+CACHES_SUPPORTING = {  # setting -> the cache modes that accept it
     "refresh": CACHES[1:],
     "refresh_first": CONDITIONAL_CACHES,
     "lookback": ("near",),
@@ -47,8 +47,8 @@ LOOKBACK = 48
 POST_STEPS = 16
 EDITING = ("edit_threshold", "post_steps", "min_reveal")
 PARALLEL_RULES = ("threshold", "factor", "entropy_bound")  # each replaces the steps and the schedule
-PACES = ("steps", "steps_per_block", "edit_threshold")  # each decides how many steps a block has
-APPROXIMATIONS = ("cache", *CACHES_TAKING, "weak_every", "weak_lag", *PARALLEL_RULES)
+STEP_COUNT_SETTINGS = ("steps", "steps_per_block", "edit_threshold")  # each decides how many steps a block has
+APPROXIMATIONS = ("cache", *CACHES_SUPPORTING, "weak_every", "weak_lag", *PARALLEL_RULES)
 SPEEDS: dict[str, dict[str, Any]] = {
     "exact": {},
     "careful": {"cache": "near", "lookback": 96},
@@ -56,7 +56,7 @@ SPEEDS: dict[str, dict[str, Any]] = {
     "fastest": {"cache": "near", "lookback": 96, "lookback_every": 3, "weak_every": 3, "threshold": 0.9},
 }
 # The speed presets up to revision 2. Old run folders store only a preset's name, so regrading them needs these.
-FIRST_SPEEDS: dict[str, dict[str, Any]] = {
+LEGACY_SPEEDS: dict[str, dict[str, Any]] = {
     "exact": {},
     "careful": {"cache": "near", "lookback": 96, "refresh": 8},
     "fast": {"cache": "near", "lookback": 64, "lookback_every": 2, "weak_every": 2},
@@ -221,7 +221,7 @@ class Settings:
         for name in options:
             check_choice("option", name, [field.name for field in fields(cls)])
         settings = with_speed(options)
-        settings["threshold_given"] = has_given_threshold(options)
+        settings["threshold_given"] = repeats_preset_threshold(options)
         return cls(**settings)
 
     def __post_init__(self) -> None:
@@ -262,10 +262,13 @@ class Settings:
         object.__setattr__(self, "stop", tuple(stop))
 
     def _check_combinations(self) -> None:
-        for name, caches in CACHES_TAKING.items():
+        for name, caches in CACHES_SUPPORTING.items():
             if getattr(self, name) is not None and self.cache not in caches:
                 raise SettingError(f"{name} needs a cache that supports it: set cache to {' or '.join(caches)}", name)
-        for group, effect in ((PARALLEL_RULES, "which tokens a step unmasks"), (PACES, "how many steps a block has")):
+        for group, effect in (
+            (PARALLEL_RULES, "which tokens a step unmasks"),
+            (STEP_COUNT_SETTINGS, "how many steps a block has"),
+        ):
             names = [name for name in group if getattr(self, name) is not None]
             if len(names) > 1:
                 raise SettingError(f"give one of {' and '.join(names)}: each decides {effect}", names[-1])
@@ -281,7 +284,7 @@ def with_speed(options: Mapping[str, Any], speeds: Mapping[str, Mapping[str, Any
     if speed == "exact":
         return dict(options)
     preset = dict(speeds[speed])
-    for name, caches in CACHES_TAKING.items():
+    for name, caches in CACHES_SUPPORTING.items():
         if options.get("cache", preset["cache"]) not in caches:
             preset.pop(name, None)
     if any(options.get(rule) is not None for rule in PARALLEL_RULES):
@@ -289,7 +292,7 @@ def with_speed(options: Mapping[str, Any], speeds: Mapping[str, Mapping[str, Any
     return preset | dict(options)
 
 
-def has_given_threshold(options: Mapping[str, Any]) -> bool:
+def repeats_preset_threshold(options: Mapping[str, Any]) -> bool:
     """Whether the options explicitly set the same threshold as their `speed` preset."""
     preset = SPEEDS[options.get("speed", "exact")].get("threshold")
     return preset is not None and options.get("threshold") == preset

@@ -15,7 +15,7 @@ from acfg.models.native import Native
 from acfg.models.network import attention
 from acfg.selftest.engine import engine_checks
 from acfg.selftest.samples import samples_for
-from acfg.selftest.sense import sense_checks
+from acfg.selftest.sanity import sanity_checks
 from tests.support import edit_json, scripted
 
 
@@ -48,11 +48,11 @@ def misconfigured(model, fault):
 @pytest.mark.parametrize("name", ["puzzles", "modernbert"])
 def test_a_misconfigured_model_fails_the_matching_check(modernbert, name, fault, monkeypatch):
     if name == "modernbert":  # each alternative configuration takes half a second
-        monkeypatch.setattr("acfg.selftest.sense.ROPE_FACTORS", (50,))
-        monkeypatch.setattr("acfg.selftest.sense.MOST_MASKS", 1)
+        monkeypatch.setattr("acfg.selftest.sanity.ROPE_FACTORS", (50,))
+        monkeypatch.setattr("acfg.selftest.sanity.MAX_MASK_CANDIDATES", 1)
     model = misconfigured(modernbert if name == "modernbert" else acfg.load("builtin:puzzles"), fault)
     with torch.inference_mode():
-        results = list(sense_checks(model, samples_for(model)))
+        results = list(sanity_checks(model, samples_for(model)))
     assert [name for name in failed(results) if name != "masked words"] == [fault] * bool(fault), results
     assert fault or not failed(results)
 
@@ -87,7 +87,7 @@ def test_weights_that_fit_only_when_quantized_are_still_checked(cli, monkeypatch
 
 
 def test_a_crash_is_a_failed_check(cli, monkeypatch):
-    monkeypatch.setattr("acfg.selftest.engine._from_caches", lambda *_: 1 / 0)
+    monkeypatch.setattr("acfg.selftest.engine._cached_logits", lambda *_: 1 / 0)
     status, output, _ = cli("check", "--model", "builtin:puzzles")
     assert status == 1 and "ZeroDivisionError" in output and "ok      mask id" in output
 
@@ -119,5 +119,5 @@ def test_a_chat_reply_must_end(tiny_chat, ends):
         return rows
 
     model = scripted(tiny_chat, logits)
-    assert ("chat reply" in failed(sense_checks(model, samples_for(model)))) != ends
-    assert "chat reply" not in failed(sense_checks(model, samples_for(model), chat=False))
+    assert ("chat reply" in failed(sanity_checks(model, samples_for(model)))) != ends
+    assert "chat reply" not in failed(sanity_checks(model, samples_for(model), chat=False))

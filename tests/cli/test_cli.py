@@ -160,7 +160,7 @@ def test_none_is_refused_where_a_number_is_needed(cli, flag, cause):
 def test_a_missing_hub_model(cli, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     status, _, errors = cli("generate", "Hi", "--model", "nobody/nothing")
-    assert status == 2 and "'nobody/nothing' is not a folder, and could not be had from the Hub" in errors
+    assert status == 2 and "'nobody/nothing' is not a folder, and could not be fetched from the Hub" in errors
 
 
 def test_running_out_of_memory_gets_advice(cli, monkeypatch):

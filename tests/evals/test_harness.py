@@ -12,7 +12,7 @@ import acfg
 from acfg.evals.tasks import harness_loading
 from acfg.evals.tasks.building import build_tasks
 from acfg.evals.tasks.options import Options
-from acfg.evals.tasks.presets import STOCK, SUITES
+from acfg.evals.tasks.presets import PAPER_BENCHMARKS, SUITES
 from acfg.harness import DiffusionLM, load_tasks
 from tests.made_up import ROWS
 from tests.support import asset, items_of, reciting, results_of, running, scripted, write_rows
@@ -73,9 +73,9 @@ def test_all_ten_tasks_end_to_end(cli, tiny_folder, made_up_benchmarks, tmp_path
     assert len(items_of(tmp_path)) == 10 * 3 * 3
 
 
-@pytest.mark.parametrize("name", STOCK)
+@pytest.mark.parametrize("name", PAPER_BENCHMARKS)
 def test_prompts_equal_those_of_the_harness_at_the_papers_shots(data, name):
-    name, shots = "mmlu_anatomy" if name == "mmlu" else name, STOCK[name].shots
+    name, shots = "mmlu_anatomy" if name == "mmlu" else name, PAPER_BENCHMARKS[name].shots
     (ours,) = build_tasks(
         Options([name], str(data), limit=None if "gpqa" in name else 150, shots=shots if "mmlu" in name else None)
     )
@@ -118,7 +118,7 @@ def assert_always_right_scores_100(name, task):
     assert values == pytest.approx([1] * len(values)) and len(values) >= len(task.items) > 0
 
 
-@pytest.mark.parametrize("name", [name for name in STOCK if name != "gsm8k"])
+@pytest.mark.parametrize("name", [name for name in PAPER_BENCHMARKS if name != "gsm8k"])
 def test_a_model_that_is_always_right_scores_100(data, name):
     (task,) = build_tasks(Options([name], str(data), limit=30))
     assert ROWS <= len(task.items) <= 30

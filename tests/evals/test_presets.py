@@ -9,7 +9,7 @@ import lm_eval.tasks
 import pytest
 
 import acfg
-from acfg.evals.lineup import Lineup, Unscaled
+from acfg.evals.lineup import StaticWithoutScale, TaskGuidances
 from acfg.evals.run import regrade
 from acfg.evals.store import RunFolder
 from acfg.evals.tasks.building import build_tasks
@@ -54,7 +54,7 @@ def test_every_recipe_names_a_task_of_the_harness_and_valid_settings():
 
 def test_static_takes_lladas_scale_for_each_task_unless_one_is_given():
     options = Options(["general", "sudoku"], preset="llada")
-    lineup = Lineup([Unscaled(acfg.Static()), acfg.Static(3), acfg.Adaptive()]).by_entry(options)
+    lineup = TaskGuidances([StaticWithoutScale(acfg.Static()), acfg.Static(3), acfg.Adaptive()]).by_entry(options)
     scales = {task: guidances[0].scale for task, guidances in lineup.items()}
     assert (
         scales.items() >= {"mmlu": 0, "arc_challenge": 0.5, "truthfulqa_mc2": 2, "winogrande": 0, "sudoku": 0.5}.items()

@@ -33,7 +33,7 @@ def test_tuning_first_gives_the_whole_grids_verdicts_from_fewer_answers(tiny, tu
     assert sorted(name for name, _ in held_out) == ["adaptive", "none", "random", "static"]
     assert len(RunFolder(staged.path).answers()) == 3 * (10 * len(GRID) + 30 * 4)
     assert regrade(RunFolder(staged.path))["rows"] == staged.rows
-    with pytest.raises(ValueError, match=r"share of 0\.25 alone"):
+    with pytest.raises(ValueError, match=r"already tuned with tune=0\.25"):
         acfg.compare(staged, tune=0.5)
 
 

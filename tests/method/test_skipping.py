@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import acfg
 from acfg.models.network import attention
-from acfg.models.network.compiled import compiled_stages
+from acfg.models.network.transformer import compiled_stages
 from acfg.settings import CACHES
 from reference import blocks, plain
 from reference.families import BLOCK_LAYOUTS, LAYOUTS

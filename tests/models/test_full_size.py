@@ -10,8 +10,8 @@ from torch import nn
 import acfg
 from acfg.evals.identity import identify
 from acfg.models import memory
-from acfg.models.network.compiled import compiled_stages
 from acfg.models.network.quantized import BLOCK, Int8GroupedLinear, Int8Linear
+from acfg.models.network.transformer import compiled_stages
 from acfg.models.network.w8a8 import W8A8Linear
 from tests.support import GUIDANCES, cramped, edit_json, random_ids, results_of
 

@@ -14,10 +14,10 @@ from torch.utils._pytree import tree_leaves
 import acfg
 from acfg.models.hardware import choose_device, choose_dtype
 from acfg.models.network import attention, operators
-from acfg.models.network.compiled import compiled_stages
 from acfg.models.network.feed_forward import grouped_product
 from acfg.models.network.graphs import Graphs
 from acfg.models.network.linear import float32_product
+from acfg.models.network.transformer import compiled_stages
 from acfg.models.pool import Pool
 from acfg.sampling import scheduler
 from acfg.sampling.candidates import propose
@@ -132,7 +132,7 @@ def with_graphs(model):
         output = torch.full_like(run(), torch.nan)
         return replay, output
 
-    model._runner.graphs, model._runner.lasting_pool = Graphs(model._runner.forward, lambda: record), Pool()
+    model._runner.graphs, model._runner.persistent_pool = Graphs(model._runner.forward, lambda: record), Pool()
     return log
 
 
@@ -158,13 +158,13 @@ def test_graphs_work_on_a_block_model_with_a_shared_prefix(tiny):
     expected = acfg.generate(model, prompts, exact_cache=False, **SHAPE)
     log = with_graphs(model)
     assert [acfg.generate(model, prompts, **SHAPE) for _ in range(3)] == [expected] * 3
-    assert "replay" in log and not model._runner.lasting_pool.slots
+    assert "replay" in log and not model._runner.persistent_pool.slots
 
 
 def test_a_dropped_stream_releases_its_cache_slots(tiny):
     with_graphs(model := random_model(tiny, "dream"))
     next(acfg.stream(model, PROMPTS, cache="dual", **SHAPE))
-    assert not model._runner.lasting_pool.slots
+    assert not model._runner.persistent_pool.slots
 
 
 def test_free_memory_limits_the_cached_batch(tiny, monkeypatch):

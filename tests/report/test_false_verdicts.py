@@ -10,7 +10,7 @@ import torch
 import acfg
 from acfg.evals.intervals import summarize
 from acfg.evals.records import item_unit
-from acfg.evals.tasks.task import Item, Request, with_own_draws
+from acfg.evals.tasks.task import Item, Request, with_independent_draws
 from acfg.report import paired
 from tests.support import counting, scripted, write_rows
 
@@ -77,7 +77,7 @@ def test_an_items_candidates_share_draws_though_their_prompts_differ(tiny, monke
 
     model = scripted(tiny, lambda ids: torch.zeros(len(ids), 272))
     passes = counting(model, monkeypatch)
-    requests = [request for each in with_own_draws([item("Ann", "Bo"), item("Cy", "Di")]) for request in each]
+    requests = [request for each in with_independent_draws([item("Ann", "Bo"), item("Cy", "Di")]) for request in each]
     list(Answerer(model).answer(requests, [None]))
     assert len(passes) == 8 and len({tuple(token == MASK for token in ids[-20:]) for ids in model.seen}) == 4
 

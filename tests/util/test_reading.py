@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import acfg
-from acfg.util.cells import parsed
+from acfg.util.cells import parse_cell
 from acfg.util.frames import checked_prompts, pairs_in, texts_in
 from acfg.util.reading import TABLE_ENDINGS, read_rows
 
@@ -177,8 +177,8 @@ def test_parquet_without_pyarrow_names_the_extra(tmp_path, monkeypatch):
 @given(st.lists(st.text(), min_size=1, max_size=5))
 def test_a_list_is_read_back_however_it_was_printed(texts):
     array = np.array(texts, dtype=object)
-    assert parsed(json.dumps(texts)) == parsed(str(texts)) == parsed(str(array)) == texts
-    assert parsed(str({"text": array, "labels": np.array([1, 0], "int32")})) == {"text": texts, "labels": [1, 0]}
+    assert parse_cell(json.dumps(texts)) == parse_cell(str(texts)) == parse_cell(str(array)) == texts
+    assert parse_cell(str({"text": array, "labels": np.array([1, 0], "int32")})) == {"text": texts, "labels": [1, 0]}
 
 
 @pytest.mark.parametrize(

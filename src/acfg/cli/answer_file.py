@@ -12,10 +12,10 @@ from typing import Any
 
 import acfg
 from acfg.cli.terminal import json_line
-from acfg.evals.revisions import revision_of
+from acfg.evals.records import revision_of
 from acfg.evals.tasks.task import digest
 from acfg.settings import Settings
-from acfg.util.locks import sole_writer
+from acfg.util.locks import write_lock
 from acfg.util.ranks import Ranks
 from acfg.util.reading import SHEET_ENDINGS
 from acfg.util.rows import Row
@@ -71,7 +71,7 @@ def open_answer_file(path: Path) -> Iterator["AnswerFile"]:
     check_writable(path)
     resolved = path.resolve()
     in_use_message = f"another acfg generate is writing {path}: wait for it, or name another file"
-    with sole_writer(path, resolved.with_name(f".{resolved.name}.acfg-lock"), in_use_message):
+    with write_lock(path, resolved.with_name(f".{resolved.name}.acfg-lock"), in_use_message):
         file = AnswerFile(path)
         yield file
         file.sync()

@@ -27,10 +27,10 @@ def check(
     import torch
 
     from acfg.evals.identity import environment
-    from acfg.selftest.capacity import capacity, keep_throughput
+    from acfg.selftest.capacity import capacity, save_throughput
     from acfg.selftest.engine import engine_checks
     from acfg.selftest.samples import samples_for
-    from acfg.selftest.sense import sense_checks
+    from acfg.selftest.sanity import sanity_checks
 
     unquantized = _unquantized_logits(flags) if flags["quantize"] else None
     model, results = o.load_model(flags), []
@@ -46,13 +46,13 @@ def check(
         devices, dtypes = (flags["device"], model.device.type, str(model.device)), (flags["dtype"], info["dtype"])
         for device, dtype in product(devices, dtypes):
             key = o.throughput_key(flags | {"device": device, "dtype": dtype})
-            keep_throughput(key, measured | {"device_name": info["device_name"]})
+            save_throughput(key, measured | {"device_name": info["device_name"]})
         yield from ()
 
     groups = {
         # The engine checks mask whole answers, because a confident prediction would hide small errors.
         "engine": lambda: engine_checks(model, samples_for(model, every=1), flags["compile"], unquantized),
-        "sense": lambda: sense_checks(model, samples, chat),
+        "sense": lambda: sanity_checks(model, samples, chat),
         "speed": measure_speed,
     }
     with torch.inference_mode():
@@ -89,12 +89,12 @@ def _unquantized_logits(flags: dict[str, Any]) -> "Tensor | None":
     from acfg.models import runner_of
     from acfg.models.hardware import choose_device
     from acfg.models.memory import is_out_of_memory
-    from acfg.selftest.engine import at_targets
+    from acfg.selftest.engine import target_logits
     from acfg.selftest.samples import samples_for
 
     def logits() -> "Tensor":
         model = o.load_model(flags | {"quantize": None, "compile": False})
-        return at_targets(runner_of(model), samples_for(model, every=1), model.mask_id).cpu()
+        return target_logits(runner_of(model), samples_for(model, every=1), model.mask_id).cpu()
 
     result = None
     try:

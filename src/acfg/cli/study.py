@@ -11,7 +11,7 @@ from acfg.cli.config_file import Named
 from acfg.cli.guidance import option_values, parse_assignments, parse_numbers
 from acfg.cli.samplers import SAMPLER_LIST, build_samplers
 from acfg.cli.sweeps import sampler_settings
-from acfg.evals.lineup import Entrants, Lineup, Unscaled
+from acfg.evals.lineup import GuidanceList, StaticWithoutScale, TaskGuidances
 from acfg.evals.tasks.options import PER_TASK, TUNING_FLAGS, Options
 from acfg.evals.tasks.planning import puzzle_of
 from acfg.evals.tasks.presets import SUITES
@@ -29,12 +29,14 @@ class _GuidanceGrid:
     name: str
     values: dict[str, list[Any]]
 
-    def entrants(self, load: Callable[[str], "acfg.Model"]) -> Entrants:
+    def entrants(self, load: Callable[[str], "acfg.Model"]) -> GuidanceList:
         values = dict(self.values)
         if "weak_model" in values:
             values["weak_model"] = list(map(load, values["weak_model"]))
         guidances = grid([self.name], values)
-        return [Unscaled(each) if type(each) is Static and "scale" not in values else each for each in guidances]
+        return [
+            StaticWithoutScale(each) if type(each) is Static and "scale" not in values else each for each in guidances
+        ]
 
 
 class Study:
@@ -69,7 +71,7 @@ class Study:
         """Each task's settings in the config. A puzzle's settings override its suite's, and a level's override both."""
         configured: dict[str, Flags] = {}
         for name, settings in self.config.get("tasks", ()):
-            if settings and configured.setdefault(options.whole_name(name), settings) is not settings:
+            if settings and configured.setdefault(options.absolute_name(name), settings) is not settings:
                 raise ValueError(f"the config has settings for the task {name} twice")
         by_task: dict[str, Flags] = {}
         for task, names in options.entries().items():
@@ -167,7 +169,7 @@ class Study:
         if "guidance" not in self.given and "tasks" not in self.given:
             check_applicable(kinds, list(option_values(self.config)))
             for name, settings in self.config["tasks"]:
-                grids = self.per_task.get(self.options.whole_name(name), [])
+                grids = self.per_task.get(self.options.absolute_name(name), [])
                 # A suite has no grids of its own, and its options may apply to only some of its tasks.
                 check_applicable([find(each.name) for each in grids] or kinds, list(option_values(settings)))
         for each in self.grids:
@@ -178,13 +180,13 @@ class Study:
     def grids(self) -> list[_GuidanceGrid]:
         return [each for grids in (self.shared, *self.per_task.values()) for each in grids]
 
-    def lineup(self, load: Callable[[str], "acfg.Model"]) -> Lineup:
+    def lineup(self, load: Callable[[str], "acfg.Model"]) -> TaskGuidances:
         load_once = cache(load)
 
-        def entrants(grids: list[_GuidanceGrid]) -> Entrants:
+        def entrants(grids: list[_GuidanceGrid]) -> GuidanceList:
             return [each for guidance_grid in grids for each in guidance_grid.entrants(load_once)]
 
-        return Lineup(entrants(self.shared), {name: entrants(grids) for name, grids in self.per_task.items()})
+        return TaskGuidances(entrants(self.shared), {name: entrants(grids) for name, grids in self.per_task.items()})
 
 
 def _resolve_entry(entry: Named, earlier: list[tuple[Named, bool]]) -> list[tuple[Named, bool]]:

@@ -6,9 +6,9 @@ from functools import lru_cache, partial
 from itertools import chain
 from typing import Any
 
-from acfg.evals.block_requests import BLOCK_SCORING
 from acfg.evals.records import cost_record, generation_record, likelihood_record
 from acfg.evals.tasks.task import Request
+from acfg.evals.tasks.variants import BLOCK_SCORING
 from acfg.method.cost import Cost
 from acfg.method.guidance import Guidance
 from acfg.models import Model
@@ -21,7 +21,7 @@ from acfg.sampling.scheduler import Scheduler, default_batch_size
 from acfg.sampling.sequence import Denoising
 from acfg.scoring.greedy import Match, greedy_matches
 from acfg.scoring.pairs import Pair, encode_pair, rolling_pairs
-from acfg.scoring.scorer import Scorer, Tally, total
+from acfg.scoring.scorer import PairScores, Scorer, total
 from acfg.settings import BATCH_TOKENS, Settings, check_batch
 from acfg.util import seeds
 from acfg.util.batching import pack
@@ -82,7 +82,7 @@ class Answerer:
         """Whether a stored reply ended in the wrong place by today's rules, and must be generated again."""
         if request.kind != "generation":
             return False
-        is_cut = outline["stopped_in_reasoning"] or (outline["lacks_rest"] and request.whole_reply)
+        is_cut = outline["stopped_in_reasoning"] or (outline["ended_at_stop_string"] and request.whole_reply)
         if is_cut and request.settings.get("stop"):
             return True
         return any(end in end_texts(self.model.tokenizer, _settings(request)) for end in outline["ends_inside"])
@@ -121,7 +121,9 @@ class Answerer:
         is_whole = request.whole_reply or in_reasoning
         if is_whole:
             # A reply's text leaves out special tokens, so only the sampler can stop at those.
-            settings = replace(settings, stop=[stop for stop in settings.stop if tokenizer.spells_special(stop)])
+            settings = replace(
+                settings, stop=[stop for stop in settings.stop if tokenizer.contains_special_token(stop)]
+            )
         return layout, settings, is_whole, in_reasoning
 
     def _make_scheduler(self, guidances: int) -> Scheduler:
@@ -139,7 +141,7 @@ class Answerer:
                 yield index, dict(enumerate(records))
 
     def _score(self, requests: dict[int, Request], scorer: Scorer) -> Iterator[Answered]:
-        parts: dict[int, list[Tally]] = {}  # for each request in progress, its finished windows
+        parts: dict[int, list[PairScores]] = {}  # for each request in progress, its finished windows
 
         def work() -> Iterator[tuple[tuple[int, int], Pair]]:
             for index, request in requests.items():

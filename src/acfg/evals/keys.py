@@ -10,8 +10,7 @@ from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from typing import Any
 
-from acfg.evals.records import GUIDANCE_KEYS, Record
-from acfg.evals.revisions import OWN_DRAWS, revision_of
+from acfg.evals.records import GUIDANCE_KEYS, INDEPENDENT_DRAWS, Record, revision_of
 from acfg.evals.tasks.task import Request
 from acfg.scoring.draws import is_enumerated
 
@@ -34,8 +33,8 @@ def run_fields(manifest: Record, guidance: Record) -> Record:
 def request_fields(request: Request, revision: int) -> Record:
     return {
         # Revision 2 changed only likelihoods, so other requests keep their keys from revision 1.
-        "revision": 1 if revision == OWN_DRAWS and request.kind != "likelihood" else revision,
-        "draws": request.draws if revision >= OWN_DRAWS else None,
+        "revision": 1 if revision == INDEPENDENT_DRAWS and request.kind != "likelihood" else revision,
+        "draws": request.draws if revision >= INDEPENDENT_DRAWS else None,
         "kind": request.kind,
         "prompt": request.prompt,
         "settings": request.settings,
@@ -65,7 +64,7 @@ class Keys:
         self.endings: dict[Fields, list[bytes]] = {}  # a cache: a task's requests have few different endings
 
     def of(self, request: Request) -> list[str]:
-        if self.revision <= OWN_DRAWS:
+        if self.revision <= INDEPENDENT_DRAWS:
             return self._keys_at(request, self.revision)
         model = self.model["family"], self.model.get("block")
         revisions = [revision_of(request.settings, is_guided, *model) for is_guided in self.are_guided]
@@ -88,7 +87,7 @@ class Keys:
     def find(self, stored: Mapping[str, Record], request: Request) -> list[str]:
         """Like `of`, but falls back to a revision 1 key if its stored answer used no random draws, and so is valid."""
         keys = self.of(request)
-        if self.revision < OWN_DRAWS or request.kind != "likelihood" or all(key in stored for key in keys):
+        if self.revision < INDEPENDENT_DRAWS or request.kind != "likelihood" or all(key in stored for key in keys):
             return keys
         for g, older in enumerate(self._keys_at(request, revision=1)):
             if (

@@ -10,22 +10,22 @@ from acfg.method.guidance import Guidance
 from acfg.settings import check_grid_size
 
 
-class Unscaled(NamedTuple):
+class StaticWithoutScale(NamedTuple):
     """Static guidance without a scale from the user, so that each task takes the preset's scale."""
 
     guidance: Static
 
 
-Entrants = Sequence[Guidance | Unscaled | None]
+GuidanceList = Sequence[Guidance | StaticWithoutScale | None]
 
 
 @dataclass
-class Lineup:
-    shared: Entrants
-    per_task: Mapping[str, Entrants] = field(default_factory=dict)  # by a task's or a suite's name
+class TaskGuidances:
+    shared: GuidanceList
+    per_task: Mapping[str, GuidanceList] = field(default_factory=dict)  # by a task's or a suite's name
 
     def by_entry(self, options: Options) -> dict[str, list[Guidance | None]]:
-        per_task = {options.whole_name(name): entrants for name, entrants in self.per_task.items()}
+        per_task = {options.absolute_name(name): entrants for name, entrants in self.per_task.items()}
         guidances = {}
         for entry, names in options.entries().items():
             entrants = next((per_task[name] for name in reversed(names) if name in per_task), self.shared)
@@ -34,7 +34,7 @@ class Lineup:
         return guidances
 
 
-def _apply_preset_scale(entrant: Guidance | Unscaled | None, scale: float | None) -> Guidance | None:
-    if not isinstance(entrant, Unscaled):
+def _apply_preset_scale(entrant: Guidance | StaticWithoutScale | None, scale: float | None) -> Guidance | None:
+    if not isinstance(entrant, StaticWithoutScale):
         return entrant
     return entrant.guidance if scale is None else replace(entrant.guidance, scale=scale)

@@ -13,8 +13,7 @@ from os.path import commonprefix
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
-from acfg.evals.replies import lacks_rest, stopped_in_reasoning
-from acfg.evals.revisions import WIDER_NEAR
+from acfg.evals.replies import ended_at_stop_string, stopped_in_reasoning
 from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.task import Item, Score, Task, digest
 from acfg.method.builtin import BUILT_IN
@@ -55,7 +54,7 @@ def outline(answer: Record, ends: Sequence[str]) -> Record:
         return {"tokens": answer["tokens"]}
     return {
         "predates_turn_ends": "stop_string" not in answer,
-        "lacks_rest": lacks_rest(answer),
+        "ended_at_stop_string": ended_at_stop_string(answer),
         "stopped_in_reasoning": stopped_in_reasoning(answer),
         "ends_inside": [end for end in ends if "whole_reply" not in answer and end in answer["text"]],
     }
@@ -180,7 +179,7 @@ def guidances_of(manifest: Record, task: Task) -> list[Record]:
     return [guidance for guidance in guidances if task.runs_under(guidance["guidance"])]
 
 
-def upgraded(manifest: Record) -> Record:
+def upgrade_manifest(manifest: Record) -> Record:
     """A run.json or results.json, with the keys that have been added since it was written."""
     settings = manifest.get("settings", {})
     tables = {key: list(map(with_options, manifest[key])) for key in ("rows", "costs", "ungraded") if key in manifest}
@@ -255,3 +254,20 @@ def item_record(item: Item, answers: list[Record], as_read: list[Record], scores
         "seed": item.seed,
         "shortened": item.shortened,
     } | ({"samples": item.samples} if item.samples > 1 else {})
+
+
+# The engine's revisions. A bug fix raises the revision of the answers that it changes. Other answers stay valid.
+# 2: different items get independent draws.
+# 3: the `near` cache also looks back in the unconditional pass, and updates the confidences of those tokens. The named
+#    speeds were retuned.
+INDEPENDENT_DRAWS, WIDER_NEAR = 2, 3
+
+
+def revision_of(settings: Mapping[str, Any], is_guided: bool, family: str, block: int | None) -> int:
+    """The revision of an answer with these settings, on a model of this family and block length."""
+    if settings.get("speed", "exact") != "exact":
+        return WIDER_NEAR
+    if settings.get("cache") != "near" or settings.get("lookback") == 0 or block:
+        return INDEPENDENT_DRAWS
+    has_longer_default = settings.get("lookback") is None and family == "ModernBERT"  # for its sliding window
+    return WIDER_NEAR if is_guided or has_longer_default else INDEPENDENT_DRAWS

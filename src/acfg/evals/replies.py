@@ -65,7 +65,7 @@ def stopped_in_reasoning(stored: Answer) -> bool:
     return bool(stored["text"].strip()) and not without_reasoning(stored["text"]).strip()
 
 
-def lacks_rest(stored: Answer) -> bool:
+def ended_at_stop_string(stored: Answer) -> bool:
     """Whether generation ended at a stop string, so that the rest of the reply is unknown."""
     return bool(stored.get("stop_string")) and not stored.get("whole_reply")
 
@@ -78,7 +78,9 @@ def grade_replies(task: Task, stored: list[list[Answer]]) -> tuple[list[list[Ans
     ]
     scores = task.grade(answers) if answers else []
     for i, (item, item_answers) in enumerate(zip(task.items, answers, strict=True)):
-        if stopped_before_answer(item_answers) or (item.requests[0].whole_reply and any(map(lacks_rest, stored[i]))):
+        if stopped_before_answer(item_answers) or (
+            item.requests[0].whole_reply and any(map(ended_at_stop_string, stored[i]))
+        ):
             scores[i] = [replace(score, unparsed=True) if score.is_zero else score for score in scores[i]]
 
     if cut := [i for i, item_answers in enumerate(answers) if any("uncut" in each for each in item_answers)]:

@@ -35,7 +35,7 @@ def _digest(content: bytes) -> str:
     return sha256(content).hexdigest()
 
 
-def ours_in(folder: Path) -> list[Path]:
+def unedited_report_files(folder: Path) -> list[Path]:
     """The report files in the folder that acfg wrote and nobody has edited."""
     digests, found = _read_digests(folder), []
     for name in NAMES:
@@ -56,7 +56,7 @@ def ours_in(folder: Path) -> list[Path]:
 def write_report_files(folder: Path, contents: dict[str, bytes]) -> None:
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    ours, old_digests = ours_in(folder), _read_digests(folder)
+    ours, old_digests = unedited_report_files(folder), _read_digests(folder)
     for path in (folder / name for name in contents):
         if (path.exists() or path.is_symlink()) and path not in ours:
             raise ValueError(f"{path} was edited or is not acfg's, so nothing was written: move it, or change --out")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 
 from acfg.evals.records import Record, item_name, item_unit
-from acfg.evals.tasks.task import BESIDE_JUDGED, Task, digest
+from acfg.evals.tasks.task import SECONDARY_METRICS, Task, digest
 from acfg.settings import TUNE
 
 SAME_COST = 1.05  # answers end at different steps, so measured costs are never quite equal
@@ -65,10 +65,10 @@ def costs_no_more(cost: float | None, limit: float | None) -> bool:
 
 def is_about_variety(metric: str, kind: str) -> bool:
     """Whether this metric of an open-ended task is unfit for tuning. Random text would score best on variety."""
-    return kind == "open" and metric in BESIDE_JUDGED
+    return kind == "open" and metric in SECONDARY_METRICS
 
 
-def tuned_by(metric: str, metrics: Collection[str], kind: str) -> str:
+def tuning_metric(metric: str, metrics: Collection[str], kind: str) -> str:
     """The metric that chooses the setting at which `metric` is reported. `metrics` lists all of the task's metrics."""
     quality_metrics = [other for other in metrics if not is_about_variety(other, kind)]
     return quality_metrics[0] if quality_metrics and metric not in quality_metrics else metric

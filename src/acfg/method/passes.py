@@ -14,7 +14,7 @@ from acfg.method.guidance import Guidance, Weak, is_built_in
 from acfg.method.query import Query, skips_of
 from acfg.models import runner_of
 from acfg.models.blocks import Grid
-from acfg.models.network.skips import NO_SKIPS, Skips
+from acfg.models.network.architecture import NO_SKIPS, Skips
 from acfg.models.runner import Pass, Runner
 from acfg.util.batching import join, upload
 

@@ -13,7 +13,7 @@ from acfg.method.cache import Cache
 from acfg.method.guidance import CANNOT_SKIP_LAYERS, Guidance, Prompt, View, Weak
 from acfg.models.blocks import Grid
 from acfg.models.model import Model, check_cacheable, check_same_vocabulary, runner_of
-from acfg.models.network.skips import Skips
+from acfg.models.network.architecture import Skips
 from acfg.models.runner import Runner
 from acfg.util.batching import upload
 from acfg.util.checks import as_list, is_ids

@@ -24,7 +24,7 @@ from acfg.method.query import Query, check_weak, weaken_error
 from acfg.models import Model, check_ids
 from acfg.models.memory import is_out_of_memory
 from acfg.models.runner import Runner
-from acfg.util.libraries import is_library_file
+from acfg.util.checks import is_library_file
 from acfg.util.logs import log
 
 STATE_WARNING = (
@@ -45,7 +45,7 @@ def running(code: object, get_generator: Callable[[], Any] = lambda: None) -> It
     """
     activate_folder_of(code)
     try:
-        with watched():
+        with track_call():
             yield
     except Exception as error:
         if (isinstance(error, GuidanceError) and error.guidance is code) or is_out_of_memory(error):
@@ -61,7 +61,7 @@ def running(code: object, get_generator: Callable[[], Any] = lambda: None) -> It
 
 
 @contextmanager
-def watched() -> Iterator[None]:
+def track_call() -> Iterator[None]:
     """Record a call of a user's code in `calls_in_progress`."""
     calls_in_progress[call := object()] = time.monotonic()
     try:

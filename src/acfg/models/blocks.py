@@ -33,7 +33,7 @@ class Grid(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Blockwise:
+class BlockDiffusionConfig:
     """The block length that a block diffusion model was trained with, and the settings of its authors' sampler."""
 
     size: int

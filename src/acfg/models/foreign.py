@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from acfg.models.network.architecture import Skips
 from acfg.models.network.attention import without_cudnn
-from acfg.models.network.skips import Skips
 from acfg.models.runner import Pass, Runner
 from acfg.util.batching import pack, upload
 
 
-class Foreign(Runner):
+class CallableRunner(Runner):
     can_cache = False
     head_rows = 256
     call_tokens = 1024

@@ -13,7 +13,7 @@ from acfg.models.checkpoint.families import Config, find_family
 from acfg.models.checkpoint.lora import holds_adapter
 from acfg.models.checkpoint.shards import INDEX, SINGLE, Stored, open_checkpoint, weight_files
 from acfg.models.checkpoint.tokenizer_files import ROLES, build_tokenizer, generation_config, load_tokenizer
-from acfg.models.foreign import Foreign
+from acfg.models.foreign import CallableRunner
 from acfg.models.model import Model, Source
 from acfg.util.logs import log
 
@@ -107,7 +107,7 @@ def load_generic(
         limit = min(limit if reserved is None else limit - reserved - 1, hf_tokenizer.model_max_length)
     return Model(
         name,
-        Foreign(network.to(device).eval(), tokenizer.mask_id, device, shift=bool(family and family.shift)),
+        CallableRunner(network.to(device).eval(), tokenizer.mask_id, device, shift=bool(family and family.shift)),
         tokenizer,
         family=str(config.get("model_type")),
         dtype=dtype,

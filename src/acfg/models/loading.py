@@ -113,7 +113,7 @@ def _try_own_code(name: str, source: Source, config: Config, device: torch.devic
     return model
 
 
-def load_outline(
+def load_without_weights(
     name: str,
     revision: str | None = None,
     trust_remote_code: bool = False,

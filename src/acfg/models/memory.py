@@ -72,7 +72,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return bool(match) or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
-def can_halve(error: Exception, device: torch.device, batch: int) -> bool:
+def should_retry_smaller(error: Exception, device: torch.device, batch: int) -> bool:
     """Whether `error` is an out-of-memory error that half the batch may avoid. If so, warn of the retry."""
     if batch < 2 or not is_out_of_memory(error):
         return False

@@ -9,15 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acfg.models.blocks import Blockwise, Grid
+from acfg.models.blocks import BlockDiffusionConfig, Grid
 from acfg.models.network import attention
+from acfg.models.network.architecture import Skips
 from acfg.models.network.attention import Spans
-from acfg.models.network.compiled import compiled_stages
 from acfg.models.network.feed_forward import has_grouped_kernel
 from acfg.models.network.graphs import CudaRecorder, Graphs
 from acfg.models.network.quantized import Int8GroupedLinear
-from acfg.models.network.skips import Skips
-from acfg.models.network.transformer import EAGER, Batch, Network
+from acfg.models.network.transformer import EAGER, Batch, Network, compiled_stages
 from acfg.models.pool import SCRATCH_ROW, Pool
 from acfg.models.runner import Pass, Runner
 from acfg.util.batching import join, pack, upload
@@ -83,7 +82,7 @@ class Native(Runner):
     layers: int
 
     def __init__(
-        self, network: Network, mask_id: int, compile: bool = False, blockwise: Blockwise | None = None
+        self, network: Network, mask_id: int, compile: bool = False, blockwise: BlockDiffusionConfig | None = None
     ) -> None:
         self.network, self.mask_id, self.blockwise = network, mask_id, blockwise
         self.device, self.shift = network.embedding.device, network.arch.shift
@@ -100,7 +99,7 @@ class Native(Runner):
         needs_host_sync = needs_host_sync or any(isinstance(module, Int8GroupedLinear) for module in network.modules())
         if compile and like.is_cuda and not needs_host_sync:
             self.graphs = Graphs(self.forward, partial(CudaRecorder, self.device))
-            self.lasting_pool = Pool()
+            self.persistent_pool = Pool()
 
     def __deepcopy__(self, memo: object) -> "Native":
         return self  # its weights never change, and torch cannot copy packed ones
@@ -167,7 +166,7 @@ class Native(Runner):
     def _is_cached_step(self, work: Pass) -> bool:
         if work.parent and not work.skips.attending(work.start, self.layers):
             return True  # it needs no cache
-        is_in_place = work.slot is not None and work.slot.pool is self.lasting_pool
+        is_in_place = work.slot is not None and work.slot.pool is self.persistent_pool
         return is_in_place and work.stale is not None and work.borrowed is None
 
     def _block_stops(self, rows: list[_PassRows], queries: list[Tensor]) -> list[Tensor] | None:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from acfg.models.blocks import Blockwise, Grid
-from acfg.models.network.skips import NO_SKIPS, Skips
+from acfg.models.blocks import BlockDiffusionConfig, Grid
+from acfg.models.network.architecture import NO_SKIPS, Skips
 from acfg.models.pool import Pool, Slot
 from acfg.util.batching import pack
 
@@ -57,10 +57,10 @@ class Runner(ABC):
     can_cache: bool
     layers: int | None = None  # the number of layers, or None if layers cannot be skipped
     saves_skipped_work = False  # whether skipped layers cost nothing, and a pass may have a parent
-    blockwise: Blockwise | None = None  # set for a block diffusion model
+    blockwise: BlockDiffusionConfig | None = None  # set for a block diffusion model
     attention_radius = 0  # how many positions to each side the sliding-window layers attend to
     cache_row_bytes = 0  # the size of one token's keys and values in all layers
-    lasting_pool: Pool | None = None  # the pool that all samplers must use, because CUDA graphs hold its addresses
+    persistent_pool: Pool | None = None  # the pool that all samplers must use, because CUDA graphs hold its addresses
     call_tokens: int  # the most tokens in one call of the network
     head_rows: int  # how many rows of logits may exist at once
 

@@ -118,7 +118,7 @@ class Tokenizer:
             ids, skip_special = [i for i in ids if i not in self._specials or i in self._reasoning_ids], False
         return self._backend.decode(list(ids), skip_special_tokens=skip_special)
 
-    def spells_special(self, text: str) -> bool:
+    def contains_special_token(self, text: str) -> bool:
         return self._special.search(text) is not None
 
     def piece(self, token: int) -> str:

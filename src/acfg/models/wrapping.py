@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from acfg.models.checkpoint import files
 from acfg.models.checkpoint.families import find_family
 from acfg.models.checkpoint.tokenizer_files import ROLES, build_tokenizer, load_tokenizer
-from acfg.models.foreign import Foreign
+from acfg.models.foreign import CallableRunner
 from acfg.models.model import Model
 from acfg.models.runner import Pass
 from acfg.models.tokenizer import Tokenizer
@@ -67,7 +67,7 @@ def wrap(
     )
 
 
-class Wrapped(Foreign):
+class Wrapped(CallableRunner):
     def __init__(self, call: Callable[[Tensor], Any], mask_id: int, device: torch.device | None, shift: bool) -> None:
         owner = getattr(call, "__self__", call)  # for a bound method such as `module.forward`, this is the module
         self.module = owner if isinstance(owner, nn.Module) else nn.Module()

@@ -8,7 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
-from acfg.evals.tasks.task import JUDGED
+from acfg.evals.tasks.task import JUDGE_METRIC
 from acfg.report.labels import NAMES, format_score, guidance_label, metric_label, sampler_label
 from acfg.report.runs import Cell
 from acfg.report.study import Method, Study, common_items, cost_ratio
@@ -79,7 +79,7 @@ class _Benchmark:
 
 def _tested_metric(metric: str) -> str:
     """The metric that the paired test uses. Perplexity is not a mean over items, so the judge's score replaces it."""
-    return JUDGED if metric == "gen_ppl" else metric
+    return JUDGE_METRIC if metric == "gen_ppl" else metric
 
 
 def _perplexity(cell: Cell, items: list[str]) -> float:

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from acfg.evals.repeating import config_text
+from acfg.evals.config_export import config_text
 from acfg.pages import render
 from acfg.report import curves, plots
 from acfg.report.flips import flipped_items

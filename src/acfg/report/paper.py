@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from acfg.evals.tasks.presets import PLANNING_SHOTS, STOCK
+from acfg.evals.tasks.presets import PAPER_BENCHMARKS, PLANNING_SHOTS
 from acfg.settings import DIFFUSION_LENGTH, RHO, SAMPLES
 
 LLADA, DREAM = "gsai-ml/llada-8b-base", "dream-org/dream-v0-base-7b"
@@ -41,7 +41,7 @@ def paper_figure(results: dict[str, Any], row: dict[str, Any]) -> float | None:
     """
     model, settings = results["model"], results["settings"]
     column = model["name"].lower(), row["guidance"]
-    shots = STOCK[row["task"]].shots if row["task"] in STOCK else PLANNING_SHOTS
+    shots = PAPER_BENCHMARKS[row["task"]].shots if row["task"] in PAPER_BENCHMARKS else PLANNING_SHOTS
     parts = [part for part in results["tasks"] if part["task"] == row["task"]]
     is_generated = any("length" in each for part in parts for each in part["settings"])
     sampler = {name: value for name, value in settings["sampler"].items() if is_generated}

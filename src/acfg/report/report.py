@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from acfg.evals.records import GUIDANCE_KEYS
-from acfg.evals.report_files import ours_in, write_report_files
-from acfg.evals.tasks.task import JUDGED
+from acfg.evals.report_files import unedited_report_files, write_report_files
+from acfg.evals.tasks.task import JUDGE_METRIC
 from acfg.report import formats, tables
 from acfg.report.baselines import find_baseline
 from acfg.report.cautions import cautions
@@ -72,7 +72,7 @@ class Report:
         )
         self.study.skipped += [
             f"{task}, {metric}: this metric is not a mean over items"
-            + (f" (see {JUDGED})" if metric == "gen_ppl" else "")
+            + (f" (see {JUDGE_METRIC})" if metric == "gen_ppl" else "")
             for (task, metric), row in rows.items()
             if not row["is_mean"] and sum(cell.task == task for cell in self.cells) > 1
         ]
@@ -152,7 +152,7 @@ class Report:
         for format in asked:
             check_choice("format of the plots", format, PLOT_FORMATS)
         # Plots that are already in the folder are redrawn too, so that they match the new tables.
-        existing = {path.suffix[1:] for path in ours_in(folder)}
+        existing = {path.suffix[1:] for path in unedited_report_files(folder)}
         panels = {
             "differences": plots.differences(self.study),
             "cost": curves.score_against_cost(self.study),

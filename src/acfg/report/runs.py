@@ -7,9 +7,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from acfg.evals.records import GUIDANCE_KEYS, stored_name, stored_unit, upgraded, with_options
-from acfg.evals.replies import lacks_rest, stopped_in_reasoning
-from acfg.evals.revisions import OWN_DRAWS, revision_of
+from acfg.evals.records import (
+    GUIDANCE_KEYS,
+    INDEPENDENT_DRAWS,
+    revision_of,
+    stored_name,
+    stored_unit,
+    upgrade_manifest,
+    with_options,
+)
+from acfg.evals.replies import ended_at_stop_string, stopped_in_reasoning
 from acfg.evals.store import ITEMS, MANIFEST, RESULTS, RunFolder
 from acfg.evals.tasks.task import digest
 from acfg.report.labels import guidance_label, metric_label, percent_metrics, sampler_label, setting_label
@@ -109,7 +116,7 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
         results = read_json(path / RESULTS)
         if missing := {"rows", "costs", "ungraded", "model", "settings", "tasks", "revision"} - results.keys():
             raise ValueError(f"{path / RESULTS} lacks {min(missing)}: run `acfg grade` to rebuild it")
-        runs.append(Run(path.resolve().name if has_unique_names else str(path), path, upgraded(results)))
+        runs.append(Run(path.resolve().name if has_unique_names else str(path), path, upgrade_manifest(results)))
     return runs
 
 
@@ -175,9 +182,9 @@ def _have_same_protocol(ours: Cell, theirs: Cell, ignored: Collection[str] = ())
         arguments = True, model["family"], model.get("block")
         latest = max(
             (revision_of(each, *arguments) for part in cell.parts for each in part["settings"]),
-            default=OWN_DRAWS,
+            default=INDEPENDENT_DRAWS,
         )
-        revision = 1 if cell.has_shared_draws else min(max(cell.run.results["revision"], OWN_DRAWS), latest)
+        revision = 1 if cell.has_shared_draws else min(max(cell.run.results["revision"], INDEPENDENT_DRAWS), latest)
         loaded = [model.get(name) for name in ("fingerprint", "dtype", "quantize", "chat_template_kwargs")]
         return [*loaded, revision, cell.settings(ignored), cell.grading]
 
@@ -233,7 +240,7 @@ def _read_run_cells(run: Run) -> list[Cell]:
                     cell.tuning.add(item)
             cell.is_generation = "text" in record["outputs"][0]
             cell.levels.add(record["level"])
-            cell.has_shared_draws |= run.results["revision"] < OWN_DRAWS and any(
+            cell.has_shared_draws |= run.results["revision"] < INDEPENDENT_DRAWS and any(
                 output.get("stderr", 0) != 0 and "candidate" in output for output in record["outputs"]
             )
             needs_rest = not isinstance(record["prompt"], str) and not has_own_stop
@@ -258,12 +265,12 @@ def _is_old_reply(output: dict[str, Any], needs_rest: bool) -> bool:
     if "text" not in output:
         return False
     was_misread = "graded_text" not in output and without_reasoning(output["text"]) != output["text"]
-    return was_misread or stopped_in_reasoning(output) or (needs_rest and lacks_rest(output))
+    return was_misread or stopped_in_reasoning(output) or (needs_rest and ended_at_stop_string(output))
 
 
 def count_earlier_settings(run: Run) -> int:
     """How many other guidance settings were run in this folder before."""
-    before = [upgraded(read_json(path))["settings"] for path in run.path.glob(f"earlier/*/{MANIFEST}")]
+    before = [upgrade_manifest(read_json(path))["settings"] for path in run.path.glob(f"earlier/*/{MANIFEST}")]
     now = run.results["settings"]
 
     def split_settings(settings: dict[str, Any]) -> list[Any]:

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from acfg.evals import tuning
-from acfg.evals.tasks.task import BESIDE_JUDGED, JUDGED
+from acfg.evals.tasks.task import JUDGE_METRIC, SECONDARY_METRICS
 from acfg.report import paired
 from acfg.report.baselines import Baseline
 from acfg.report.runs import Cell
@@ -205,7 +205,7 @@ class Study:
         else:
             names = (item for grid in methods.values() if len(grid) > 1 for item in grid[0].scores[metric])
             tuning_items = tuning.tuning_names(names, self.tune)
-        tuning_metric = tuning.tuned_by(metric, cells[0].scores, cells[0].kind)
+        tuning_metric = tuning.tuning_metric(metric, cells[0].scores, cells[0].kind)
         earlier = [each for each in self.choices if (each.task, each.metric) == (task, tuning_metric)]
         if tuning_metric != metric and earlier:
             chosen: dict[Method, Cell] | None = earlier[0].chosen
@@ -290,7 +290,7 @@ def _is_cheaper_and_unguided(cell: Cell, guided: Cell, choice: ChosenSettings) -
 
 
 def _have_same_judge(metric: str, ours: Cell, theirs: Cell) -> bool:
-    return metric not in (JUDGED, *BESIDE_JUDGED) or ours.grading.get("judge") == theirs.grading.get("judge")
+    return metric not in (JUDGE_METRIC, *SECONDARY_METRICS) or ours.grading.get("judge") == theirs.grading.get("judge")
 
 
 def _is_duplicate_pass_at_1(metric: str, cell: Cell) -> bool:

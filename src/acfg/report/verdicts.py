@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
 from acfg.evals.intervals import summarize
-from acfg.evals.tasks.task import BESIDE_JUDGED, JUDGED
+from acfg.evals.tasks.task import JUDGE_METRIC, SECONDARY_METRICS
 from acfg.evals.tuning import is_about_variety
 from acfg.report.labels import format_score
 from acfg.report.study import Comparison, Study
@@ -96,9 +96,9 @@ def _main_sentences(study: Study, main: list[Comparison]) -> Iterator[str]:
 
 def _variety_sentence(study: Study, main: list[Comparison]) -> Iterator[str]:
     """A warning if a guidance lowers perplexity but also makes the text less varied."""
-    lower_perplexity = [(c.ours, c.theirs) for c in main if c.metric == JUDGED and c.verdict == "better"]
+    lower_perplexity = [(c.ours, c.theirs) for c in main if c.metric == JUDGE_METRIC and c.verdict == "better"]
     variety_tests = [
-        c for c in study.comparisons if (c.ours, c.theirs) in lower_perplexity and c.metric in BESIDE_JUDGED
+        c for c in study.comparisons if (c.ours, c.theirs) in lower_perplexity and c.metric in SECONDARY_METRICS
     ]
     if names := dict.fromkeys(c.ours.name for c in variety_tests if c.verdict == "worse"):
         yield f"The text of {_join_names(names)} is also less varied, which by itself lowers perplexity"

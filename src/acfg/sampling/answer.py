@@ -75,7 +75,7 @@ def end_texts(tokenizer: Tokenizer, settings: Settings) -> Sequence[str]:
 
 def _special_stops(tokenizer: Tokenizer, settings: Settings) -> list[str]:
     """The stop strings that contain a special token, except those whose first token ends the answer anyway."""
-    stops = [stop for stop in settings.stop if tokenizer.spells_special(stop)]
+    stops = [stop for stop in settings.stop if tokenizer.contains_special_token(stop)]
     if not stops:
         return []
     ends = [tokenizer.decode([i], skip_special=False) for i in _end_ids(tokenizer, settings) if 0 <= i < len(tokenizer)]

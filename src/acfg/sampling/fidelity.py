@@ -39,7 +39,7 @@ class Distances:
     """The measurements of one mode on one prompt. The first three have a value for each predicted mask at each step."""
 
     kl: list[float] = field(default_factory=list)  # from the exact prediction, in nats
-    yardstick: list[float] = field(default_factory=list)  # the KL of the unguided prediction from the exact one
+    unguided_kl: list[float] = field(default_factory=list)  # the KL of the unguided prediction from the exact one
     same_top: list[bool] = field(default_factory=list)  # is the most likely token the same as in the exact run?
     same_written: list[bool] = field(default_factory=list)  # for each token it chose: does the exact answer have it?
     counts: list[int] = field(default_factory=list)  # how many tokens each step chose
@@ -56,7 +56,7 @@ class Fidelity:
 
     @classmethod
     def over(cls, prompts: Sequence[Distances]) -> "Fidelity":
-        kls, unguided_kls = [fmean(each.kl) for each in prompts], [fmean(each.yardstick) for each in prompts]
+        kls, unguided_kls = [fmean(each.kl) for each in prompts], [fmean(each.unguided_kl) for each in prompts]
         share = stderr = None
         if mean_unguided := fmean(unguided_kls):
             share = fmean(kls) / mean_unguided
@@ -114,7 +114,7 @@ def _following_sampler(x: Canvas, exact: list[ExactStep], found: Distances) -> L
         if step.logits:
             (guided, unguided), logits = step.logits(), p._logits()
             found.kl += kl_by_row(guided, logits).tolist()
-            found.yardstick += kl_by_row(guided, unguided).tolist()
+            found.unguided_kl += kl_by_row(guided, unguided).tolist()
             found.same_top += (logits.argmax(-1) == guided.argmax(-1)).tolist()
         found.counts.append(len(chosen))
         # An answer that stops early leaves masks, so not every choice can be judged.

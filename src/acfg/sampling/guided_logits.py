@@ -13,7 +13,7 @@ from acfg.method.mixing import all_logits
 from acfg.method.planner import predict
 from acfg.method.query import PromptFormat, Query
 from acfg.models import Model, check_ids, runner_of
-from acfg.models.foreign import Foreign
+from acfg.models.foreign import CallableRunner
 from acfg.models.model import grid_of
 from acfg.models.runner import Runner
 from acfg.sampling.prompts import prompt_format_of
@@ -104,7 +104,7 @@ def _as_runner(model: Model | Callable[[Tensor], Any], ids: Tensor, mask_id: int
         raise ValueError("mask_id is needed: the model does not say which token is its mask")
     check_integer("mask_id", mask_id, low=0)
     # Never use a larger batch than the caller's: the callable may be built for exactly that shape.
-    return Foreign(model, mask_id, ids.device, shift=shift, call_tokens=ids.numel())
+    return CallableRunner(model, mask_id, ids.device, shift=shift, call_tokens=ids.numel())
 
 
 def _prompt_format(model: Model | Callable[[Tensor], Any], ids: list[int]) -> PromptFormat:

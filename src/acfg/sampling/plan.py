@@ -19,7 +19,7 @@ from acfg.models.blocks import Grid
 from acfg.models.model import check_cacheable
 from acfg.sampling.prompts import Layout, check_suffix, prompt_format_of
 from acfg.sampling.schedule import blockwise_counts, full_attention_counts
-from acfg.settings import EDITING, PACES, POST_STEPS, SPEED_BLOCK, SPEEDS, Settings
+from acfg.settings import EDITING, POST_STEPS, SPEED_BLOCK, SPEEDS, STEP_COUNT_SETTINGS, Settings
 
 DEFAULTS = Settings()
 
@@ -69,7 +69,7 @@ def settings_for(model: Model, settings: Settings) -> Settings:
         defaults["threshold"] = min(
             settings.threshold, blockwise.threshold
         )  # a preset is never slower than the default
-    if all(getattr(settings, name) is None for name in PACES):
+    if all(getattr(settings, name) is None for name in STEP_COUNT_SETTINGS):
         defaults["edit_threshold"] = blockwise.edit_threshold
     settings = replace(settings, **defaults)
     if settings.edit_threshold is not None:

@@ -3,7 +3,7 @@
 import heapq
 from math import ceil
 
-from acfg.models.blocks import Blockwise
+from acfg.models.blocks import BlockDiffusionConfig
 from acfg.settings import Settings
 
 
@@ -18,7 +18,9 @@ def full_attention_counts(sizes: list[int], settings: Settings) -> list[list[int
     ]
 
 
-def blockwise_counts(sizes: list[int], length: int, settings: Settings, blockwise: Blockwise) -> list[list[int]]:
+def blockwise_counts(
+    sizes: list[int], length: int, settings: Settings, blockwise: BlockDiffusionConfig
+) -> list[list[int]]:
     """The counts on a block diffusion model, where a threshold may unmask more. `length` is the answer's length."""
     if settings.min_reveal:
         return [[settings.min_reveal] for _ in sizes]

@@ -14,7 +14,7 @@ from acfg.method.cost import Cost, tokens_run
 from acfg.method.planner import predict_each
 from acfg.method.user_code import collect_errors
 from acfg.models import Model, runner_of
-from acfg.models.memory import can_halve, free_bytes
+from acfg.models.memory import free_bytes, should_retry_smaller
 from acfg.models.pool import Pool
 from acfg.sampling.candidates import CandidateRequest, candidates_for
 from acfg.sampling.sequence import Denoising
@@ -39,7 +39,7 @@ class Scheduler:
         self.waiting: deque[Denoising] = deque()  # append a sequence here, and it joins when there is room
         self.running: list[Denoising] = []
         self.batch: list[Denoising] = []  # the sequences of the last step, even if it failed
-        self.pool = self.runner.lasting_pool or Pool()
+        self.pool = self.runner.persistent_pool or Pool()
         self.cache_limit: float | None = None  # in cached tokens; measured again after each idle period
 
     def run(self, work: Iterable[tuple[Tag, Denoising]]) -> Iterator[tuple[Tag, Denoising]]:
@@ -73,7 +73,7 @@ class Scheduler:
             try:
                 return self._advance(self.batch)
             except (RuntimeError, MemoryError) as error:
-                if not can_halve(error, self.model.device, len(self.running)):
+                if not should_retry_smaller(error, self.model.device, len(self.running)):
                     raise
             self.restart(min(len(self.running), self.batch_size) // 2)
 

@@ -18,7 +18,7 @@ from acfg.method.mixing import GuidedPasses, logit_chunks
 from acfg.method.planner import count_passes, predict
 from acfg.method.query import Query
 from acfg.models import Model, runner_of
-from acfg.models.memory import can_halve
+from acfg.models.memory import should_retry_smaller
 from acfg.models.model import grid_of
 from acfg.sampling.candidates import valid_logits
 from acfg.sampling.prompts import prompt_format_of
@@ -44,7 +44,7 @@ class Likelihood:
 
 
 @dataclass(eq=False)
-class Tally:
+class PairScores:
     """Collects the results of one pair's draws as they are scored."""
 
     tag: Any
@@ -70,7 +70,7 @@ class _Input:
     pair: Pair  # the first reader's pair
     hidden: tuple[int, ...]
     size: int  # in tokens. A block diffusion model's input ends with the noisy block, padded with masks
-    readers: list[Tally]
+    readers: list[PairScores]
 
     def __len__(self) -> int:
         return self.size
@@ -124,7 +124,7 @@ class Scorer:
         for finished in self.tallies(work):
             yield [(tally.tag, [tally.likelihood(g) for g in range(len(self.guidances))]) for tally in finished]
 
-    def tallies(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[list[Tally]]:
+    def tallies(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[list[PairScores]]:
         for planned in pack(self.inputs(work), len, self.batch_tokens, self.batch_size):
             rest = deque(planned)
             while rest:
@@ -132,7 +132,7 @@ class Scorer:
                 try:
                     self._score(batch)
                 except (RuntimeError, MemoryError) as error:
-                    if not can_halve(error, self.runner.device, len(batch)):
+                    if not should_retry_smaller(error, self.runner.device, len(batch)):
                         raise
                     self.batch_tokens = sum(map(len, batch)) // 2
                     self.caches = self.caches and BatchCaches()  # the old caches may be half written
@@ -149,7 +149,7 @@ class Scorer:
         for candidates in (run for group in groups for run in pack(group, lambda _: 1, MAX_SHARING_PAIRS)):
             inputs: dict[object, _Input] = {}
             for tag, pair in candidates:
-                tally = Tally(tag, pair.answer, [])
+                tally = PairScores(tag, pair.answer, [])
                 for block, size, draws in self._blocks(pair):
                     tally.draws += draws
                     frame = len(pair.answer), tuple(pair.answer[: block.start]), tuple(pair.suffix), pair.chat

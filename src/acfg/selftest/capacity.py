@@ -63,14 +63,14 @@ def _throughput_path(flags: dict[str, Any]) -> Path:
     return cache_folder() / "throughput" / f"{digest(flags)}.json"
 
 
-def keep_throughput(flags: dict[str, Any], measured: dict[str, Any]) -> None:
+def save_throughput(flags: dict[str, Any], measured: dict[str, Any]) -> None:
     """Save the measured speed under the `flags` that loaded the model."""
     with suppress(OSError, ValueError):  # if the cache folder is not writable, only the time estimate is lost
         _throughput_path(flags).parent.mkdir(parents=True, exist_ok=True)
         write_text(_throughput_path(flags), json.dumps({"format_version": FORMAT_VERSION} | measured))
 
 
-def kept_throughput(flags: dict[str, Any]) -> dict[str, Any] | None:
+def load_throughput(flags: dict[str, Any]) -> dict[str, Any] | None:
     with suppress(ValueError):
         if (saved := read_json(_throughput_path(flags), optional=True)).get("format_version") == FORMAT_VERSION:
             return saved

@@ -54,7 +54,7 @@ def plain_logits(model: Model, ids: Tensor, grid: Grid | None = None) -> Tensor:
     return runner.head(rows[runner.rows_for(positions)])
 
 
-def at_targets(runner: Runner, samples: list[Sample], mask_id: int, is_batched: bool = True) -> Tensor:
+def target_logits(runner: Runner, samples: list[Sample], mask_id: int, is_batched: bool = True) -> Tensor:
     """The logits [total targets, V] at the masked positions of all samples."""
     passes = [Pass(sample.masked(mask_id), sample.targets) for sample in samples]
     rows = runner.trunk(passes) if is_batched else [runner.trunk([work])[0] for work in passes]
@@ -74,7 +74,7 @@ def _check_kl(name: str, kl: float, limit: float, cause: str) -> Result:
 def engine_checks(
     model: Model, samples: list[Sample], is_compiled: bool, unquantized: Tensor | None
 ) -> Iterator[Result]:
-    """Run the checks. `unquantized` holds the logits of `at_targets` without quantization, or None."""
+    """Run the checks. `unquantized` holds the logits of `target_logits` without quantization, or None."""
     runner, mask_id, source = runner_of(model), model.mask_id, source_of(model)
     quantize = source and source.quantize
     # With int8 activations, even a tiny difference grows to the size of the quantization error.
@@ -83,19 +83,19 @@ def engine_checks(
     if isinstance(runner, Native):
         eager = Native(runner.network, mask_id, blockwise=runner.blockwise)
         cause = f"the fused attention kernel is wrong on this device. Try --dtype float32. {PLEASE_REPORT}"
-        yield _check_kl("attention", mean_kl(plain, at_targets(eager, samples, mask_id, False)), limit, cause)
+        yield _check_kl("attention", mean_kl(plain, target_logits(eager, samples, mask_id, False)), limit, cause)
     else:
         yield Result("attention", "skipped", "the model runs on its own code")
     cause = f"sequences in a batch affect each other. Use --batch-size 1. {PLEASE_REPORT}"
-    yield _check_kl("batches", mean_kl(plain, at_targets(runner, samples, mask_id)), limit, cause)
+    yield _check_kl("batches", mean_kl(plain, target_logits(runner, samples, mask_id)), limit, cause)
     if runner.can_cache:
         cause = f"the KV cache gives wrong results. Leave out --cache and --speed. {PLEASE_REPORT}"
-        yield _check_kl("KV cache", mean_kl(plain, _from_caches(runner, samples)), limit, cause)
+        yield _check_kl("KV cache", mean_kl(plain, _cached_logits(runner, samples)), limit, cause)
     else:
         yield Result("KV cache", "skipped", "the model has no KV cache")
     if is_compiled:
         cause = "torch.compile changes the results. Leave out --compile"
-        yield _check_kl("compilation", mean_kl(plain, at_targets(runner, samples, mask_id, False)), limit, cause)
+        yield _check_kl("compilation", mean_kl(plain, target_logits(runner, samples, mask_id, False)), limit, cause)
     if quantize and unquantized is None:
         yield Result("quantization", "skipped", "the unquantized weights do not fit in memory")
     elif quantize and unquantized is not None:
@@ -104,9 +104,9 @@ def engine_checks(
     yield from _check_guided_steps(model, samples[0], limit)
 
 
-def _from_caches(runner: Runner, samples: list[Sample]) -> Tensor:
+def _cached_logits(runner: Runner, samples: list[Sample]) -> Tensor:
     """The logits of a cached pass in which no token has changed. They must equal those of the full pass."""
-    pool = runner.lasting_pool or Pool()
+    pool = runner.persistent_pool or Pool()
     slots = [pool.take(len(sample.ids)) for sample in samples]
     passes = [Pass(each.masked(runner.mask_id), each.targets, slot) for each, slot in zip(samples, slots, strict=True)]
     runner.trunk(passes)

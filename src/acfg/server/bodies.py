@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, get_args
 from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
 from acfg.method.options import OPTIONS
-from acfg.server import idle
+from acfg.server import ignored_fields
 from acfg.server.config import MAX_ANSWERS, MAX_SAMPLES, MAX_TOP_LOGPROBS
 from acfg.settings import PLAIN_KEYWORDS, SAMPLES
 
@@ -18,25 +18,27 @@ Tools = Annotated[list[dict[str, Any]], Field(description="Tools are never calle
 
 class StrictModel(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
-    IGNORED: ClassVar[idle.IgnoredFields] = {}
+    IGNORED: ClassVar[ignored_fields.IgnoredFields] = {}
 
     @model_validator(mode="before")
     @classmethod
     def drop_ignored_fields(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        dropped = {name for name, values in cls.IGNORED.items() if values is idle.ANY or fields.get(name) in values}
+        dropped = {
+            name for name, values in cls.IGNORED.items() if values is ignored_fields.ANY or fields.get(name) in values
+        }
         return {name: value for name, value in fields.items() if value is not None and name not in dropped}
 
 
 class TextPart(StrictModel):
-    IGNORED: ClassVar = idle.TEXT_PART
+    IGNORED: ClassVar = ignored_fields.TEXT_PART
     type: Literal["text"]
     text: str
 
 
 class Message(StrictModel):
-    IGNORED: ClassVar = idle.MESSAGE
+    IGNORED: ClassVar = ignored_fields.MESSAGE
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[TextPart]
     name: str | None = None
@@ -49,7 +51,9 @@ class Message(StrictModel):
             return fields
         content = fields.get("content")
         if isinstance(content, list):
-            content = [x for x in content if not isinstance(x, dict) or x.get("type") not in idle.REASONING_PARTS]
+            content = [
+                x for x in content if not isinstance(x, dict) or x.get("type") not in ignored_fields.REASONING_PARTS
+            ]
         return fields | {"content": "" if content is None else content}
 
     def plain(self) -> dict[str, str]:
@@ -59,7 +63,7 @@ class Message(StrictModel):
 
 
 class StreamOptions(StrictModel):
-    IGNORED: ClassVar = idle.STREAM_OPTIONS
+    IGNORED: ClassVar = ignored_fields.STREAM_OPTIONS
     include_usage: bool = False
 
 
@@ -114,7 +118,7 @@ class GenerationBody(GuidanceBody, SamplerOptions):
 
 
 class ChatBody(GenerationBody):
-    IGNORED: ClassVar = idle.CHAT
+    IGNORED: ClassVar = ignored_fields.CHAT
     messages: Annotated[list[Message], Field(min_length=1)]
     max_completion_tokens: MaxTokens = None
     logprobs: bool = Field(False, description="Each token's guided log-probability, at the step that wrote it.")
@@ -130,7 +134,7 @@ class ChatBody(GenerationBody):
 
 
 class CompletionBody(GenerationBody):
-    IGNORED: ClassVar = idle.COMPLETION
+    IGNORED: ClassVar = ignored_fields.COMPLETION
     prompt: str | list[Any]
     echo: bool = False
     logprobs: TopLogprobs | None = None

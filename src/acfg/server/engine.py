@@ -145,7 +145,7 @@ class Engine:
             self.seconds_until_scoring = _time_call(lambda: self._score(scoring[self.scoring_turns % len(scoring)]))
         self.steps += 1
         # An idle server frees its KV cache, unless CUDA graphs were recorded with the cache's addresses.
-        if not self.jobs and not self.scheduler.runner.lasting_pool:
+        if not self.jobs and not self.scheduler.runner.persistent_pool:
             self.scheduler.restart(self.scheduler.full_size)
 
     def _denoise(self) -> None:

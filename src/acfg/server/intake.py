@@ -31,7 +31,15 @@ from acfg.server.config import (
     Config,
 )
 from acfg.server.errors import ApiError
-from acfg.settings import APPROXIMATIONS, BUILT_IN_SAMPLERS, CACHES_TAKING, EDITING, PACES, PARALLEL_RULES, Settings
+from acfg.settings import (
+    APPROXIMATIONS,
+    BUILT_IN_SAMPLERS,
+    CACHES_SUPPORTING,
+    EDITING,
+    PARALLEL_RULES,
+    STEP_COUNT_SETTINGS,
+    Settings,
+)
 from acfg.util.checks import check_choice, check_text, is_ids
 from acfg.util.logs import warn_once
 
@@ -88,7 +96,7 @@ class Intake:
             if isinstance(value, str) and value not in self.config.menu.values.get(name, ()):
                 raise ApiError(400, f"options.{name:.80} must be a number, or text that this server lists", "options")
         try:
-            with _as_bad_request(body), user_code.watched():  # this runs the constructor of a user's class
+            with _as_bad_request(body), user_code.track_call():  # this runs the constructor of a user's class
                 return self.config.menu.build(body.guidance, (body.options or {}) | chosen)
         except SystemExit:
             raise ApiError(500, "the guidance's constructor raised SystemExit") from None
@@ -158,7 +166,7 @@ class Intake:
 
     def _parse_special_tokens(self, prompt: Any) -> Any:
         """Encode a prompt to which the client has already applied the chat template, if the server allows that."""
-        if not isinstance(prompt, str) or not self.model.tokenizer.spells_special(prompt):
+        if not isinstance(prompt, str) or not self.model.tokenizer.contains_special_token(prompt):
             return prompt
         if not self.config.parse_special_tokens:
             warn_once(SPECIAL_TOKEN_WARNING)
@@ -219,11 +227,11 @@ class Intake:
             if chat and self.config.chat:  # keep the server's stop strings, which end a plain-text template's turns
                 requested["stop"] += self.config.sampler.get("stop", [])
         # A request's `speed` overrides the server's approximations, and its `cache` the server's cache options.
-        overridden = APPROXIMATIONS if "speed" in requested else CACHES_TAKING if "cache" in requested else ()
+        overridden = APPROXIMATIONS if "speed" in requested else CACHES_SUPPORTING if "cache" in requested else ()
         defaults = {name: value for name, value in self.config.sampler.items() if name not in overridden}
         scheduled, parallel = requested.keys() & {"steps", "schedule"}, requested.keys() & set(PARALLEL_RULES)
-        if requested.keys() & set(PACES):
-            others = PACES if "edit_threshold" in requested else (*PACES, *EDITING)
+        if requested.keys() & set(STEP_COUNT_SETTINGS):
+            others = STEP_COUNT_SETTINGS if "edit_threshold" in requested else (*STEP_COUNT_SETTINGS, *EDITING)
             defaults = {name: value for name, value in defaults.items() if name not in others}
         if self.model.block and parallel <= {"threshold"}:  # a block model can combine threshold and steps
             scheduled = set()

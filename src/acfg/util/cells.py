@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from acfg.util.rows import Row, matching
+from acfg.util.rows import Row, matching_names
 
 STRING = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 # Matches the end of a value and the space after it, which is NumPy's separator. Strings match whole, to skip them.
@@ -21,15 +21,15 @@ def without_point_zero(text: str) -> str:
     return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
 
 
-def structured(row: Row, name: str) -> Any:
+def parse_list_or_object(row: Row, name: str) -> Any:
     """Parse a field that must hold a list or an object."""
-    value = parsed(row.fields[name])
+    value = parse_cell(row.fields[name])
     if not isinstance(value, list | dict):
         raise ValueError(f'{row.where}: {name} must be JSON, such as ["a", "b"], not {row.fields[name]!r:.80}')
     return value
 
 
-def parsed(value: Any) -> Any:
+def parse_cell(value: Any) -> Any:
     """Parse a text that holds a list or an object. Any other value is returned unchanged."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{", "(")):
         return value
@@ -65,7 +65,7 @@ def is_conversation(value: Any) -> bool:
 
 def prompt_field(row: Row) -> str:
     """The name of the field with the row's prompt: `prompt`, or `messages` if `prompt` is missing or empty."""
-    messages = [name for name in matching(row.fields, "messages") if not is_blank(row.fields[name])]
+    messages = [name for name in matching_names(row.fields, "messages") if not is_blank(row.fields[name])]
     if messages and is_blank(row.fields.get("prompt")):
         return messages[0]
     return "prompt"
@@ -77,14 +77,14 @@ def prompt_of(row: Row) -> Any:
     value = row.fields.get(name)
     if value is None:
         raise ValueError(f"{row.where}: the prompt is missing")
-    if "role" in str(value) and is_conversation(messages := parsed(value)):
+    if "role" in str(value) and is_conversation(messages := parse_cell(value)):
         return messages
     if name != "prompt":
         raise ValueError(f"{row.where}: {name} must be a list, each with a role and content, not {value!r:.80}")
     return value
 
 
-def says_nothing(prompt: Any) -> bool:
+def is_empty_prompt(prompt: Any) -> bool:
     """Whether the prompt is empty, apart from a system message."""
     if is_conversation(prompt):
         return all(is_blank(message.get("content")) for message in prompt if message["role"] != "system")

@@ -1,15 +1,19 @@
-"""Checks of users' values. Each raises an error that names the setting."""
+"""Checks of values and files from users. An error names the setting that is wrong."""
 
 import math
 import re
 import shlex
 import sys
+import sysconfig
 from collections.abc import Collection
 from difflib import get_close_matches
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 from acfg.errors import SettingError
+
+LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]))
 
 
 def as_list(value: Any) -> Any:
@@ -59,3 +63,8 @@ def _describe_bounds(low: float, high: float) -> str:
     if high < math.inf:
         return f" from {low} to {high}"
     return f" of at least {low}" if low > -math.inf else ""
+
+
+def is_library_file(file: str) -> bool:
+    """Whether the file belongs to Python itself, to an installed package or to acfg."""
+    return file.startswith(LIBRARY_FOLDERS) or bool({"site-packages", "dist-packages"} & set(Path(file).parts))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from acfg.util.cells import is_blank, prompt_field, prompt_of, says_nothing
+from acfg.util.cells import is_blank, is_empty_prompt, prompt_field, prompt_of
 from acfg.util.checks import as_list
 from acfg.util.logs import log
 from acfg.util.rows import Row, as_row, has_names
@@ -94,7 +94,7 @@ def checked_prompts(rows: list[Row]) -> list[Any]:
     """Each row's prompt, with a warning if some are empty."""
     prompts = [prompt_of(row) for row in rows]
     # An empty prompt asks for unconditional text, but is more often a missing cell.
-    _warn_if_empty([row for row, prompt in zip(rows, prompts, strict=True) if says_nothing(prompt)], "prompt")
+    _warn_if_empty([row for row, prompt in zip(rows, prompts, strict=True) if is_empty_prompt(prompt)], "prompt")
     return prompts
 
 

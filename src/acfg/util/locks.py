@@ -10,7 +10,7 @@ from acfg.util.writing import writing_to
 
 
 @contextmanager
-def sole_writer(path: Path, lock_file: Path, refusal: str) -> Iterator[None]:
+def write_lock(path: Path, lock_file: Path, refusal: str) -> Iterator[None]:
     """Hold the lock, or raise the error `refusal` if it is taken. The lock is freed even if the process is killed."""
     lock = FileLock(lock_file)
     with writing_to(path):

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from acfg.errors import MissingFieldError
+
 ALTERNATIVE_NAMES = {"prompt": "messages"}  # a row may have `messages` instead of `prompt`
 
 
@@ -19,20 +21,22 @@ def as_row(where: str, value: Any, required: Sequence[str]) -> Row:
     for name in required:
         if name in fields:
             continue
-        matches = matching(fields, name)
-        if not matches and name in ALTERNATIVE_NAMES and matching(fields, ALTERNATIVE_NAMES[name]):
+        matches = matching_names(fields, name)
+        if not matches and name in ALTERNATIVE_NAMES and matching_names(fields, ALTERNATIVE_NAMES[name]):
             continue
         if len(matches) != 1:
             problem = "several fields" if matches else "no field"
-            raise ValueError(f"{where}: {problem} named {name!r} among {', '.join(fields):.200}")
+            raise MissingFieldError(f"{where}: {problem} named {name!r} among {', '.join(fields):.200}")
         fields = {name if key == matches[0] else key: item for key, item in fields.items()}
     return Row(where, fields)
 
 
-def matching(names: Iterable[str], wanted: str) -> list[str]:
+def matching_names(names: Iterable[str], wanted: str) -> list[str]:
     """The names that equal `wanted`, ignoring case and surrounding spaces."""
     return [name for name in names if name.strip().lower() == wanted.lower()]
 
 
 def has_names(names: Sequence[str], required: Sequence[str]) -> bool:
-    return all(matching(names, name) or matching(names, ALTERNATIVE_NAMES.get(name, name)) for name in required)
+    return all(
+        matching_names(names, name) or matching_names(names, ALTERNATIVE_NAMES.get(name, name)) for name in required
+    )

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from acfg.errors import MissingFieldError
 from acfg.util.logs import log
 from acfg.util.rows import has_names
 
@@ -51,7 +52,7 @@ def _as_header(number: int, line: str, delimiters: str, required: Sequence[str])
 def sheet_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     header = find_header(path, text, required)
     if header is None:
-        raise ValueError(f"{path} has no header row that names {', '.join(required) or 'its columns'}")
+        raise MissingFieldError(f"{path} has no header row that names {', '.join(required) or 'its columns'}")
     table = text.split("\n", header.line - 1)[-1]
     if header.delimiter == "\t":
         first, *records = _tab_records(path, table, header)

@@ -7,12 +7,20 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from acfg.errors import GatedError, SettingError
+from acfg.errors import GatedError, MissingFieldError, SettingError
 from acfg.evals.tasks.judge import Judge
 from acfg.evals.tasks.open_ended import OpenEnded, why_not_open_ended
 from acfg.evals.tasks.options import Options, is_file_task
 from acfg.evals.tasks.planning import PUZZLES, Planning, puzzle_of
-from acfg.evals.tasks.task import BESIDE_JUDGED, JUDGED, Request, Task, digest, with_own_draws, with_whole_reply
+from acfg.evals.tasks.task import (
+    JUDGE_METRIC,
+    SECONDARY_METRICS,
+    Request,
+    Task,
+    digest,
+    with_independent_draws,
+    with_whole_reply,
+)
 from acfg.evals.tasks.user_metrics import is_user_metric, load_metric_functions
 from acfg.evals.tasks.user_task import UserTask
 from acfg.evals.tasks.wrappers import Sampled, Seeded, WithUserMetrics
@@ -85,11 +93,11 @@ def _build_variants(entry: str, options: Options, build: Callable[[Options], lis
         key = digest(variant.label if generates else scoring_label)
         if key not in built:
             built[key] = _build_for_seeds(replace(options, sampler=variant.sampler, per_guidance={}), build)
-            generates = any(task.writes for task in built[key])
+            generates = any(task.is_generation for task in built[key])
             if not generates:  # `suffix` is the only swept setting that affects a likelihood task
                 built[digest(scoring_label)] = built[key]
         for task in built[key]:
-            task.entry, task.variant = entry, variant.label if task.writes else scoring_label
+            task.entry, task.variant = entry, variant.label if task.is_generation else scoring_label
             task = found.setdefault((task.name, digest(task.variant)), task)
             defaults = dict.fromkeys([None, *options.per_guidance], False)
             task.guidances = {**defaults, **task.guidances, variant.guidance: True}
@@ -132,9 +140,7 @@ def _build_user_task(entry: str, options: Options, judge_of: Callable[[str], Jud
     try:
         # The reader finds a table's header by a column's name, so a table with no `prompt` needs a second attempt.
         rows = [as_row(*row, ["answer"]) for row in rows] or _read_task_rows(entry, options, "answer")
-    except ValueError as error:
-        if str(error) == why_not_open:  # no need to say it twice
-            raise
+    except MissingFieldError as error:
         raise ValueError(f"{error}. If it is meant to be open-ended: {why_not_open}") from None
     return UserTask(entry, rows, options)
 
@@ -152,12 +158,12 @@ def _apply_options(task: Task, options: Options) -> Task:
     ]
     task.items = [
         replace(item, requests=requests)
-        for item, requests in zip(task.items, with_own_draws(requests_by_item), strict=True)
+        for item, requests in zip(task.items, with_independent_draws(requests_by_item), strict=True)
     ]
-    if task.writes and options.metric and is_user_metric(options.metric):
+    if task.is_generation and options.metric and is_user_metric(options.metric):
         task = WithUserMetrics(task, load_metric_functions(options.metric))
         task.grading = {"metric": options.metric}
-    if task.writes and options.n and options.n > 1:
+    if task.is_generation and options.n and options.n > 1:
         task = Sampled(task, options.n)
         task.grading = {**task.grading, "n": options.n}
     if task.kind == "open" and options.judge:
@@ -184,7 +190,7 @@ def _select_metrics(tasks: list[Task], options: Options) -> None:
         if not (wanted := options.for_task(task.entry).metric):
             continue
         if is_user_metric(wanted):
-            if not any(each.writes for each in tasks if wanted == options.metric or each.entry == task.entry):
+            if not any(each.is_generation for each in tasks if wanted == options.metric or each.entry == task.entry):
                 raise SettingError(f"the metric {wanted} scores generated text, and {task.name} has none", "metric")
             continue
         aliases = _metric_aliases(task)
@@ -202,6 +208,6 @@ def _metric_aliases(task: Task) -> dict[str, list[Any]]:
     blanks = [BLANK_TEXT if request.kind == "generation" else BLANK_ANSWER for request in first.items[0].requests]
     (scores,) = first.grade([blanks])
     aliases = {each.label: [each.label, each.metric, each.filter] for each in scores}
-    for name in (JUDGED, *BESIDE_JUDGED) if JUDGED in aliases else ():  # perplexity alone would mislead
-        aliases[name] += [JUDGED, "gen_ppl"]
+    for name in (JUDGE_METRIC, *SECONDARY_METRICS) if JUDGE_METRIC in aliases else ():  # perplexity alone would mislead
+        aliases[name] += [JUDGE_METRIC, "gen_ppl"]
     return aliases

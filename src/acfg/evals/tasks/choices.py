@@ -5,7 +5,7 @@ from itertools import takewhile
 from string import ascii_lowercase
 from typing import Any, NamedTuple
 
-from acfg.util.cells import is_blank, parsed, structured
+from acfg.util.cells import is_blank, parse_cell, parse_list_or_object
 from acfg.util.rows import Row
 
 LIST_NAMES = ("choices", "options", "answerchoices", "answeroptions", "endings")
@@ -36,7 +36,7 @@ def choices_of(row: Row, plain_names_only: bool = False) -> Choices:
     listed = [names[name] for name in LIST_NAMES if name in names and not is_blank(row.fields[names[name]])]
     if listed:
         columns = listed[:1]
-        labels, values = _labels_and_texts(structured(row, listed[0]))
+        labels, values = _labels_and_texts(parse_list_or_object(row, listed[0]))
     else:
         labels, columns = _choice_columns(names)
         values = [row.fields[column] for column in columns]
@@ -88,7 +88,7 @@ def _choice_columns(names: dict[str, str]) -> tuple[list[str], list[str]]:
 
 
 def looks_like_choices(name: str, value: Any) -> bool:
-    listed = parsed(value)
+    listed = parse_cell(value)
     is_texts = isinstance(listed, list) and len(listed) > 1 and all(isinstance(each, str) for each in listed)
     return is_texts or bool(POSSIBLE_NAME.fullmatch(bare_name(name)))
 

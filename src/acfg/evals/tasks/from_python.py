@@ -6,7 +6,7 @@ from typing import Any
 
 from acfg.util.cells import is_conversation
 from acfg.util.frames import is_frame, rows_of
-from acfg.util.rows import matching
+from acfg.util.rows import matching_names
 
 UNNAMED = "rows"
 PROMPT_COLUMNS = ("question", "prompt", "messages")
@@ -41,7 +41,7 @@ def _list_tasks(tasks: Any) -> list[Any]:
 
 def _is_dict_of_tasks(value: Any) -> bool:
     """Whether the value maps task names to rows, and not column names to columns."""
-    return isinstance(value, Mapping) and not matching(map(str, value), "answer")
+    return isinstance(value, Mapping) and not matching_names(map(str, value), "answer")
 
 
 def _lacks_answers(value: Any) -> bool:
@@ -49,7 +49,9 @@ def _lacks_answers(value: Any) -> bool:
     if not _is_dict_of_tasks(value) or len(value) < 2:
         return False
     columns = [
-        value[key] for name in PROMPT_COLUMNS for key in matching((key for key in value if isinstance(key, str)), name)
+        value[key]
+        for name in PROMPT_COLUMNS
+        for key in matching_names((key for key in value if isinstance(key, str)), name)
     ]
     return any(isinstance(column, list | tuple) and not any(map(_is_row, column)) for column in columns)
 

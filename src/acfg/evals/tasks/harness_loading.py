@@ -14,7 +14,7 @@ from acfg.errors import GatedError
 from acfg.evals.tasks.code import code_config
 from acfg.evals.tasks.ifeval import ifeval_config
 from acfg.evals.tasks.lm_eval_internals import CODE_FOLDERS, IFEVAL_FOLDERS, TASKS_FOLDER, Factory, process_splits_once
-from acfg.evals.tasks.presets import GPQA_ACCESS, STOCK, SUITES
+from acfg.evals.tasks.presets import GPQA_ACCESS, PAPER_BENCHMARKS, SUITES
 from acfg.evals.tasks.splits import read_splits
 from acfg.util.checks import check_choice
 
@@ -68,15 +68,15 @@ def load_harness_tasks(
 def _manager_for(name: str, include_path: str | None) -> Any:
     """A task manager that knows `name`. It indexes one folder if it can, which is much quicker than all of them."""
     if include_path and name in (user_manager := _manager(include_path, defaults=False)).task_index:
-        if name in STOCK:
+        if name in PAPER_BENCHMARKS:
             raise ValueError(f"{include_path} holds a task named {name}, like one of the paper's: rename it")
         if name in user_manager.all_subtasks:  # a group is not enough, since it may hold the harness's built-in tasks
             return user_manager
-    if name in STOCK:
-        return _manager(TASKS_FOLDER / STOCK[name].harness_folder, defaults=False)
+    if name in PAPER_BENCHMARKS:
+        return _manager(TASKS_FOLDER / PAPER_BENCHMARKS[name].harness_folder, defaults=False)
     # Most tasks are in a folder named like the first word of their name, as lambada_openai is.
     stem = re.split(r"[\W_]", name)[0]
-    folder = TASKS_FOLDER / (STOCK[stem].harness_folder if stem in STOCK else stem)
+    folder = TASKS_FOLDER / (PAPER_BENCHMARKS[stem].harness_folder if stem in PAPER_BENCHMARKS else stem)
     if stem and folder.is_dir() and name in (manager := _manager(folder, defaults=False)).all_subtasks:
         return manager
     return _manager(include_path, defaults=True)

@@ -14,7 +14,7 @@ from acfg.evals.tasks.instances import to_request, to_response
 from acfg.evals.tasks.lm_eval_internals import apply_filters, is_truthfulqa_mc2, skip_fewshot_examples
 from acfg.evals.tasks.matching import as_vote, contains_answer, leading_letter
 from acfg.evals.tasks.options import Options
-from acfg.evals.tasks.presets import SIZES, STOCK, Recipe
+from acfg.evals.tasks.presets import PAPER_BENCHMARKS, SIZES, Recipe
 from acfg.evals.tasks.task import Item, Score, Task
 from acfg.util.checks import missing_extra
 from acfg.util.progress import Progress
@@ -70,7 +70,7 @@ class HarnessTask(Task):
     def _set_shots(self, leaf: Any) -> int:
         shots = leaf.config.num_fewshot
         if shots != 0:  # in the harness, 0 means that the number of few-shot examples is fixed
-            preset = STOCK[self.name].shots if self.name in STOCK else shots or 0
+            preset = PAPER_BENCHMARKS[self.name].shots if self.name in PAPER_BENCHMARKS else shots or 0
             shots = preset if self.options.shots is None else self.options.shots
         leaf.set_config("num_fewshot", shots)
         leaf.set_fewshot_seed(DEFAULT_OTHER_SEED + self.options.seed)

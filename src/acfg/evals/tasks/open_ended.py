@@ -12,18 +12,18 @@ from typing import Any
 from acfg.errors import SettingError
 from acfg.evals.tasks.judge import Judge
 from acfg.evals.tasks.options import Options
-from acfg.evals.tasks.task import JUDGED, Item, Request, Score, Task
+from acfg.evals.tasks.task import JUDGE_METRIC, Item, Request, Score, Task
 from acfg.evals.tasks.user_metrics import is_user_metric
 from acfg.util.cells import prompt_field
 from acfg.util.frames import checked_prompts
-from acfg.util.rows import Row, matching
+from acfg.util.rows import Row, matching_names
 
 PRESET = {"length": 64}
 
 
 def why_not_open_ended(rows: list[Row], options: Options) -> str | None:
     """Why these rows of prompts cannot be an open-ended task, or None if they can."""
-    if any(matching(row.fields, "answer") for row in rows):
+    if any(matching_names(row.fields, "answer") for row in rows):
         return "some rows have an answer"
     # Another column may hold answers under a wrong name. A judge or a metric function shows that none are expected.
     if not (options.judge or is_user_metric(options.metric)) and any(len(row.fields) > 1 for row in rows):
@@ -63,12 +63,12 @@ class OpenEnded(Task):
         values: dict[str, Any] = {}
         tokens: Sequence[Hashable] = re.findall(r"\w+|\S", text)
         if self.judge and answer.get("is_placeholder"):  # only the metric names are wanted, so load no weights
-            values = {"gen_ppl": (0, 1), JUDGED: 0}
+            values = {"gen_ppl": (0, 1), JUDGE_METRIC: 0}
         elif self.judge:
             if not isinstance(prompt, str):
                 prompt = "".join(f"{message.get('content') or ''}\n\n" for message in prompt)
             loss, count = self.judge.loss(prompt, text)
-            values, tokens = {"gen_ppl": (loss, count), JUDGED: loss / count}, self.judge.encode(text)
+            values, tokens = {"gen_ppl": (loss, count), JUDGE_METRIC: loss / count}, self.judge.encode(text)
         frequencies, pairs = [count / len(tokens) for count in Counter(tokens).values()], list(pairwise(tokens))
         values["entropy"] = sum(p * math.log(1 / p) for p in frequencies)
         values["repetition"] = 1 - len(set(pairs)) / len(pairs) if pairs else 0
@@ -78,7 +78,7 @@ class OpenEnded(Task):
         return _perplexity if metric == "gen_ppl" else None
 
     def higher_is_better(self, metric: str) -> bool:
-        return metric not in ("gen_ppl", JUDGED, "repetition")
+        return metric not in ("gen_ppl", JUDGE_METRIC, "repetition")
 
 
 def _perplexity(losses: list[tuple[float, int]]) -> float:

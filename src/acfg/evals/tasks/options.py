@@ -13,7 +13,7 @@ from acfg.evals.tasks.presets import PRESETS, SUITES, Preset, Recipe
 from acfg.evals.tasks.user_metrics import is_user_metric, stored_metric
 from acfg.evals.tasks.variants import Variant, stored_sampler, variants
 from acfg.settings import (
-    FIRST_SPEEDS,
+    LEGACY_SPEEDS,
     MAX_SAMPLES,
     SAMPLES,
     SPEEDS,
@@ -75,7 +75,7 @@ class Options:
             self._set("chat", PRESETS[self.preset].chat)
         self._check()
         # Store absolute paths, so that a run can be graded again from another working directory.
-        self._set("tasks", list(dict.fromkeys(map(self.whole_name, self.tasks))))
+        self._set("tasks", list(dict.fromkeys(map(self.absolute_name, self.tasks))))
         for name in ("data_dir", "include_path"):
             if folder := getattr(self, name):
                 self._set(name, str(Path(folder).expanduser().resolve()))
@@ -84,7 +84,7 @@ class Options:
             self._set(name, _normalize(name, getattr(self, name)))
         self._set("sampler", stored_sampler(self.sampler))
         list(self.variants())  # checks every combination of the sampler settings
-        self._set("per_task", {self.whole_name(name): self._normalize_task_settings(name) for name in self.per_task})
+        self._set("per_task", {self.absolute_name(name): self._normalize_task_settings(name) for name in self.per_task})
         for task in self.entries() if self.per_task else ():
             with _naming_task(task):
                 self.for_task(task)
@@ -131,7 +131,7 @@ class Options:
         general.setdefault("per_guidance", inherited)
         return replace(self, **general, sampler=self.sampler | _sampler_settings(overrides), per_task={})
 
-    def whole_name(self, name: str) -> str:
+    def absolute_name(self, name: str) -> str:
         """A task file's absolute path. Any other name is returned unchanged."""
         return abspath(expanduser(name)) if is_file_task(name) and name not in self.rows else name
 
@@ -202,7 +202,7 @@ class Options:
 
     def sampling(self, preset: dict[str, Any]) -> dict[str, Any]:
         """A request's sampler settings. Defaults are left out, so that adding a setting does not change stored keys."""
-        speeds = FIRST_SPEEDS if self.has_old_speeds else SPEEDS
+        speeds = LEGACY_SPEEDS if self.has_old_speeds else SPEEDS
         settings = with_speed(preset | self.sampler | {"seed": self.seed}, speeds)
         checked, defaults = Settings.of(settings), Settings()
         if checked.steps == checked.length and checked.sampler == "default":

@@ -16,7 +16,7 @@ class Benchmark(NamedTuple):
     harness_folder: str  # indexing only this is much quicker than indexing all of the harness's tasks
 
 
-STOCK = {
+PAPER_BENCHMARKS = {
     "mmlu": Benchmark(5, 14042, "mmlu/default"),
     "arc_challenge": Benchmark(0, 1172, "arc"),
     "hellaswag": Benchmark(0, 10042, "hellaswag"),
@@ -28,13 +28,15 @@ STOCK = {
 }
 # The benchmarks' full sizes. Results on fewer rows are marked as a subset.
 SIZES = {"humaneval": 164, "ifeval": 541, "lambada_openai": 5153, "sciq": 1000, "mbpp": 500, "gsm8k_cot": 1319}
-SIZES |= {"humaneval_instruct": 164, "mbpp_instruct": 500} | {name: each.size for name, each in STOCK.items()}
+SIZES |= {"humaneval_instruct": 164, "mbpp_instruct": 500} | {
+    name: each.size for name, each in PAPER_BENCHMARKS.items()
+}
 SUITES = {
-    "general": list(STOCK)[:6],
-    "reasoning": list(STOCK)[6:],
+    "general": list(PAPER_BENCHMARKS)[:6],
+    "reasoning": list(PAPER_BENCHMARKS)[6:],
     "planning": ["countdown", "sudoku"],
     "planning_generated": ["countdown_generated", "sudoku_generated"],
-    "paper": [*STOCK, "countdown", "sudoku"],
+    "paper": [*PAPER_BENCHMARKS, "countdown", "sudoku"],
 }
 
 

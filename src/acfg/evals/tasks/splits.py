@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from acfg.util.cells import is_blank, parsed, structured, without_point_zero
+from acfg.util.cells import is_blank, parse_cell, parse_list_or_object, without_point_zero
 from acfg.util.logs import log
 from acfg.util.reading import SHEET_ENDINGS, read_rows, tables_in
 from acfg.util.rows import Row
@@ -67,7 +67,7 @@ def _restore_types(
 ) -> dict[str, Any]:
     """Check a known benchmark's row, and restore its lists and labels, which a spreadsheet stores as text."""
     listed = [name for name in row.fields if name.lower() in STRUCTURED]
-    fields = row.fields | {name.lower(): structured(row, name) for name in listed}
+    fields = row.fields | {name.lower(): parse_list_or_object(row, name) for name in listed}
     if benchmark == "mmlu":
         fields["subject"] = "_".join(str(fields["subject"]).lower().split())
         if not is_subject(fields["subject"]):
@@ -109,7 +109,7 @@ def _int_if_whole(value: Any) -> Any:
 def _guess_types(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Restore the lists and integer labels in an unknown task's spreadsheet, where every cell is text."""
     lists = [name for name in (*CHOICES, "options") if all(name in row for row in rows)]
-    rows = [row | {name: parsed(row[name]) for name in (*lists, *LIST_ITEM_TYPES) if name in row} for row in rows]
+    rows = [row | {name: parse_cell(row[name]) for name in (*lists, *LIST_ITEM_TYPES) if name in row} for row in rows]
     for name in ("label", "gold", "answer") if lists else ("label", "gold"):
         cells = [without_point_zero(row.get(name, "").strip()) for row in rows]
         is_text = bool(lists) and all(row.get(name, "") in row[lists[0]] for row in rows)

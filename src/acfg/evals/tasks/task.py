@@ -17,7 +17,7 @@ RATE_NAMES = re.compile(
     r"|_(acc|accuracy|match|rate)\Z"
 )
 # For open-ended tasks: the metric that tuning uses, and the metrics that are reported at the setting it chose.
-JUDGED, BESIDE_JUDGED = "judge_nll", ("gen_ppl", "entropy", "repetition")
+JUDGE_METRIC, SECONDARY_METRICS = "judge_nll", ("gen_ppl", "entropy", "repetition")
 
 
 def digest(value: Any) -> str:
@@ -37,7 +37,7 @@ class Request:
     greedy: bool = False  # whether to find out if greedy decoding gives that answer
     sample: int = 0  # which of several samples of one prompt
     bos: bool = True  # whether the prompt starts with the BOS token
-    draws: str | None = None  # seeds a likelihood's draws if the prompt cannot: see `with_own_draws`
+    draws: str | None = None  # seeds a likelihood's draws if the prompt cannot: see `with_independent_draws`
     whole_reply: bool = False  # whether stop strings are applied only after generation: see replies.py
 
 
@@ -113,7 +113,7 @@ class Task(ABC):
         return len({item.id for item in self.items})
 
     @property
-    def writes(self) -> bool:
+    def is_generation(self) -> bool:
         """Whether this is a generation task."""
         return any(request.kind == "generation" for request in self.items[0].requests)
 
@@ -123,7 +123,7 @@ class Task(ABC):
         return self.items[0].requests[0].kind != "rolling"
 
 
-def with_own_draws(items: list[list[Request]]) -> list[list[Request]]:
+def with_independent_draws(items: list[list[Request]]) -> list[list[Request]]:
     """Seed each item's requests so that its choices share their random draws, and different items do not.
 
     Draws are normally seeded by the prompt. That fails if an item has several prompts (WinoGrande) or several items

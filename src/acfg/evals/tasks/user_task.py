@@ -10,7 +10,7 @@ from acfg.evals.tasks.choices import Choices, answer_picks_a_choice, choices_of,
 from acfg.evals.tasks.matching import grade_text
 from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.task import Item, Request, Score, Task
-from acfg.util.cells import is_blank, is_conversation, parsed, prompt_of, says_nothing, structured
+from acfg.util.cells import is_blank, is_conversation, is_empty_prompt, parse_cell, parse_list_or_object, prompt_of
 from acfg.util.logs import log
 from acfg.util.reading import SHEET_ENDINGS
 from acfg.util.rows import Row
@@ -86,9 +86,9 @@ def _read_entry(row: Row, has_lists: bool, plain_names_only: bool) -> _Entry:
     choices = choices_of(row, plain_names_only)
     answer = row.fields["answer"]
     if str(answer).startswith('["'):
-        answer = structured(row, "answer")
+        answer = parse_list_or_object(row, "answer")
     elif not has_lists and _is_list_of_texts(answer):
-        answer = parsed(answer)
+        answer = parse_cell(answer)
     answers = answer if isinstance(answer, list) and answer and not choices.texts else [answer]
     used = {prompt_column, "answer", *choices.columns}
     return _Entry(
@@ -102,7 +102,7 @@ def _read_entry(row: Row, has_lists: bool, plain_names_only: bool) -> _Entry:
 
 def _is_list_of_texts(answer: Any) -> bool:
     """Whether the answer is written as a list that holds text. "[1, 2]" is more likely one answer than two."""
-    return str(answer).startswith("[") and isinstance(listed := parsed(answer), list) and str in map(type, listed)
+    return str(answer).startswith("[") and isinstance(listed := parse_cell(answer), list) and str in map(type, listed)
 
 
 def _read_prompt(row: Row) -> tuple[str, Any]:
@@ -119,7 +119,7 @@ def _read_prompt(row: Row) -> tuple[str, Any]:
     prompt = prompt_of(Row(row.where, {kind: value}))
     if not is_conversation(prompt):
         return name, text_of(row, kind, prompt)
-    if says_nothing(prompt):
+    if is_empty_prompt(prompt):
         raise ValueError(f"{row.where}: the messages are empty")
     return name, prompt
 

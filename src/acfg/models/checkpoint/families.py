@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from acfg.models.blocks import Blockwise
+from acfg.models.blocks import BlockDiffusionConfig
 from acfg.models.checkpoint import mdlm, weight_names
-from acfg.models.network.architecture import Architecture, ExpertGroups, Reach
+from acfg.models.network.architecture import Architecture, ExpertGroups, LayerSpec
 from acfg.util.checks import check_integer, check_number
 
 Config = dict[str, Any]
@@ -23,7 +23,7 @@ class Family:
     adds_bos_and_eos: bool = False  # BOS before text, and EOS after a scored answer
     shift: bool = False  # row i - 1 predicts position i
     stores_unused_head: bool = False  # the published weights include an LM head that is unused, since it is tied
-    blockwise: Blockwise | None = None
+    blockwise: BlockDiffusionConfig | None = None
     trained_length: int | None = None  # set if it is less than the context length in the config
     fold: Callable[..., dict[str, Any]] | None = None  # computes our weights from the stored ones
     tokenizer: str | None = None  # a Hub tokenizer for checkpoints without one; the mask is appended to its vocabulary
@@ -79,7 +79,7 @@ def _llada(config: Config) -> Architecture:
         inner=_read_size(config, "mlp_hidden_size")
         if config.get("mlp_hidden_size")
         else _read_size(config, "mlp_ratio") * width,
-        layers=(Reach(_read_rope_theta(config)),) * _read_size(config, "n_layers"),
+        layers=(LayerSpec(_read_rope_theta(config)),) * _read_size(config, "n_layers"),
         eps=_read_number(config, "rms_norm_eps"),
         context=_read_size(config, "max_sequence_length"),
         tied=bool(config.get("weight_tying")),
@@ -104,7 +104,7 @@ def _llama(config: Config, inner: str = "intermediate_size", **switches: Any) ->
         kv_heads=_read_size(config, "num_key_value_heads", "num_attention_heads"),
         head_size=_read_size(config, "head_dim") if config.get("head_dim") else width // heads,
         inner=_read_size(config, inner),
-        layers=(Reach(_read_rope_theta(config)),) * layers,
+        layers=(LayerSpec(_read_rope_theta(config)),) * layers,
         eps=_read_number(config, "rms_norm_eps"),
         context=_read_size(config, "max_position_embeddings"),
         tied=bool(config.get("tie_word_embeddings")),
@@ -164,7 +164,7 @@ def _mdlm(config: Config) -> Architecture:
         kv_heads=heads,
         head_size=width // heads,
         inner=4 * width,
-        layers=(Reach(1e4),) * _read_size(config, "n_blocks"),
+        layers=(LayerSpec(1e4),) * _read_size(config, "n_blocks"),
         eps=1e-5,
         context=_read_size(config, "model_length"),
         head_bias=True,
@@ -177,8 +177,8 @@ def _modernbert(config: Config) -> Architecture:
     _check_options(config, hidden_activation=("gelu",), classifier_activation=("gelu",))
     _check_options_off(config, "attention_bias", "mlp_bias", "norm_bias", "classifier_bias", "causal_mask", "is_causal")
     by_layer_type = {
-        "full_attention": Reach(_read_rope_theta(config, "global_rope_theta")),
-        "sliding_attention": Reach(
+        "full_attention": LayerSpec(_read_rope_theta(config, "global_rope_theta")),
+        "sliding_attention": LayerSpec(
             _read_rope_theta(config, "local_rope_theta", "sliding_attention"),
             _read_size(config, "local_attention") // 2,
         ),
@@ -207,8 +207,8 @@ def _modernbert(config: Config) -> Architecture:
     )
 
 
-LLADA2 = Blockwise(32, threshold=0.95, steps_within_length=True, confidence="filtered")
-BD3LM = Blockwise(32, counts_from_answer=True)
+LLADA2 = BlockDiffusionConfig(32, threshold=0.95, steps_within_length=True, confidence="filtered")
+BD3LM = BlockDiffusionConfig(32, counts_from_answer=True)
 # The keys are `model_type` values, plus variants that variants.py detects from the checkpoint's name.
 FAMILIES = {
     "llada": Family("LLaDA", _llada, weight_names.LLADA, "<|mdm_mask|>"),
@@ -247,7 +247,7 @@ FAMILIES = {
         lambda c: _llama(c, qk_norm=True),
         weight_names.LLAMA,
         "<|MASK|>",
-        blockwise=Blockwise(4, threshold=0.85, confidence="tempered"),
+        blockwise=BlockDiffusionConfig(4, threshold=0.85, confidence="tempered"),
     ),
 }
 FAMILIES["llada2_moe_veomni"] = FAMILIES["llada2_moe"]  # the name that the authors' training code saves

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Reach(NamedTuple):
+class LayerSpec(NamedTuple):
     """One layer's position settings: its RoPE base and attention window."""
 
     theta: float  # the RoPE base
@@ -27,7 +27,7 @@ class Architecture:
     kv_heads: int
     head_size: int
     inner: int  # the width of the feed-forward layer, or of one expert
-    layers: tuple[Reach, ...]
+    layers: tuple[LayerSpec, ...]
     eps: float
     context: int
     tied: bool = False
@@ -45,3 +45,26 @@ class Architecture:
     shared_inner: int = 0  # the width of the shared expert, which every token uses
     dense_layers: int = 0  # in a mixture of experts, the number of initial layers without experts
     dense_inner: int = 0  # the feed-forward width of those layers
+
+
+@dataclass(frozen=True, order=True)
+class Skips:
+    """The parts of the network that an unconditional pass skips."""
+
+    layers: tuple[int, ...] = ()  # sorted: the layers that are skipped entirely
+    attention: tuple[int, ...] = ()  # sorted: the layers whose attention is skipped, including `layers`
+
+    def __bool__(self) -> bool:
+        return bool(self.attention)
+
+    def attending(self, start: int, total: int) -> list[int]:
+        """The layers from `start` on that run attention. After the last one, only the predicted rows are needed."""
+        return [i for i in range(start, total) if i not in self.attention]
+
+    def tokens(self, start: int, total: int, rows: int, predicted: int) -> float:
+        """The cost in tokens of a pass that starts at layer `start`. A row that runs half the layers counts as half."""
+        last = max(self.attending(start, total), default=-1)
+        return sum(rows if i <= last else predicted for i in range(start, total) if i not in self.layers) / total
+
+
+NO_SKIPS = Skips()

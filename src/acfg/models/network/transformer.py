@@ -2,17 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from acfg.models.network.architecture import Architecture
+from acfg.models.network.architecture import NO_SKIPS, Architecture, Skips
 from acfg.models.network.attention import Kernel
 from acfg.models.network.feed_forward import Experts, GatedMLP, PlainMLP
 from acfg.models.network.linear import Linear
-from acfg.models.network.skips import NO_SKIPS, Skips
 from acfg.util.batching import join
 
 
@@ -145,3 +144,19 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     if (rotated := cos.shape[-1]) < x.shape[-1]:
         return torch.cat([_rotate(x[..., :rotated], cos, sin), x[..., rotated:]], dim=-1)
     return (x * cos).addcmul_(x.roll(x.shape[-1] // 2, dims=-1), sin).to(x.dtype)
+
+
+# torch recompiles for sizes of 1, for each dtype and for inference mode, and its limit covers all models together.
+GRAPH_LIMIT = 64
+
+
+def compiled_stages(arch: Architecture, backend: Any = "inductor") -> Stages:
+    """All layers and sizes share a few graphs. Attention stays outside: writing to the KV cache would copy it all."""
+
+    def compiled(stage: Callable[..., Any]) -> Callable[..., Any]:
+        optimized = torch.compile(stage, fullgraph=True, dynamic=True, backend=backend)
+        return torch._dynamo.config.patch(recompile_limit=GRAPH_LIMIT)(optimized)
+
+    if arch.experts:  # the experts' grouped product can be compiled only for sm90 and sm100
+        return EAGER._replace(before_attention=compiled(EAGER.before_attention))
+    return Stages(compiled(EAGER.before_attention), compiled(EAGER.after_attention), compiled(EAGER.feed_forward))

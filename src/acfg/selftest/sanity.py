@@ -17,18 +17,18 @@ from acfg.models.model import domain_of
 from acfg.models.native import Native
 from acfg.models.runner import Runner
 from acfg.sampling.generation import generate
-from acfg.selftest.engine import at_targets
+from acfg.selftest.engine import target_logits
 from acfg.selftest.samples import Result, Sample
 
 MAX_RELATIVE_LOSS = 0.4  # the highest acceptable loss, relative to the loss of a uniform guess
 # An alternative is clearly better if its loss is below this share of the model's loss, and lower by this many nats.
 BETTER_SHARE, BETTER_NATS = 0.7, 0.3
 ROPE_FACTORS = (0.02, 0.1, 10, 50)
-MOST_MASKS = 4  # how many other tokens are tried as the mask token
+MAX_MASK_CANDIDATES = 4  # how many other tokens are tried as the mask token
 QUESTION, REPLY_LENGTH = "What is the capital of France? Answer in one word.", 64
 
 
-def sense_checks(model: Model, samples: list[Sample], chat: bool | None = None) -> Iterator[Result]:
+def sanity_checks(model: Model, samples: list[Sample], chat: bool | None = None) -> Iterator[Result]:
     runner, domain = runner_of(model), domain_of(model)
     if domain.prompt_pattern and not domain.held_out_puzzles:
         yield Result("masked words", "skipped", f"the model reads only {domain.reads}")
@@ -36,7 +36,7 @@ def sense_checks(model: Model, samples: list[Sample], chat: bool | None = None) 
     target_ids = torch.cat([sample.ids[sample.targets] for sample in samples])
 
     def loss(runner: Runner, mask_id: int = model.mask_id) -> float:
-        return float(F.cross_entropy(at_targets(runner, samples, mask_id).cpu(), target_ids))
+        return float(F.cross_entropy(target_logits(runner, samples, mask_id).cpu(), target_ids))
 
     own_loss, uniform_loss = loss(runner), math.log(len(model.tokenizer))
 
@@ -69,7 +69,7 @@ def _alternative_mask_tokens(model: Model) -> list[tuple[int, str]]:
     """Other special tokens to try as the mask token. Tokens with "mask" in their name come first."""
     specials = [(i, token) for token, i in model.tokenizer.special_ids.items() if i != model.mask_id]
     specials.sort(key=lambda each: not re.search("(?i)mask", each[1]))
-    return [(i, token) for i, token in specials if i < model._vocabulary][:MOST_MASKS]
+    return [(i, token) for i, token in specials if i < model._vocabulary][:MAX_MASK_CANDIDATES]
 
 
 def _alternative_rope_bases(runner: Runner) -> Iterator[tuple[float, Runner]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from acfg.evals.records import Record, read_settings, upgraded
+from acfg.evals.records import Record, read_settings, upgrade_manifest
 from acfg.evals.tasks.options import TUNING_FLAGS
 from acfg.evals.tasks.planning import puzzle_of
 from acfg.evals.tasks.user_metrics import IN_MEMORY
@@ -36,7 +36,7 @@ def config_text(manifest: Record) -> str:
 
 def config_of(manifest: Record) -> tuple[Record, list[str]]:
     """The config, keyed by the flags' Python names, and notes on the parts of the run that a config cannot express."""
-    manifest = upgraded(manifest)
+    manifest = upgrade_manifest(manifest)
     settings, model, options = manifest["settings"], manifest["model"], read_settings(manifest)
     loading = manifest.get("loading", {"model": {"model": model["name"]}, "classes": {}, "opaque": []})
     notes = [f"The task {name} was rows in memory: save them to a file, and give its path." for name in options.rows]
