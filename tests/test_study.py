@@ -62,7 +62,7 @@ def test_the_papers_config_has_the_papers_protocol(name):
     path = STUDY / f"paper-{name}.yaml"
     defaults = {flag: default for flag, (_, default) in FLAGS.items()}
     study = Study(defaults, read_config(path, FLAGS), {})
-    (guidances,) = {tuple(own) for own in study.lineup(acfg.load).by_entry(study.options).values()}
+    (guidances,) = {tuple(own) for own in study.task_guidances(acfg.load).by_entry(study.options).values()}
     settings = settings_record(study.options, [], {})
     results = {"model": {"name": study.flags["model"], "commit": "a"}, "settings": settings, "tasks": []}
     assert len(study.options.entries()) == 10 and len(guidances) == {"llada": 9, "dream": 5}[name]

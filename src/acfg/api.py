@@ -9,9 +9,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Unpack
 
-from acfg.evals.lineup import GuidanceList, StaticWithoutScale, TaskGuidances
 from acfg.evals.records import guidance_record, with_options
 from acfg.evals.store import RunFolder
+from acfg.evals.task_guidances import GuidanceList, StaticWithoutScale, TaskGuidances
 from acfg.evals.tasks.building import build_tasks
 from acfg.evals.tasks.from_python import named_tasks
 from acfg.evals.tasks.options import Options
@@ -153,8 +153,8 @@ def evaluate(
         sampler=with_identified_samplers(sampler),
         allow_unsafe_code=allow_unsafe_code,
     )
-    lineup = TaskGuidances(_parse_guidances(guidances), task_guidances)
-    running = {name_of(each) for guidances in lineup.by_entry(options).values() for each in guidances}
+    by_task = TaskGuidances(_parse_guidances(guidances), task_guidances)
+    running = {name_of(each) for guidances in by_task.by_entry(options).values() for each in guidances}
     for name in chain(per_guidance or (), *(each.get("per_guidance", ()) for each in task_settings.values())):
         check_choice("guidance in per_guidance", name, sorted(running))
     temporary = TemporaryDirectory(prefix="acfg-run-") if out is None else None
@@ -164,7 +164,7 @@ def evaluate(
     for task in built:
         if task.unused:
             warnings.warn(f"{task.name}: not shown to the model: {', '.join(task.unused)}", stacklevel=2)
-    run.evaluate(Answerer(model, batch_size, batch_tokens), built, options, lineup, folder)
+    run.evaluate(Answerer(model, batch_size, batch_tokens), built, options, by_task, folder)
     result = Run(folder.path, temporary)
     for row in result.ungraded:
         warnings.warn(f"{row['task']} ({row['guidance']}) was not graded: {row['reason']}", stacklevel=2)
@@ -220,11 +220,9 @@ def _parse_guidances(given: Any) -> GuidanceList:
     listed = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
     if not listed:
         raise ValueError("guidances is empty: for no guidance, give [None]")
-    entrants: list[Guidance | StaticWithoutScale | None] = []
+    parsed: list[Guidance | StaticWithoutScale | None] = []
     for each in listed:
         guidance = build(find(each), {}) if isinstance(each, str) else each
         check_guidance(guidance)
-        entrants.append(
-            StaticWithoutScale(guidance) if isinstance(each, str) and type(guidance) is Static else guidance
-        )
-    return entrants
+        parsed.append(StaticWithoutScale(guidance) if isinstance(each, str) and type(guidance) is Static else guidance)
+    return parsed

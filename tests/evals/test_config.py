@@ -234,7 +234,7 @@ def test_a_task_overrides_its_suite_and_a_bare_guidance_keeps_its_settings(tmp_p
     """
     for given in ({}, {"tasks": ["piqa,mmlu,sudoku:10"]}):
         study = study_of(tmp_path, config, **given)
-        guidances, piqa = study.lineup(acfg.load).by_entry(study.options), study.options.for_task("piqa")
+        guidances, piqa = study.task_guidances(acfg.load).by_entry(study.options), study.options.for_task("piqa")
         assert guidances["piqa"] == [acfg.Adaptive(2, 0.3), acfg.Static(2)]
         assert guidances["mmlu"] == [acfg.Adaptive(0.5, 0.3), acfg.Static()]
         assert (piqa.limit, piqa.shots, piqa.sampler) == (None, 3, {"cache": "dual", "refresh": 4})

@@ -154,7 +154,7 @@ def test_a_run_holds_the_lock_while_it_answers(tiny, tmp_path):
 
 
 def test_any_order_of_commands_edits_and_interruptions(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("acfg.report.plots.address", lambda panel: "")  # they take most of a report's time
+    monkeypatch.setattr("acfg.report.plots.data_url", lambda panel: "")  # they take most of a report's time
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     interruptions = st.none() | st.integers(0, 12)
     model, grids = scale_sensitive_model(tiny), st.sampled_from([[0.1, 4], [0.1, 4, 8], [4]])

@@ -72,7 +72,7 @@ def test_the_first_of_n_samples_is_reused_and_greedy_ones_get_a_warning(cli, tin
     assert status == 0 and "pass@3" in output and "majority" in output and "identical" not in caplog.text, errors
     assert [item["outputs"][0] for item in items_of(tmp_path)] == first
     assert len({output["text"] for output in items_of(tmp_path)[0]["outputs"]}) == 3
-    assert cli(*command, "--n", 2)[0] == 0 and "all n samples identical" in caplog.text
+    assert cli(*command, "-n", 2)[0] == 0 and "all n samples identical" in caplog.text
 
 
 def test_the_judge_scores_the_text_alone_as_transformers_does(judge):

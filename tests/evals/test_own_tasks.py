@@ -55,9 +55,15 @@ def test_a_file_of_prompts_and_answers_is_read_once(tmp_path, caplog):
     assert len(caplog.records) == 1
 
 
+def test_a_title_named_prompt_is_not_the_header(tmp_path):
+    (tmp_path / "quiz.csv").write_text("Prompt,,\nid,question,answer\n1,One?,1\n")
+    assert [item.target for item in task_from(tmp_path / "quiz.csv").items] == [["1"]]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ('{"question": "a", "answer": "b"}\n{', r"\A[^(]*line 2: this is not JSON \([^(]*\)\Z"),
         ('{"prompt": "a"}\n{', "no field named 'answer'.* open-ended: .*line 2: this is not JSON"),
         ('{"prompt": "a", "answer": "b"}\n{"prompt": "c"}', "line 2: no field named 'answer'.* some rows have an"),
         ("{", r"\A[^(]*line 1: this is not JSON \([^(]*\)\Z"),  # said once
@@ -91,7 +97,7 @@ def test_every_way_of_writing_a_quiz_gives_the_same_items(tmp_path):
         ),
         ([QUIZ[0], QUIZ[1] | {"answer": 3}], "line 2: the answer '3' must be"),
         ([QUIZ[0], {"question": "q", "answer": "a"}], "line 2: either every row has choices"),
-        ([QUIZ[1] | {"answer": 1}] * 10, "line 1 and on: no answer is 0"),
+        ([QUIZ[1] | {"answer": 1}] * 10, "line 1 and later rows: no answer is 0"),
         ([QUIZ[0] | {"choices": "a, b"}], "line 1: choices must be JSON"),
         ([QUIZ[0] | {"choices": ["a", ""]}], "line 1: the choice must be text"),
         ([QUIZ[0] | {"choices": {"Japon": 1, "Chili": 0}}], "line 1: the choices must be a list"),
@@ -235,7 +241,7 @@ def test_every_spelling_of_a_key_means_the_same_choice(tmp_path, caplog, choices
     ("row", "target", "warning"),
     [
         ({"choices": ["2", "3", "4"], "answer": 3}, 1, ""),
-        ({"choices": CITIES, "answer": 1}, 1, "may count from 1"),
+        ({"choices": CITIES, "answer": 1}, 1, "may be numbered from 1"),
         ({"A": "x", "B": "y", "D": "z", "answer": "A"}, 0, "D may hold choices"),
         ({"distractor1": "x", "answer": "y"}, ["y"], "distractor1 may hold choices"),
         ({"answers": CITIES, "answer": "Rome"}, ["Rome"], "answers may hold choices"),

@@ -9,9 +9,9 @@ import lm_eval.tasks
 import pytest
 
 import acfg
-from acfg.evals.lineup import StaticWithoutScale, TaskGuidances
 from acfg.evals.run import regrade
 from acfg.evals.store import RunFolder
+from acfg.evals.task_guidances import StaticWithoutScale, TaskGuidances
 from acfg.evals.tasks.building import build_tasks
 from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.presets import PRESETS
@@ -54,12 +54,12 @@ def test_every_recipe_names_a_task_of_the_harness_and_valid_settings():
 
 def test_static_takes_lladas_scale_for_each_task_unless_one_is_given():
     options = Options(["general", "sudoku"], preset="llada")
-    lineup = TaskGuidances([StaticWithoutScale(acfg.Static()), acfg.Static(3), acfg.Adaptive()]).by_entry(options)
-    scales = {task: guidances[0].scale for task, guidances in lineup.items()}
+    by_task = TaskGuidances([StaticWithoutScale(acfg.Static()), acfg.Static(3), acfg.Adaptive()]).by_entry(options)
+    scales = {task: guidances[0].scale for task, guidances in by_task.items()}
     assert (
         scales.items() >= {"mmlu": 0, "arc_challenge": 0.5, "truthfulqa_mc2": 2, "winogrande": 0, "sudoku": 0.5}.items()
     )
-    assert all(guidances[1:] == [acfg.Static(3), acfg.Adaptive()] for guidances in lineup.values())
+    assert all(guidances[1:] == [acfg.Static(3), acfg.Adaptive()] for guidances in by_task.values())
 
 
 def test_the_command_applies_that_scale(cli, tiny_folder, made_up_benchmarks, tmp_path):

@@ -114,14 +114,14 @@ def test_block_scores(family, exact_cache):
         cases = [case for case in expected["block_scores"] if case["block_length"] == block]
         scorer = Scorer(model, [None], samples=2**block, block=block, exact_cache=exact_cache)
         work = [(case, encode_pair(model, case["prompt_ids"], case["answer_ids"])) for case in cases]
-        tallies = [tally for finished in scorer.tallies(work) for tally in finished]
-        assert len(tallies) == len(cases)
-        for tally in tallies:
+        all_scores = [scores for finished in scorer.score_batches(work) for scores in finished]
+        assert len(all_scores) == len(cases)
+        for scores in all_scores:
             by_block = {}
-            for i in sorted(tally.tag["masked"]):
-                by_block.setdefault((len(tally.tag["prompt_ids"]) + i) // block, []).append(i)
-            value = sum(tally.log_probs[tuple(hidden)][0] for hidden in by_block.values())
-            assert value == pytest.approx(tally.tag["value"], abs=1e-3)
+            for i in sorted(scores.tag["masked"]):
+                by_block.setdefault((len(scores.tag["prompt_ids"]) + i) // block, []).append(i)
+            value = sum(scores.log_probs[tuple(hidden)][0] for hidden in by_block.values())
+            assert value == pytest.approx(scores.tag["value"], abs=1e-3)
 
 
 def test_every_real_config_is_covered():

@@ -115,7 +115,7 @@ def test_lists_in_flags_and_in_configs_give_the_same_run(cli, tiny_folder, tmp_p
     assert rows == results_of(tmp_path / "config")["rows"]
     assert [row["sampler"] for row in rows[::2]] == [{"temperature": t, "top_k": k} for t in (0, 1) for k in (None, 3)]
     status, _, errors = cli(*common, "--temperature", 0, "--temperature", 1, "--out", tmp_path / "repeated")
-    assert status == 0 and "the last counts" in errors  # as when the flag took one value
+    assert status == 0 and "only its last value" in errors  # as when the flag took one value
     assert results_of(tmp_path / "repeated")["settings"]["sampler"]["temperature"] == 1
 
 

@@ -70,8 +70,8 @@ def test_a_sweep_shares_doubts_and_gives_each_guidances_own_value(small, monkeyp
 def test_a_sweep_charges_each_guidance_what_it_costs_alone(small):
     def tokens(*guidances):
         pair = encode_pair(model, random_ids(40), [5, 6])
-        ((tally,),) = Scorer(model, guidances).tallies([(0, pair)])
-        return tally.cost(len(guidances) - 1).tokens
+        ((scores,),) = Scorer(model, guidances).score_batches([(0, pair)])
+        return scores.cost(len(guidances) - 1).tokens
 
     model, everything = small("sdar").model, acfg.Adaptive(rho=1)  # on the prompt, its input equals that of Static
     assert tokens(acfg.Static(), everything) == pytest.approx(tokens(everything), abs=4)

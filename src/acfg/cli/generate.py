@@ -63,7 +63,7 @@ def generate(
 
     selection, settings = GuidanceFlags(flags), Settings.of(options)
     sampler_of(settings)  # check the sampler before the model loads
-    with open_answer_file(out) if out and ranks.is_lead() else nullcontext() as file, ranks.joined() as team:
+    with open_answer_file(out) if out and ranks.is_lead() else nullcontext() as file, ranks.connect() as team:
         guidance, model = selection.one(), o.load_model(flags)
         uses_template = uses_chat(model, settings)
         note(_describe(model, guidance, uses_template, chat))

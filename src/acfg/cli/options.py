@@ -22,9 +22,10 @@ LIST_HELP = "Comma-separated, or repeated."
 FLAG_TYPES = {int: int, int | None: int, float: float, float | None: float, str | Sequence[str]: list[str]}
 
 
-def flag(kind: Any, help: str, default: Any = None, name: str | None = None) -> tuple[Any, Any]:
+def flag(kind: Any, help: str, default: Any = None, name: str = "") -> tuple[Any, Any]:
+    """Declare a flag. `name` replaces the spelling that typer derives, and may hold several, with spaces between."""
     show_default = default is not False  # "[default: no-tune-first]" would only confuse
-    option = Option(*([name] if name else []), help=help, show_default=show_default)
+    option = Option(*name.split(), help=help, show_default=show_default)
     return Annotated[kind | None if default is None else kind, option], default
 
 

@@ -11,7 +11,7 @@ from acfg.cli.config_file import Named
 from acfg.cli.guidance import option_values, parse_assignments, parse_numbers
 from acfg.cli.samplers import SAMPLER_LIST, build_samplers
 from acfg.cli.sweeps import sampler_settings
-from acfg.evals.lineup import GuidanceList, StaticWithoutScale, TaskGuidances
+from acfg.evals.task_guidances import GuidanceList, StaticWithoutScale, TaskGuidances
 from acfg.evals.tasks.options import PER_TASK, TUNING_FLAGS, Options
 from acfg.evals.tasks.planning import puzzle_of
 from acfg.evals.tasks.presets import SUITES
@@ -29,7 +29,7 @@ class _GuidanceGrid:
     name: str
     values: dict[str, list[Any]]
 
-    def entrants(self, load: Callable[[str], "acfg.Model"]) -> GuidanceList:
+    def build_guidances(self, load: Callable[[str], "acfg.Model"]) -> GuidanceList:
         values = dict(self.values)
         if "weak_model" in values:
             values["weak_model"] = list(map(load, values["weak_model"]))
@@ -180,13 +180,15 @@ class Study:
     def grids(self) -> list[_GuidanceGrid]:
         return [each for grids in (self.shared, *self.per_task.values()) for each in grids]
 
-    def lineup(self, load: Callable[[str], "acfg.Model"]) -> TaskGuidances:
+    def task_guidances(self, load: Callable[[str], "acfg.Model"]) -> TaskGuidances:
         load_once = cache(load)
 
-        def entrants(grids: list[_GuidanceGrid]) -> GuidanceList:
-            return [each for guidance_grid in grids for each in guidance_grid.entrants(load_once)]
+        def build_guidances(grids: list[_GuidanceGrid]) -> GuidanceList:
+            return [each for guidance_grid in grids for each in guidance_grid.build_guidances(load_once)]
 
-        return TaskGuidances(entrants(self.shared), {name: entrants(grids) for name, grids in self.per_task.items()})
+        return TaskGuidances(
+            build_guidances(self.shared), {name: build_guidances(grids) for name, grids in self.per_task.items()}
+        )
 
 
 def _resolve_entry(entry: Named, earlier: list[tuple[Named, bool]]) -> list[tuple[Named, bool]]:

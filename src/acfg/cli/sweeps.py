@@ -31,7 +31,7 @@ def keep_last_of_repeated(given: Mapping[str, Any]) -> dict[str, Any]:
     """Keep only the last value of each repeated flag that is not REPEATABLE, and tell the user."""
     repeated = [name for name in LIST_SETTINGS if name not in REPEATABLE and len(given.get(name, ())) > 1]
     for name in repeated:
-        note(f"--{name.replace('_', '-')} is repeated, and the last counts. For a list, put commas between the values")
+        note(f"--{name.replace('_', '-')} is repeated, so only its last value is used. For a list, use commas")
     return dict(given) | {name: given[name][-1:] for name in repeated}
 
 

@@ -78,14 +78,14 @@ class Answerer:
     def ends_at_special_tokens(self, request: Request) -> bool:
         return ends_at_special_tokens(self.model.tokenizer, _settings(request))
 
-    def is_outdated(self, request: Request, outline: dict[str, Any]) -> bool:
+    def is_outdated(self, request: Request, facts: dict[str, Any]) -> bool:
         """Whether a stored reply ended in the wrong place by today's rules, and must be generated again."""
         if request.kind != "generation":
             return False
-        is_cut = outline["stopped_in_reasoning"] or (outline["ended_at_stop_string"] and request.whole_reply)
+        is_cut = facts["stopped_in_reasoning"] or (facts["ended_at_stop_string"] and request.whole_reply)
         if is_cut and request.settings.get("stop"):
             return True
-        return any(end in end_texts(self.model.tokenizer, _settings(request)) for end in outline["ends_inside"])
+        return any(end in end_texts(self.model.tokenizer, _settings(request)) for end in facts["ends_inside"])
 
     def pairs(self, request: Request) -> list[Pair]:
         if request.kind == "rolling":
@@ -151,8 +151,8 @@ class Answerer:
         def finish(index: int, matches: Sequence[Match] = ()) -> Answered:
             windows, answers = parts.pop(index), {}
             for g in range(len(scorer.guidances)):
-                answers[g] = likelihood_record(total([tally.likelihood(g) for tally in windows]))
-                cost = sum((tally.cost(g) for tally in windows), Cost())
+                answers[g] = likelihood_record(total([scores.likelihood(g) for scores in windows]))
+                cost = sum((scores.cost(g) for scores in windows), Cost())
                 if matches:
                     answers[g]["greedy"] = matches[g].matched
                     cost += matches[g].cost
@@ -165,11 +165,11 @@ class Answerer:
             return map(finish, indices, greedy_matches(scheduler, pairs, scorer))
 
         to_decode: list[int] = []
-        for tally in chain.from_iterable(scorer.tallies(work())):
-            index, windows = tally.tag
-            parts[index].append(tally)
-            if tally.is_greedy:
-                yield finish(index, [Match(matched) for matched in tally.is_greedy])
+        for scores in chain.from_iterable(scorer.score_batches(work())):
+            index, windows = scores.tag
+            parts[index].append(scores)
+            if scores.is_greedy:
+                yield finish(index, [Match(matched) for matched in scores.is_greedy])
             elif scorer.greedy:
                 to_decode.append(index)
             elif len(parts[index]) == windows:

@@ -12,9 +12,7 @@ from acfg.sampling.plan import check_layout
 from acfg.sampling.prompts import check_size
 from acfg.settings import Settings
 
-PARAGRAPH_MARGIN = (
-    4  # extra tokens a paragraph: for the blank line, and for tokens that change where two parts are joined
-)
+PARAGRAPH_MARGIN = 4  # extra tokens a paragraph: the blank line, and tokens that change where two parts join
 SPECIAL_TOKEN_MARGIN = 16  # more than a BOS, a closing separator and joining the answer can add
 CACHED_PARAGRAPHS = 4096
 
@@ -23,7 +21,7 @@ class Checker:
     def __init__(self, answerer: Answerer) -> None:
         self.answerer, self.model = answerer, answerer.model
         self._paragraph_tokens = lru_cache(CACHED_PARAGRAPHS)(self._count_tokens)
-        self._last_prompt: tuple[str, int] = "", 0  # and its size: an item's choices are checked one after another
+        self._last_prompt: tuple[str, int] = "", 0  # and its token count, cached because an item's choices share it
 
     def _count_tokens(self, text: str) -> int:
         check_vocabulary(self.model, ids := self.model.tokenizer.encode(text))

@@ -51,7 +51,7 @@ def config_of(manifest: Record) -> tuple[Record, list[str]]:
         notes.append(f"When this ran, the preset {options.preset} affected only the planning tasks.")
 
     if options.has_old_speeds and any("speed" in each for task in manifest["tasks"] for each in task["settings"]):
-        notes.append("When this ran, the named speeds stood for other settings: run.json has them under `tasks`.")
+        notes.append("The named speeds stood for other settings when this ran. See `tasks` in run.json for those.")
 
     for metric in options.all_metrics:
         if metric and IN_MEMORY in metric:

@@ -48,7 +48,7 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(value, indent=indent, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
 
 
-def outline(answer: Record, ends: Sequence[str]) -> Record:
+def reuse_facts(answer: Record, ends: Sequence[str]) -> Record:
     """The facts about a stored answer that show whether it is still valid. `ends` are texts that can end a turn."""
     if "text" not in answer:
         return {"tokens": answer["tokens"]}
@@ -165,7 +165,7 @@ def settings_record(options: Options, guidances: list[Record], by_entry: dict[st
 
 def read_settings(manifest: Record) -> Options:
     given = {key: value for key, value in manifest["settings"].items() if key in (*SETTING_KEYS, *OPTIONAL_KEYS)}
-    has_recipes = "loading" in manifest  # both were added in the same version
+    has_recipes = "loading" in manifest  # recipes and the `loading` key were added in the same version
     return Options(**given, has_recipes=has_recipes, has_old_speeds=manifest["revision"] < WIDER_NEAR)
 
 

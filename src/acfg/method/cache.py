@@ -24,7 +24,7 @@ class Cache:
     lookback: int = 0  # tokens before the window that are recomputed too
     last_ids: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.int64))  # the last pass's ids
     doubts: dict[str, Tensor] = field(default_factory=dict)  # measure -> [n]
-    layers_run: object = None  # by the last pass. The keys and values are of no use to a pass that runs other layers
+    layers_run: object = None  # the layers that the last pass ran. A pass that runs others cannot use this cache
     shared_prefix_tokens: int = 0  # tokens copied from other guidances' caches. They count towards this one's cost
 
     def set_window(self, window: slice | None, lookback: int = 0) -> None:

@@ -9,7 +9,7 @@ from acfg.method.mixing import GuidedPasses
 @dataclass(frozen=True)
 class Cost:
     passes: int = 0  # function evaluations
-    tokens: int = 0  # how many go through the network
+    tokens: int = 0  # the number of tokens that go through the network
     seconds: float = 0.0
 
     @classmethod

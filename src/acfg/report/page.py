@@ -22,9 +22,9 @@ def report_page(runs: Sequence[Run], study: Study, **parts: Any) -> str:
     return render(
         "report.html",
         **parts,
-        differences=list(map(plots.address, plots.differences(study))),
-        costs=list(map(plots.address, curves.score_against_cost(study))),
-        variety=list(map(plots.address, curves.perplexity_against_entropy(study))),
+        differences=list(map(plots.data_url, plots.differences(study))),
+        costs=list(map(plots.data_url, curves.score_against_cost(study))),
+        variety=list(map(plots.data_url, curves.perplexity_against_entropy(study))),
         levels=list(_level_plots(study)),
         flips=[(c, list(flipped_items(c, MAX_FLIPS))) for c in study.comparisons],
         repeats=list(map(_how_to_repeat, runs)),
@@ -39,7 +39,7 @@ def _level_plots(study: Study) -> Iterator[str]:
     for cell in (cell for cell in study.cells if len(cell.levels) > 1 and cell not in not_chosen):
         for row in sorted((row for row in cell.rows if row["metric"] in cell.rates), key=lambda row: row["level"]):
             charts.setdefault(f"{cell.task}, {metric_label(row)}", {}).setdefault(cell.label, []).append(row)
-    return (plots.address(plots.levels(title, lines)) for title, lines in charts.items())
+    return (plots.data_url(plots.levels(title, lines)) for title, lines in charts.items())
 
 
 def _how_to_repeat(run: Run) -> dict[str, Any]:

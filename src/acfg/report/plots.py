@@ -51,7 +51,7 @@ def figure(panels: Sequence[Panel], format: str) -> bytes:
     return output.getvalue()
 
 
-def address(panel: Panel) -> str:
+def data_url(panel: Panel) -> str:
     """The panel as a data URL, to embed in the page."""
     return f"data:image/svg+xml;base64,{b64encode(figure([panel], 'svg')).decode()}"
 

@@ -314,7 +314,7 @@ def _group_by_method(cells: list[Cell]) -> dict[Method, list[Cell]]:
 
 
 def _have_same_model(ours: Cell, theirs: Cell) -> bool:
-    """Whether two cells used the same model. Wrapped models are compared by name, because they cannot be hashed."""
+    """Whether two cells used the same model. Wrapped models also match by name: a callable has no hash."""
     if ours.model == theirs.model:
         return True
     one, other = ours.run.results, theirs.run.results

@@ -47,7 +47,7 @@ def settle(ids: list[int], tokenizer: Tokenizer, settings: Settings, in_reasonin
     text = tokenizer.decode(kept) + with_special.text[len(decode_special(kept)) :]  # the cut may fall inside a token
     text = commonprefix([text, tokenizer.decode(ids[:length])])  # noqa: RUF071 (not paths)
     if len(plain.text) < len(text):
-        return plain  # a plain stop string begins earlier, or may still turn out to
+        return plain  # a plain stop string begins earlier, or later tokens may complete one
     if found:
         return Settled(text, kept, "stop")
     return plain if text == plain.text else Settled(text, ids[:length], None)
@@ -103,7 +103,7 @@ def _cut_at_stop(
 
 
 def _find_stops(text: str, stops: Sequence[str], in_reasoning: bool) -> list[int]:
-    """Where each stop string first counts. If the prompt opened the reasoning, search as if the model had."""
+    """Where each stop string first counts. If the prompt opened `<think>`, the text starts as reasoning."""
     if not in_reasoning:
         return find_stops(text, stops)
     found = []

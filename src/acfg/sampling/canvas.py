@@ -43,7 +43,7 @@ class SharedState:
     committed: Settled
     starts_in_reasoning: bool  # whether the prompt ends with `<think>`; only checked if there are stop strings
     committed_logprobs: Mapping[int, TokenLogprobs] | None = None  # by position, if they were requested
-    forks: int = 0  # how many were made
+    forks: int = 0  # the number of forks made so far
     calls: int = 0  # calls of canvas methods since the last step
 
 

@@ -121,10 +121,10 @@ class Scorer:
 
     def batches(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[list[tuple[Tag, list[Likelihood]]]]:
         """Like `run`, but yields once after every batch, with the pairs that the batch finished."""
-        for finished in self.tallies(work):
-            yield [(tally.tag, [tally.likelihood(g) for g in range(len(self.guidances))]) for tally in finished]
+        for finished in self.score_batches(work):
+            yield [(scores.tag, [scores.likelihood(g) for g in range(len(self.guidances))]) for scores in finished]
 
-    def tallies(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[list[PairScores]]:
+    def score_batches(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[list[PairScores]]:
         for planned in pack(self.inputs(work), len, self.batch_tokens, self.batch_size):
             rest = deque(planned)
             while rest:
@@ -138,10 +138,10 @@ class Scorer:
                     self.caches = self.caches and BatchCaches()  # the old caches may be half written
                     continue
                 finished = []
-                for tally in (tally for _ in batch for tally in rest.popleft().readers):
-                    tally.waiting -= 1
-                    if not tally.waiting:
-                        finished.append(tally)
+                for scores in (scores for _ in batch for scores in rest.popleft().readers):
+                    scores.waiting -= 1
+                    if not scores.waiting:
+                        finished.append(scores)
                 yield finished
 
     def inputs(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[_Input]:
@@ -149,16 +149,16 @@ class Scorer:
         for candidates in (run for group in groups for run in pack(group, lambda _: 1, MAX_SHARING_PAIRS)):
             inputs: dict[object, _Input] = {}
             for tag, pair in candidates:
-                tally = PairScores(tag, pair.answer, [])
+                scores = PairScores(tag, pair.answer, [])
                 for block, size, draws in self._blocks(pair):
-                    tally.draws += draws
+                    scores.draws += draws
                     frame = len(pair.answer), tuple(pair.answer[: block.start]), tuple(pair.suffix), pair.chat
                     for hidden in dict.fromkeys(draw.hidden for draw in draws):
                         noisy = pair.answer[block.start : block.stop]
                         for i in hidden:
                             noisy[i - block.start] = self.runner.mask_id
-                        inputs.setdefault((frame, *noisy), _Input(pair, hidden, size, [])).readers.append(tally)
-                        tally.waiting += 1
+                        inputs.setdefault((frame, *noisy), _Input(pair, hidden, size, [])).readers.append(scores)
+                        scores.waiting += 1
             yield from inputs.values()
 
     def _blocks(self, pair: Pair) -> Iterator[tuple[range, int, list[Draw]]]:
@@ -206,8 +206,8 @@ class Scorer:
 
         seconds_per_token = (time.perf_counter() - started) / tokens_run(chain(*predictions))
         for noisy, each, by_reader in zip(batch, predictions, log_probs, strict=True):
-            for tally, by_guidance in zip(noisy.readers, by_reader, strict=True):
-                tally.log_probs[noisy.hidden] = by_guidance
+            for scores, by_guidance in zip(noisy.readers, by_reader, strict=True):
+                scores.log_probs[noisy.hidden] = by_guidance
             noisy.readers[0].costs.append([Cost.of([prediction], seconds_per_token) for prediction in each])
 
     def _log_probs(self, batch: list[_Input], predictions: list[list[GuidedPasses]]) -> list[list[list[float]]]:
@@ -219,9 +219,9 @@ class Scorer:
             masks = [(*divmod(piece.group, count), mask) for piece in chunk for mask in range(piece.start, piece.stop)]
             read = []
             for row, (i, g, mask) in enumerate(masks):
-                for reader, tally in enumerate(batch[i].readers):
+                for reader, scores in enumerate(batch[i].readers):
                     places.append((i, reader, g))
-                    read.append((row, tally.answer[batch[i].hidden[mask]]))
+                    read.append((row, scores.answer[batch[i].hidden[mask]]))
             rows, tokens = upload(torch.tensor(read), logits.device).T
             values.append(logits[rows, tokens] - logits.logsumexp(-1)[rows])
 
@@ -245,8 +245,8 @@ class Scorer:
             best.append(valid_logits(logits, self.runner.mask_id, tokenizer_size).argmax(-1))
         written = dict(zip(groups, join(best).cpu().tolist(), strict=True))
         for j, i in enumerate(single):
-            for tally in batch[i].readers:
-                tally.is_greedy = [written[j * count + g] == tally.answer[0] for g in range(count)]
+            for scores in batch[i].readers:
+                scores.is_greedy = [written[j * count + g] == scores.answer[0] for g in range(count)]
 
 
 def total(parts: Sequence[Likelihood]) -> Likelihood:

@@ -71,7 +71,7 @@ def _run(program: str) -> bool:
         ) as child:
             with suppress(subprocess.TimeoutExpired):
                 child.wait(LIMITS.seconds)
-            with suppress(ProcessLookupError, PermissionError):  # macOS raises the latter if the group has ended
+            with suppress(ProcessLookupError, PermissionError):  # PermissionError: on macOS, it has ended
                 os.killpg(child.pid, signal.SIGKILL)
             assert child.stdout
             os.set_blocking(child.stdout.fileno(), False)  # a process that left the group may keep the pipe open

@@ -104,7 +104,7 @@ class _Connected(Ranks):
 
 
 @contextmanager
-def joined() -> Iterator[Ranks]:
+def connect() -> Iterator[Ranks]:
     """Connect to the other ranks, if torchrun started this process."""
     if not is_launched():
         yield ALONE

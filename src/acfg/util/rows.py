@@ -24,9 +24,10 @@ def as_row(where: str, value: Any, required: Sequence[str]) -> Row:
         matches = matching_names(fields, name)
         if not matches and name in ALTERNATIVE_NAMES and matching_names(fields, ALTERNATIVE_NAMES[name]):
             continue
-        if len(matches) != 1:
-            problem = "several fields" if matches else "no field"
-            raise MissingFieldError(f"{where}: {problem} named {name!r} among {', '.join(fields):.200}")
+        if not matches:
+            raise MissingFieldError(f"{where}: no field named {name!r} among {', '.join(fields):.200}")
+        if len(matches) > 1:
+            raise ValueError(f"{where}: several fields named {name!r} among {', '.join(fields):.200}")
         fields = {name if key == matches[0] else key: item for key, item in fields.items()}
     return Row(where, fields)
 

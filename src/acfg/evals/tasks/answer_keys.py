@@ -40,7 +40,7 @@ def resolve_answers(keys: list[Key]) -> tuple[str, list[int]]:
     kind = min(notations)
     targets = [matches[kind] for matches in found]
     if notations == {"index from 0"} and 0 not in targets:
-        problem = f"{keys[0].where} and on: no answer is 0, so they may count from 1"
+        problem = f"{keys[0].where} and later rows: no answer is 0, so the choices may be numbered from 1"
         if len(targets) >= MIN_ROWS_TO_EXPECT_ZERO:
             raise ValueError(f"{problem}. Write them as letters")
         log.warning(f"{problem}. They are read from 0: if that is wrong, write them as letters")

@@ -27,7 +27,7 @@ from acfg.evals.tasks.wrappers import Sampled, Seeded, WithUserMetrics
 from acfg.util.checks import check_choice, missing_extra
 from acfg.util.logs import log
 from acfg.util.reading import read_rows
-from acfg.util.rows import Row, as_row
+from acfg.util.rows import Row, as_row, has_names
 
 BLANK_ANSWER = {"value": -1.0, "greedy": False}
 BLANK_TEXT = {"text": "", "is_placeholder": True}
@@ -138,8 +138,10 @@ def _build_user_task(entry: str, options: Options, judge_of: Callable[[str], Jud
     if why_not_open is None:
         return OpenEnded(entry, rows, options, judge_of(options.judge) if options.judge else None)
     try:
-        # The reader finds a table's header by a column's name, so a table with no `prompt` needs a second attempt.
-        rows = [as_row(*row, ["answer"]) for row in rows] or _read_task_rows(entry, options, "answer")
+        if rows and has_names(list(rows[0].fields), ["answer"]):
+            rows = [as_row(*row, ["answer"]) for row in rows]
+        else:  # the reader finds a table's header by a column's name, so the first attempt may have missed it
+            rows = _read_task_rows(entry, options, "answer")
     except MissingFieldError as error:
         raise ValueError(f"{error}. If it is meant to be open-ended: {why_not_open}") from None
     return UserTask(entry, rows, options)

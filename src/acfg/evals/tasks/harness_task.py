@@ -49,7 +49,7 @@ class HarnessTask(Task):
         self.chats: dict[str, Any] = {}
         all_items = [(leaf.task_name, index) for leaf in leaves for index in range(len(leaf.eval_docs))]
         self.sizes = {None: SIZES.get(name, len(all_items))}
-        kept = {all_items[i] for i in options.kept(len(all_items))}
+        kept = {all_items[i] for i in options.indices_within_limit(len(all_items))}
 
         self.items: list[Item] = []
         self.built: dict[str, tuple[Any, list[Any]]] = {}  # for each item id, its harness task and instances

@@ -30,7 +30,7 @@ except ImportError as error:
 
 TASKS_FOLDER = Path(lm_eval.tasks.__file__).parent
 CODE_FOLDERS = ("humaneval", "humaneval_infilling", "mbpp")
-IFEVAL_FOLDERS = ("ifeval", "leaderboard/ifeval")  # the second uses the checks of the first
+IFEVAL_FOLDERS = ("ifeval", "leaderboard/ifeval")  # leaderboard/ifeval imports ifeval's checks
 SHUFFLE_SEED = 42  # the seed with which the harness shuffles GPQA's choices
 LoadConfig = Callable[[], dict[str, Any]]
 

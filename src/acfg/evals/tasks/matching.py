@@ -29,7 +29,8 @@ def grade_text(item: Item, answer: dict[str, Any]) -> list[Score]:
     stated = LEAD_IN.sub("", line).strip(DECORATION)
     exact = line in targets or stated.rstrip(".。!" + DECORATION) in targets
     contains = exact or any(contains_answer(answer.get("uncut", text), target) for target in targets)
-    # The key "D. Lisbon" may be answered by "D" or "Lisbon". "J. Smith" has the same form, so a half is only flagged.
+    # The key "D. Lisbon" may be answered by "D" or "Lisbon".
+    # But "J. Smith" has the same form, so an answer that matches only one part is flagged, and not counted as right.
     halves = [half for target in targets if (key := LABELLED_KEY.fullmatch(target)) for half in key.groups()]
     may_be_missed = contains or stated.strip("().") in halves
 

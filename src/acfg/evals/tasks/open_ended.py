@@ -45,7 +45,7 @@ class OpenEnded(Task):
         if self.unused:
             self.remark += f"; not shown to the model: {', '.join(self.unused)}"
         prompts, settings, self.items = checked_prompts(rows), options.sampling(PRESET), []
-        for i in sorted(options.kept(len(rows))):
+        for i in sorted(options.indices_within_limit(len(rows))):
             prompt = prompts[i]
             question = prompt if isinstance(prompt, str) else json.dumps(prompt)
             if options.chat and isinstance(prompt, str):

@@ -190,8 +190,8 @@ class Options:
     def items_seed(self) -> int:
         return self.seed if self.item_seed is None else self.item_seed
 
-    def kept(self, count: int) -> set[int]:
-        """The indices that `limit` keeps. They start one fixed shuffle, so a larger limit includes a smaller one's."""
+    def indices_within_limit(self, count: int) -> set[int]:
+        """The first `limit` indices of a fixed shuffle, so a larger limit includes the items of a smaller one."""
         return set(random.Random(self.items_seed).sample(range(count), count)[: self.limit])
 
     def scoring(self, rolling: bool = False) -> dict[str, Any]:

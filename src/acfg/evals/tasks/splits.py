@@ -91,7 +91,7 @@ def _restore_types(
         elif fields[name] is None:  # a template would print it as "None"
             raise ValueError(f"{row.where}: {name} is missing")
         elif is_blank(fields[name]):
-            log.warning(f"{row.where}: {name} is empty, and is run as it is")
+            log.warning(f"{row.where}: {name} is empty, but the row is still used")
     return fields
 
 

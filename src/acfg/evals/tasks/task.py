@@ -85,7 +85,7 @@ class Task(ABC):
     sizes: dict[int | None, int]  # for each level, how many items the whole benchmark has
     entry: str = ""  # the name that the user gave, such as sudoku:10, a file or a group
     variant: Mapping[str, Any] = {}  # its values of the swept or per-guidance sampler settings
-    guidances: Mapping[str | None, bool] = {}  # whether each guidance, by name, runs it. The key None covers the rest
+    guidances: Mapping[str | None, bool] = {}  # guidance name -> whether it runs this task. None is the default
     grading: Mapping[str, Any] = {}  # its `n`, `judge` and the user's own `metric`, where they apply
     metrics: Sequence[str] = ()  # the metrics to report. Empty means all
 

@@ -70,7 +70,7 @@ class UserTask(Task):
                 entries[i].prompt if isinstance(entries[i].prompt, str) else json.dumps(entries[i].prompt),
                 fields=entries[i].fields,
             )
-            for i in sorted(self.shots + index for index in options.kept(self.sizes[None]))
+            for i in sorted(self.shots + index for index in options.indices_within_limit(self.sizes[None]))
         ]
 
     def grade(self, answers: list[list[dict[str, Any]]]) -> list[list[Score]]:

@@ -52,7 +52,7 @@ def stored_sampler(given: Mapping[str, Any]) -> dict[str, Any]:
     stored = {}
     for name, value in given.items():
         if name in Settings.__dataclass_fields__ and name not in SamplerKeywords.__annotations__:
-            raise SettingError(f"{name} does not apply to an evaluation: the tasks decide what the requests are", name)
+            raise SettingError(f"{name} does not apply to an evaluation: each task sets this itself", name)
         if name in SWEEPABLE and isinstance(listed := as_list(value), list | tuple | range) and listed:
             values = list(dict.fromkeys(_normalize(name, each) for each in listed))
             stored[name] = values if len(values) > 1 else values[0]

@@ -59,7 +59,7 @@ class Layer(nn.Module):
 
 
 class Stages(NamedTuple):
-    """The parts of a layer that compiled.py can replace by compiled versions. Each takes the layer as an argument."""
+    """The parts of a layer that `compiled_stages` can compile. Each takes the layer as an argument."""
 
     before_attention: Callable[[Layer, Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
     after_attention: Callable[[Layer, Tensor, Tensor], Tensor]

@@ -25,16 +25,16 @@ class TaskGuidances:
     per_task: Mapping[str, GuidanceList] = field(default_factory=dict)  # by a task's or a suite's name
 
     def by_entry(self, options: Options) -> dict[str, list[Guidance | None]]:
-        per_task = {options.absolute_name(name): entrants for name, entrants in self.per_task.items()}
+        per_task = {options.absolute_name(name): listed for name, listed in self.per_task.items()}
         guidances = {}
         for entry, names in options.entries().items():
-            entrants = next((per_task[name] for name in reversed(names) if name in per_task), self.shared)
-            check_grid_size(len(entrants))
-            guidances[entry] = [_apply_preset_scale(each, options.recipe(entry).static_scale) for each in entrants]
+            listed = next((per_task[name] for name in reversed(names) if name in per_task), self.shared)
+            check_grid_size(len(listed))
+            guidances[entry] = [_apply_preset_scale(each, options.recipe(entry).static_scale) for each in listed]
         return guidances
 
 
-def _apply_preset_scale(entrant: Guidance | StaticWithoutScale | None, scale: float | None) -> Guidance | None:
-    if not isinstance(entrant, StaticWithoutScale):
-        return entrant
-    return entrant.guidance if scale is None else replace(entrant.guidance, scale=scale)
+def _apply_preset_scale(listed: Guidance | StaticWithoutScale | None, scale: float | None) -> Guidance | None:
+    if not isinstance(listed, StaticWithoutScale):
+        return listed
+    return listed.guidance if scale is None else replace(listed.guidance, scale=scale)
