@@ -1,4 +1,4 @@
-# Guidance under greedy decoding, with one token a step and with four. Seed 1 gives puzzles that no earlier trial used.
+# Guidance under greedy decoding, with one token a step and with four. Earlier trials used seed 0, so this takes seed 1.
 #
 # The comparisons, fixed before any test item ran, are those that `acfg report` makes by default: each guidance against
 # none and against adaptive, and against the best unguided setting at equal cost.

@@ -38,7 +38,7 @@ SMALL = {
 
 def examples(page, language):
     """Each block of that language, with the output that the page shows for it, or None."""
-    blocks = [*re.findall(r"```(\w+)\n(.*?)```", page.read_text("utf-8"), re.S), ("", "")]
+    blocks = [*re.findall(r"```(\w*)\n(.*?)```", page.read_text("utf-8"), re.S), ("", "")]
     return [
         (code, blocks[i + 1][1] if blocks[i + 1][0] == "text" else None)
         for i, (kind, code) in enumerate(blocks)

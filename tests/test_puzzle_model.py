@@ -44,15 +44,10 @@ def test_it_solves_puzzles_in_python_the_command_and_the_server(model, cli):
         assert status == 400 and "Input: 15,44,79,50" in reply["error"]["message"]
 
 
-def test_the_readme_shows_its_real_steps(model):
+def test_the_manual_shows_its_real_steps(model):
     steps = acfg.stream(model, "Input: 15,44,79,50 Output:", threshold=0.9)
     lines = ["".join("░" if i == model.mask_id else model.tokenizer.decode([i]) for i in step.ids) for step in steps]
-    assert len(lines) == 5 and "\n".join(lines) in (ROOT / "README.md").read_text("utf-8")
-
-
-def test_the_manuals_study_runs(cli, tmp_path):
-    flags = ["--config", ROOT / "study/puzzles.yaml", "--limit", 1, "--steps", 2, "--data-dir", asset("data")]
-    assert cli("eval", *flags, "--out", tmp_path)[0] == 0 and len(scores(tmp_path)) == 8
+    assert len(lines) == 5 and "\n".join(lines) in (ROOT / "docs/get-started.md").read_text("utf-8")
 
 
 def test_it_solves_dreams_puzzles_with_no_further_flag(cli, tmp_path):

@@ -1,11 +1,14 @@
-"""The study's configs run, on a tiny model and made-up rows."""
+"""The study's items and configs, on a tiny model and made-up rows."""
 
+import json
+import runpy
 import shutil
 import sys
 from itertools import product
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer
 
 import acfg
 from acfg.cli.config_file import read_config
@@ -16,7 +19,7 @@ from acfg.evals.run import regrade
 from acfg.evals.store import RunFolder
 from acfg.evals.tasks.building import build_tasks
 from acfg.evals.tasks.options import Options
-from acfg.method.importing import import_class
+from acfg.method.options import name_of, options_of
 from acfg.report.paper import paper_figure
 from tests.support import results_of, write_rows
 
@@ -24,37 +27,68 @@ STUDY = Path(__file__).parent.parent / "study"
 
 
 @pytest.fixture
-def workplace(tiny, tmp_path, monkeypatch):
+def workplace(tmp_path, monkeypatch):
     shutil.copytree(STUDY, tmp_path / "study")
-    write_rows(tmp_path / "data/lambada_openai/test.jsonl", [{"text": f"Passage {i} ends in a"} for i in range(2)])
-    choices = {"distractor1": "a", "distractor2": "b", "distractor3": "c", "correct_answer": "d"}
-    write_rows(tmp_path / "data/sciq/test.jsonl", [{"question": f"Q{i}?", "support": ""} | choices for i in range(2)])
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.path", list(sys.path))
-    monkeypatch.setattr("acfg.load", lambda *arguments, **options: tiny)
     monkeypatch.setattr("acfg.cli.report.can_compare", lambda: False)
 
 
-def test_the_held_out_items_meet_one_setting_of_each_guidance(workplace, cli):
-    for step in ("tuning", "test", "large"):
-        status, _, errors = cli("eval", "--config", f"study/{step}.yaml", "--data-dir", "data")
-        assert status == 0, errors
-    rows = results_of(Path("runs/study"))["rows"]
-    for task in ("lambada_openai", "sciq", "sciq_no_passage", "sciq_closed_book"):
-        ran = [row["guidance"] for row in rows if row["task"] == task]
-        assert {ran.count(name) for name in ran if name != "none"} == {12}
-        assert [row["guidance"] for row in rows if row["task"] == task and not row["tuning_only"]] == [
-            *dict.fromkeys(ran)
-        ]
+@pytest.fixture
+def items(workplace, tiny_folder, made_up_benchmarks):
+    data = Path("data")
+    write_rows(data / "lambada_openai/test.jsonl", [{"text": f"{i} ends in a"} for i in range(2400)])
+    choices = {"distractor1": "a", "distractor2": "b", "distractor3": "c", "correct_answer": "d e"}
+    write_rows(data / "sciq/test.jsonl", [{"question": f"Q{i}?", "support": ""} | choices for i in range(702)])
+    shutil.copytree(made_up_benchmarks / "winogrande", data / "winogrande")
+    runpy.run_path("study/items.py")["main"](data, Tokenizer.from_file(str(tiny_folder / "tokenizer.json")))
 
 
-def test_the_idea_that_was_tested_is_short_with_a_plausibility_cut(workplace, tiny):
-    idea = import_class("study/ideas.py:ShortPlausible")(4, 3)
-    ours, built_in, uncut = (
-        acfg.generate(tiny, "The history of the city", guidance, length=8, temperature=1)
-        for guidance in (idea, acfg.ShortContext(4, 3, plausibility=0.05), acfg.ShortContext(4, 3))
-    )
-    assert ours == built_in != uncut
+def test_no_test_item_was_used_before(items):
+    def texts(part):
+        folder = Path(f"runs/study/{part}-items")
+        files = (folder / "lambada_openai/test.jsonl", folder / "stories.jsonl", folder / "sciq/test.jsonl")
+        return [[next(iter(json.loads(line).values())) for line in file.read_text().splitlines()] for file in files]
+
+    (passages, stories, questions), tuning = texts("test"), texts("tuning")
+    earlier = Options(["sciq"], limit=1500).indices_within_limit(2400) | set(range(1700, 2400))
+    assert sorted(int(text.split()[0]) for text in passages + stories) == sorted(set(range(2400)) - earlier)
+    assert len(questions) == 2 and not {*passages, *stories, *questions} & {text for part in tuning for text in part}
+
+
+def settings_in(config):
+    """Each task's guidance settings, by the task's name."""
+    study = Study({flag: default for flag, (_, default) in FLAGS.items()}, read_config(Path(config), FLAGS), {})
+    by_task = study.task_guidances(acfg.load).by_entry(study.options)
+    return {Path(task).stem: [(name_of(g), options_of(g)) for g in guidances] for task, guidances in by_task.items()}
+
+
+@pytest.mark.parametrize(
+    ("model", "tuned_on"), [("modernbert", "modernbert"), ("roberta", "roberta"), ("large", "modernbert")]
+)
+def test_the_test_items_meet_one_tuned_setting_of_each_guidance(workplace, model, tuned_on):
+    grids = settings_in("study/tune-modernbert.yaml") | settings_in(f"study/tune-{tuned_on}.yaml")
+    for task, settings in settings_in(f"study/test-{model}.yaml").items():
+        assert len({name for name, _ in settings}) == len(settings) >= 4
+        assert [setting for setting in settings if setting not in grids[task]] == []
+
+
+def test_every_guidance_of_the_study_runs(items, tiny, cli, monkeypatch):
+    monkeypatch.setattr("acfg.load", lambda *arguments, **options: tiny)
+    flags = ["--tasks", "lambada_openai,sciq,winogrande", "--limit", 1, "--scale", 1]
+    status, _, errors = cli("eval", "--config", "study/tune-modernbert.yaml", *flags)
+    assert status == 0, errors
+    winners = runpy.run_path("study/winners.py")["winners"]("runs/study/tune-modernbert")
+    assert len(winners) == 13 + 9 + 9 and winners["lambada_openai", "ShortCut"]["options"]["plausibility"] == 0.05
+
+
+@pytest.mark.parametrize(("name", "unguided"), [("greedy", 3), ("sampled", 5)])
+def test_the_puzzle_configs_run(workplace, cli, name, unguided):
+    flags = ["--tasks", "countdown_generated:3", "--limit", 1, "--scale", 1, "--guidance", "none,shallow"]
+    status, _, errors = cli("eval", "--config", f"study/puzzles-{name}.yaml", *flags)
+    assert status == 0, errors
+    rows = results_of(Path(f"runs/study/puzzles-{name}"))["rows"]
+    assert [row["guidance"] for row in rows].count("none") == unguided
 
 
 @pytest.mark.parametrize("name", ["llada", "dream"])
