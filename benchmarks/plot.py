@@ -5,8 +5,6 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from benchmarks.modes import PRESETS
-
 TICKS = [1, 2, 3, 5, 10, 20]
 
 if __name__ == "__main__":
@@ -16,14 +14,16 @@ if __name__ == "__main__":
     figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
     axes.axhline(1, color="grey", linestyle="--", linewidth=1)
     for name in (name for name in speeds if name in errors):
-        colour = "tab:red" if name in PRESETS else "grey" if name.startswith("no guidance") else "tab:blue"
+        is_shallow = name.startswith("shallow")
+        colour = "tab:red" if is_shallow else "tab:blue"
+        label = f"{name}\n(error from exact shallow)" if is_shallow else name
         point = speeds[name], errors[name]["share"]
         axes.errorbar(*point, yerr=errors[name]["share_stderr"], fmt="o", color=colour, capsize=2)
-        axes.annotate(name, point, xytext=(6, 2), textcoords="offset points", fontsize=9)
-    axes.set(xscale="log", xlabel="speed against exact A-CFG, on workload P")
-    axes.set_ylabel("relative KL error (± standard error)")
+        axes.annotate(label, point, xytext=(6, 2), textcoords="offset points", fontsize=9)
+    axes.set(xscale="log", xlabel="speed, relative to exact A-CFG")
+    axes.set_ylabel("error (0: exact, 1: no guidance)")
     axes.set_xticks(TICKS, [f"{tick}x" for tick in TICKS])
-    axes.set(xlim=(0.9, 2.2 * max(speeds.values())), title="Lower and further right is better")
+    axes.set(xlim=(0.9, 3 * max(speeds.values())))
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig("docs/speed-fidelity.png", dpi=130)

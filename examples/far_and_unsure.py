@@ -4,7 +4,7 @@ import acfg
 
 
 class FarAndUnsure(acfg.Guidance):
-    """Of the tokens more than `near` before the answer, hide those that the model is least sure of."""
+    """Mask the prompt tokens that the model is unsure of, except the last `near` tokens before the answer."""
 
     measure = "max"  # asks for view.doubt
 

@@ -89,7 +89,7 @@ class SamplerKeywords(TypedDict, total=False):
     factor: Annotated[
         float | None, "Parallel decoding: unmask the n most confident tokens while (n + 1)(1 - confidence) < X."
     ]
-    entropy_bound: Annotated[float | None, "Parallel decoding: unmask tokens while their entropies sum to at most X."]
+    entropy_bound: Annotated[float | None, "Parallel decoding: unmask while sum(entropies) - max(entropies) <= X."]
     lookback: Annotated[
         int | None,
         "For --cache near: how many tokens before the block to recompute. If the model's sliding window reaches "

@@ -56,7 +56,7 @@ def test_one_progress_bar_covers_both_stages_of_tuning(tiny, monkeypatch):
     def watched(progress, text, share):
         show(progress, text, share)
         if "item runs" in text:
-            shown.append(("first stage" in text, progress.row.completed))
+            shown.append(("tuning item" in text, progress.row.completed))
 
     monkeypatch.setattr(Progress, "show", watched)
     acfg.evaluate(tiny, QUIZ[:10], GRID[1:4], tune_first=True, metric="acc")

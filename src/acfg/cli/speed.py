@@ -65,10 +65,9 @@ def speed(
     print_table(_table(points))
     print_text(f"Take --speed {best.speed}: it is the fastest with a relative KL error of at most {tolerance}.")
     if best.speed == "fastest":
-        print_text(
-            "It unmasks several tokens per step, and the error does not measure that. "
-            f"To see the effect on a task, run: acfg eval --speed exact,{best.speed} --block {options['block']}"
-        )
+        print_text("It unmasks several tokens per step, and the error does not measure that.")
+    if best.speed != "exact":
+        print_text(f"To check your scores, run: acfg eval --speed exact,{best.speed} --block {options['block']}")
 
 
 def _table(points: list["Point"]) -> Table:

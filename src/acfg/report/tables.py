@@ -107,8 +107,9 @@ def run_tables(run: Run, named: bool = False) -> list[Table]:
     if len({each[:2] for each in ran}) < len(ran):
         scores.notes.append("These include the tuning items, so the best score is optimistic. Report the test score.")
     if earlier := count_earlier_settings(run):
+        settings = "setting" if earlier == 1 else "settings"
         scores.notes.append(
-            f"{earlier} other settings ran in this folder before. If you chose among them, the score is optimistic."
+            f"{earlier} other {settings} ran in this folder before. If you chose among them, the score is optimistic."
         )
     if skipped := results.get("skipped"):
         scores.notes.append(f"Not run, since the data is gated and could not be downloaded: {', '.join(skipped)}.")
