@@ -4,7 +4,7 @@ out: runs/study/test-large
 data_dir: runs/study/test-items
 suffix: "."
 tasks:
-  lambada_openai: {limit: 300, metric: acc}
+  lambada_openai: {limit: 200, metric: acc}
 guidance:
   none:
   adaptive: {scale: 0.25, rho: 0.7}

@@ -29,7 +29,7 @@ tasks:
       shallow: {scale: 2, depth: 0.75}
       study/guidances.py:ShallowClipped: {scale: 2}
   winogrande:
-    limit: 1000
+    limit: 800
     shots: 0
     samples: 1
     guidance:
@@ -40,7 +40,7 @@ tasks:
       shallow: {scale: 1, depth: 0.875}
       study/guidances.py:ShallowClipped: {scale: 0.5}
   runs/study/test-items/stories.jsonl:
-    limit: 32
+    limit: 24
     length: 16
     judge: gpt2
     guidance:

@@ -22,12 +22,12 @@ tasks:
     samples: 1
     guidance: {none: , static: {scale: 0.1}, adaptive: {scale: 0.1}, short: {scale: 0.5}, shallow: {scale: 0.1}}
   winogrande:
-    limit: 800
+    limit: 500
     shots: 0
     samples: 1
     guidance: {none: , static: {scale: 0.5}, adaptive: {scale: 0.1}, short: {scale: 0.25}, shallow: {scale: 0.25}}
   runs/study/test-items/stories.jsonl:
-    limit: 24
+    limit: 16
     length: 16
     judge: gpt2
     guidance: {none: , static: {scale: 0.25}, adaptive: {scale: 1}, short: {scale: 1}, shallow: {scale: 0.25}}
