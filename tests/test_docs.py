@@ -29,6 +29,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK_MODEL = re.compile("SDAR|LLaDA2")
 DECIMAL = re.compile(r"[-+]?\d+\.(\d+)")
+RESULTS = {}  # by command, since two pages show the same slow one
 SMALL = {
     "generate": ["--length", 4],
     "speed": ["--length", 4, "--rounds", 1],
@@ -106,7 +107,9 @@ def test_commands_print_what_the_manual_shows(page, cli, tiny_chat, small, monke
         for line in re.findall(r"(?:^|-m )acfg ([^>\n]*)", script.replace("\\\n", " "), re.MULTILINE):
             name, *arguments = shlex.split(line, comments=True)
             if shown:
-                status, printed, errors = cli(name, *arguments)
+                if line not in RESULTS:
+                    RESULTS[line] = cli(name, *arguments)
+                status, printed, errors = RESULTS[line]
                 assert status == 0, (line, errors)
             elif name in ("serve", "chat", "check"):  # these wait for a user or need trained weights
                 typer.main.get_command(app).commands[name].make_context(name, arguments)
@@ -137,8 +140,10 @@ def run_on_a_stand_in(cli, name, arguments):
         assert printed.strip() and all(part in printed for part in re.findall(r"\w+", text))
     elif name == "eval":
         guidances = [each.rpartition(":")[2] for each in flags.get("--guidance", "adaptive").split(",")]
-        assert all(guidance in printed for guidance in guidances), printed
-        if "--dry-run" not in arguments:
+        if "--dry-run" in arguments:
+            assert f"cost of {len(guidances)} guidance settings" in printed
+        else:
+            assert all(guidance in printed for guidance in guidances), printed
             assert set(guidances) <= {row["guidance"] for row in results_of(Path(flags.get("--out", "run")))["rows"]}
     elif name == "config":
         assert "piqa" in yaml.safe_load(printed)["tasks"][0]

@@ -122,7 +122,7 @@ def test_entropy_and_repetition_need_no_judge():
 
 def test_answers_under_another_name_do_not_make_a_task_open_ended(tiny, judge, tmp_path):
     (tmp_path / "q.csv").write_text("prompt,label\nHi,there\n")
-    with pytest.raises(ValueError, match=r"no field named 'answer'.* open-ended: name a --judge"):
+    with pytest.raises(ValueError, match=r"no header row that names answer.* open-ended: name a --judge"):
         acfg.evaluate(tiny, tmp_path / "q.csv", None)
     with pytest.warns(match="not shown to the model: label"):
         assert acfg.evaluate(tiny, tmp_path / "q.csv", None, judge=judge, length=2).rows[0]["metric"] == "gen_ppl"
