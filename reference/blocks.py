@@ -24,7 +24,7 @@ def blockwise(network: Callable[[Tensor, Tensor], Tensor], size: int, origin: in
 
 
 def other_input(model: Model, weak_model: Model, w: float, prompt_length: int, other_prompt: Tensor) -> Predictor:
-    """The weak pass is `weak_model` on the answer after `other_prompt`. The prompt's own logits stay unguided."""
+    """The unconditional pass is `weak_model` on the answer after `other_prompt`. The prompt's logits stay unguided."""
 
     def predict(x: Tensor) -> Tensor:
         cond = model(x)
