@@ -99,8 +99,10 @@ def test_python_examples_print_what_the_manual_shows(page, modernbert, capsys, m
 
 @with_examples("sh")
 def test_commands_print_what_the_manual_shows(page, cli, tiny_chat, small, monkeypatch):
+    block_model = small("sdar").model  # before `load` is replaced: other tests share this model
+
     def stand_in(name="", *_, **__):
-        return small("sdar").model if BLOCK_MODEL.search(str(name)) else tiny_chat
+        return block_model if BLOCK_MODEL.search(str(name)) else tiny_chat
 
     for script, shown in examples(page, "sh"):
         printed = ""
@@ -129,6 +131,10 @@ def run_on_a_stand_in(cli, name, arguments):
     for flag in ("--tasks", "--metric", "--judge"):
         if flag in arguments:
             del arguments[arguments.index(flag) : arguments.index(flag) + 2]
+    for flag in ("--scale", "--rho", "--steps"):  # two values make a grid too, and take less time
+        if flag in arguments:
+            place = arguments.index(flag) + 1
+            arguments[place] = ",".join(arguments[place].split(",")[:2])
     flags = dict(pairwise(arguments))
     status, printed, errors = cli(name, *arguments, *SMALL.get(name, [])[2 if "--config" in flags else 0 :])
     assert status == 0, (name, arguments, errors)

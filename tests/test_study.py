@@ -85,7 +85,7 @@ def test_every_guidance_of_the_study_runs(items, tiny, cli, monkeypatch):
 @pytest.mark.parametrize(("name", "unguided"), [("greedy", 3), ("sampled", 5)])
 def test_the_puzzle_configs_run(workplace, cli, name, unguided):
     flags = ["--tasks", "countdown_generated:3", "--limit", 1, "--scale", 1, "--guidance", "none,shallow"]
-    status, _, errors = cli("eval", "--config", f"study/puzzles-{name}.yaml", *flags)
+    status, _, errors = cli("eval", "--config", f"study/puzzles-{name}.yaml", *flags, "--length", 4)
     assert status == 0, errors
     rows = results_of(Path(f"runs/study/puzzles-{name}"))["rows"]
     assert [row["guidance"] for row in rows].count("none") == unguided
