@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 import acfg
 
 GUIDANCES = {"static": "Standard CFG", "adaptive": "A-CFG", "short": "short", "shallow": "shallow"}
-WITH_CUT = {"static": "StaticCut", "adaptive": "AdaptiveCut", "short": "ShortCut", "shallow": "ShallowCut"}
+WITH_CUT = ["StaticCut", "AdaptiveCut", "ShortCut", "ShallowCut"]
 # A row's title, its run, its task, and the label of its unguided setting.
 TEXT = [
     ("LAMBADA, ModernBERT", "test-modernbert", "lambada_openai", "none"),
@@ -140,7 +140,7 @@ def draw_countdown(path):
 
 if __name__ == "__main__":
     print_gains(TEXT + PUZZLES, GUIDANCES)
-    print_gains(TEXT + PUZZLES, WITH_CUT.values())
+    print_gains(TEXT + PUZZLES, WITH_CUT)
     print_gains(TEXT, ["ShallowClipped"])
     print_against_acfg(TEXT + PUZZLES, ["short", "shallow"])
     draw_gains([*TEXT, PUZZLES[0], PUZZLES[2], PUZZLES[5]], "docs/study.png")
