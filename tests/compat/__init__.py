@@ -1,8 +1,6 @@
-"""What each release promised: its public surface, and the files that it wrote.
+"""What the releases promised: the uses that their manuals show, and the files that they wrote.
 
-The tests in this folder are for release b8936ee (0.1). Those in v0_2/ are for what release 14ec6ac (0.2) added. The
-files that a release wrote are in the folder named after its commit.
-
-These tests use only what docs/formats.md calls public, so they pass unchanged on their release and on every later one.
-They fail when something is removed or changed, and let additions through.
+v0_1.py, v0_2.py and v0_3.py list each release's calls, and the folder named after its commit holds what they gave.
+These tests use only what docs/formats.md calls public. They fail when something is removed or changed, and let
+additions through.
 """

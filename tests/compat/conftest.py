@@ -2,23 +2,34 @@ import pytest
 
 import acfg
 
-from .support import PLACEHOLDER, RELEASED, copy_fixtures, read_json
+from . import v0_1, v0_2
+from .support import read_json
 
 
 @pytest.fixture(scope="session")
 def model():
-    return acfg.load(RELEASED / "model", device="cpu")
+    return acfg.load(v0_1.FOLDER / "model", device="cpu")
 
 
 @pytest.fixture(scope="session")
-def recorded():
-    """What the release gave for the calls of calls.py."""
-    return read_json(RELEASED / "results.json")
+def first_results():
+    return read_json(v0_1.FOLDER / "results.json")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    v0_2.copy_release(folder)
+    return v0_2.load_models(folder)
 
 
 @pytest.fixture
-def fixtures(tmp_path, monkeypatch):
-    """A copy of the release's files, as the working directory."""
-    copy_fixtures(RELEASED, tmp_path, PLACEHOLDER, str(tmp_path))
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
+def enter(tmp_path, monkeypatch):
+    """Makes a copy of a release's files the working directory."""
+
+    def copy(release):
+        release.copy_release(tmp_path)
+        monkeypatch.chdir(tmp_path)
+        return tmp_path
+
+    return copy

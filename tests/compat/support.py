@@ -4,14 +4,12 @@ import json
 import re
 import shutil
 from contextlib import redirect_stdout
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 
 from acfg.cli import main
 
-RELEASED = Path(__file__).parent / "b8936ee"
 PLACEHOLDER = "@FIXTURES@"  # stands for the absolute path of the folder that the runs were made in
 GROWING_LISTS = ("rows", "scores")  # a later version may add a metric
 
@@ -24,6 +22,18 @@ def command(*arguments):
         except SystemExit as exit:
             assert not exit.code, f"acfg exited with {exit.code}"
     return output.getvalue()
+
+
+def run_eval(release, name, out):
+    command("eval", *release.RUNS[name].split(), "--out", out)
+
+
+def write_answers(release, name, out):
+    command("generate", "--device", "cpu", *release.ANSWER_FILES[name].split(), "--out", out)
+
+
+def recorded(release, name):
+    return read_json(release.FOLDER / "results" / f"{name}.json")
 
 
 def copy_fixtures(source, target, old, new):

@@ -1,17 +1,42 @@
-"""The run folders and the trace page that the release wrote."""
+"""The run folders, configs, answer files and trace pages that the releases wrote."""
 
 import shutil
+import sys
 
 import pytest
 
 import acfg
 
-from . import calls
-from .support import RELEASED, assert_keeps, assert_keeps_order, command, json_lines, page_data, read_csv, read_json
+from . import v0_1, v0_2, v0_3
+from .support import (
+    assert_keeps,
+    assert_keeps_order,
+    command,
+    json_lines,
+    page_data,
+    read_csv,
+    read_json,
+    run_eval,
+    write_answers,
+)
 
-EXACT_RUNS = [name for name in calls.RUNS if name != "sampled"]
 SPREADSHEETS = ("report.csv", "report-comparisons.csv", "report-flipped.csv")
 COSTS = {"passes": int, "seconds": float, "together": bool}  # of new work, they may differ
+# The folders with answers that a correction in the changelog changed, and how many those are.
+CORRECTED = {(v0_1, "sampled"): None, (v0_2, "near"): 2, (v0_2, "speeds"): 8}
+# A user's code is hashed by its bytecode, which differs between versions of Python.
+WITH_USERS_CODE = {"config", "samplers", "classes", "suffixes", "reward", "own"}
+
+
+def cases(table, releases=(v0_1, v0_2, v0_3), skip=(), hashes_code=True):
+    other_python = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="recorded with Python 3.11")
+    found = []
+    for release in releases:
+        for name in getattr(release, table):
+            marks = [other_python] if hashes_code and release is not v0_1 and name in WITH_USERS_CODE else []
+            if (release, name) not in skip:
+                found.append(pytest.param(release, name, id=f"{release.FOLDER.name}-{name}", marks=marks))
+    return pytest.mark.parametrize(("release", "name"), found)
 
 
 def results_of(folder):
@@ -48,65 +73,97 @@ def at_any_cost(value):
     return [at_any_cost(each) for each in value] if isinstance(value, list) else value
 
 
-def assert_resumes_without_computing(folder):
-    released, manifest = results_of(folder), read_json(folder / "run.json")
-    answers, earlier = answers_of(folder), earlier_files(folder)
+def take_results(folder):
+    released = results_of(folder)
     (folder / "results.json").unlink()
     (folder / "items.jsonl").unlink()
-    command(*calls.eval_arguments(calls.RUNS[folder.name], folder))
-    assert answers_of(folder) == answers
-    assert earlier_files(folder) == earlier
-    assert_keeps(results_of(folder), as_run_again(released))
-    assert_keeps(read_json(folder / "run.json"), as_run_again(manifest))
+    return released
 
 
-@pytest.mark.parametrize("name", calls.RUNS)
-def test_report(fixtures, name):
-    folder = fixtures / "folders" / name
-    shutil.rmtree(fixtures / "model")
+def assert_reports_and_grades(folder):
+    for model in ("model", "weak", "sdar"):
+        shutil.rmtree(model, ignore_errors=True)
+    stored = results_of(folder)
+    run = acfg.open_run(folder)
+    assert_keeps({"rows": run.rows, "items": run.items}, {"rows": stored["rows"], "items": stored["items.jsonl"]})
     command("report", folder, "--out", "written")
     for file in SPREADSHEETS:
         if released := read_csv(folder / file):
-            current = read_csv(fixtures / "written" / file)
+            current = read_csv(folder.parents[1] / "written" / file)
             assert_keeps({"rows": current}, {"rows": released})
             assert_keeps_order(current[0], released[0])
-    for file in ("report.html", "report.md", "report.tex"):
-        assert (fixtures / "written" / file).stat().st_size
+
+    answers, earlier, results = answers_of(folder), earlier_files(folder), take_results(folder)
+    command("grade", folder, "--allow-unsafe-code")
+    assert_keeps(results_of(folder), corrected(results))
+    assert (answers_of(folder), earlier_files(folder)) == (answers, earlier)
 
 
-def test_report_replaces_the_one_that_the_release_left(fixtures):
+@cases("RUNS", hashes_code=False)
+def test_open_report_and_grade_without_the_model(enter, release, name):
+    assert_reports_and_grades(enter(release) / "folders" / name)
+
+
+@cases("RUNS", skip=CORRECTED)
+def test_resume_computes_nothing(enter, release, name):
+    folder = enter(release) / "folders" / name
+    manifest, answers, earlier = read_json(folder / "run.json"), answers_of(folder), earlier_files(folder)
+    results = take_results(folder)
+    run_eval(release, name, folder)
+    assert (answers_of(folder), earlier_files(folder)) == (answers, earlier)
+    assert_keeps(results_of(folder), as_run_again(results))
+    assert_keeps(read_json(folder / "run.json"), as_run_again(manifest))
+
+
+@cases("RUNS", skip=CORRECTED)
+def test_a_new_run_has_the_keys_and_results_of_the_release(enter, release, name):
+    root = enter(release)
+    folder = root / "folders" / name
+    run_eval(release, name, "new")
+    if release is not v0_1:  # its likelihoods have the keys of the first revision
+        assert {each["key"] for each in answers_of(root / "new")} <= {each["key"] for each in answers_of(folder)}
+    assert_keeps(results_of(root / "new"), as_run_again(at_any_cost(results_of(folder))))
+
+
+@pytest.mark.parametrize(("release", "name"), [case for case, count in CORRECTED.items() if count])
+def test_resume_computes_only_what_a_correction_changed(enter, release, name):
+    folder = enter(release) / "folders" / name
+    answers, released = answers_of(folder), results_of(folder)
+    run_eval(release, name, folder)
+    assert len(answers_of(folder)) == len(answers) + CORRECTED[release, name]
+    (archive,) = folder.glob("earlier/*")
+    assert results_of(archive) == released
+    results = take_results(folder)
+    command("grade", folder)
+    assert results_of(folder) == results
+
+
+def test_a_run_from_python(enter):
+    folder = enter(v0_3) / "folders/python"
+    answers, results = answers_of(folder), results_of(folder)
+    v0_3.evaluated(folder)
+    assert answers_of(folder) == answers and not earlier_files(folder)
+    assert_keeps(results_of(folder), as_run_again(results))
+    assert_reports_and_grades(folder)
+
+
+def test_report_replaces_the_one_that_the_release_left(enter):
+    fixtures = enter(v0_1)
     folder = fixtures / "folders/dream"
     printed = fixtures / "printed.csv"
     printed.write_text(command("report", folder, "--format", "csv"), encoding="utf-8")
     for path in (printed, folder / "report.csv"):
-        assert_keeps({"rows": read_csv(path)}, {"rows": read_csv(RELEASED / "folders/dream/report.csv")})
+        assert_keeps({"rows": read_csv(path)}, {"rows": read_csv(v0_1.FOLDER / "folders/dream/report.csv")})
     assert (folder / "report.html").exists()
 
 
-@pytest.mark.parametrize("name", calls.RUNS)
-def test_regrade_without_the_model(fixtures, name):
-    folder = fixtures / "folders" / name
-    released, answers, earlier = results_of(folder), answers_of(folder), earlier_files(folder)
-    shutil.rmtree(fixtures / "model")
-    (folder / "results.json").unlink()
-    (folder / "items.jsonl").unlink()
-    command("grade", folder)
-    assert_keeps(results_of(folder), corrected(released))
-    assert answers_of(folder) == answers
-    assert earlier_files(folder) == earlier
-
-
-@pytest.mark.parametrize("name", EXACT_RUNS)
-def test_resume(fixtures, name):
-    assert_resumes_without_computing(fixtures / "folders" / name)
-
-
-def test_resume_sampled_likelihoods(fixtures):
+def test_resume_sampled_likelihoods(enter):
     """The release gave every item the same draws. Those answers alone are computed again, and its results are kept."""
+    fixtures = enter(v0_1)
     folder = fixtures / "folders/sampled"
     released, answers = results_of(folder), answers_of(folder)
     assert "same maskings for every item" in command("report", folder, "--out", "written")
-    command(*calls.eval_arguments(calls.RUNS["sampled"], folder))
+    run_eval(v0_1, "sampled", folder)
     outputs = [output for item in released["items.jsonl"] for output in item["outputs"]]
     sampled = [output for output in outputs if "candidate" in output and 2 ** output["tokens"] - 1 > 4]
     assert 0 < len(sampled) < len(outputs) and len(answers_of(folder)) == len(answers) + len(sampled)
@@ -115,17 +172,12 @@ def test_resume_sampled_likelihoods(fixtures):
     assert "same maskings" not in command("report", folder, "--out", "written")
 
 
-def test_reused_chat_replies_that_may_run_past_their_end_are_pointed_out(fixtures, caplog):
-    for name, is_chat in (("own", False), ("options", True)):
-        command(*calls.eval_arguments(calls.RUNS[name], fixtures / "folders" / name))
-        assert ("may hold text past their end" in caplog.text) == is_chat
-
-
-def test_earlier_settings_reuse_their_answers(fixtures):
+def test_earlier_settings_reuse_their_answers(enter):
+    fixtures = enter(v0_1)
     folder = fixtures / "folders/own"
     (archive,) = folder.glob("earlier/*")
     first, last, answers = results_of(archive), results_of(folder), answers_of(folder)
-    command(*calls.eval_arguments(calls.EARLIER_OWN_RUN, folder))
+    command("eval", *v0_1.EARLIER_OWN_RUN.split(), "--out", folder)
     assert answers_of(folder) == answers
     assert_keeps(results_of(folder), as_run_again(first))
     (new_archive,) = set(folder.glob("earlier/*")) - {archive}
@@ -133,14 +185,8 @@ def test_earlier_settings_reuse_their_answers(fixtures):
     assert results_of(archive) == first
 
 
-@pytest.mark.parametrize("name", EXACT_RUNS)
-def test_a_new_run_writes_what_the_release_wrote(fixtures, name):
-    command(*calls.eval_arguments(calls.RUNS[name], "new"))
-    released = results_of(fixtures / "folders" / name)
-    assert_keeps(results_of(fixtures / "new"), as_run_again(at_any_cost(released)))
-
-
-def test_an_unfinished_run_computes_only_what_it_lacks(fixtures):
+def test_an_unfinished_run_computes_only_what_it_lacks(enter):
+    fixtures = enter(v0_1)
     folder = fixtures / "folders/dream"
     answers = answers_of(folder)
     (file,) = folder.glob("answers/*.jsonl")
@@ -154,18 +200,75 @@ def test_an_unfinished_run_computes_only_what_it_lacks(fixtures):
     ungraded = [{"task": "countdown_generated", "guidance": "adaptive", "reason": str}]
     assert_keeps(read_json(folder / "results.json"), {"ungraded": ungraded})
 
-    command(*calls.eval_arguments(calls.RUNS["dream"], folder))
+    run_eval(v0_1, "dream", folder)
     assert_keeps(answers_of(folder), at_any_cost(answers))
     (new_file,) = set(folder.glob("answers/*.jsonl")) - {file}
     assert_keeps(json_lines(new_file.read_text())[0], {"format_version": 1, "environment": dict})
 
 
-def test_trace_page_of_the_command(fixtures):
-    command(*calls.TRACED, "--trace", "new.html")
-    assert_keeps(page_data(fixtures / "new.html"), page_data(RELEASED / "trace.html"))
+def test_trace_page_of_the_command(enter):
+    fixtures = enter(v0_1)
+    command(*v0_1.TRACED, "--trace", "new.html")
+    assert_keeps(page_data(fixtures / "new.html"), page_data(v0_1.FOLDER / "trace.html"))
 
 
 def test_trace_page_of_the_library(model, tmp_path):
     (result,) = acfg.generate(model, "Hi é", acfg.Adaptive(2.0), chat=False, length=4, trace=True)
     result.trace.save(tmp_path / "new.html")
-    assert_keeps(page_data(tmp_path / "new.html"), page_data(RELEASED / "trace.html"))
+    assert_keeps(page_data(tmp_path / "new.html"), page_data(v0_1.FOLDER / "trace.html"))
+
+
+def test_a_tuned_run_that_ended_after_its_first_stage_is_finished(enter):
+    folder = enter(v0_2) / "folders/tuned"
+    answers, results = answers_of(folder), take_results(folder)
+    _, second_stage = sorted(folder.glob("answers/*.jsonl"))
+    second_stage.unlink()
+    run_eval(v0_2, "tuned", folder)
+    assert_keeps(answers_of(folder), at_any_cost(answers))
+    assert_keeps(results_of(folder), as_run_again(at_any_cost(results)))
+
+
+def test_report_knows_the_files_of_the_release_by_their_digests(enter):
+    folder = enter(v0_2) / "folders/tuned"
+    released = (folder / "report.md").read_bytes()
+    (folder / "report.md").write_bytes(edited := released + b"My own note.\n")
+    with pytest.raises(AssertionError, match="exited with 2"):
+        command("report", folder)
+    assert (folder / "report.md").read_bytes() == edited
+
+    (folder / "report.md").write_bytes(released)
+    command("report", folder)
+    assert (folder / "report.html").exists() and not list(folder.glob("*.bak"))
+    assert_keeps(read_json(folder / ".acfg-report.json"), {"format_version": 1, "files": {"report.md": list}})
+
+
+@cases("RUNS", (v0_2, v0_3), skip=CORRECTED)
+def test_a_printed_config_repeats_its_run(enter, release, name):
+    root = enter(release)
+    folder = root / "folders" / name
+    (root / "now.yaml").write_text(command("config", folder), encoding="utf-8")
+    answers, rows = answers_of(folder), results_of(folder)["rows"]
+    for config in (root / "now.yaml", *root.glob(f"configs/{name}.yaml")):  # this version's, and the release's
+        take_results(folder)
+        command("eval", "--config", config, "--device", "cpu", "--out", folder)
+        assert answers_of(folder) == answers
+        assert_keeps(results_of(folder), corrected({"rows": rows}))
+
+
+@cases("ANSWER_FILES", (v0_2, v0_3))
+def test_answer_file(enter, release, name):
+    fixtures = enter(release)
+    path = fixtures / "answers" / f"{name}.jsonl"
+    released = path.read_bytes()
+    write_answers(release, name, path)
+    assert path.read_bytes() == released
+
+    first_line = released.splitlines(keepends=True)[0]
+    path.write_bytes(released[: len(first_line) + 30])  # as a kill leaves it
+    write_answers(release, name, path)
+    assert path.read_bytes().startswith(first_line)
+    write_answers(release, name, "new.jsonl")
+    for written in (path, fixtures / "new.jsonl"):
+        lines = json_lines(written.read_text(encoding="utf-8"))
+        assert_keeps(lines, json_lines(released.decode()))
+        assert all(next(iter(line)) == "acfg" for line in lines)

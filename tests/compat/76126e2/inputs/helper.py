@@ -1,0 +1,2 @@
+def every_nth(values, stride):
+    return values[::stride]
