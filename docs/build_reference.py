@@ -3,6 +3,7 @@
 import ast
 import inspect
 from collections.abc import Iterator
+from operator import attrgetter
 from pathlib import Path
 from textwrap import dedent
 from typing import Any
@@ -20,7 +21,7 @@ SECTIONS = {
     "Guidances": "Adaptive Static RandomRemask ShortContext Shallow NegativePrompt WeakModel Guidance View Weak "
     "guided_logits",
     "Generation": "generate stream Generation Step Trace TraceStep Choice",
-    "Samplers": "Canvas Request Prediction Block",
+    "Samplers": "Canvas Request Prediction Block samplers.default samplers.remdm samplers.smc samplers.speculative",
     "Likelihood": "loglikelihood rolling_loglikelihood Likelihood",
     "Evaluation": "evaluate open_run Run compare Report",
     "lm-evaluation-harness": "harness.DiffusionLM harness.load_tasks",
@@ -47,7 +48,7 @@ def with_constants(text: str, value: Any) -> str:
 
 
 def entry(name: str) -> Iterator[str]:
-    value = getattr(acfg.harness if "." in name else acfg, name.rpartition(".")[2])
+    value = attrgetter(name)(acfg)
     source = dedent(inspect.getsource(value))
     (node,) = ast.parse(source).body
     yield f"### `acfg.{name}`"

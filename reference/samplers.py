@@ -168,7 +168,7 @@ def smc(
             log_probs[i] += own.max()
             scores[i] = reward(guess[len(prompt) :].tolist()) if reward else log_probs[i]
         weights = (strength * (scores - resampled_at)).softmax(0)
-        if every and step % every == 0 and 1 / (weights**2).sum() < particles / 2:
+        if every and step % every == 0 and (reward or 1 / (weights**2).sum() < particles / 2):
             parents = torch.multinomial(weights, particles, replacement=True, generator=rng)
             xs, log_probs, scores, resampled_at = xs[parents], log_probs[parents], scores[parents], scores[parents]
     return xs[scores.argmax(), len(prompt) :].tolist()

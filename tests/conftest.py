@@ -69,7 +69,7 @@ def small(tmp_path_factory):
 
     @cache
     def of(family):
-        folder = tmp_path_factory.mktemp("small") / family  # some families are told by their name
+        folder = tmp_path_factory.mktemp("mdlm") / family  # some families are told by their name
         network = write_family(folder, family)
         return Small(folder, acfg.load(folder, device="cpu"), network)
 

@@ -29,7 +29,8 @@ def asset(path):
 def upstream(family):
     """A conformance checkpoint, and what its authors' code gives on it."""
     folder = asset(f"checkpoints/{family}")
-    return acfg.load(folder, device="cpu"), json.loads((folder / "expected.json").read_text())
+    variant = "mdlm" if family == "a2d-qwen3" else None
+    return acfg.load(folder, device="cpu", family=variant), json.loads((folder / "expected.json").read_text())
 
 
 def edit_json(path, **changes):

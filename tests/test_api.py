@@ -352,6 +352,9 @@ def test_options_of_any_type_are_distinguished_and_recorded(tiny):
         layers: list = field(default_factory=list)
         start: InitVar[int] = 2
 
+        def __post_init__(self, start):
+            self.first = start
+
         def hide(self, view):
             return view.visible
 

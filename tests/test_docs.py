@@ -162,6 +162,7 @@ def test_the_python_reference_is_what_the_docstrings_give():
 
     builder = runpy.run_path(ROOT / "docs/build_reference.py")
     public = [*acfg.__all__, *(f"harness.{name}" for name in acfg.harness.__all__)]
+    public += [f"samplers.{name}" for name in acfg.samplers.__all__]
     assert sorted(" ".join(builder["SECTIONS"].values()).split()) == sorted(public)
     assert builder["page"]() == builder["PAGE"].read_text("utf-8"), "run python docs/build_reference.py"
 

@@ -7,7 +7,7 @@ acfg generate "Explain tides." --model GSAI-ML/LLaDA-8B-Instruct --length 64 \\
 import torch
 
 
-def daedal(x, max_length=2048, expansion=8, window=32, sure=0.9, unsure=0.1):
+def daedal(x, max_length=2048, expansion=8, window=32, block=32, sure=0.9, unsure=0.1):
     def end_confidence(p):
         """The mean confidence of the last `window` predicted end tokens. Missing ones count as 0."""
         is_end = torch.isin(p.tokens, torch.tensor(sorted(x.tokenizer.end_ids)))
@@ -26,7 +26,7 @@ def daedal(x, max_length=2048, expansion=8, window=32, sure=0.9, unsure=0.1):
     # Stage 2: in the first unfinished block, fill the confident masks, and expand the least confident into several.
     while not x.is_finished:
         p = yield x.predict(x.answer)
-        masks = next(masks for block in x.blocks if len(masks := x.masks_in(block.positions)))
+        masks = next(masks for part in x.answer.split(block) if len(masks := x.masks_in(part)))
         rows = torch.isin(p.positions, masks).nonzero()[:, 0]
         rows = rows[p.confidence[rows].argsort(descending=True, stable=True)]
         count = max(1, int((p.confidence[rows] > sure).sum()))

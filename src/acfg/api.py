@@ -113,11 +113,11 @@ def evaluate(
     from acfg.evals.answering import Answerer
     from acfg.evals.identity import with_identified_samplers
     from acfg.models import runner_of
-    from acfg.models.model import warn_of_unused_kwargs, with_template_kwargs
+    from acfg.models.model import check_template_kwargs, with_template_kwargs
 
     runner_of(model)
     model = with_template_kwargs(model, chat_template_kwargs)
-    warn_of_unused_kwargs(model)
+    check_template_kwargs(model)
     names, rows = named_tasks(tasks)
     task_settings = _check_by_name("per_task", per_task or {})
     task_guidances = {}

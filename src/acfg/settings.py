@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypedDict
 from acfg.errors import SettingError
 from acfg.util.checks import check_choice, check_flag, check_integer, check_number, check_text
 
-VERSION = "0.2.0"
+VERSION = "0.4.0"
 MODEL = "answerdotai/ModernBERT-base"
 SCALE = 0.5
 RHO = 0.7
@@ -65,6 +65,7 @@ LEGACY_SPEEDS: dict[str, dict[str, Any]] = {
 SPEED_BLOCK = 32  # the approximate speeds' default block size: a cache only saves work outside the block
 # The arguments of `load` that a weak model inherits. Not the adapter, so that the base model can be the weak model.
 SHARED_WITH_WEAK_MODEL = ("device", "dtype", "quantize", "compile", "trust_remote_code")
+NO_ADAPTER = "none"  # as `adapter`, it ignores an adapter in the model's own folder
 QUANTIZATIONS = ("int8", "w8a8")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
@@ -300,10 +301,10 @@ def repeats_preset_threshold(options: Mapping[str, Any]) -> bool:
 
 def weak_model_arguments(name: str, main: Any, loading: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `load` for the weak model `name`, taken from those of the main model."""
-    keys = list(SHARED_WITH_WEAK_MODEL)
+    shared = {key: loading[key] for key in SHARED_WITH_WEAK_MODEL if key in loading}
     if isinstance(main, str) and abspath(name) == abspath(main):  # the same checkpoint, perhaps without its adapter
-        keys.append("family")
-    return {key: loading[key] for key in keys if key in loading}
+        shared |= {"family": loading.get("family"), "adapter": NO_ADAPTER if loading.get("adapter") else None}
+    return shared
 
 
 def check_seed(seed: Any) -> None:

@@ -176,3 +176,43 @@ def test_piped_output_is_utf8_whatever_the_code_page(tiny_folder):
     command = [sys.executable, "-m", "acfg", "generate", "你好", "--model", tiny_folder, "--length", "2", "--json"]
     done = subprocess.run(command, capture_output=True, check=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
     assert json.loads(done.stdout)["prompt"] == "你好"
+
+
+def test_a_trace_replaces_only_a_trace(cli, tiny, tiny_folder, tmp_path):
+    (notes := tmp_path / "notes.md").write_text("Mine")
+    arguments = "generate", "Hi", "--model", tiny_folder, "--length", 1, "--trace"
+    status, _, errors = cli(*arguments, notes)
+    with pytest.raises(ValueError, match="not a trace page"):
+        acfg.generate(tiny, "Hi", length=1, trace=True)[0].trace.save(notes)
+    assert status == 2 and "not a trace page" in errors and notes.read_text() == "Mine"
+    assert [cli(*arguments, tmp_path / "trace.html")[0] for _ in range(2)] == [0, 0]
+
+
+def test_score_names_the_guidance_and_shows_the_unguided_value(cli, tiny, tiny_folder):
+    guided, plain = (acfg.loglikelihood(tiny, [("Hi", "a")], each)[0].value for each in (acfg.Adaptive(), None))
+    _, output, errors = cli("score", "Hi", "a", "--model", tiny_folder)
+    assert f"{guided:.3f}" in output and f"{plain:.3f}" in output and "under Adaptive(" in output
+    assert "on cpu" in errors and f"{guided:.3f}" != f"{plain:.3f}"
+    record = json.loads(cli("score", "Hi", "a", "--model", tiny_folder, "--json")[1])
+    assert (record["guidance"], record["value"], record["unguided_value"]) == ("adaptive", guided, plain)
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+@pytest.mark.parametrize("build", ["13.0", None])
+def test_a_gpu_that_torch_cannot_use_stops_the_command(cli, tiny_folder, tmp_path, monkeypatch, device, build):
+    monkeypatch.setattr("torch.version.cuda", build)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: int(bool(build)))
+    monkeypatch.setattr("acfg.models.hardware.GPU_FILES", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    status, _, errors = cli("check", "--model", tiny_folder, "--device", device)
+    assert status == 2 and "has a GPU" in errors and "nvidia-smi" in errors
+    assert cli("generate", "Hi", "--model", tiny_folder, "--length", 1, "--device", "cpu")[0] == 0
+
+
+def test_slurms_variables_without_torchrun_mean_one_process(cli, tiny_folder, tmp_path, monkeypatch):
+    variables = {"WORLD_SIZE": "8", "RANK": "0", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    for name, value in (variables | {"ACFG_RANK_TIMEOUT": "1"}).items():
+        monkeypatch.setenv(name, value)
+    flags = ["--tasks", "sudoku_generated:12", "--limit", 1, "--length", 1, "--out", tmp_path / "run"]
+    assert cli("eval", "--model", tiny_folder, *flags)[0] == 0

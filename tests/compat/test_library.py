@@ -30,7 +30,9 @@ def test_a_name_of_the_reference_keeps_its_parameters_and_members(name):
     value = attrgetter(name)(acfg)
     assert "." in name or name in acfg.__all__
     if NAMES[name]["parameters"]:
-        assert_keeps_signature(value, NAMES[name]["parameters"])
+        assert_keeps_signature(
+            value.__init__.__get__(value) if name == "Guidance" else value, NAMES[name]["parameters"]
+        )
     for member, parameters in NAMES[name]["members"].items():
         assert hasattr(value, member) or member in value.__annotations__
         if parameters:

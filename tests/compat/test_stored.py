@@ -23,7 +23,7 @@ from .support import (
 SPREADSHEETS = ("report.csv", "report-comparisons.csv", "report-flipped.csv")
 COSTS = {"passes": int, "seconds": float, "together": bool}  # of new work, they may differ
 # The folders with answers that a correction in the changelog changed, and how many those are.
-CORRECTED = {(v0_1, "sampled"): None, (v0_2, "near"): 2, (v0_2, "speeds"): 8}
+CORRECTED = {(v0_1, "options"): 8, (v0_1, "sampled"): None, (v0_2, "near"): 2, (v0_2, "speeds"): 8, (v0_3, "reward"): 2}
 # A user's code is hashed by its bytecode, which differs between versions of Python.
 WITH_USERS_CODE = {"config", "samplers", "classes", "suffixes", "reward", "own"}
 

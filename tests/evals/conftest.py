@@ -8,7 +8,8 @@ def index_of():
     from lm_eval.tasks._index import TaskIndex  # not at the top, so that test_lm_eval_internals.py runs if it moves
 
     build = TaskIndex.build
-    return cache(lambda folder: build([folder]))
+    once = cache(lambda folder: build([folder]))
+    return lambda folder: once(folder) if "lm_eval" in str(folder) else build([folder])
 
 
 @pytest.fixture(autouse=True)

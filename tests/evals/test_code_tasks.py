@@ -12,10 +12,11 @@ import nltk
 import pytest
 
 import acfg
+from acfg.evals.replies import grade_replies
 from acfg.evals.tasks import code, ifeval
 from acfg.evals.tasks.building import build_tasks
 from acfg.evals.tasks.options import Options
-from tests.support import asset, edit_json, reciting, results_of, write_rows
+from tests.support import asset, reciting, results_of, write_rows
 
 HUMANEVAL = {"prompt": "def one():\n", "test": "def check(f):\n    assert f() == 1", "entry_point": "one"}
 MBPP = {
@@ -41,7 +42,7 @@ ROWS = {"humaneval/test": [HUMANEVAL], "mbpp/test": [MBPP], "ifeval/train": IFEV
 
 
 @pytest.fixture(autouse=True)
-def no_network(monkeypatch):
+def no_network(monkeypatch, tmp_path):
     attempts = []
 
     def refuse(*args, **options):
@@ -50,7 +51,11 @@ def no_network(monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", refuse)
     monkeypatch.setattr(socket.socket, "connect", refuse)
-    monkeypatch.setattr(nltk.data, "path", [])  # so that the fallback is tested wherever the data is installed
+    (english := tmp_path / "nltk/tokenizers/punkt_tab/english").mkdir(parents=True)  # it knows one abbreviation
+    for name in ("collocations.tab", "sent_starters.txt", "ortho_context.tab"):
+        (english / name).touch()
+    (english / "abbrev_types.txt").write_text("zz")
+    monkeypatch.setattr(nltk.data, "path", [str(tmp_path / "nltk")])
     nltk.tokenize._get_punkt_tokenizer.cache_clear()
     yield
     assert not attempts
@@ -82,8 +87,8 @@ def test_eval_and_grade_run_code_only_with_allow_unsafe_code(cli, tiny_folder, d
     status, _, errors = cli("eval", *flags, "--model", tmp_path / "no-model")
     assert status == 2 and "--allow-unsafe-code" in errors and not ran
 
-    status, output, errors = cli("eval", *flags, "--model", tiny_folder, "--guidance", "none", "--allow-unsafe-code")
-    assert status == 0 and ran and "untrained_punkt" in output and "punkt_tab" in caplog.text
+    status, _, errors = cli("eval", *flags, "--model", tiny_folder, "--guidance", "none", "--allow-unsafe-code")
+    assert status == 0 and ran
     results = results_of(run)
     assert [row["metric"] for row in results["rows"]][:3] == ["pass@1", "pass_at_1", "prompt_level_strict_acc"]
 
@@ -91,13 +96,6 @@ def test_eval_and_grade_run_code_only_with_allow_unsafe_code(cli, tiny_folder, d
     status, _, errors = cli("grade", run)
     assert status == 2 and "--allow-unsafe-code" in errors and not ran
     assert cli("grade", run, "--allow-unsafe-code")[0] == 0 and results_of(run) == results
-
-    (run / "tasks").mkdir()
-    monkeypatch.chdir(tmp_path)
-    for brought in (str(run / "tasks"), "data"):
-        edit_json(run / "run.json", settings=results["settings"] | {"tasks": ["ifeval"], "include_path": brought})
-        status, _, errors = cli("grade", run)
-        assert status == 2 and "brings task files" in errors
 
 
 def test_a_model_that_writes_the_solution_scores(tiny, data):
@@ -150,20 +148,36 @@ def test_ifeval_reads_each_form_of_kwargs(tmp_path, form):
     if form == "sheet":
         rows[3]["kwargs"][0]["nth_paragraph"] = 1.0  # as pandas writes it
     (write_sheet if form == "sheet" else write_rows)(tmp_path / "ifeval/train.jsonl", rows)
-    task, key = task_of("ifeval", tmp_path), ("prompt_level_strict_acc", "untrained_punkt")
+    task, key = task_of("ifeval", tmp_path), ("prompt_level_strict_acc", None)
     assert graded(task, *["It is BIG. It is red."] * 4)[key] == [True] * 4
     assert graded(task, *["Well, it costs 0.5 or 0"] * 4)[key] == [False] * 4
     assert not any(score.unparsed for own in task.grade([[{"text": "Well, 0"}]] * 4) for score in own)
 
 
-def test_ifeval_uses_nltks_data_where_it_is_installed(data, tmp_path, caplog):
-    (english := tmp_path / "nltk/tokenizers/punkt_tab/english").mkdir(parents=True)
-    for name in ("collocations.tab", "sent_starters.txt", "ortho_context.tab"):
-        (english / name).touch()
-    (english / "abbrev_types.txt").write_text("zz")
-    nltk.data.path.append(str(tmp_path / "nltk"))
-    values = graded(task_of("ifeval", data), *["Ask Zz. Smith."] * 4)
-    assert values["prompt_level_strict_acc", None][1] is False and "punkt" not in caplog.text
+def test_ifeval_splits_sentences_with_nltks_data_or_is_refused(data):
+    assert graded(task_of("ifeval", data), *["Ask Zz. Smith."] * 4)["prompt_level_strict_acc", None][1] is False
+    nltk.data.path.clear()
+    nltk.tokenize._get_punkt_tokenizer.cache_clear()
+    with pytest.raises(ValueError, match=r"nltk\.downloader punkt_tab"):
+        task_of("ifeval", data)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Here it is:\n```python\nimport math\n\n{code}\n```\nIt adds them.\n```\nprint(1 / 0)\n```",
+        "Sure.\n\nimport math\n\n{code}",
+        "```\n{code}",
+    ],
+)
+@pytest.mark.parametrize("name", ["humaneval", "mbpp"])
+def test_a_chat_reply_with_a_whole_function_is_graded_as_code(data, name, reply):
+    write_rows(data / "humaneval/test.jsonl", [HUMANEVAL | {"prompt": 'def one():\n    """One."""\n'}])
+    task = task_of(name, data, chat=True, shots=0)
+    right = "def one():\n    return 1" if name == "humaneval" else BOX
+    for program, passes in ((right, 1), (right.replace("return", "return None and"), 0)):
+        _, ((score,),) = grade_replies(task, [[{"text": reply.format(code=program), "finish_reason": "stop"}]])
+        assert score.value == passes
 
 
 def test_ifeval_is_deterministic(tmp_path):

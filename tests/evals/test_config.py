@@ -1,6 +1,7 @@
 """`--config`, repeated flags, and `acfg config`."""
 
 import sys
+from contextlib import nullcontext
 
 import pytest
 import yaml
@@ -92,16 +93,10 @@ def test_each_task_and_guidance_has_its_settings(run):
         *[(text, None) for text in ("steps: 64,128", "seeds: 1,2", "interval: 0,1", "suffix: 0,5")],
     ],
 )
-def test_a_decimal_comma_gets_a_warning(tmp_path, caplog, config, meant):
+def test_a_decimal_comma_is_refused(tmp_path, config, meant):
     (tmp_path / "study.yaml").write_text(f"system: Café\n{config}", encoding="utf-8")
-    read_config(tmp_path / "study.yaml", FLAGS)
-    assert [text.rpartition("write ")[2] for text in caplog.messages] == ([meant] if meant else [])
-
-
-def test_a_decimal_comma_still_makes_a_grid(run, caplog):
-    results = run("tasks: quiz.jsonl\nlimit: 1\nscale: 0,5")
-    assert {row["scale"] for row in results["rows"]} == {0, 5}
-    assert "line 3: 0,5 in scale is not read as one number" in caplog.text
+    with pytest.raises(ValueError, match=f"write {meant} or") if meant else nullcontext():
+        assert read_config(tmp_path / "study.yaml", FLAGS)
 
 
 def test_a_flag_overrides_the_config(run):

@@ -285,3 +285,41 @@ def test_the_command_of_the_harness(tiny_folder, tmp_path):
     with running("quickly", *flags, env=offline, cwd=tmp_path) as process:
         output, errors = process.communicate(timeout=240)
     assert process.returncode == 0 and "|mine" in output and "perplexity" in output, errors
+
+
+TEST_ONLY = """task: {name}
+dataset_path: mine
+test_split: test
+output_type: generate_until
+doc_to_text: "Q: {{{{question}}}}"
+doc_to_target: "{{{{answer}}}}"
+metric_list: [{{metric: exact_match}}]
+"""
+
+
+def write_task(folder, name):
+    rows = [{"id": i, "question": f"What is {i % 6}?", "answer": f"answer-{i % 6}"} for i in range(7)]  # one repeat
+    write_rows(folder / name / "test.jsonl", rows)
+    (folder / f"{name}.yaml").write_text(TEST_ONLY.format(name=name))
+
+
+def test_no_item_is_among_its_own_examples(tiny, tmp_path):
+    write_task(tmp_path, "mine")
+    run = acfg.evaluate(tiny, "mine", None, shots=3, length=1, data_dir=tmp_path, include_path=tmp_path)
+    assert len(run.items) == 7
+    assert all(item["prompt"].count("answer-") == 3 and item["target"] not in item["prompt"] for item in run.items)
+
+
+def test_task_files_may_be_added_in_one_process_and_grading_them_needs_permission(tiny, tmp_path, cli):
+    for name in ("first", "second", "third"):
+        write_task(tmp_path / "tasks", name)
+        folders = dict.fromkeys(("data_dir", "include_path"), tmp_path / "tasks")
+        assert acfg.evaluate(tiny, name, None, tmp_path / "run", limit=1, length=1, **folders).rows[0]["task"] == name
+    status, _, errors = cli("grade", tmp_path / "run")
+    assert status == 2 and "--allow-unsafe-code" in errors
+    assert cli("grade", tmp_path / "run", "--allow-unsafe-code")[0] == 0
+
+
+def test_gpqa_that_the_harness_loaded_itself_is_refused(tiny):
+    with pytest.raises(ValueError, match="load_tasks"):
+        DiffusionLM(tiny).loglikelihood([Instance("loglikelihood", {}, ("Q", " A"), 0, ("gpqa_diamond_n_shot", 0, 1))])

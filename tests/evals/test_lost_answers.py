@@ -46,8 +46,21 @@ def outcome(score):
         ("Paris", "right", ['"Paris"', "**Paris**.", "Paris!", "Answer: Paris", "The answer is Paris."]),
         ("Paris", "unparsed", ["It is Paris.", "Let me see.\nParis", "Paris, France"]),
         ("Paris", "wrong", ["Lyon", "Par", "Parisian"]),
-        ("5", "unparsed", ["$5", "5 apples"]),
-        ("5", "wrong", ["15", "5.5", "-5"]),
+        ("5", "right", ["$5", "$5.00", "+5", "Five.", "\u20ac5"]),
+        ("5", "unparsed", ["5 apples", "It costs $5."]),
+        ("5", "wrong", ["15", "5.5", "-5", "-$5", "$-5", "\u22125", "minus 5", ".5", "1/5", "5/2", "2^5", "5\u00bd"]),
+        ("5", "wrong", ["5 000", "5 million", "5:30", "5e3", "5 1/2", "5\u00b2"]),
+        ("-5", "right", ["-$5", "$-5", "\u22125", "negative 5"]),
+        ("$5", "right", ["5"]),
+        ("$5", "wrong", ["\u20ac5", "-$5"]),
+        ("0.5", "right", [".5", "0.50"]),
+        ("1500", "right", ["1\u202f500", "1,500.0"]),
+        ("A", "right", ["A. World War I.", "A. Henry V.", "A. Malcolm X. He led it."]),
+        ("B", "right", ["B. E. coli", "B. C. elegans"]),
+        ("She has 9 + 9.\n#### 18", "right", ["18", "$18", "9 and 9 make 18.\n#### 18", "So:\nThe answer is 18."]),
+        ("She has 9 + 9.\n#### 18", "wrong", ["9", "#### 19"]),
+        ("So it is $\\boxed{\\frac{1}{2}}$.", "right", ["\\frac{1}{2}", "We get \\boxed{\\frac{1}{2}}"]),
+        ("12\n34", "right", ["12\n34", "12\n34\nDone"]),
     ],
 )
 def test_answer_matching(key, expected, texts):
@@ -121,11 +134,29 @@ def test_a_right_choice_that_is_listed_twice_is_right(tiny):
     assert acfg.evaluate(reciting(tiny, tiny.tokenizer.encode("x")), rows, None).rows[0]["value"] == 1
 
 
-def test_unused_columns_and_leaked_examples_get_a_warning(tiny, caplog):
-    rows = [{"question": "Capital?", "answer": "Rome", "answer1": "Roma", "answer2": "Rom"}] * 2
+def test_unused_columns_are_named_and_a_repeat_of_an_example_is_not_scored(tiny):
+    rows = [
+        {"question": text, "answer": "Rome", "answer1": "Roma", "answer2": "Rom"} for text in ("Is?", "is?", "Was?")
+    ]
     with pytest.warns(UserWarning, match="not shown to the model: answer1, answer2"):
         run = acfg.evaluate(tiny, rows, None, shots=1, length=1)
-    assert run.rows[0]["metric"] == "exact_match" and "1 rows repeat one of the examples" in caplog.text
+    assert run.rows[0]["metric"] == "exact_match" and [item["item"] for item in run.items] == ["3"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ([{"question": f"{i}?", "choices": list("wxyz"), "answer": i % 3 + 1} for i in range(9)], "from 0 or from 1"),
+        ([{"question": "?", "A": "x", "B": "y", "D": "z", "answer": "A"}], "D may hold choices"),
+        ([{"question": "?", "first": "x", "second": "y", "answer": "B"}], "first, second may hold choices"),
+        ([{"question": "?", "candidates": ["x", "y"], "answer": 1}], "candidates may hold choices"),
+        ([{"question": "?", "answer": "word " * 70}], "more words than the 64 tokens"),
+        ([{"question": "?", "answer": "One.\n\nTwo."}], "holds the stop string"),
+    ],
+)
+def test_references_are_checked_before_the_run(tiny, rows, cause):
+    with pytest.raises(ValueError, match=cause):
+        acfg.evaluate(tiny, rows, None)
 
 
 @pytest.mark.parametrize(

@@ -49,12 +49,6 @@ def test_questions_with_choices(cli, tiny, tiny_folder, tmp_path):
         assert item["fields"] == {"id": row["id"]}
 
 
-def test_a_file_of_prompts_and_answers_is_read_once(tmp_path, caplog):
-    (tmp_path / "quiz.csv").write_text("Prompt,Answer\nOne?,1,\nTwo?,2\n")  # the closing comma gets a warning
-    assert [item.target for item in task_from(tmp_path / "quiz.csv").items] == [["1"], ["2"]]
-    assert len(caplog.records) == 1
-
-
 def test_a_title_named_prompt_is_not_the_header(tmp_path):
     (tmp_path / "quiz.csv").write_text("Prompt,,\nid,question,answer\n1,One?,1\n")
     assert [item.target for item in task_from(tmp_path / "quiz.csv").items] == [["1"]]
@@ -156,9 +150,9 @@ def test_a_folder_of_harness_task_files(cli, tiny_folder, tmp_path):
     flags = ["--model", tiny_folder, "--device", "cpu", "--guidance", "none,static", "--out", tmp_path / "run"]
     status, output, errors = cli("eval", "--tasks", "odd", "--include-path", tmp_path / "tasks", *flags)
     assert status == 0 and "cannot tell" in output, errors
-    assert [row["n"] for row in results_of(tmp_path / "run")["rows"]] == [3, 3] and cli("grade", tmp_path / "run")[
-        0
-    ] == 0
+    assert [row["n"] for row in results_of(tmp_path / "run")["rows"]] == [3, 3] and cli(
+        "grade", tmp_path / "run", "--allow-unsafe-code"
+    )[0] == 0
 
 
 @pytest.mark.parametrize(
@@ -238,21 +232,22 @@ def test_every_spelling_of_a_key_means_the_same_choice(tmp_path, caplog, choices
 
 
 @pytest.mark.parametrize(
-    ("row", "target", "warning"),
+    ("row", "target"),
     [
-        ({"choices": ["2", "3", "4"], "answer": 3}, 1, ""),
-        ({"choices": CITIES, "answer": 1}, 1, "may be numbered from 1"),
-        ({"A": "x", "B": "y", "D": "z", "answer": "A"}, 0, "D may hold choices"),
-        ({"distractor1": "x", "answer": "y"}, ["y"], "distractor1 may hold choices"),
-        ({"answers": CITIES, "answer": "Rome"}, ["Rome"], "answers may hold choices"),
-        ({"first": "x", "second": "y", "answer": "B"}, ["B"], "first, second may hold choices"),
-        ({"answer": "['a', 'b']"}, ["['a', 'b']"], "is read as one text"),
+        ({"choices": ["2", "3", "4"], "answer": 3}, 1),
+        ({"distractor1": "x", "answer": "y"}, ["y"]),
+        ({"answers": CITIES, "answer": "Rome"}, ["Rome"]),
+        ({"answer": ["['a', 'b']"]}, ["['a', 'b']"]),
+        ({"answer": "['a', 'b']"}, None),
     ],
 )
-def test_a_file_that_may_be_misread_gets_a_warning(tmp_path, caplog, row, target, warning):
+def test_an_unusual_answer_is_read_or_refused(tmp_path, row, target):
     write_rows(tmp_path / "quiz.jsonl", [{"question": "q"} | row])
-    assert task_from(tmp_path / "quiz.jsonl").items[0].target == target
-    assert warning in caplog.text and bool(warning) == bool(caplog.text)
+    if target is None:
+        with pytest.raises(ValueError, match="one text or several"):
+            task_from(tmp_path / "quiz.jsonl")
+    else:
+        assert task_from(tmp_path / "quiz.jsonl").items[0].target == target
 
 
 def test_several_right_answers_as_pandas_writes_them(tmp_path):

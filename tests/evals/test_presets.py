@@ -139,11 +139,15 @@ def test_zero_shot_math_reports_math_verify_first(tmp_path, monkeypatch):
         built("minerva_math", tmp_path)
 
 
-def test_dream_is_warned_beyond_its_trained_context_and_cut_by_its_preset(small, caplog):
+def test_dream_is_warned_beyond_its_trained_context_and_its_preset_cuts_only_likelihoods(small, caplog):
     dream = copy(small("dream").model)
     dream.max_length, dream.name = 131072, "a long Dream"
     rows = [{"prompt": f"{i} " + "qz " * 400, "answer": "a"} for i in range(4)]
-    (cut,) = acfg.evaluate(dream, rows, None, shots=3, length=1, preset="dream").items
+    (cut,) = acfg.evaluate(
+        dream, [row | {"choices": ["a", "b"]} for row in rows], None, shots=3, length=1, preset="dream"
+    ).items
     assert cut["shortened"] and len(dream.tokenizer.encode(cut["prompt"])) < 2048 and "trained on" not in caplog.text
-    (whole,) = acfg.evaluate(dream, rows, None, shots=3, length=1).items
+    (whole,) = acfg.evaluate(
+        dream, rows, None, shots=3, length=1, preset="dream"
+    ).items  # its script cuts no prompt here
     assert not whole["shortened"] and "a long Dream was trained on up to 2,048 tokens" in caplog.text

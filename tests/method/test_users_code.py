@@ -1,4 +1,4 @@
-"""What a user's class may do, and which warnings it gets."""
+"""What a user's class may do, and what is refused."""
 
 import copy
 import pickle
@@ -26,21 +26,9 @@ class Stride(acfg.Guidance):
         return view.visible[:: self.stride]
 
 
-def test_hide_may_call_super_and_an_attribute_may_be_named_weaken(tiny):
-    class Polite(acfg.Guidance):
-        scale, weaken = 3, 0.5
-
-        def hide(self, view):
-            super().hide(view)
-            return view.visible[:: round(1 / self.weaken)]
-
-    assert ids_under(tiny, Polite()) == ids_under(tiny, Stride(2)) != ids_under(tiny, None)
-
-
-def test_vars_holds_only_the_users_attributes_and_copies_keep_their_options():
+def test_copies_keep_their_options():
     guidance = Stride(5)
-    assert vars(guidance) == {"stride": 5, "scale": 3}
-    for other in (Stride(**vars(guidance)), copy.deepcopy(guidance), pickle.loads(pickle.dumps(guidance))):
+    for other in (copy.deepcopy(guidance), pickle.loads(pickle.dumps(guidance))):
         assert options_of(other) == options_of(guidance) and vars(other) == vars(guidance)
 
 
@@ -77,35 +65,42 @@ def test_each_file_gets_the_helper_beside_it(tiny, tmp_path, monkeypatch, helper
         lambda self, view: self.seen.append(view.progress),
         lambda self, view: setattr(self.seen[0], "progress", view.progress),
         lambda self, view: self.seen[0].table["a"].fill_(view.progress),
-        None,
     ],
 )
-def test_a_class_with_its_own_mix_is_warned_once_of_keeping_state(tiny, caplog, keep):
+def test_a_class_that_keeps_state_is_refused(tiny, keep):
     class Ramp(Stride):
         seen = [SimpleNamespace(table={"a": torch.zeros(1)})]  # noqa: RUF012
 
         def hide(self, view):
-            if keep:
-                keep(self, view)
+            keep(self, view)
             return super().hide(view)
 
         def mix(self, cond, weak, scale):
-            return cond + scale * (cond - weak)
+            return cond + self.factor() * (cond - weak)
 
-    acfg.loglikelihood(tiny, PAIRS, Ramp(), samples=4)
-    assert caplog.text.count("Ramp changed its attribute seen") == (1 if keep else 0)
+        def factor(self):
+            return bool(self.seen)
+
+    with pytest.raises(ValueError, match="Ramp changes its attribute seen"):
+        acfg.loglikelihood(tiny, PAIRS, Ramp(), samples=4)
 
 
-def test_any_class_is_warned_of_changing_its_scale(tiny, caplog):
-    class Counting(Stride):
+def test_a_class_may_count_and_log_but_not_read_what_it_counted(tiny):
+    class Logging(Stride):
+        calls, log = 0, []
+
         def hide(self, view):
-            self.calls = getattr(self, "calls", 0) + 1  # which the default mix does not read
-            self.scale = 3 if self.stride == 2 else 1 + view.progress
+            self.calls += 1
+            self.log.append(view.progress)
             return super().hide(view)
 
-    for stride, warnings in ((2, 0), (3, 1)):
-        acfg.loglikelihood(tiny, PAIRS, Counting(stride), samples=4)
-        assert caplog.text.count("Counting changed its attribute scale") == len(caplog.records) == warnings
+    class Scheduled(Logging):
+        def hide(self, view):
+            return super().hide(view)[: self.calls]
+
+    assert ids_under(tiny, logging := Logging()) == ids_under(tiny, Stride()) and logging.calls == 6
+    with pytest.raises(ValueError, match="attribute calls"):
+        ids_under(tiny, Scheduled())
 
 
 @pytest.mark.parametrize("form", [tuple, lambda messages: [MappingProxyType(each) for each in messages]])

@@ -300,7 +300,7 @@ def test_the_default_weak_input_needs_a_hide(tiny):
         def weaken(self, view):
             return super().weaken(view)
 
-    with pytest.raises(ValueError, match=r"Delegating.hide must return positions"):
+    with pytest.raises(ValueError, match=r"Delegating failed.*hide has no default"):
         acfg.generate(tiny, "Hi", Delegating(), length=2)
 
 

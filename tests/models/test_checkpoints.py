@@ -1,4 +1,4 @@
-"""The weights in a checkpoint's folder are the ones that are loaded, or else the user gets a warning or an error."""
+"""The weights in a checkpoint's folder are the ones that are loaded, or else an error says how to choose."""
 
 import json
 import os
@@ -68,34 +68,30 @@ def folder(request, copy):
     return copy
 
 
-def test_one_file_beside_shards(folder, caplog):
+def test_one_file_beside_shards(folder):
     expected = logits(folder)
     shard(folder)
-    both = fingerprint(folder)  # the two sets of weights are equal, so either is right
-    (folder / SINGLE).rename(folder / "aside")
-    assert fingerprint(folder) == both
-    (folder / "aside").rename(folder / SINGLE)
+    assert torch.equal(logits(folder), expected)  # the two sets of weights are equal, so either is right
     rewrite(folder / SINGLE, doubled)
-    assert not caplog.text
-    with_both, changed = logits(folder), fingerprint(folder) != both
-    assert "two different sets of weights" in caplog.text
-    caplog.clear()
+    with pytest.raises(ValueError, match="two different sets of weights"):
+        logits(folder)
+    (folder / INDEX).rename(folder / "aside")
+    with pytest.raises(ValueError, match="two different sets of weights"):
+        logits(folder)
+    (folder / "aside").rename(folder / INDEX)
     for file in SHARDS:  # transformers leaves the old index behind, without its shards
         (folder / file).unlink()
-    single_file_logits = logits(folder)
-    assert not torch.allclose(single_file_logits, expected) and not caplog.text
-    is_generic = acfg.load(folder).family == "bert"  # transformers takes the file, and our network the shards
-    torch.testing.assert_close(with_both, single_file_logits if is_generic else expected)
-    assert changed == is_generic
+    assert not torch.allclose(logits(folder), expected)
 
 
-def test_a_damaged_file_beside_the_shards(tiny, copy, caplog):
+def test_a_damaged_file_beside_the_shards(copy):
     shard(copy)
     (copy / SINGLE).write_bytes(b"cut short")
-    assert torch.equal(logits(copy), tiny.logits(IDS)) and "The shards are used" in caplog.text
+    with pytest.raises(ValueError, match=f"{SINGLE} is truncated"):
+        logits(copy)
 
 
-def test_a_tensor_in_two_shards(folder, caplog):
+def test_a_tensor_in_two_shards(folder):
     expected = logits(folder)
     shard(folder)
     (folder / SINGLE).unlink()
@@ -103,21 +99,20 @@ def test_a_tensor_in_two_shards(folder, caplog):
     rewrite(folder / SHARDS[1], lambda weights: weights | {name: value})
     torch.testing.assert_close(logits(folder), expected)
     rewrite(folder / SHARDS[1], lambda weights: weights | {name: value + 1})
-    found = logits(folder)
-    assert f"{name} twice, with different values: {name} in {SHARDS[1]} is used" in caplog.text
-    rewrite(folder / SHARDS[0], lambda weights: weights | {name: value + 1})
-    torch.testing.assert_close(found, logits(folder))
-    assert not torch.allclose(found, expected)
+    with pytest.raises(ValueError, match=f"{name} twice with different values"):
+        logits(folder)
 
 
-@pytest.mark.parametrize(
-    ("name", "age", "warns"), [(SHARDS[0], 9, True), ("pytorch_model.bin", -9, True), ("pytorch_model.bin", 9, False)]
-)
-def test_unused_weight_files_get_a_warning(copy, caplog, name, age, warns):
-    before, time = fingerprint(copy), (copy / SINGLE).stat().st_mtime - age
-    (copy / name).touch()
-    os.utime(copy / name, (time, time))
-    assert fingerprint(copy) == before and (name in caplog.text) == warns
+@pytest.mark.parametrize(("change", "age", "is_refused"), [(doubled, -9, True), (doubled, 9, False), (dict, -9, False)])
+def test_newer_pickled_weights_that_differ_are_refused(tiny, copy, change, age, is_refused):
+    time = (copy / SINGLE).stat().st_mtime - age
+    torch.save({name: w.clone() for name, w in change(load_file(copy / SINGLE)).items()}, copy / "pytorch_model.bin")
+    os.utime(copy / "pytorch_model.bin", (time, time))
+    if is_refused:
+        with pytest.raises(ValueError, match=r"two different sets.*pytorch_model\.bin"):
+            logits(copy)
+    else:
+        assert torch.equal(logits(copy), tiny.logits(IDS))
 
 
 @pytest.mark.parametrize("form", ["_orig_mod.{}.{}", "module.{}.{}", "module._orig_mod.{}.{}", "{}._orig_mod.{}"])
@@ -133,52 +128,38 @@ def test_weights_that_were_not_gathered(folder):
         logits(folder)
 
 
-def test_a_config_that_names_other_weights(folder, caplog):
-    usual = logits(folder)
-    rewrite(shutil.copy(folder / SINGLE, folder / "ema.safetensors"), doubled)
+def test_a_config_that_names_other_weights(folder):
     edit_json(folder / "config.json", transformers_weights="ema.safetensors")
-    before, found = fingerprint(folder), logits(folder)
-    if acfg.load(folder).family == "LLaDA":
-        assert torch.equal(found, usual) and "transformers_weights, which is ignored" in caplog.text
-        return
-    assert not torch.allclose(found, usual) and "ema.safetensors is loaded" in caplog.text
-    rewrite(folder / "ema.safetensors", doubled)
-    assert fingerprint(folder) != before
-    edit_json(folder / "config.json", transformers_weights="adapter_model.bin")
-    with pytest.raises(ValueError, match="pickled"):
+    with pytest.raises(ValueError, match="transformers_weights"):
         logits(folder)
 
 
 def test_a_tied_model_that_stores_a_head(copy, caplog):
     edit_json(copy / "config.json", weight_tying=True)
-    with_another_head = logits(copy)
-    assert f"a different head, {HEAD}: it is ignored" in caplog.text
-    caplog.clear()
+    with pytest.raises(ValueError, match="hold a different head"):
+        logits(copy)
     rewrite(copy / SINGLE, lambda weights: weights | {HEAD: weights[EMBEDDING].clone()})
     expected = logits(copy)
     rewrite(copy / SINGLE, lambda weights: {name: value for name, value in weights.items() if name != EMBEDDING})
-    assert torch.equal(logits(copy), expected) and torch.equal(with_another_head, expected) and not caplog.text
+    assert torch.equal(logits(copy), expected) and not caplog.text
 
 
-def test_illadas_unused_head_gets_a_warning(small, caplog):
-    folder = small("illada").folder
-    caplog.clear()
-    logits(folder)
-    assert "lm_head.weight: it is ignored" in caplog.text
-
-
-def test_the_generic_loader_warns_of_unused_tensors(copy, caplog):
+@pytest.mark.parametrize(
+    ("tensors", "config", "cause"),
+    [
+        ({"time.weight": torch.ones(2)}, {}, "time.weight, which its network does not use"),
+        ({"cls.predictions.decoder.weight": torch.ones(272, 16)}, {}, "a different head"),
+        ({}, {"num_hidden_layers": 1}, "bert.encoder.layer.1"),
+    ],
+)
+def test_the_generic_loader_refuses_tensors_that_it_would_leave_out(copy, tensors, config, cause):
     save_transformers_model(copy, "bert")
     rewrite(copy / SINGLE, lambda weights: weights | {"bert.pooler.dense.bias": torch.ones(16)})
     logits(copy)
-    assert not caplog.text
-    more = {"time.weight": torch.ones(2), "cls.predictions.decoder.weight": torch.ones(272, 16)}
-    rewrite(copy / SINGLE, lambda weights: weights | more)
-    logits(copy)
-    assert "such as time.weight" in caplog.text and "a different head, which is used" in caplog.text
-    edit_json(copy / "config.json", num_hidden_layers=1)
-    logits(copy)
-    assert "such as bert.encoder.layer.1" in caplog.text
+    rewrite(copy / SINGLE, lambda weights: weights | tensors)
+    edit_json(copy / "config.json", **config)
+    with pytest.raises(ValueError, match=cause):
+        logits(copy)
 
 
 def test_an_unmerged_adapter_among_the_weights(copy):
@@ -192,6 +173,12 @@ def test_an_unmerged_adapter_among_the_weights(copy):
     [
         (factors((0,), (0,)), {}, "ZeRO-3"),
         (factors((32,), (32,)), {}, "FSDP"),
+        ({}, {}, "holds no tensors"),
+        (factors(), {"r": 8}, "which have rank 2"),
+        (factors(), {"use_dora": True}, "use_dora"),
+        (factors(value=0.0), {}, "is zero"),
+        (factors(), {"lora_alpha": 0}, "is zero"),
+        (factors(), {"target_modules": ["q_proj", "v_proj"]}, "targets v_proj, but holds no tensor"),
     ],
 )
 def test_a_damaged_adapters_error_names_the_cause(tiny_folder, tmp_path, tensors, config, cause):
@@ -199,25 +186,15 @@ def test_a_damaged_adapters_error_names_the_cause(tiny_folder, tmp_path, tensors
         logits(tiny_folder, adapter=write_adapter(tmp_path, tensors, **config))
 
 
-def test_an_empty_adapter_changes_nothing(tiny, tiny_folder, tmp_path, caplog):
-    assert torch.equal(logits(tiny_folder, adapter=write_adapter(tmp_path, {})), tiny.logits(IDS))
-    assert "holds no tensors" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("config", "warning"), [({"r": 8}, "rank 8, but its tensors have rank 2"), ({"use_dora": True}, "use_dora")]
-)
-def test_an_adapters_tensors_override_its_config(tiny_folder, tmp_path, caplog, config, warning):
-    expected = logits(tiny_folder, adapter=write_adapter(tmp_path))
-    assert torch.equal(logits(tiny_folder, adapter=write_adapter(tmp_path, **config)), expected)
-    assert warning in caplog.text
-
-
-def test_an_untrained_or_incomplete_adapter_gets_a_warning(tiny_folder, tmp_path, caplog):
-    logits(tiny_folder, adapter=write_adapter(tmp_path))
-    assert not caplog.text
-    logits(tiny_folder, adapter=write_adapter(tmp_path, factors(value=0.0), target_modules=["q_proj", "v_proj"]))
-    assert "looks untrained" in caplog.text and "targets v_proj, but holds no tensor" in caplog.text
+def test_an_adapter_with_another_template_needs_a_choice(tiny_folder, tmp_path):
+    adapter = write_adapter(tmp_path)
+    for file in tiny_folder.glob("tokenizer*"):
+        shutil.copy(file, adapter)
+    expected = logits(tiny_folder, adapter=adapter)
+    (adapter / "chat_template.jinja").write_text("{{ messages[0].content }}!")
+    with pytest.raises(ValueError, match="choose with --tokenizer"):
+        logits(tiny_folder, adapter=adapter)
+    assert torch.equal(logits(tiny_folder, adapter=adapter, tokenizer=adapter), expected)
 
 
 def test_a_compiled_models_adapter(tiny_folder, tmp_path):
@@ -243,24 +220,16 @@ def test_an_adapter_given_as_the_model(tiny, tiny_folder, tmp_path):
         logits(adapter)
 
 
-def test_an_adapter_beside_the_weights_is_left_out(tiny, tiny_folder, copy, caplog):
-    assert torch.equal(logits(write_adapter(copy)), tiny.logits(IDS))
-    assert "an adapter, which is not applied" in caplog.text and fingerprint(copy) == fingerprint(tiny_folder)
+def test_an_adapter_beside_the_weights_needs_a_choice(folder):
+    with pytest.raises(ValueError, match="both a model and an adapter"):
+        logits(write_adapter(folder))
 
 
-def test_transformers_applies_an_adapter_beside_the_weights(copy, caplog):
-    save_transformers_model(copy, "bert")
-    module, before = "bert.encoder.layer.0.attention.self.value", fingerprint(copy)
-    write_adapter(copy, factors((2, 16), (16, 2), module=f"base_model.model.{module}"), target_modules=[module])
-    tensors = {name: torch.randn_like(value) for name, value in load_file(copy / "adapter_model.safetensors").items()}
-    save_file(tensors, copy / "adapter_model.safetensors")
-    found = logits(copy)
-    assert "an adapter, which is applied" in caplog.text and fingerprint(copy) != before
-
-    (copy / "adapter_config.json").unlink()
-    down, up = (tensors[f"base_model.model.{module}.lora_{part}.weight"] for part in "AB")
-    rewrite(copy / SINGLE, lambda each: each | {f"{module}.weight": each[f"{module}.weight"] + 2 * up @ down})
-    torch.testing.assert_close(found, logits(copy), atol=1e-4, rtol=1e-4)
+def test_an_adapter_beside_the_weights_is_left_out_when_asked(tiny, tiny_folder, copy, cli):
+    assert torch.equal(logits(write_adapter(copy), adapter="none"), tiny.logits(IDS))
+    assert fingerprint(copy, adapter="none") == fingerprint(tiny_folder)
+    flags = ["--model", copy, "--adapter", copy, "--guidance", "model", "--weak-model", copy]
+    assert cli("generate", "Hi", "--length", 2, *flags)[0] == 0
 
 
 def test_an_adapter_beside_the_weights_is_merged_when_asked(tiny_folder, copy, tmp_path):
@@ -281,6 +250,32 @@ def test_a_token_without_an_embedding(copy):
         acfg.generate(acfg.wrap(torch.nn.Embedding(272, 272), model.tokenizer), "<new19>", length=2)
 
 
-def test_conflicting_mask_tokens_get_a_warning(copy, caplog):
+def test_conflicting_mask_tokens_are_refused(copy):
     edit_json(copy / "tokenizer_config.json", mask_token="<|turn|>")
-    assert acfg.load(copy).mask_id == 257 and "the mask token is <|turn|>" in caplog.text
+    with pytest.raises(ValueError, match=r"mask_token_id 257, but the mask token of .* is <\|turn\|>"):
+        acfg.load(copy)
+    assert acfg.wrap(print, copy, mask_id=257).mask_id == 257
+
+
+@pytest.mark.parametrize(
+    ("name", "is_chat"), [("Dream-v0-Base-7B", False), ("Dream-v0-Instruct-7B", True), ("dream-base-sft", True)]
+)
+def test_a_base_model_gets_no_chat_template(small, tmp_path, cli, name, is_chat):
+    folder = shutil.copytree(small("dream").folder, tmp_path / name)
+    model = acfg.load(folder, device="cpu")
+    expected = acfg.generate(small("dream").model, "Hi", length=6, chat=is_chat)
+    assert model.tokenizer.is_chat == is_chat and acfg.generate(model, "Hi", length=6) == expected
+    assert acfg.generate(model, "Hi", length=6, chat=not is_chat) != expected
+
+
+def test_real_esm_scores_as_transformers_does():
+    from transformers import AutoModelForMaskedLM, AutoTokenizer
+
+    name = "facebook/esm2_t6_8M_UR50D"
+    model, theirs = acfg.load(name, device="cpu"), AutoTokenizer.from_pretrained(name)
+    assert model.tokenizer.encode("MKT AYJ") == theirs.encode("MKT AYJ", add_special_tokens=False)
+    ids = torch.tensor([theirs.encode("MKTAYIAK<mask>RQ")])
+    expected = AutoModelForMaskedLM.from_pretrained(name)(ids).logits[0, 9].log_softmax(-1)[theirs.get_vocab()["Q"]]
+    (result,) = acfg.loglikelihood(model, [("MKTAYIAK", "Q")], None, suffix="RQ")
+    assert result.value == pytest.approx(expected.item(), abs=1e-4)
+    assert acfg.generate(model, "MKT[MASK]YI", infill=True)[0].text.startswith("MKT")

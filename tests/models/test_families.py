@@ -43,9 +43,9 @@ def test_logits_match_transformers_with_block_attention(small, family):
 @pytest.mark.parametrize(
     ("name", "asked", "family", "said"),
     [
-        ("LLaDA2.1-mini", None, "LLaDA2.1", "as llada2.1, by its name"),
-        ("LLaDA2.1/tuned-from-llada2_0", None, "LLaDA2.0", "as llada2.0, by its name"),
-        ("mine", None, "LLaDA2.0", "by default: if it is llada2.1, pass --family llada2.1"),
+        ("LLaDA2.1-mini", None, "LLaDA2.1", "as llada2.1"),
+        ("LLaDA2.1/tuned-from-llada2_0", None, "LLaDA2.0", "as llada2.0"),
+        ("mine", None, "LLaDA2.0", "as llada2.0: --family overrides"),
         ("LLaDA2.0-mini", "LLaDA2.1", "LLaDA2.1", ""),
     ],
 )
@@ -54,6 +54,13 @@ def test_the_variant_is_guessed_from_the_name_unless_given(small, name, asked, f
     caplog.clear()
     assert acfg.load(folder, device="cpu", family=asked).family == family
     assert said in caplog.text and bool(said) == bool(caplog.text)
+
+
+@pytest.mark.parametrize("name", ["ckpt-500", "bd3lm-from-mdlm"])
+def test_a2d_needs_a_family_if_its_name_does_not_tell(small, tmp_path, name):
+    folder = shutil.copytree(small("a2d-qwen3").folder, tmp_path / name)
+    with pytest.raises(ValueError, match="pass --family mdlm or --family bd3lm"):
+        acfg.load(folder)
 
 
 def test_a2d_is_block_causal_only_as_bd3lm(small):
@@ -133,4 +140,4 @@ def test_an_unimplemented_option_is_refused_by_name(small, family, option, tmp_p
     shutil.copyfile(small(family).folder / "config.json", tmp_path / "config.json")
     edit_json(tmp_path / "config.json", **option)
     with pytest.raises(ValueError, match=f"sets {next(iter(option))}="):
-        acfg.load(tmp_path)
+        acfg.load(tmp_path, family="mdlm" if "a2d" in family else None)

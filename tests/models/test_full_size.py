@@ -84,7 +84,7 @@ def test_a_batch_that_runs_out_of_memory_shrinks(tiny, monkeypatch, caplog, sett
 
 @pytest.mark.parametrize("family", ["llada", "dream", "a2d-qwen3"])
 def test_int8_is_the_network_with_rounded_weights(small, family, tmp_path, monkeypatch):
-    folder = shutil.copytree(small(family).folder, tmp_path / family)
+    folder = shutil.copytree(small(family).folder, tmp_path / "mdlm")
     monkeypatch.setitem(BLOCK, "cpu", 1000)
     quantized, exact = (acfg.load(folder, device="cpu", quantize=kind) for kind in ("int8", None))
     for path in folder.glob("model*.safetensors"):

@@ -168,12 +168,32 @@ def add_code(folder, name, code):
 
 
 @pytest.mark.parametrize("option", ["quantize", "adapter", "compile"])
-def test_an_option_that_needs_our_network_overrides_trusted_code(copy, tmp_path, caplog, monkeypatch, option):
-    monkeypatch.setattr("torch.compile", lambda function, **_: function)
+def test_an_option_that_needs_our_network_is_refused_with_changed_code(copy, tmp_path, option):
     options = {option: {"quantize": "int8", "adapter": write_adapter(tmp_path / "lora"), "compile": True}[option]}
     add_code(copy, "unused", "raise SystemExit")
-    found, expected = (logits(copy, trust_remote_code=trust, **options) for trust in (True, False))
-    assert torch.equal(found, expected) and f"instead of its own code: {option} requires it" in caplog.text
+    with pytest.raises(ValueError, match=f"{option} needs one of acfg's own.*leave out --trust-remote-code"):
+        logits(copy, trust_remote_code=True, **options)
+
+
+@pytest.fixture(autouse=True)
+def releases(monkeypatch):
+    """Stands for the authors' releases on the Hub."""
+    monkeypatch.setattr("acfg.models.generic.RELEASES", releases := {})
+    return releases
+
+
+@pytest.mark.parametrize("place", ["a copy", "the authors' repository", "nowhere"])
+def test_the_authors_own_code_runs_on_our_network(tiny, copy, tmp_path, releases, cli, place):
+    repository = "GSAI-ML/LLaDA-8B-Base--" if place == "the authors' repository" else ""
+    edit_json(copy / "config.json", auto_map={"AutoModel": f"{repository}modeling_llada.LLaDAModelLM"})
+    if place == "a copy":
+        (copy / "modeling_llada.py").write_text("raise SystemExit")
+        releases["LLaDA"] = [str(tmp_path / "unreachable"), str(shutil.copytree(copy, tmp_path / "release"))]
+    model = acfg.load(copy, device="cpu", trust_remote_code=True)
+    assert acfg.generate(model, "Hi", cache="dual", **SHAPE) == acfg.generate(tiny, "Hi", cache="dual", **SHAPE)
+    assert fingerprint(copy, trust_remote_code=True) == fingerprint(copy)
+    flags = ["--model", copy, "--trust-remote-code", "--cache", "dual", "--limit", 1, "--dry-run"]
+    assert cli("eval", "--tasks", "countdown_generated", *flags)[0] == 0
 
 
 @pytest.mark.parametrize(
@@ -184,40 +204,37 @@ def test_an_option_that_needs_our_network_overrides_trusted_code(copy, tmp_path,
         ("forward", "self.table(input_ids)", "self.config.no_such_name"),
     ],
 )
-def test_our_network_runs_where_trusted_code_fails(tiny, copy, tmp_path, caplog, monkeypatch, cli, fault, old, new):
+def test_changed_code_that_fails_is_not_replaced(copy, tmp_path, monkeypatch, fault, old, new):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    layers = 'self.model = torch.nn.ModuleDict({"transformer": torch.nn.ModuleDict({"ln_f": torch.nn.RMSNorm(32)})})'
-    code = OWN_CODE.format(kind="llada").replace(old, new).replace("self.table = torch.nn.Embedding(272, 272)", layers)
-    add_code(copy, f"fails_in_{fault}", code)
-    model = acfg.load(copy, device="cpu", trust_remote_code=True)
-    assert "runs on acfg's own network, since its own code failed" in caplog.text and "no_such_name" in caplog.text
-    assert acfg.generate(model, "Hi", cache="dual", **SHAPE) == acfg.generate(tiny, "Hi", cache="dual", **SHAPE)
-    assert fingerprint(copy, trust_remote_code=True) == fingerprint(copy)
-    flags = ["--model", copy, "--trust-remote-code", "--cache", "dual", "--limit", 1, "--dry-run"]
-    assert cli("eval", "--tasks", "countdown_generated", *flags)[0] == 0
+    save_file({"table.weight": torch.randn(272, 272)}, copy / "model.safetensors", {"format": "pt"})
+    add_code(copy, f"fails_in_{fault}", OWN_CODE.format(kind="llada").replace(old, new))
+    with pytest.raises(ValueError, match=r"no_such_name.*leave out --trust-remote-code"):
+        acfg.load(copy, device="cpu", trust_remote_code=True)
 
 
-def test_trusted_code_of_a_family_that_acfg_lacks_runs_with_a_warning(copy, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    save_file({"table.weight": (table := torch.randn(272, 272))}, copy / "model.safetensors", {"format": "pt"})
-    add_code(copy, "own_moe", OWN_CODE.format(kind="sdar_moe"))
-    edit_json(copy / "config.json", model_type="sdar_moe")
-    edit_json(copy / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
-    assert torch.equal(logits(copy, trust_remote_code=True), table[[1, 2, 3]]) and "wrong results" in caplog.text
+@pytest.mark.parametrize(("kind", "cause"), [("sdar_moe", "does not run"), ("sdar", "cannot give a block mask")])
+def test_trusted_code_that_would_give_wrong_results_is_refused(copy, kind, cause):
+    add_code(copy, "own", "raise SystemExit")
+    edit_json(copy / "config.json", model_type=kind)
+    with pytest.raises(ValueError, match=cause):
+        logits(copy, trust_remote_code=True)
 
 
-def test_untrusted_or_missing_code_falls_back_to_our_network(tiny, copy, caplog):
-    edit_json(copy / "config.json", auto_map={"AutoModel": "own.OwnModel"})
-    assert acfg.load(copy, trust_remote_code=True).family == "LLaDA" and "own.py, which is not in" in caplog.text
-    (copy / "own.py").write_text("raise SystemExit")
+def test_untrusted_code_never_runs(tiny, copy):
+    add_code(copy, "own", "raise SystemExit")
     assert torch.equal(acfg.load(copy, device="cpu").logits([1, 2]), tiny.logits([1, 2]))
 
 
-def test_dream_without_shift_gets_a_warning(tiny, caplog):
+@pytest.mark.parametrize(("kind", "cause"), [("Dream", "pass shift=True"), ("sdar", "needs a block mask")])
+def test_a_module_that_plain_calls_would_misread_is_refused(tiny, kind, cause):
     module = Training()
-    module.config = SimpleNamespace(model_type="Dream")
-    assert acfg.wrap(module, tiny.tokenizer, shift=True) and not caplog.text
-    assert acfg.wrap(module, tiny.tokenizer) and "pass shift=True" in caplog.text
+    module.config = SimpleNamespace(model_type=kind)
+    for call in (module, module.forward):
+        with pytest.raises(ValueError, match=cause):
+            acfg.wrap(call, tiny.tokenizer)
+    with pytest.raises(ValueError, match=cause):
+        acfg.guided_logits(module, torch.tensor([[1, 2]]), None, mask_id=257)
+    assert kind != "Dream" or acfg.wrap(module, tiny.tokenizer, shift=True)
 
 
 def test_a_scored_answer_with_no_embedding_is_refused(tiny):

@@ -109,3 +109,15 @@ def test_remdm_and_smc_run_on_block_models_with_exact_caches(small, family, samp
     arguments, settings = (small(family).model, [PROMPT]), {"length": 10, "block": 4, "temperature": 1, **WHOLE}
     cached, whole = (acfg.generate(*arguments, sampler=sampler, exact_cache=on, **settings) for on in (True, False))
     assert cached == whole and len(cached[0].ids) == 10
+
+
+def test_a_reward_between_0_and_1_is_resampled_by_at_the_default_strength(tiny):
+    a, b = tiny.tokenizer.encode("ab")
+    coin = scripted(tiny, lambda ids: torch.zeros(len(ids), 272).index_fill(1, torch.tensor([a, b]), 30))
+    settings = {"length": 16, "temperature": 1, "order": "sequential", "n": 40, "sampler": "smc"}
+
+    def total(every):
+        options = {"particles": 8, "every": every, "reward": lambda text: text.count("a") / 16}
+        return sum(each.text.count("a") for each in acfg.generate(coin, "a", None, sampler_options=options, **settings))
+
+    assert total(every=1) > total(every=0)

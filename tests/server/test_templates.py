@@ -10,6 +10,7 @@ from fastapi.testclient import TestClient
 
 import acfg
 from acfg.method.options import Menu
+from acfg.models.model import with_template_kwargs
 from acfg.server.app import create_app
 from acfg.server.config import Config
 from acfg.server.engine import Engine
@@ -56,8 +57,10 @@ def test_template_variables_apply_to_one_request_and_stay_text(thinker):
 
 def test_the_templates_variables_in_generate_and_eval(thinker, cli, tmp_path, caplog):
     model, thinking = reciting(thinker, [40]), {"enable_thinking": True}
-    acfg.generate(model, "Hi", None, length=1, chat_template_kwargs=thinking | {"unheard_of": 1})
-    assert model.tokenizer.decode(prompt_of(model)).endswith("<think>") and "reads unheard_of" in caplog.text
+    with pytest.raises(ValueError, match="reads unheard_of"):
+        acfg.generate(model, "Hi", None, length=1, chat_template_kwargs=thinking | {"unheard_of": 1})
+    acfg.generate(model, "Hi", None, length=1, chat_template_kwargs=thinking)
+    assert model.tokenizer.decode(prompt_of(model)).endswith("<think>")
 
     command = ["eval", "--model", thinker.name, "--tasks", "sudoku_generated:12", "--limit", 1, "--length", 1, "--chat"]
     assert cli(*command, "--out", tmp_path / "run")[0] == 0
@@ -134,3 +137,35 @@ def test_the_authors_sampler_is_suggested_and_is_one_flag(cli, tiny_chat, tiny_f
     monkeypatch.setattr("acfg.load", lambda *_, **__: dream)
     flags = ["--schedule", "dream", "--order", "entropy", "--temperature", 0.2, "--top-p", 0.95]
     assert cli(*command, "--authors-sampler")[1] == cli(*command, *flags)[1] != plain
+
+
+def test_the_template_fields_of_vllm(thinker):
+    model, encode = reciting(thinker, [40]), thinker.tokenizer.encode
+    started, plain = [*MESSAGES, {"role": "assistant", "content": "I"}], thinker.tokenizer.encode_chat(MESSAGES)
+
+    def prompt(messages, **fields):
+        assert post("chat/completions", messages=messages, length=1, guidance="none", **fields).status_code == 200
+        return prompt_of(model)
+
+    with client_of(model) as post:
+        assert prompt(started) == prompt(started, continue_final_message=True, add_generation_prompt=False)
+        assert prompt(started) == plain + encode("I")
+        new_turn = thinker.tokenizer.decode(prompt(started, continue_final_message=False), skip_special=False)
+        assert new_turn.endswith("I<|end_turn|><|turn|>assistant\n")
+        assert prompt(MESSAGES, continue_final_message=True)[-2:] == encode("Hi")
+        assert prompt(MESSAGES, reasoning_effort="high") == plain + encode("<think>")
+        both = {"continue_final_message": True, "add_generation_prompt": True}
+        assert post("chat/completions", messages=started, **both).status_code == 400
+    with client_of(with_template_kwargs(model, {"enable_thinking": True})) as post:
+        assert prompt(MESSAGES, reasoning_effort="none") == plain != prompt(MESSAGES)
+
+
+def test_ignore_eos_and_include_reasoning(thinker):
+    encode = thinker.tokenizer.encode
+    ids = [*encode("<think>a</think>b"), min(thinker.tokenizer.end_ids), *encode("c")]
+    body = {"messages": MESSAGES, "length": len(ids), "guidance": "none"}
+    with client_of(reciting(thinker, ids)) as post:
+        message = post("chat/completions", **body, include_reasoning=False).json()["choices"][0]["message"]
+        assert message == {"role": "assistant", "content": "b", "refusal": None}
+        (choice,) = post("chat/completions", **body, ignore_eos=True).json()["choices"]
+        assert (choice["message"]["content"], choice["finish_reason"]) == ("<think>a</think>bc", "length")

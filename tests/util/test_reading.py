@@ -117,36 +117,52 @@ def prompts_of(path):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "prompts", "warning"),
+    ("name", "content", "prompts"),
     [
-        ("a.tsv", 'id\tprompt\n1\t"Go on\n2\ttwo\n3\tthree"\n', ['"Go on', "two", 'three"'], "read as text"),
-        ("a.tsv", 'prompt\n"Go on\n"Hi," I said\n', ['"Go on', '"Hi," I said'], ""),
-        ("a.tsv", 'id\tprompt\n1\t"two\nlines"\n', ["two\nlines"], ""),
-        ("a.tsv", 'prompt\n"two\nlines"\nb\n', ["two\nlines", "b"], "lines 2 to 3 are read as one quoted cell"),
-        ("a.tsv", 'id\tprompt\n1\t"a\nb\nc\td"\n', ["a\nb\nc\td"], "lines 2 to 4 are read as one quoted cell"),
-        ("a.xml", "<a>\n<b>\n", ["<a>", "<b>"], "does not read .xml files"),
-        ("a.txt", 'Prompt\n"Hi" I said\n', ["Prompt", '"Hi" I said'], "not read as a table"),
-        ("a.txt", "Hi, prompt\nb\n", ["Hi, prompt", "b"], "line 2: no field named 'prompt'"),
-        ("a.txt", "Prompt\n", ["Prompt"], ""),
-        ("a.json", '{"prompt": [1, 2], "tags": ["a"]}', [[1, 2]], ""),
-        ("a.csv", 'prompt\nDear friend,\nHello, world\n"a, ""b"""\n', ["Dear friend,", "Hello, world", 'a, "b"'], ""),
-        ("a.csv", 'prompt\n"a, b",\n', ["a, b"], "line 2: a trailing ','"),
-        ("a.csv", "id,prompt\n1,Dear friend,\n", ["Dear friend"], "line 2: a trailing ','"),
-        ("a.csv", "id,prompt\n1,a\n2, \n", ["a", " "], "line 3: the prompt is empty"),
-        ("a.csv", 'id,prompt\n1,"[1, 2]"\n', ["[1, 2]"], ""),
-        ("a.jsonl", json.dumps({"Messages": CHAT}), [CHAT], ""),
-        ("a.json", json.dumps({"messages": CHAT}), [CHAT], ""),
-        ("a.txt", json.dumps(CHAT), [CHAT], ""),
-        ("a.txt", "id,question\n1,Why?\n", ["id,question", "1,Why?"], "looks like a table"),
-        ("a.txt", "| prompt |\n|---|\n", ["| prompt |", "|---|"], "looks like a table"),
-        ("a.txt", '{"prompt": "a",\n', ['{"prompt": "a",'], "looks like a table"),
-        ("a.txt", "[MASK] is big, I say\nWell, yes\n", ["[MASK] is big, I say", "Well, yes"], ""),
+        ("a.tsv", 'id\tprompt\n1\t"Go on\n2\ttwo\n3\tthree"\n', ['"Go on', "two", 'three"']),
+        ("a.tsv", 'prompt\n"Go on\n"Hi," I said\n', ['"Go on', '"Hi," I said']),
+        ("a.tsv", 'id\tprompt\n1\t"two\nlines"\n', ["two\nlines"]),
+        ("a.tsv", 'prompt\n"two\nlines"\nb\n', ["two\nlines", "b"]),
+        ("a.json", '{"prompt": [1, 2], "tags": ["a"]}', [[1, 2]]),
+        ("a.csv", 'prompt\nDear friend,\nHello, world\n"a, ""b"""\n', ["Dear friend,", "Hello, world", 'a, "b"']),
+        ("a.csv", 'prompt\n"a, b",\n', ["a, b"]),
+        ("a.csv", "id,prompt\n1,a,\n2,b,\n", ["a", "b"]),
+        ("a.csv", "prompt\nprompt, polite and short\nb\n", ["prompt, polite and short", "b"]),
+        ("a.csv", "Prompt\nid,prompt\n1,b\n", ["b"]),
+        ("a.csv", 'id,prompt\n1,"[1, 2]"\n', ["[1, 2]"]),
+        ("a.csv", "id,prompt\n1,\n2,\n", ["", ""]),
+        ("a.jsonl", json.dumps({"Messages": CHAT}), [CHAT]),
+        ("a.json", json.dumps({"messages": CHAT}), [CHAT]),
+        ("a.txt", json.dumps(CHAT), [CHAT]),
+        ("a.txt", "15,44,79,50\n1,2,3,6\n", ["15,44,79,50", "1,2,3,6"]),
+        ("a.txt", "prompt\nid,question\n1,Why?\n", ["id,question", "1,Why?"]),
+        ("a.txt", "[MASK] is big, I say\nWell, yes\n", ["[MASK] is big, I say", "Well, yes"]),
     ],
 )
-def test_an_ambiguous_file_is_read_with_a_warning(tmp_path, caplog, name, content, prompts, warning):
+def test_an_unusual_file_with_one_reading(tmp_path, caplog, name, content, prompts):
     (tmp_path / name).write_text(content)
-    assert prompts_of(tmp_path / name) == prompts
-    assert warning in caplog.text and bool(warning) == bool(caplog.text)
+    assert prompts_of(tmp_path / name) == prompts and not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.tsv", 'id\tprompt\n1\t"a\nb\nc\td"\n', "lines 2 to 4 may be one row"),
+        ("a.tsv", 'id\tprompt\n1\t"Go on\n2\tprint ""\n3\tthree"\n', "lines 2 to 4 may be one row"),
+        ("a.tsv", 'prompt\tnote\n"Go on\ntwo\tx\nthree"\n', "lines 2 to 4 may be one row"),
+        ("a.xml", "<a>\n<b>\n", "does not read .xml files"),
+        ("a.txt", "Hi, prompt\nb\n", "line 2: no field named 'prompt'"),
+        ("a.csv", "id,prompt\n1,Dear friend,\n2,b\n", "line 2 ends with ','"),
+        ("a.csv", "id,prompt\n1,a\n2, \n", "line 3: the prompt is empty"),
+        ("a.txt", "id,question\n1,Why?\n", "looks like a table"),
+        ("a.txt", "| prompt |\n|---|\n", "looks like a table"),
+        ("a.txt", '{"prompt": "a",\n', "looks like a table"),
+    ],
+)
+def test_an_ambiguous_file_is_refused(tmp_path, name, content, cause):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(ValueError, match=cause):
+        prompts_of(tmp_path / name)
 
 
 @given(st.lists(st.text('a ,"\t\n').filter(lambda text: text.strip(" ,\t\n")), min_size=1))
@@ -216,19 +232,6 @@ def test_a_series_is_a_column_or_one_row(tiny):
 def test_an_unclear_table_in_memory_is_refused(tiny, table, cause):
     with pytest.raises(ValueError, match=cause):
         acfg.generate(tiny, table)
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "warning"),
-    [
-        ("a.tsv", 'id\tprompt\n1\t"Go on\n2\tprint ""\n3\tthree"\n', "lines 2 to 4 are read as one row"),
-        ("a.tsv", 'prompt\tnote\n"Go on\ntwo\tx\nthree"\n', "lines 2 to 4 are read as one row"),
-        ("a.csv", "prompt\nprompt, polite and short\nb\n", "line 1 is read as a title"),
-    ],
-)
-def test_merged_or_skipped_lines_get_a_warning(tmp_path, caplog, name, text, warning):
-    (tmp_path / name).write_text(text)
-    assert read_rows(tmp_path / name, ["prompt"]) and warning in caplog.text
 
 
 def test_a_tables_unused_columns_are_pointed_out(tiny, caplog):

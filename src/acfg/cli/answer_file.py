@@ -46,6 +46,8 @@ def describe_origin(
     # Defaults are left out, so that an option added later leaves stored digests as they are.
     defaults = asdict(Settings())
     settings = replace(settings, sampler=identify_sampler(sampler_of(settings), run_token))
+    if model.tokenizer.is_named_base and settings.chat is None:  # the digest of the model does not cover its name
+        settings = replace(settings, chat=False)
     if not model.block:
         settings = replace(settings, threshold_given=False)  # it affects only block diffusion models
     options = {name: value for name, value in guidance_identity["options"].items() if value is not None}

@@ -33,7 +33,7 @@ def check(
     from acfg.selftest.sanity import sanity_checks
 
     unquantized = _unquantized_logits(flags) if flags["quantize"] else None
-    model, results = o.load_model(flags), []
+    model, results = o.load_model(flags, is_quiet=True), []
     info = {"model": model.name, "family": model.family, "dtype": str(model.dtype).removeprefix("torch.")}
     info |= {name: flags[name] for name in ("quantize", "compile", "adapter")} | environment(model)
     if not json:
@@ -93,7 +93,7 @@ def _unquantized_logits(flags: dict[str, Any]) -> "Tensor | None":
     from acfg.selftest.samples import samples_for
 
     def logits() -> "Tensor":
-        model = o.load_model(flags | {"quantize": None, "compile": False})
+        model = o.load_model(flags | {"quantize": None, "compile": False}, is_quiet=True)
         return target_logits(runner_of(model), samples_for(model, every=1), model.mask_id).cpu()
 
     result = None

@@ -17,7 +17,6 @@ from acfg.evals.tasks.options import PER_TASK
 from acfg.method.options import accepted, find
 from acfg.settings import PLAIN_KEYWORDS
 from acfg.util.checks import check_choice
-from acfg.util.logs import log
 from acfg.util.reading import read_text
 
 MAX_CHARACTERS = 2**20
@@ -85,15 +84,15 @@ class _Reader:
     def error_at(self, node: yaml.Node, cause: object) -> ValueError:
         return ValueError(f"{self.path}, line {node.start_mark.line + 1}: {cause}")
 
-    def warn_of_comma(self, name: str, node: yaml.Node, pattern: str) -> None:
-        """Warn of a number written with a comma. This needs the source text: YAML splits `[0,5, 1,5]` into four."""
+    def check_commas(self, name: str, node: yaml.Node, pattern: str) -> None:
+        """Refuse a number written with a comma. This needs the source text: YAML splits `[0,5, 1,5]` into four."""
         written = re.sub(r"#.*", "", self.source[node.start_mark.index : node.end_mark.index])
         if isinstance(node, yaml.SequenceNode) and re.fullmatch(r"\[[\d,]*\]", written):
             return  # such as [1,2], a usual way to write a list
         if match := re.search(rf"(?<![\w.,]){pattern}(?![\w.]|,\d)", written):
             number = match[0].replace(",", "." if pattern == DECIMAL_COMMA else "")
-            cause = f"{match[0]} in {name} is not read as one number. If you mean one number, write {number}"
-            log.warning("%s", self.error_at(node, cause))
+            listed = match[0].replace(",", ", ")
+            raise self.error_at(node, f"{match[0]} in {name} may be one number or two: write {number} or [{listed}]")
 
     def settings(
         self, node: yaml.Node, allowed: Sequence[str], noun: str, allow_options: bool = False
@@ -150,7 +149,7 @@ class _Reader:
         if name == "instruction" and isinstance(node, yaml.MappingNode):
             return [f"{key}={self.text(value, key)}" for key, (_, value) in self.pairs(node).items()]
         if name in COMMA_PATTERNS:
-            self.warn_of_comma(name, node, COMMA_PATTERNS[name])
+            self.check_commas(name, node, COMMA_PATTERNS[name])
         kind = o.type_of(self.flags[name])
         if kind == list[str]:
             return self.texts(node, name)
@@ -195,7 +194,7 @@ class _Reader:
     def option(self, name: str, node: yaml.Node) -> str:
         """Format an option as the NAME=VALUE text that `--option` takes."""
         values = self.data(node)
-        self.warn_of_comma(name, node, DECIMAL_COMMA)
+        self.check_commas(name, node, DECIMAL_COMMA)
         return f"{name}={json.dumps(values if isinstance(values, list) else [values])[1:-1]}"
 
     def data(self, node: yaml.Node) -> Any:

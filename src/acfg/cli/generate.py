@@ -21,7 +21,6 @@ from acfg.util import ranks
 from acfg.util.frames import checked_prompts, unused_columns
 from acfg.util.progress import Progress
 from acfg.util.rows import Row
-from acfg.util.writing import check_writable
 
 MAX_TRACES = 64
 
@@ -49,22 +48,20 @@ def generate(
         note(f"Not shown to the model: {unused}")
     if trace and out:
         raise ValueError("give --trace or --out, not both: stored answers have no traces")
-    if trace and input and trace.resolve() == input.resolve():
-        raise ValueError(f"--trace would overwrite the prompts in {input}: name another file")
     if trace and len(rows) * n > MAX_TRACES:
         raise ValueError(f"--trace holds at most {MAX_TRACES} answers, and this command would give {len(rows) * n}")
-    if trace and ranks.is_lead():
-        check_writable(trace)
 
     from acfg.sampling.choosing import sampler_of
     from acfg.sampling.in_order import generate_in_order
     from acfg.sampling.prompts import uses_chat
-    from acfg.sampling.trace import save_page
+    from acfg.sampling.trace import check_replaceable, save_page
 
+    if trace and ranks.is_lead():
+        check_replaceable(trace)
     selection, settings = GuidanceFlags(flags), Settings.of(options)
     sampler_of(settings)  # check the sampler before the model loads
     with open_answer_file(out) if out and ranks.is_lead() else nullcontext() as file, ranks.connect() as team:
-        guidance, model = selection.one(), o.load_model(flags)
+        guidance, model = selection.one(), o.load_model(flags, is_quiet=True)
         uses_template = uses_chat(model, settings)
         note(_describe(model, guidance, uses_template, chat))
         settings = Settings.of(options := with_authors_sampler(options, flags, model))
@@ -122,9 +119,8 @@ def _write_results(
 def _describe(model: "acfg.Model", guidance: object, uses_template: bool, chat_flag: bool | None) -> str:
     template = "chat template applied" if uses_template else "no chat template"
     if chat_flag is None and model.tokenizer.is_chat == uses_template:
-        template += " (--no-chat overrides)" if uses_template else " (not a chat model)"
-    dtype = str(model.dtype).removeprefix("torch.")
-    return f"{model.family} on {model.device} in {dtype}; {template}; {guidance or 'no guidance'}"
+        template += " (--no-chat overrides)" if uses_template else " (not a chat model; --chat overrides)"
+    return f"{o.describe(model)}; {template}; {guidance or 'no guidance'}"
 
 
 def _with_progress(results: Iterable[tuple[int, Any]], stored: int, total: int) -> Iterator[tuple[int, Any]]:

@@ -75,12 +75,14 @@ MODEL: Flags = {
         "The model family, if the files do not show it: llada2.0 | llada2.1 | mdlm | bd3lm  "
         "[default: from the model's name]",
     ),
-    "adapter": flag(str, "A PEFT LoRA adapter to merge into the weights: a folder or a Hub name."),
+    "adapter": flag(str, "A PEFT LoRA adapter to merge into the weights: a folder, a Hub name, or none."),
     "device": flag(str, "auto | cpu | mps | cuda | cuda:N", "auto"),
     "dtype": flag(str, " | ".join(defaults.DTYPES), "auto"),
     "quantize": flag(str, f"Quantize to save memory (w8a8 is also faster): {' | '.join(defaults.QUANTIZATIONS)}"),
     "compile": flag(bool, "Run the network under torch.compile.", False, "--compile"),
-    "trust_remote_code": flag(bool, "Run the checkpoint's own code, if it has any.", False, "--trust-remote-code"),
+    "trust_remote_code": flag(
+        bool, "Run the checkpoint's own code, unless acfg has that network.", False, "--trust-remote-code"
+    ),
     "chat_template_kwargs": flag(str, """Variables for the chat template, such as '{"enable_thinking": false}'."""),
 }
 SEED: Flags = {"seed": flag(int, "The random seed.", 0)}
@@ -150,13 +152,19 @@ def model_name(flags: Mapping[str, Any]) -> str:
     return defaults.MODEL
 
 
-def load_model(flags: Mapping[str, Any]) -> "acfg.Model":
+def describe(model: "acfg.Model") -> str:
+    return f"{model.family} on {model.device} in {str(model.dtype).removeprefix('torch.')}"
+
+
+def load_model(flags: Mapping[str, Any], is_quiet: bool = False) -> "acfg.Model":
     given = template_kwargs(flags)
 
-    from acfg.models.model import warn_of_unused_kwargs, with_template_kwargs
+    from acfg.models.model import check_template_kwargs, with_template_kwargs
 
     arguments = {name: flags[name] for name in MODEL if name not in ("model", "chat_template_kwargs")}
-    warn_of_unused_kwargs(model := with_template_kwargs(acfg.load(model_name(flags), **arguments), given))
+    check_template_kwargs(model := with_template_kwargs(acfg.load(model_name(flags), **arguments), given))
+    if not is_quiet:
+        note(describe(model))
     return model
 
 

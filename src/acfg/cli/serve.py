@@ -70,7 +70,7 @@ def serve(
     with ExitStack() as stack:
         listener = stack.enter_context(_bind(host, port))
         config = replace(config, menu=selection.menu(), samplers=build_samplers(flags))  # this loads the weak models
-        engine = stack.enter_context(Engine(o.load_model(flags), config.max_queue, **batch))
+        engine = stack.enter_context(Engine(o.load_model(flags, is_quiet=True), config.max_queue, **batch))
         sampler = with_authors_sampler(config.sampler, flags, engine.model)
         config = replace(config, sampler=sampler, parse_special_tokens=parse_special_tokens)
         keep_freed_pages()
@@ -87,7 +87,8 @@ def serve(
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         url_host = f"[{address}]" if ":" in address else address
         note(f"Serving {name or engine.model.name} at http://{url_host}:{port}/v1")
-        suggest_authors_sampler(config.sampler, flags, engine.model)  # scripts expect the address line first
+        note(o.describe(engine.model))  # scripts expect the address line first
+        suggest_authors_sampler(config.sampler, flags, engine.model)
         server.run([listener])
     if engine.thread.is_alive() or calls_in_progress:  # a normal exit could hang or crash during a step
         note("Exiting although a denoising step is still running.")

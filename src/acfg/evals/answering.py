@@ -75,13 +75,14 @@ class Answerer:
         else:
             check_suffix(self.model, request.settings.get("suffix", ""))
 
-    def ends_at_special_tokens(self, request: Request) -> bool:
-        return ends_at_special_tokens(self.model.tokenizer, _settings(request))
-
     def is_outdated(self, request: Request, facts: dict[str, Any]) -> bool:
-        """Whether a stored reply ended in the wrong place by today's rules, and must be generated again."""
+        """Whether a correction may have changed a stored answer, which must then be computed again."""
+        if facts["is_from_first_release"] and self.model.dtype.itemsize < 4:  # its LM head rounded the logits
+            return True
         if request.kind != "generation":
             return False
+        if facts["predates_turn_ends"] and ends_at_special_tokens(self.model.tokenizer, _settings(request)):
+            return True
         is_cut = facts["stopped_in_reasoning"] or (facts["ended_at_stop_string"] and request.whole_reply)
         if is_cut and request.settings.get("stop"):
             return True

@@ -67,7 +67,7 @@ class Keys:
         if self.revision <= INDEPENDENT_DRAWS:
             return self._keys_at(request, self.revision)
         model = self.model["family"], self.model.get("block")
-        revisions = [revision_of(request.settings, is_guided, *model) for is_guided in self.are_guided]
+        revisions = [revision_of(request.settings, is_guided, *model, self.revision) for is_guided in self.are_guided]
         keys = {revision: self._keys_at(request, revision) for revision in set(revisions)}
         return [keys[revision][g] for g, revision in enumerate(revisions)]
 

@@ -6,6 +6,7 @@ docs/formats.md describes them.
 
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from numbers import Integral, Real
@@ -50,9 +51,10 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 def reuse_facts(answer: Record, ends: Sequence[str]) -> Record:
     """The facts about a stored answer that show whether it is still valid. `ends` are texts that can end a turn."""
+    facts = {"tokens": answer["tokens"], "is_from_first_release": "network_tokens" not in answer}
     if "text" not in answer:
-        return {"tokens": answer["tokens"]}
-    return {
+        return facts
+    return facts | {
         "predates_turn_ends": "stop_string" not in answer,
         "ended_at_stop_string": ended_at_stop_string(answer),
         "stopped_in_reasoning": stopped_in_reasoning(answer),
@@ -260,11 +262,19 @@ def item_record(item: Item, answers: list[Record], as_read: list[Record], scores
 # 2: different items get independent draws.
 # 3: the `near` cache also looks back in the unconditional pass, and updates the confidences of those tokens. The named
 #    speeds were retuned.
-INDEPENDENT_DRAWS, WIDER_NEAR = 2, 3
+# 4: `smc` resamples by a reward as its authors do.
+INDEPENDENT_DRAWS, WIDER_NEAR, SMC_REWARD = 2, 3, 4
 
 
-def revision_of(settings: Mapping[str, Any], is_guided: bool, family: str, block: int | None) -> int:
-    """The revision of an answer with these settings, on a model of this family and block length."""
+def revision_of(
+    settings: Mapping[str, Any], is_guided: bool, family: str, block: int | None, latest: int = SMC_REWARD
+) -> int:
+    """The revision of an answer with these settings, on a model of this family and block length.
+
+    `latest` is the revision of the version that wrote it.
+    """
+    if latest >= SMC_REWARD and re.match(r"smc\((?!every=0,).*\breward=", str(settings.get("sampler"))):
+        return SMC_REWARD
     if settings.get("speed", "exact") != "exact":
         return WIDER_NEAR
     if settings.get("cache") != "near" or settings.get("lookback") == 0 or block:

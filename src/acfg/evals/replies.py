@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Real
+from textwrap import dedent
 from typing import Any
 
 from acfg.evals.tasks.task import Request, Score, Task
@@ -15,6 +16,9 @@ from acfg.util.reasoning import LEADING_GAP, without_reasoning
 
 Answer = dict[str, Any]
 MARKUP = " \t\n*_#"
+CODE_STOPS = {"\ndef", "[DONE]"}  # HumanEval's and MBPP's, which expect the rest of a program and nothing else
+FENCED = re.compile(r"(?ms)^[ \t]*```[^\n]*\n(.*?)(?:^[ \t]*```|\Z)")
+DEFINITION = re.compile(r"(?m)^def ")
 # A greeting, then one sentence that announces the answer. Either may be absent.
 INTRODUCTION = re.compile(
     r"(?i)((sure|certainly|okay|of course)\b[.,!]* *)?"
@@ -29,13 +33,29 @@ def read_answer(request: Request, stored: Answer) -> Answer:
     if "text" not in stored:
         return stored
     reply = without_reasoning(stored["text"], stored.get("starts_in_reasoning", False))
-    start, end = _answer_span(reply, request.settings.get("stop", ()), request.whole_reply)
+    stops = request.settings.get("stop", ())
+    is_code = CODE_STOPS.intersection(stops) and request.whole_reply and request.prompt[-1]["role"] != "assistant"
+    if is_code and (code := _program_in(reply)):
+        return stored | {"text": f"\n{code}"}
+    start, end = _answer_span(reply, stops, request.whole_reply)
     answer = stored | {"text": LEADING_GAP.sub("", reply[start:end]) if start else reply[:end]}
     if end < len(reply):
         answer |= {"finish_reason": "stop", "stop_string": True}
     if request.whole_reply and answer["text"].strip() != reply.strip():
         answer["uncut"] = reply
     return answer
+
+
+def _program_in(reply: str) -> str | None:
+    """The code of a chat reply that writes whole functions, or that puts its code in a fence.
+
+    It can follow HumanEval's prompt, since a second definition replaces the first.
+    """
+    blocks = [dedent(block) if "def " in block else block for block in FENCED.findall(reply)]
+    if blocks:
+        return next((block for block in blocks if DEFINITION.search(block)), blocks[0])
+    start = DEFINITION.search(reply) and re.search(r"(?m)^(import|from|def|class) ", reply)
+    return reply[start.start() :].partition("[DONE]")[0] if start else None
 
 
 def _answer_span(reply: str, stops: Sequence[str], skips_introduction: bool) -> tuple[int, int]:

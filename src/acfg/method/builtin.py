@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from fractions import Fraction
 from math import ceil, floor
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from acfg.method.guidance import Guidance, Prompt, View, Weak
 from acfg.settings import DEPTH, KEEP, MEASURES, RHO, SCALE, SCOPES
@@ -50,7 +50,7 @@ class Adaptive(Guidance):
     final_scale: FinalScale = None
     plausibility: Plausibility = None
 
-    def __post_init__(self, *_: Any) -> None:
+    def __post_init__(self) -> None:
         super().__post_init__()
         check_number("rho", self.rho, high=1)
         check_choice("measure", self.measure, MEASURES)
@@ -87,7 +87,7 @@ class RandomRemask(Guidance):
     final_scale: FinalScale = None
     plausibility: Plausibility = None
 
-    def __post_init__(self, *_: Any) -> None:
+    def __post_init__(self) -> None:
         super().__post_init__()
         check_number("rho", self.rho, high=1)
 
@@ -114,7 +114,7 @@ class ShortContext(Guidance):
     plausibility: Plausibility = None
     scope = "prompt"
 
-    def __post_init__(self, *_: Any) -> None:
+    def __post_init__(self) -> None:
         super().__post_init__()
         check_integer("keep", self.keep, low=0)
 
@@ -142,7 +142,7 @@ class Shallow(Guidance):
     final_scale: FinalScale = None
     plausibility: Plausibility = None
 
-    def __post_init__(self, *_: Any) -> None:
+    def __post_init__(self) -> None:
         super().__post_init__()
         check_number("depth", self.depth, high=1)
 
@@ -163,7 +163,7 @@ class NegativePrompt(Guidance):
     plausibility: Plausibility = None
     scope = "prompt"
 
-    def __post_init__(self, *_: Any) -> None:
+    def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "prompt", as_list(self.prompt))
 
@@ -188,7 +188,7 @@ class WeakModel(Guidance):
     final_scale: FinalScale = None
     plausibility: Plausibility = None
 
-    def __post_init__(self, *_: Any) -> None:
+    def __post_init__(self) -> None:
         from acfg.models import runner_of
 
         super().__post_init__()

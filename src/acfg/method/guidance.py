@@ -1,6 +1,5 @@
 """The guidance interface: `Guidance`, `View` and `Weak`. `acfg --help` reads this file, so torch is imported late."""
 
-import weakref
 from abc import ABC
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, ids or chat messages
 BUILT_IN_MODULE = "acfg.method.builtin"
+ARGUMENTS = "_acfg_arguments"  # the attribute that holds the constructor's arguments
 CONTROLS = ("scale", "interval", "final_scale", "plausibility")  # the options that every guidance has
 CANNOT_SKIP_LAYERS = (
     "this model's layers cannot be skipped. `shallow`, `skip_layers` and `skip_attention` work only on "
@@ -97,25 +97,7 @@ class Weak:
     skip_attention: Collection[int] = ()  # layers in which only the feed-forward part runs
 
 
-# Constructor arguments by `id(guidance)`. They are kept here so that `vars(guidance)` holds only the user's attributes.
-_arguments: dict[int, tuple[tuple[Any, ...], dict[str, Any]]] = {}
-
-
-class _KeepsArguments:
-    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
-        # A guidance's options are its constructor's arguments, which it may store under other names.
-        self = super().__new__(cls)
-        if cls.__module__ != BUILT_IN_MODULE:
-            _arguments[id(self)] = arguments, keywords
-            weakref.finalize(self, _arguments.pop, id(self), None)
-        return self
-
-    def __getnewargs_ex__(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The constructor's arguments. `copy` and `pickle` pass them to `__new__`."""
-        return _arguments.get(id(self), ((), {}))
-
-
-class Guidance(_KeepsArguments, ABC):
+class Guidance(ABC):  # noqa: B024 (a subclass chooses which methods to write)
     """Define `hide` or `weaken` to make the unconditional input, and optionally `mix` to combine the two passes.
 
     A class with only `mix` has no unconditional pass. Set `measure` to get `view.doubt`.
@@ -127,6 +109,13 @@ class Guidance(_KeepsArguments, ABC):
     interval: Sequence[float] | None = None  # guide only in this range of `view.progress`
     final_scale: float | None = None  # the scale ramps to this as progress goes from 0 to 1
     plausibility: float | None = None  # excludes tokens whose unguided probability is below this times the largest
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        # A guidance's options are its constructor's arguments, which it may store under other names.
+        self = super().__new__(cls)
+        if cls.__module__ != BUILT_IN_MODULE:
+            vars(self)[ARGUMENTS] = arguments, keywords
+        return self
 
     def __init__(
         self,
@@ -141,7 +130,7 @@ class Guidance(_KeepsArguments, ABC):
 
     def hide(self, view: View) -> "Tensor":
         """The positions (int64) to mask in the unconditional pass. If empty, that pass is skipped."""
-        return None  # type: ignore[return-value]  # a subclass may call this, but must choose the positions itself
+        raise NotImplementedError("Guidance.hide has no default")
 
     def weaken(self, view: View) -> Weak | None:
         """The unconditional input, or None to skip that pass. By default, the sequence with `hide`'s masks."""
@@ -161,10 +150,10 @@ class Guidance(_KeepsArguments, ABC):
         return default_mix(cond, weak, scale)
 
     def __str__(self) -> str:
-        shown = {name: value for name, value in vars(self).items() if value is not None}
+        shown = {name: value for name, value in vars(self).items() if value is not None and name != ARGUMENTS}
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
-    def __post_init__(self, *_: Any) -> None:
+    def __post_init__(self) -> None:
         check_guidance(self)
         if self.interval is not None:
             object.__setattr__(self, "interval", tuple(self.interval))

@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 from acfg.errors import GuidanceError, SettingError
 from acfg.method.builtin import BUILT_IN, Adaptive
-from acfg.method.guidance import CONTROLS, Guidance, check_guidance, is_built_in
+from acfg.method.guidance import ARGUMENTS, CONTROLS, Guidance, check_guidance, is_built_in
 from acfg.method.importing import activate_folder_of, import_class
 from acfg.settings import check_grid_size
 from acfg.util.checks import check_choice
@@ -87,7 +87,7 @@ def options_of(guidance: Guidance | None) -> dict[str, Any]:
 def _arguments_of(guidance: Guidance) -> dict[str, Any]:
     """The arguments that the guidance was constructed with, updated by any attribute that was changed later."""
     kind: Any = type(guidance)
-    arguments, keywords = guidance.__getnewargs_ex__()
+    arguments, keywords = vars(guidance)[ARGUMENTS]
     found = {name: each.default for name, each in parameters(kind).items() if each.default is not each.empty}
     found |= dict(zip(parameters(kind), arguments, strict=False)) | keywords
     if is_dataclass(kind):

@@ -1,40 +1,40 @@
 """Calls a user's guidance or sampler, checks what a guidance returns, and names the user's code in errors."""
 
+import dis
 import linecache
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
-from inspect import signature
+from functools import cached_property, lru_cache, partial
+from inspect import signature, unwrap
 from itertools import islice
 from numbers import Integral
 from traceback import walk_tb
-from types import CodeType
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, cast
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from acfg.errors import GuidanceError, SamplerError, TooLongError
-from acfg.method.guidance import CONTROLS, Guidance, View, Weak, has_weak_pass, is_built_in, overrides
+from acfg.method.guidance import CONTROLS, Guidance, View, Weak, has_weak_pass, is_built_in
 from acfg.method.importing import activate_folder_of
 from acfg.method.query import Query, check_weak, weaken_error
 from acfg.models import Model, check_ids
 from acfg.models.memory import is_out_of_memory
 from acfg.models.runner import Runner
 from acfg.util.checks import is_library_file
-from acfg.util.logs import log
+from acfg.util.fingerprint import is_library
 
-STATE_WARNING = (
-    "%s changed its attribute %s during the run. One object serves all sequences of a batch, and `mix` runs after all "
-    "of their `hide` calls. If `mix` reads that attribute, the results are wrong and depend on the batch size"
+KEEPS_STATE = (
+    "{} changes its attribute {} during the run, and reads it. One object serves all sequences of a batch, so the "
+    "results would depend on the batch. For a value that is computed once, use functools.cached_property"
 )
 GuidanceErrors = dict[int, BaseException]  # by `id(guidance)`
 calls_in_progress: dict[object, float] = {}  # each call's start time, so that the server can detect a hang
+WRITING_METHODS = ("append", "extend", "add")
 STATE_DEPTH, STATE_WIDTH = 4, 64  # limits of the search for changes inside an attribute's value
-_warned: WeakSet[type] = WeakSet()
 
 
 @contextmanager
@@ -103,8 +103,7 @@ def weaken(guidance: Guidance, x: Query, visible: Tensor, doubt: Tensor, runner:
         return weak
     with _calling_guidance(guidance):
         view = x.view(visible, doubt.clone(), runner, runner.device)
-        # A class that was written before `Guidance.weaken` existed may use that name for an attribute.
-        weak = guidance.weaken(view) if callable(guidance.weaken) else Guidance.weaken(guidance, view)
+        weak = guidance.weaken(view)
         if weak is None:
             return None
         _check_types(weak, guidance)
@@ -161,28 +160,33 @@ def mix(guidance: Guidance, cond: Tensor, weak: Tensor | None, scale: float, vie
 
 @contextmanager
 def _calling_guidance(guidance: Guidance) -> Iterator[None]:
-    """Wrap a call of a user's guidance, and warn if it keeps state. It may turn gradients on with `enable_grad`."""
-    kind = type(guidance)
-    before = _snapshot_state(guidance) if kind not in _warned else None
+    """Wrap a call of a user's guidance, and refuse one that keeps state. It may use `enable_grad`."""
+    kind: Any = type(guidance)
+    before = {name: list(_flatten(getattr(guidance, name, None), STATE_DEPTH)) for name in _attributes_read(kind)}
     with running(guidance), torch.inference_mode(False), torch.no_grad():
         yield
-    if before is None:
-        return
-    for name, parts in _snapshot_state(guidance).items():
-        old = before.get(name, [])
+    for name, old in before.items():
+        parts = list(_flatten(getattr(guidance, name, None), STATE_DEPTH))
         if len(parts) != len(old) or not all(map(_is_same, parts, old)):
-            _warned.add(kind)
-            log.warning(STATE_WARNING, kind.__name__, name)
-            return
+            raise GuidanceError(KEEPS_STATE.format(kind.__name__, name), guidance)
 
 
-def _snapshot_state(guidance: Guidance) -> dict[str, list[Any]]:
-    """For each attribute that `mix` may read, a flat list of its value and the values nested in it."""
-    kind, state = type(guidance), {}
-    for name in (*vars(kind), *vars(guidance)) if overrides(guidance, "mix") else CONTROLS:
-        if not name.startswith("__") and not isinstance(getattr(kind, name, None), property | cached_property):
-            state[name] = list(_flatten(getattr(guidance, name, None), STATE_DEPTH))
-    return state
+@lru_cache
+def _attributes_read(kind: type) -> list[str]:
+    """The attributes that a step may read. One that is only appended to or counted up, such as a log, is not read."""
+    names = ["hide", "weaken", "mix", *CONTROLS]
+    for name in names:  # the list grows as methods name other methods
+        members = [vars(base)[name] for base in kind.__mro__ if name in vars(base)]
+        functions = [unwrap(getattr(member, "fget", member)) for member in members]
+        codes = [each.__code__ for each in functions if isinstance(each, FunctionType)]
+        for code in codes:
+            codes += [part for part in code.co_consts if isinstance(part, CodeType)]
+            steps = list(dis.get_instructions(code))
+            for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
+                is_write = before.opname == "COPY" or after.argval in WRITING_METHODS  # `+=` copies the object
+                if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and not is_write and step.argval not in names:
+                    names.append(step.argval)
+    return [name for name in names if not isinstance(getattr(kind, name, None), property | cached_property)]
 
 
 def _flatten(value: Any, depth: int) -> Iterator[Any]:
@@ -195,7 +199,7 @@ def _flatten(value: Any, depth: int) -> Iterator[Any]:
         yield len(value)
         for part in islice(value.values() if isinstance(value, dict) else value, STATE_WIDTH):
             yield from _flatten(part, depth - 1)
-    elif not type(value).__module__.startswith("acfg.") and hasattr(value, "__dict__"):
+    elif hasattr(value, "__dict__") and (type(value) is SimpleNamespace or not is_library(type(value).__module__)):
         yield from _flatten(vars(value), depth)
 
 

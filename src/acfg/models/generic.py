@@ -2,24 +2,39 @@
 
 import re
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from acfg.models.checkpoint import files
-from acfg.models.checkpoint.families import Config, find_family
+from acfg.models.checkpoint.families import Config, Family, find_family
 from acfg.models.checkpoint.lora import holds_adapter
-from acfg.models.checkpoint.shards import INDEX, SINGLE, Stored, open_checkpoint, weight_files
-from acfg.models.checkpoint.tokenizer_files import ROLES, build_tokenizer, generation_config, load_tokenizer
+from acfg.models.checkpoint.shards import Stored, open_checkpoint
+from acfg.models.checkpoint.tokenizer_files import (
+    ROLES,
+    backend_of,
+    build_tokenizer,
+    check_mask_id,
+    generation_config,
+    load_tokenizer,
+)
+from acfg.models.checkpoint.weights import DIFFERENT_HEAD
 from acfg.models.foreign import CallableRunner
 from acfg.models.model import Model, Source
-from acfg.util.logs import log
 
 LOADERS = ("AutoModelForMaskedLM", "AutoModel", "AutoModelForCausalLM")  # transformers' classes, in order of preference
 # Tensors that published encoders store, but that are not needed to predict masked tokens.
-UNNEEDED_TENSORS = re.compile(r"pooler\.|seq_relationship\.|\.position_ids$|\.inv_freq$")
+UNNEEDED_TENSORS = re.compile(
+    r"pooler\.|seq_relationship\.|contact_head\.|\.position_(ids|embeddings\.weight)$|\.inv_freq$"
+)
+# Their code on the Hub is the network that acfg implements. A copy of it in a folder is compared with RELEASES.
+AUTHORS = ("GSAI-ML", "Dream-org", "inclusionAI", "JetLM", "Gen-Verse", "dllm-hub", "kuleshov-group")
+RELEASES = {
+    "LLaDA": ("GSAI-ML/LLaDA-8B-Instruct", "GSAI-ML/LLaDA-8B-Base", "GSAI-ML/LLaDA-1.5"),
+    "Dream": ("Dream-org/Dream-v0-Instruct-7B", "Dream-org/Dream-v0-Base-7B"),
+}
 
 
 def is_standard_masked_lm(config: Config) -> bool:
@@ -41,16 +56,24 @@ def check_supported(name: str, config: Config, trust_remote_code: bool) -> None:
         )
 
 
-def has_own_code(folder: Path, config: Config) -> bool:
-    """Whether the config's `auto_map` names a network class whose file is in the folder or in another repository."""
+def has_changed_code(name: str, folder: Path, config: Config, family: Family) -> bool:
+    """Whether the config names code for the network, other than what the family's authors published."""
     classes = [config["auto_map"][loader] for loader in LOADERS if loader in (config.get("auto_map") or ())]
     if not classes:
         return False
-    file = f"{classes[0].rpartition('.')[0]}.py"
-    if "--" in file or (folder / file).exists():
-        return True
-    log.warning("config.json's auto_map names %s, which is not in %s, so that code cannot run", file, folder)
-    return False
+    repository, _, file = f"{classes[0].rpartition('.')[0]}.py".rpartition("--")
+    if repository or not Path(name).is_dir():
+        if (repository or name).partition("/")[0] in AUTHORS:
+            return False
+        if repository:
+            return True
+    if not (folder / file).exists():
+        return False
+    for release in RELEASES.get(family.name, ()):
+        with suppress(ValueError, OSError):  # the Hub cannot be reached, or the release has no such file
+            if (files.fetch(release, None, [file]) / file).read_bytes() == (folder / file).read_bytes():
+                return False
+    return True
 
 
 def load_generic(
@@ -62,10 +85,10 @@ def load_generic(
     folder, family = source.folder, find_family(config)
     key_mapping = {}
     if device.type != "meta":
+        if holds_adapter(folder):  # transformers would apply it, but only if peft is installed
+            raise ValueError(f"{folder} holds both a model and an adapter: merge the adapter, or move it elsewhere")
         with ExitStack() as stack:
-            tensors = open_checkpoint(stack, folder, prefers_single=True)
-        key_mapping = _key_mapping(tensors)
-        source = source._replace(adapter_files=_extra_weight_files(folder, config, tensors))
+            key_mapping = _key_mapping(open_checkpoint(stack, folder))
     auto_map = (config.get("auto_map") or {}) if trust_remote_code else {}
     loader: Any = getattr(transformers, next((loader for loader in LOADERS if loader in auto_map), LOADERS[0]))
     verbosity = transformers.logging.get_verbosity()
@@ -75,8 +98,6 @@ def load_generic(
             hf_tokenizer = transformers.AutoTokenizer.from_pretrained(
                 source.tokenizer or folder, trust_remote_code=trust_remote_code
             )
-            backend = hf_tokenizer.backend_tokenizer
-        report: dict[str, Any] = {"missing_keys": [], "unexpected_keys": []}
         options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": trust_remote_code}
         if device.type == "meta":
             with device:
@@ -90,9 +111,8 @@ def load_generic(
         raise ValueError(f"transformers could not load {name}: {' '.join(str(error).split())[:300]}") from error
     finally:
         transformers.logging.set_verbosity(verbosity)
-    _check_loading_report(name, report)
-    if is_standard_masked_lm(config) and device.type != "meta":
-        _warn_if_untied(name, network)
+    if device.type != "meta":
+        _check_loaded(name, network, report, config)
 
     limit = config.get("max_position_embeddings") or config.get("max_sequence_length") or sys.maxsize
     if family:  # we know a family's special tokens, whichever code runs its network
@@ -100,7 +120,8 @@ def load_generic(
     else:
         declared = {role: getattr(hf_tokenizer, role, None) for role in ROLES}
         configs = [config, generation_config(folder)]
-        origin = str(source.tokenizer or folder)
+        origin, backend = str(source.tokenizer or folder), backend_of(hf_tokenizer)
+        check_mask_id(origin, config.get("mask_token_id"), backend, declared)
         tokenizer = build_tokenizer(origin, configs, backend, declared, hf_tokenizer.chat_template, {})
         # RoBERTa numbers positions from just after its padding id.
         reserved = getattr(getattr(network.base_model, "embeddings", None), "padding_idx", None)
@@ -118,26 +139,6 @@ def load_generic(
     )
 
 
-def _extra_weight_files(folder: Path, config: Config, tensors: dict[str, Stored]) -> list[Path]:
-    """The weight files that transformers reads besides the usual ones. They are part of the model's fingerprint."""
-    from transformers.utils import is_peft_available
-
-    paths = {tensor.path for tensor in tensors.values()} - set(weight_files(folder))
-    if (named := config.get("transformers_weights")) not in (None, SINGLE, INDEX):
-        if not str(named).endswith((".safetensors", ".safetensors.index.json")):
-            raise ValueError(f"config.json sets transformers_weights to {named!r}: pickled weights are never loaded")
-        log.warning("config.json sets transformers_weights, so %s is loaded instead of the usual weights", named)
-        paths |= {folder / named, *folder.glob("*.safetensors")}
-    if holds_adapter(folder) and is_peft_available():
-        if not (folder / files.ADAPTER_WEIGHTS).exists():
-            raise ValueError(f"{folder} holds an adapter, and pickled weights are never loaded: move it elsewhere")
-        log.warning("%s also holds an adapter, which is applied. If the weights include it, move it elsewhere", folder)
-        paths |= {folder / name for name in files.ADAPTER}
-    elif holds_adapter(folder):
-        log.warning("%s also holds an adapter, which is not applied: that needs the package peft", folder)
-    return sorted(paths)
-
-
 def _key_mapping(tensors: dict[str, Stored]) -> dict[str, str]:
     """The `key_mapping` that makes transformers remove wrapper prefixes, such as `_orig_mod.`, from tensor names."""
     keys = {name: tensor.key for name, tensor in tensors.items()}
@@ -150,17 +151,15 @@ def _key_mapping(tensors: dict[str, Stored]) -> dict[str, str]:
     return key_mapping
 
 
-def _check_loading_report(name: str, report: dict[str, Any]) -> None:
+def _check_loaded(name: str, network: Any, report: dict[str, Any], config: Config) -> None:
     if report["missing_keys"]:
         raise ValueError(f"the weights of {name} lack {min(report['missing_keys'])}: it is not a complete masked LM")
-    unused = sorted(key for key in report["unexpected_keys"] if not UNNEEDED_TENSORS.search(key))
-    if unused:
-        log.warning("the network of %s does not use %d of the stored tensors, such as %s", name, len(unused), unused[0])
-
-
-def _warn_if_untied(name: str, network: Any) -> None:
-    head = network.get_output_embeddings()
-    if head is None or not getattr(network.config, "tie_word_embeddings", False):
-        return
-    if head.weight is not network.get_input_embeddings().weight:
-        log.warning("config.json ties the head to the embedding, but %s stores a different head, which is used", name)
+    if unused := [key for key in report["unexpected_keys"] if not UNNEEDED_TENSORS.search(key)]:
+        raise ValueError(
+            f"the weights of {name} hold {min(unused)}, which its network does not use: correct config.json, "
+            "or save the weights without that tensor"
+        )
+    if is_standard_masked_lm(config) and getattr(network.config, "tie_word_embeddings", False):
+        head = network.get_output_embeddings()
+        if head is not None and not head.weight.equal(network.get_input_embeddings().weight):
+            raise ValueError(DIFFERENT_HEAD.format(name))

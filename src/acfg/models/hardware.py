@@ -2,6 +2,7 @@
 
 import os
 import re
+from glob import glob
 
 import torch
 
@@ -14,10 +15,13 @@ from acfg.util.checks import check_choice
 from acfg.util.logs import log
 from acfg.util.ranks import local_rank
 
+GPU_FILES = "/dev/nvidia[0-9]*"
 MAX_FLOAT32_MEMORY_SHARE = 0.85  # float32 is the default only if the weights take at most this share of free memory
 
 
 def choose_device(device: str | torch.device) -> torch.device:
+    if str(device).startswith(("auto", "cuda")) and not torch.cuda.is_available():
+        _check_no_unusable_gpu()
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
@@ -32,6 +36,21 @@ def choose_device(device: str | torch.device) -> torch.device:
     if chosen.type == "cuda" and not torch.version.hip:
         _check_kernels(torch.cuda.get_device_capability(chosen), torch.cuda.get_arch_list())
     return chosen
+
+
+def _check_no_unusable_gpu() -> None:
+    """Raise if the machine has an NVIDIA GPU, which torch cannot use. A silent run on the CPU could take weeks."""
+    if torch.version.cuda:
+        has_gpu = torch.cuda.device_count() > 0  # this asks the driver, and works with one that is too old
+        cause = f"is built for CUDA {torch.version.cuda}, and cannot start on this driver"
+    else:
+        has_gpu = bool(glob(GPU_FILES)) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+        cause = "is built without CUDA"
+    if has_gpu:
+        raise ValueError(
+            f"this machine has a GPU, but torch {torch.__version__} {cause}. Install torch's build for a CUDA version "
+            "no newer than the one that `nvidia-smi` shows (CUDA 12.6 for any 12.x), or pass --device cpu"
+        )
 
 
 def _check_kernels(capability: tuple[int, int], built_for: list[str]) -> None:

@@ -1,7 +1,9 @@
 """Loads a checkpoint by its name, and returns a `Model`."""
 
 import os
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,10 +11,10 @@ import torch
 from acfg.models import generic
 from acfg.models.checkpoint import files
 from acfg.models.checkpoint.families import Config, Family
-from acfg.models.checkpoint.lora import Lora, find_base_model, warn_of_unused_adapter
+from acfg.models.checkpoint.lora import Lora, find_base_model, holds_adapter
 from acfg.models.checkpoint.shards import INDEX, SINGLE, weight_files
-from acfg.models.checkpoint.tokenizer_files import generation_config, load_tokenizer
-from acfg.models.checkpoint.variants import resolve_family
+from acfg.models.checkpoint.tokenizer_files import generation_config, has_vocabulary, load_tokenizer, read_template
+from acfg.models.checkpoint.variants import is_named_base, resolve_family
 from acfg.models.checkpoint.weights import load_weights
 from acfg.models.domain import Domain
 from acfg.models.hardware import choose_device, choose_dtype, choose_dtype_that_fits
@@ -21,10 +23,12 @@ from acfg.models.native import Native
 from acfg.models.network.quantized import check_quantize
 from acfg.models.network.transformer import Network
 from acfg.models.tokenizer import Tokenizer
+from acfg.settings import NO_ADAPTER
 from acfg.util.logs import log
 from acfg.util.reading import read_json
 
 METADATA_FILES = files.CONFIG + files.TOKENIZER
+LEAVE_OUT = "If its code is the network of {}, leave out --trust-remote-code: acfg has that network"
 
 
 def load(
@@ -46,10 +50,12 @@ def load(
     that fits. `adapter` names a PEFT LoRA to merge in. `quantize` is an approximation: "int8" weights save memory,
     and "w8a8" (int8 weights and activations) also saves time.
     `compile` runs the layers under torch.compile, with CUDA graphs for cached steps.
-    If the checkpoint is itself an adapter, it is merged into its base model.
+    If the checkpoint is itself an adapter, it is merged into its base model. `adapter="none"` ignores an adapter
+    that lies beside the weights.
     `tokenizer` names another folder or repository to take the tokenizer from.
     `family` overrides the variant guessed from the name: "llada2.0" or "llada2.1", and A2D's "mdlm" or "bd3lm".
-    With `trust_remote_code`, the checkpoint's own code (its `auto_map`) runs instead of acfg's network.
+    With `trust_remote_code`, the checkpoint's own code (its `auto_map`) runs, unless it is the published code of a
+    family that acfg implements.
     """
     name, device = os.fspath(name_or_folder), choose_device(device)
     torch_dtype = choose_dtype(dtype, device)
@@ -60,37 +66,39 @@ def load(
             raise ValueError(f"{name} is itself an adapter, and only one can be merged: name its base, {base}")
         adapter = name
     if source.runs_code:
-        options = {"adapter": adapter, "quantize": quantize, "compile": compile}
-        native_options = [key for key, value in options.items() if value]  # these need acfg's own network
-        if native_options and known_family is None:
-            raise ValueError(f"{native_options[0]} needs one of acfg's own networks, but {name} uses transformers")
-        if native_options:
-            log.warning(
-                "%s runs on acfg's own network instead of its own code: %s requires it", name, native_options[0]
-            )
-        else:
-            source = source._replace(folder=_fetch_weights(base, revision, files.CODE if trust_remote_code else []))
-            if known_family is None:
-                return generic.load_generic(name, source, config, device, torch_dtype, trust_remote_code)
-            if model := _try_own_code(name, source, config, device, torch_dtype):
-                return model
-        source = source._replace(runs_code=False)
+        advice = f". {LEAVE_OUT.format(known_family.name)}" if known_family else ""
+        for option, value in {"adapter": adapter, "quantize": quantize, "compile": compile}.items():
+            if value and value != NO_ADAPTER:
+                raise ValueError(f"{option} needs one of acfg's own networks, but {name} uses transformers{advice}")
+        source = source._replace(folder=_fetch_weights(base, revision, files.CODE if trust_remote_code else []))
+        try:
+            return _load_generic(name, source, config, device, torch_dtype, trust_remote_code)
+        except ValueError as error:
+            raise ValueError(f"{error}{advice}") from error
     assert known_family
 
     network = _empty_network(known_family, config)
     if quantize is not None:
         check_quantize(quantize, device, compile)
-    if adapter is not None and known_family.fold:
+    lora = None if adapter in (None, NO_ADAPTER) else Lora(os.fspath(adapter or ""))
+    if lora and known_family.fold:
         raise ValueError(f"acfg cannot merge an adapter into {known_family.name}: merge it and save the model first")
-    lora = None if adapter is None else Lora(os.fspath(adapter))
-    if lora:
-        lora.warn_of_mismatches(base, source.tokenizer)
     torch_dtype = choose_dtype_that_fits(name, network, device, torch_dtype, dtype == "auto", quantize)
     folder = _fetch_weights(base, revision, [])
-    warn_of_unused_adapter(folder, lora)
-    if config.get("transformers_weights") not in (None, SINGLE, INDEX):
-        log.warning("config.json sets transformers_weights, which is ignored: acfg reads only %s or %s", SINGLE, INDEX)
-    loaded_tokenizer = load_tokenizer(source.tokenizer or folder, config, known_family, generation_config(folder))
+    if adapter is None and holds_adapter(folder):
+        raise ValueError(
+            f"{name} holds both a model and an adapter, and the weights may include the adapter already: "
+            f"pass --adapter {name} to merge it, or --adapter {NO_ADAPTER} to run the weights alone"
+        )
+    read_tokenizer = partial(load_tokenizer, config=config, family=known_family, generation=generation_config(folder))
+    loaded_tokenizer = read_tokenizer(source.tokenizer or folder)
+    if lora:
+        lora.note_other_base(base)
+        if source.tokenizer is None and _has_other_tokenizer(lora.folder, loaded_tokenizer, read_tokenizer):
+            raise ValueError(
+                f"the adapter {lora.name} has another tokenizer or chat template than {base}: "
+                f"choose with --tokenizer {lora.name} or --tokenizer {base}"
+            )
     layout = quantize or ("plain" if compile else "packed")
     load_weights(network, folder, known_family, device, torch_dtype, lora, loaded_tokenizer.mask_id, layout)
     source = source._replace(folder=folder, quantize=quantize)
@@ -99,18 +107,25 @@ def load(
     return _build_model(name, network, loaded_tokenizer, known_family, config, source, compile)
 
 
-def _try_own_code(name: str, source: Source, config: Config, device: torch.device, dtype: torch.dtype) -> Model | None:
-    """Load the model with the checkpoint's own code. Return None if that fails, so that our network is used.
-
-    Code that was written for transformers 4 often fails.
-    """
-    try:
-        model = generic.load_generic(name, source, config, device, dtype, trust_remote_code=True)
-        model.logits([0, model.mask_id])  # some code loads, and fails only when it runs
-    except Exception as error:  # a checkpoint's code may raise anything
-        log.warning("%s runs on acfg's own network, since its own code failed: %s", name, str(error) or repr(error))
-        return None
+def _load_generic(
+    name: str, source: Source, config: Config, device: torch.device, dtype: torch.dtype, trust_remote_code: bool
+) -> Model:
+    model = generic.load_generic(name, source, config, device, dtype, trust_remote_code)
+    if trust_remote_code:
+        try:
+            model.logits([0, model.mask_id])  # code that was written for transformers 4 often fails only when it runs
+        except Exception as error:
+            raise ValueError(f"the code of {name} failed: {str(error) or repr(error)}") from error
     return model
+
+
+def _has_other_tokenizer(folder: Path, tokenizer: Tokenizer, read: Callable[[Path], Tokenizer]) -> bool:
+    if read_template(folder) not in (None, tokenizer.template):
+        return True
+    if not has_vocabulary(folder):
+        return False
+    own = read(folder)
+    return (own.vocabulary_digest, len(own)) != (tokenizer.vocabulary_digest, len(tokenizer))
 
 
 def load_without_weights(
@@ -155,15 +170,14 @@ def _read_metadata(
     config = read_json(folder / "config.json")
     if config.get("quantization_config"):
         raise ValueError("config.json sets quantization_config, which acfg does not implement")
-    path = os.path.abspath(name) if os.path.isdir(name) else name
-    family = resolve_family(path, config, variant, trust_remote_code)
-    runs_code = family is None
+    if config.get("transformers_weights") not in (None, SINGLE, INDEX):
+        raise ValueError(f"config.json sets transformers_weights, but acfg reads only {SINGLE} or {INDEX}: remove it")
+    family = resolve_family(_full_name(name), config, variant)
     if family is None:
         generic.check_supported(name, config, trust_remote_code)
-    elif trust_remote_code and family.blockwise:
-        log.warning("%s runs on acfg's own network: its own code would not be given the block mask", name)
-    elif trust_remote_code:
-        runs_code = generic.has_own_code(folder, config)
+    runs_code = family is None or (trust_remote_code and generic.has_changed_code(name, folder, config, family))
+    if family and family.blockwise and runs_code:
+        raise ValueError(f"acfg cannot give a block mask to the code of {name}. {LEAVE_OUT.format(family.name)}")
     if tokenizer is not None and not isinstance(tokenizer, str | os.PathLike):
         raise ValueError(f"tokenizer must be a folder or a name on the Hub, not {tokenizer!r:.80}")
     if tokenizer is None and family and not any(folder.glob("tokenizer.json")):
@@ -174,9 +188,13 @@ def _read_metadata(
     return name, config, family, Source(folder, runs_code=runs_code, tokenizer=tokenizer_folder, variant=variant)
 
 
+def _full_name(name: str) -> str:
+    return os.path.abspath(name) if os.path.isdir(name) else name
+
+
 def _fetch_weights(name: str, revision: str | None, code: list[str]) -> Path:
     folder = files.fetch(name, revision, METADATA_FILES + files.WEIGHTS + files.ADAPTER + code)
-    weight_files(folder)  # report missing weights first, before any warning about the other files
+    weight_files(folder)  # report missing weights first, before any error about the other files
     return folder
 
 
@@ -195,6 +213,9 @@ def _build_model(
     source: Source,
     compile: bool = False,
 ) -> Model:
+    if tokenizer.is_chat and not (source.adapter or source.tokenizer or network.arch.encoder):
+        tokenizer.is_named_base = is_named_base(_full_name(name))
+        tokenizer.is_chat = not tokenizer.is_named_base
     if family.blockwise:  # with block attention, no token could attend to a final separator
         tokenizer.suffix = tokenizer.scoring_suffix = []
     return Model(

@@ -140,10 +140,11 @@ def with_template_kwargs(model: Model, variables: Any) -> Model:
     return other
 
 
-def warn_of_unused_kwargs(model: Model) -> None:
+def check_template_kwargs(model: Model) -> None:
     for name in model.tokenizer.template_kwargs:
         if not re.search(rf"\b{name}\b", model.tokenizer.template or ""):
-            warn_once(f"{model.name} has no chat template that reads {name}, so the variable has no effect")
+            cause = f"{model.name} has no chat template that reads {name}: check the spelling, or leave it out"
+            raise SettingError(cause, "chat_template_kwargs")
 
 
 def grid_of(model: Model, block: int | None) -> Grid | None:
@@ -210,7 +211,8 @@ def check_same_vocabulary(model: Model, weak: Model) -> None:
 def check_cacheable(model: Model) -> None:
     if not model._runner.can_cache:
         cause = "is wrapped, runs its checkpoint's own code, or belongs to a family that acfg does not implement"
-        raise SettingError(f"cache needs one of acfg's own networks, and {model.name} {cause}", "cache")
+        advice = "If its code is unchanged from a family that acfg implements, leave out --trust-remote-code"
+        raise SettingError(f"cache needs one of acfg's own networks, and {model.name} {cause}. {advice}", "cache")
 
 
 def check_chat(model: Model, chat: bool | None, advice: str) -> None:
@@ -220,7 +222,7 @@ def check_chat(model: Model, chat: bool | None, advice: str) -> None:
     if model.tokenizer.template is None:
         raise ValueError(f"{model.name} has no chat template: {advice}")
     if not chat and not model.tokenizer.is_chat:
-        cause = f"{model.name} has no chat template that it was trained on, judging by its vocabulary"
+        cause = f"{model.name} has no chat template that it was trained on, judging by its vocabulary and name"
         raise ValueError(f"{cause}: if it is a chat model, pass --chat; otherwise {advice}")
 
 

@@ -60,6 +60,7 @@ class Tokenizer:
         self.start_ids = {backend.token_to_id(self._variables.get(role) or "") for role in ("bos_token", "cls_token")}
 
         self.is_chat, end_of_turn = self._inspect_template()
+        self.is_named_base = False  # whether only the model's name shows that it is no chat model
         self.end_ids = frozenset({*end_ids, *end_of_turn, *self.suffix[-1:]} - {mask_id})
         # Tokens that show that a reply is over but are not end tokens, such as the one that opens the next turn.
         between = self._text_between_turns()
@@ -142,12 +143,14 @@ class Tokenizer:
         ids = self._encode_rendered(text.replace(ESCAPE, ESCAPE * 2))
         return ids if self.lead(ids) else [*self.prefix, *ids]
 
-    def render_prompt(self, messages: Messages, **variables: Any) -> str:
+    def render_prompt(self, messages: Messages, continue_final_message: bool | None = None, **variables: Any) -> str:
         last = messages[-1] if messages else {}
-        if last.get("role") != "assistant" or not isinstance(last.get("content"), str):
+        if continue_final_message is None:
+            continue_final_message = last.get("role") == "assistant"
+        if not continue_final_message or not isinstance(last.get("content"), str):
             return self._render(messages, **variables)
         with_probe = [*messages[:-1], {**last, "content": last["content"] + PROBE}]
-        return self._render(with_probe, add_generation_prompt=False, **variables).rpartition(PROBE)[0]
+        return self._render(with_probe, **variables | {"add_generation_prompt": False}).rpartition(PROBE)[0]
 
     def _render(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
         """Apply the chat template. Special tokens in the messages are escaped, so that they are encoded as text."""

@@ -12,14 +12,13 @@ from torch import Tensor, nn
 
 from acfg.models.checkpoint import files
 from acfg.models.checkpoint.families import find_family
-from acfg.models.checkpoint.tokenizer_files import ROLES, build_tokenizer, load_tokenizer
+from acfg.models.checkpoint.tokenizer_files import ROLES, backend_of, build_tokenizer, load_tokenizer
 from acfg.models.foreign import CallableRunner
 from acfg.models.model import Model
 from acfg.models.runner import Pass
 from acfg.models.tokenizer import Tokenizer
 from acfg.util.checks import check_flag, check_integer
 from acfg.util.fingerprint import fingerprint
-from acfg.util.logs import log
 from acfg.util.reading import read_json
 
 
@@ -46,12 +45,7 @@ def wrap(
         check_integer("mask_id", mask_id, low=0)
     if max_length is not None:
         check_integer("max_length", max_length)
-    config = getattr(module_or_callable, "config", None)
-    family = find_family({"model_type": getattr(config, "model_type", None)})
-    if family and family.shift and not shift:
-        log.warning("%s predicts position i at row i - 1: pass shift=True, unless this module aligns them", family.name)
-    if family and family.blockwise:
-        log.warning("%s is block-causal, and a wrapped module is given no block mask: use acfg.load", family.name)
+    config = checked_config(module_or_callable, shift)
     mask_id = getattr(config, "mask_token_id", None) if mask_id is None else int(mask_id)
     converted = _convert_tokenizer(tokenizer, mask_id)
     runner = Wrapped(module_or_callable, converted.mask_id, torch.device(device) if device else None, shift)
@@ -65,6 +59,23 @@ def wrap(
         vocabulary=max(getattr(config, "vocab_size", None) or len(converted), converted.mask_id + 1),
         max_length=max_length or next(filter(None, limits), sys.maxsize),
     )
+
+
+def checked_config(call: Any, shift: bool) -> Any:
+    """The transformers config of a user's model, or None. Raises if plain calls of that model would be wrong."""
+    config = getattr(getattr(call, "__self__", call), "config", None)
+    family = find_family({"model_type": getattr(config, "model_type", None)})
+    if family and family.shift and not shift:
+        raise ValueError(
+            f"{family.name} predicts position i at row i - 1: pass shift=True. "
+            "If your module aligns the rows itself, pass a function that calls it"
+        )
+    if family and family.blockwise:
+        raise ValueError(
+            f"{family.name} needs a block mask, and acfg passes only ids to a module: use acfg.load, "
+            "or pass a function that adds the mask"
+        )
+    return config
 
 
 class Wrapped(CallableRunner):
@@ -115,12 +126,8 @@ def _convert_tokenizer(tokenizer: Any, mask_id: int | None) -> Tokenizer:
     if isinstance(tokenizer, str | os.PathLike):
         folder = files.fetch(os.fspath(tokenizer), None, files.CONFIG + files.TOKENIZER, noun="tokenizer")
         config = read_json(folder / "config.json", optional=True)
-        return load_tokenizer(folder, config if mask_id is None else config | {"mask_token_id": mask_id})
-    backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
-    if not isinstance(backend, tokenizers.Tokenizer):
-        raise ValueError(
-            f"tokenizer must be a fast transformers tokenizer, a tokenizers.Tokenizer or a path, not {tokenizer!r:.80}"
-        )
+        return load_tokenizer(folder, config, mask_id=mask_id)
+    backend = backend_of(tokenizer)
     declared = {role: getattr(tokenizer, role, None) for role in ROLES}
     if mask_id is None and declared["mask_token"] is None:
         raise ValueError("mask_id is needed: the tokenizer does not say which token is its mask")

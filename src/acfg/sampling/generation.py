@@ -9,7 +9,7 @@ from acfg.errors import PromptError, SettingError
 from acfg.method.builtin import DEFAULT, RandomRemask
 from acfg.method.guidance import Guidance, Prompt, check_guidance, is_built_in
 from acfg.models import Model
-from acfg.models.model import warn_of_unused_kwargs, with_template_kwargs
+from acfg.models.model import check_template_kwargs, with_template_kwargs
 from acfg.sampling.choosing import sampler_of
 from acfg.sampling.plan import check_layout
 from acfg.sampling.prompts import Layout, make_layout
@@ -75,7 +75,7 @@ def _run(
     listed = _as_prompt_list(prompts)
     checked = checked_settings(listed, guidance, Settings.of(settings))
     scheduler = Scheduler(model, batch_size, batch_tokens)
-    warn_of_unused_kwargs(model)
+    check_template_kwargs(model)
     layouts = [checked_layout(model, i, prompt, guidance, checked) for i, prompt in enumerate(listed)]
     sequences = (Denoising(model, layout, guidance, checked, k) for layout in layouts for k in range(checked.n))
     return scheduler.run(enumerate(sequences))

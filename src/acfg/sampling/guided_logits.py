@@ -16,6 +16,7 @@ from acfg.models import Model, check_ids, runner_of
 from acfg.models.foreign import CallableRunner
 from acfg.models.model import grid_of
 from acfg.models.runner import Runner
+from acfg.models.wrapping import checked_config
 from acfg.sampling.prompts import prompt_format_of
 from acfg.settings import check_seed
 from acfg.util import seeds
@@ -98,8 +99,9 @@ def _as_runner(model: Model | Callable[[Tensor], Any], ids: Tensor, mask_id: int
         return runner_of(model)
     if not callable(model):
         raise ValueError(f"model must come from acfg.load or be callable, not {model!r}")
+    config = checked_config(model, shift)
     if mask_id is None:
-        mask_id = getattr(getattr(model, "config", None), "mask_token_id", None)
+        mask_id = getattr(config, "mask_token_id", None)
     if mask_id is None:
         raise ValueError("mask_id is needed: the model does not say which token is its mask")
     check_integer("mask_id", mask_id, low=0)

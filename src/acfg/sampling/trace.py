@@ -1,6 +1,7 @@
 """The record of one answer's denoising, and the page that shows it."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import Any
 
 from acfg.models import Model
 from acfg.pages import render
-from acfg.util.writing import write_text
+from acfg.util.writing import check_writable, write_text
 
+PAGE_START = re.compile(rb"(?s)\Z|<!doctype html>.*<title>acfg trace</title>")
 FRAME_STYLE = "width: 100%; height: 50rem; border: 0; background: white"
 
 
@@ -85,7 +87,19 @@ def make_trace(
     return Trace(list(ids), span, model.mask_id, guidance, steps, pieces, model.name, sampler, fork)
 
 
+def check_replaceable(path: Path) -> None:
+    """Raise unless the path is new, an empty file or an earlier trace page."""
+    check_writable(path)
+    if path.is_file():
+        with path.open("rb") as file:
+            if PAGE_START.match(file.read(2000)):
+                return
+    if path.exists():
+        raise ValueError(f"{path} exists and is not a trace page, so it is not replaced: name another file")
+
+
 def save_page(traces: list[Trace], path: Path) -> None:
+    check_replaceable(path)
     write_text(path, _render_page(traces))
 
 

@@ -17,6 +17,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
 from acfg.errors import GuidanceError, TooLongError
+from acfg.method.options import name_of
 from acfg.sampling.sequence import Denoising
 from acfg.server.bodies import ChatBody, CompletionBody, GenerationBody, GuidanceBody, ScoreBody
 from acfg.server.config import Config
@@ -46,9 +47,9 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
     async def answer(request: Request, body: GenerationBody, sequences: list[Denoising], echoes: list[str]) -> Response:
         prompt_tokens = sum(sequence.prompt_tokens for sequence in sequences[:: body.n])
         reply = Reply(intake.name, engine.model.tokenizer, isinstance(body, ChatBody), prompt_tokens, echoes)
-        if isinstance(body, ChatBody) and body.separate_reasoning:
+        if isinstance(body, ChatBody) and (body.separate_reasoning or not body.include_reasoning):
             prompt = sequences[0].root.ids[: sequences[0].first_span.start].tolist()
-            reply.separate_reasoning(is_open=opens_reasoning(prompt, engine.model.tokenizer.decode))
+            reply.separate_reasoning(opens_reasoning(prompt, engine.model.tokenizer.decode), body.include_reasoning)
         updates = _submit(engine, request, body, len(sequences), sequences=sequences, stream=body.stream)
         request.state.usage = lambda: {  # counts the work done, even if the client did not read the reply
             "prompt_tokens": prompt_tokens,
@@ -86,7 +87,7 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
         for i, choice in enumerate(body.choices):
             value = results[i].value if math.isfinite(results[i].value) else None  # JSON has no infinity or NaN
             data.append({"index": i, "choice": choice} | asdict(results[i]) | {"value": value})
-        return json_response({"object": "list", "model": intake.name, "data": data})
+        return json_response({"object": "list", "model": intake.name, "guidance": name_of(guidance), "data": data})
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -99,6 +99,7 @@ class GenerationBody(GuidanceBody, SamplerOptions):
     max_tokens: MaxTokens = None
     length: Count | None = Field(None, description="The answer's length, which a diffusion model needs in advance.")
     stop: str | list[str] | None = None
+    ignore_eos: bool = Field(False, description="If true, the same as stop_at_eos: false.")
     sampler: str | None = Field(None, description="A built-in sampler, or a function given to `acfg serve`.")
     sampler_options: dict[str, bool | int | float | str] | None = Field(None, description="The sampler's options.")
 
@@ -127,6 +128,12 @@ class ChatBody(GenerationBody):
     separate_reasoning: bool = Field(
         False, description="Return the reasoning as `reasoning_content`, not in `content`."
     )
+    include_reasoning: bool = Field(True, description="If false, the reasoning is left out of the reply.")
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = Field(
+        None, description="Sets the chat template's `reasoning_effort` and `enable_thinking`."
+    )
+    continue_final_message: bool | None = Field(None, description="By default, true for an assistant's message.")
+    add_generation_prompt: bool | None = Field(None, description="Whether to open the assistant's turn.")
     tools: Tools = Field([])
     tool_choice: str | dict[str, Any] = "auto"
     functions: Tools = Field([])  # the older names of tools and tool_choice

@@ -29,7 +29,7 @@ GENERATION = (
     _always_ignored("user metadata request_id cache_salt keep_alive spaces_between_special_tokens")
     | {name: [0] for name in ("frequency_penalty", "presence_penalty", "min_p", "min_tokens", "mirostat", "priority")}
     | {name: [1] for name in ("repetition_penalty", "repeat_penalty", "length_penalty", "typical_p", "tfs_z")}
-    | {name: [False] for name in ("use_beam_search", "ignore_eos", "include_stop_str_in_output", "return_token_ids")}
+    | {name: [False] for name in ("use_beam_search", "include_stop_str_in_output", "return_token_ids")}
     | {name: [[]] for name in ("stop_token_ids", "bad_words")}
     | {name: [{}] for name in ("logit_bias", "extra_body")}
     | {"best_of": [1], "skip_special_tokens": [True], "response_format": [{"type": "text"}]}
@@ -38,10 +38,9 @@ GENERATION = (
 COMPLETION = GENERATION | {"add_special_tokens": [True]}
 CHAT = (
     GENERATION
-    | _always_ignored("parallel_tool_calls safety_identifier prompt_cache_key prompt_cache_retention include_reasoning")
+    | _always_ignored("parallel_tool_calls safety_identifier prompt_cache_key prompt_cache_retention")
     | _always_ignored("prompt_cache_options")
-    | {name: [False] for name in ("store", "echo", "add_special_tokens", "continue_final_message")}
+    | {name: [False] for name in ("store", "echo", "add_special_tokens")}
     | {"logprobs": [False], "max_completion_tokens": [-1]}
     | {"modalities": [["text"]], "service_tier": ["auto", "default"], "verbosity": ["medium"]}
-    | {"reasoning_effort": ["none"], "add_generation_prompt": [True]}
 )

@@ -75,9 +75,11 @@ class Intake:
 
     def for_request(self, body: ChatBody | ScoreBody) -> "Intake":
         """A copy whose model uses the request's chat template variables."""
-        other = copy(self)
+        other, variables = copy(self), body.chat_template_kwargs or {}
+        if isinstance(body, ChatBody) and (effort := body.reasoning_effort):
+            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
         with _as_bad_request(body):
-            other.model = with_template_kwargs(self.model, body.chat_template_kwargs)
+            other.model = with_template_kwargs(self.model, variables)
         return other
 
     def check_name(self, name: str | None) -> None:
@@ -137,11 +139,25 @@ class Intake:
         self._check_tools(body)
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        if body.logprobs and not body.include_reasoning:
+            raise ApiError(400, "logprobs would show the reasoning, which include_reasoning leaves out", "logprobs")
         with _as_bad_request(body, "messages"):
             check_chat(self.model, self.config.chat, "use /v1/completions")
-            messages = [message.plain() for message in body.messages]
             top_logprobs = body.top_logprobs if body.logprobs else None
-            return self._build_sequences(body, messages, guidance, settings, top_logprobs)
+            return self._build_sequences(body, self._encode_messages(body), guidance, settings, top_logprobs)
+
+    def _encode_messages(self, body: ChatBody) -> list[int]:
+        continues, opens_turn = body.continue_final_message, body.add_generation_prompt
+        if continues and opens_turn:
+            raise ApiError(
+                400, "continue_final_message and add_generation_prompt cannot both be true", "add_generation_prompt"
+            )
+        if continues is None and opens_turn is not None:
+            continues = False
+        check_size(messages := [message.plain() for message in body.messages])
+        return self.model.tokenizer.encode_chat(
+            messages, continue_final_message=continues, add_generation_prompt=opens_turn is not False
+        )
 
     def _check_tools(self, body: ChatBody) -> None:
         for tools_field, choice_field in (("tools", "tool_choice"), ("functions", "function_call")):
@@ -205,7 +221,7 @@ class Intake:
     def _build_sequences(
         self, body: GenerationBody, prompt: Any, guidance: Guidance | None, settings: Settings, top_logprobs: int | None
     ) -> list[Denoising]:
-        shortest = make_layout(self.model, prompt, replace(settings, length=1))
+        shortest = replace(make_layout(self.model, prompt, replace(settings, length=1)), chat=bool(settings.chat))
         _check_token_limit("the prompt", len(shortest.ids) - 1, self.config.max_prompt_tokens)
         longest_pass = max(len(shortest.ids), self._checked_weak_length(body, shortest, guidance, settings))
         if self.model.block and longest_pass > len(shortest.ids):  # add the masks that fill the last block
@@ -220,6 +236,8 @@ class Intake:
             raise ApiError(400, f"a request may ask for at most {self.max_answers} answers: prompts times n", "n")
         self._check_block_settings(body)
         requested = body.model_dump(include=body.model_fields_set & Settings.__dataclass_fields__.keys())
+        if body.ignore_eos:
+            requested["stop_at_eos"] = False
         if body.stop is not None:
             requested["stop"] = [body.stop] if isinstance(body.stop, str) else [text for text in body.stop if text]
             if len(requested["stop"]) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in requested["stop"]):

@@ -27,14 +27,17 @@ class Reply:
             "model": model,
         }
         self.results: dict[int, Any] = {}
-        self.separates_reasoning = self.is_open = False
+        self.separates_reasoning = self.is_open = self.shows_reasoning = False
 
-    def separate_reasoning(self, is_open: bool) -> None:
-        """Return reasoning in a field of its own. `is_open` means that the prompt ends with the opening tag."""
-        self.separates_reasoning, self.is_open = True, is_open
+    def separate_reasoning(self, is_open: bool, is_shown: bool) -> None:
+        """Return reasoning in a field of its own, if at all. `is_open` means that the prompt ends with `<think>`."""
+        self.separates_reasoning, self.is_open, self.shows_reasoning = True, is_open, is_shown
 
     def _split_reasoning(self, text: str, is_final: bool) -> tuple[str, str]:
-        return split_reasoning(text, self.is_open, is_final) if self.separates_reasoning else ("", text)
+        if not self.separates_reasoning:
+            return "", text
+        reasoning, text = split_reasoning(text, self.is_open, is_final)
+        return reasoning if self.shows_reasoning else "", text
 
     async def whole(self, updates: AsyncIterator[Update]) -> dict[str, Any]:
         finished, choices = [update async for update in updates], []

@@ -72,18 +72,18 @@ def _describe_code(value: FunctionType | type | ModuleType) -> object:
     """What to hash for a function, class or module."""
     if isinstance(value, FunctionType):
         closure = [cell.cell_contents for cell in value.__closure__ or ()]
-        if _is_library(value.__globals__.get("__name__")) and value.__code__.co_filename != "<string>":
+        if is_library(value.__globals__.get("__name__")) and value.__code__.co_filename != "<string>":
             # A library's decorator holds the user's function in its closure.
             return value.__module__, value.__qualname__, closure
         used = {name: value.__globals__[name] for name in _names_used(value.__code__) if name in value.__globals__}
         return value.__code__, value.__defaults__, value.__kwdefaults__, closure, used
     if isinstance(value, ModuleType):
-        if _is_library(value.__name__):
+        if is_library(value.__name__):
             return [value.__name__]
         return {name: part for name, part in vars(value).items() if not name.startswith("__")}
     # A class that `exec` made in a bare namespace claims to be from builtins.
     is_from_exec = value.__module__ == "builtins" and "__module__" in vars(value)
-    if _is_library(value.__module__) and not is_from_exec and "<locals>" not in value.__qualname__:
+    if is_library(value.__module__) and not is_from_exec and "<locals>" not in value.__qualname__:
         return value.__module__, value.__qualname__
     return (
         value.__name__,
@@ -97,7 +97,7 @@ def _names_used(code: CodeType) -> list[str]:
     return [*code.co_names, *inner]
 
 
-def _is_library(name: str | None) -> bool:
+def is_library(name: str | None) -> bool:
     if name is None or name == "__main__" or name not in sys.modules:
         return False
     file = getattr(sys.modules[name], "__file__", None)

@@ -86,21 +86,20 @@ def texts_in(texts: Any) -> Any:
     texts, rows = _as_table("texts", texts, ["text"])
     if rows is None:
         return texts
-    _warn_if_empty([row for row in rows if is_blank(row.fields["text"])], "text")
+    _check_not_missing(rows, [is_blank(row.fields["text"]) for row in rows], "text")
     return [row.fields["text"] for row in rows]
 
 
 def checked_prompts(rows: list[Row]) -> list[Any]:
-    """Each row's prompt, with a warning if some are empty."""
     prompts = [prompt_of(row) for row in rows]
-    # An empty prompt asks for unconditional text, but is more often a missing cell.
-    _warn_if_empty([row for row, prompt in zip(rows, prompts, strict=True) if is_empty_prompt(prompt)], "prompt")
+    _check_not_missing(rows, list(map(is_empty_prompt, prompts)), "prompt")
     return prompts
 
 
-def _warn_if_empty(rows: list[Row], noun: str) -> None:
-    if rows:
-        log.warning(f"{rows[0].where}: the {noun} is empty, but is run anyway (empty rows: {len(rows)})")
+def _check_not_missing(rows: list[Row], is_empty: list[bool], noun: str) -> None:
+    # Empty prompts ask for unconditional text. Among other prompts, an empty one is more often a missing cell.
+    if any(is_empty) and not all(is_empty):
+        raise ValueError(f"{rows[is_empty.index(True)].where}: the {noun} is empty. Fill it in, or remove the row")
 
 
 def _as_table(noun: str, given: Any, required: Sequence[str]) -> tuple[Any, list[Row] | None]:

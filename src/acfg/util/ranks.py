@@ -17,8 +17,8 @@ TIMEOUT_SECONDS = 600  # after this much silence a rank counts as dead; ACFG_RAN
 
 
 def is_launched() -> bool:
-    # Slurm and others set some of these for jobs that torchrun did not start.
-    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"))
+    # Slurm's containers set RANK, WORLD_SIZE and MASTER_ADDR for every job, but only torchrun sets this.
+    return "TORCHELASTIC_RUN_ID" in os.environ
 
 
 def is_lead() -> bool:

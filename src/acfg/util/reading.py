@@ -10,7 +10,6 @@ from typing import Any
 from acfg.util.cells import is_conversation
 from acfg.util.checks import is_ids, missing_extra
 from acfg.util.frames import rows_of
-from acfg.util.logs import log
 from acfg.util.rows import Row, as_row, has_names
 from acfg.util.sheets import find_header, looks_like_sheet, sheet_rows
 
@@ -20,7 +19,6 @@ MAX_LINE_LENGTH = 2**24  # characters
 MAX_DEPTH = 64
 SHEET_ENDINGS = (".csv", ".tsv")
 TABLE_ENDINGS = (".jsonl", ".ndjson", ".json", *SHEET_ENDINGS, ".parquet")
-# Table formats that acfg does not support. If such a file is text, it is read as plain text, with a warning.
 UNSUPPORTED_ENDINGS = (".xlsx", ".xls", ".ods", ".arrow", ".feather", ".yaml", ".yml", ".toml", ".xml", ".gz", ".zip")
 PARQUET_MAGIC = b"PAR1"
 PANDAS_INDEX = "__index_level_"  # the prefix of the columns in which pandas saves its index
@@ -39,7 +37,7 @@ def read_rows(path: Path, required: Sequence[str]) -> list[Row]:
     if path.suffix.lower() == ".parquet" or is_parquet:
         located: LocatedRows = _numbered("row", _parquet_rows(path, data))
     elif path.suffix.lower() in UNSUPPORTED_ENDINGS:
-        located = _text_rows(path, _decode_unsupported(path, data), required)
+        raise ValueError(f"{path}: acfg does not read {path.suffix} files; save it as CSV, JSON Lines or Parquet")
     else:
         located = _text_rows(path, _decode(path, data), required)
     rows = [as_row(f"{path}, {place}", value, required) for place, value in located]
@@ -70,13 +68,10 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
 def tables_in(folder: Path) -> dict[str, Path]:
     """The table files in a folder, by their names without the extension."""
     tables: dict[str, Path] = {}
-    for path in sorted(folder.iterdir(), key=lambda path: (path.suffix.lower() == ".parquet", path)):
+    for path in sorted(folder.iterdir()):
         is_table = path.suffix.lower() in TABLE_ENDINGS and not path.name.startswith(".")
-        if not is_table or tables.setdefault(path.stem, path) == path:
-            continue
-        if path.suffix.lower() != ".parquet":
+        if is_table and tables.setdefault(path.stem, path) != path:
             raise ValueError(f"{tables[path.stem]} and {path.name} have the same name: keep only one of them")
-        log.warning(f"{tables[path.stem]} is read, and {path.name} is not")  # probably the original download
     return tables
 
 
@@ -121,16 +116,6 @@ def _parquet_rows(path: Path, data: bytes) -> list[dict[str, Any]]:
         raise ValueError(f"{path} cannot be read as Parquet: {error}") from None
 
 
-def _decode_unsupported(path: Path, data: bytes) -> str:
-    problem, advice = f"{path}: acfg does not read {path.suffix} files", "save it as CSV, JSON Lines or Parquet"
-    try:
-        text = _decode(path, data)
-    except ValueError:
-        raise ValueError(f"{problem}; {advice}") from None
-    log.warning(f"{problem}, so this one is read as plain text. If it is a table, {advice}")
-    return text
-
-
 def _text_rows(path: Path, text: str, required: Sequence[str]) -> LocatedRows:
     ending = path.suffix.lower()
     for number, line in _lines(text) if ending != ".json" else ():
@@ -138,11 +123,9 @@ def _text_rows(path: Path, text: str, required: Sequence[str]) -> LocatedRows:
             raise ValueError(f"{path}, line {number} is longer than {MAX_LINE_LENGTH:,} characters")
     if ending not in TABLE_ENDINGS:
         ending = _guess_extension(path, text, required)
-        if ending == ".csv" and (rows := _try_csv(path, text, required)):
-            return rows
     if ending == ".json":
         return _json_rows(path, text, required)
-    if path.suffix.lower() in SHEET_ENDINGS:
+    if ending in SHEET_ENDINGS:
         return sheet_rows(path, text, required)
     if ending in (".jsonl", ".ndjson"):
         return _json_rows(path, text, required) if _is_array_of_rows(text) else _json_lines(path, text)
@@ -160,27 +143,15 @@ def _guess_extension(path: Path, text: str, required: Sequence[str]) -> str:
     if isinstance(first, dict):
         return ".jsonl"
     header = find_header(path, text, required)
-    if header and header.line == number and not first_line.startswith("|"):  # Markdown's tables begin with a bar
+    # Markdown's tables begin with a bar. One word alone on a later line is more likely a prompt than a header.
+    if header and header.line == number and not first_line.startswith("|"):
         return ".csv"
-    if header or looks_like_sheet(text) or re.match(r"""\s*(\[\s*)?\{\s*["']""", text):
-        log.warning(
-            f"{path} looks like a table, but each line is read as text. For a table, name it .csv, .tsv or .jsonl"
+    if (header and header.width > 1) or looks_like_sheet(text) or re.match(r"""\s*(\[\s*)?\{\s*["']""", text):
+        raise ValueError(
+            f"{path} looks like a table. If it is one, name it .csv, .tsv or .jsonl, with a column named "
+            f"{required[0]}. If each line is a text, add a first line that says {required[0]}"
         )
     return ".txt"
-
-
-def _try_csv(path: Path, text: str, required: Sequence[str]) -> list[tuple[str, Any]]:
-    """Read the text as CSV. Return no rows if that fails, since its first line may look like a header by chance."""
-    try:
-        rows = list(sheet_rows(path, text, required))
-        for place, fields in rows:
-            as_row(f"{path}, {place}", fields, required)
-    except ValueError as error:
-        log.warning(f"{error}. So this is not read as a table, and each line is read as text")
-        return []
-    if rows:
-        log.warning(f"{path} is read as a table, since its first line is a header: {next(_lines(text))[1]!r:.80}")
-    return rows
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from acfg.errors import MissingFieldError
-from acfg.util.logs import log
 from acfg.util.rows import has_names
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\0"  # never occurs, because text with NUL is refused earlier
+COLUMN_NAME = re.compile(
+    r"(?i)\W*(id|index|name|text|input|instruction|query|question|answer|output|label|prompt)s?\W*"
+)
 HEADER_LINES = 20  # a title may come before the header
 
 
@@ -31,12 +33,11 @@ def find_header(path: Path, text: str, required: Sequence[str]) -> Header | None
     delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else DELIMITERS
     lines = [(n, line) for n, line in enumerate(text.split("\n", HEADER_LINES)[:HEADER_LINES], 1) if line.strip()]
     headers = [_as_header(number, line, delimiters, required) for number, line in lines]
-    for header, below in zip(headers, [*headers[1:], None], strict=False):
-        is_title = header and below and header.width == 1 < below.width  # such as "Prompt" above "id,prompt"
-        if header and not (is_title and required):
+    for i, (header, below) in enumerate(zip(headers, [*headers[1:], None], strict=False)):
+        # Such as "Prompt" above "id,prompt" and a row with that delimiter.
+        has_rows = below and any(below.delimiter in line for _, line in lines[i + 2 : i + 3])
+        if header and not (required and below and has_rows and header.width == 1 < below.width):
             return header
-        if header and below:
-            log.warning(f"{path}: line {header.line} is read as a title, and line {below.line} as the header")
     return None
 
 
@@ -65,7 +66,7 @@ def sheet_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[tuple
     named = [name for name in names if name]
     if len(set(named)) < len(named):
         raise ValueError(f"{path}, line {header.line}: two columns have the same name")
-    trailing_lines = []
+    ends_with_delimiter: dict[bool, int] = {}  # the first line that does, and the first that does not
     for line, cells in records:
         if any(cell.strip() for cell in cells[len(names) :]):
             raise ValueError(
@@ -74,13 +75,13 @@ def sheet_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[tuple
         is_header_again = len(named) > 1 and cells == first.cells  # where two files were joined
         if is_header_again or not any(cell.strip() for cell in cells):
             continue
-        if len(cells) > len(names):
-            trailing_lines.append(line)
+        ends_with_delimiter.setdefault(len(cells) > len(names), line)
         pairs = enumerate(zip(names, cells, strict=False), 1)
         yield f"line {line}", {name or f"column {i}": cell for i, (name, cell) in pairs if name or cell}
-    if trailing_lines and header.delimiter in ",;":
-        log.warning(
-            f"{path}, line {trailing_lines[0]}: a trailing {header.delimiter!r} is ignored. If it is text, quote it"
+    if len(ends_with_delimiter) > 1 and header.delimiter in ",;":
+        raise ValueError(
+            f"{path}, line {ends_with_delimiter[True]} ends with {header.delimiter!r}, and other rows do not: "
+            "remove it, or quote the text that it belongs to"
         )
 
 
@@ -117,32 +118,28 @@ def _tab_records(path: Path, table: str, header: Header) -> list[_Record]:
         if all(len(cells) == header.width for _, cells in unquoted if cells != [""]):
             return unquoted
         raise
-    ambiguous = []
-    for line, cells in records:
+    for line, cells in records if header.width > 1 else ():
         start = line - header.line
         spanned = unquoted[start : start + 1 + "".join(cells).count("\n")]
         is_escaped = any('""' in each for each in lines[start : start + len(spanned)])
-        if len(spanned) == 1 or is_escaped or not len(spanned[0].cells) == len(spanned[-1].cells) == header.width:
-            if any("\n" in cell and "\t" in cell for cell in cells):
-                log.warning(f"{path}, lines {line} to {spanned[-1].line} are read as one row: the tabs are in quotes")
-            continue
-        if header.width > 1 and all(len(each.cells) == header.width and each.cells[0] for each in spanned):
-            log.warning(f"{path}, lines {line} to {spanned[-1].line} are complete rows, so quotes are read as text")
+        are_rows = all(len(each.cells) == header.width and each.cells[0] for each in spanned)
+        if len(spanned) > 1 and are_rows and not is_escaped:
             return unquoted
-        ambiguous.append(f"lines {line} to {spanned[-1].line}")
-    if ambiguous:
-        log.warning(f"{path}, {ambiguous[0]} are read as one quoted cell. If the quotes are text, save the file as CSV")
+        ends_are_rows = not is_escaped and len(spanned[0].cells) == len(spanned[-1].cells) == header.width
+        if len(spanned) == 1 or not (are_rows or ends_are_rows or len(cells) < header.width):
+            continue
+        raise ValueError(
+            f"{path}, lines {line} to {spanned[-1].line} may be one row with a quoted cell, or several rows: "
+            "save the file as CSV or JSON Lines"
+        )
     return records
 
 
 def looks_like_sheet(text: str) -> bool:
-    """Whether the text looks like a table: short names or tabs on the first line, and equally many cells below."""
+    """Whether the text looks like a table: a usual column name on the first line, and equally many cells below."""
     lines = [line for line in text.split("\n", HEADER_LINES)[:HEADER_LINES] if line.strip()]
-    if len(lines) < 2:
-        return False
-    for delimiter in DELIMITERS:
-        rows = [next(csv.reader([line], delimiter=delimiter)) for line in lines]
-        has_header = delimiter in "\t|" or all(re.fullmatch(r" ?\w*( \w+)?", name) for name in rows[0])
-        if has_header and len(rows[0]) > 1 and all(len(row) == len(rows[0]) for row in rows):
+    for delimiter in DELIMITERS if len(lines) > 1 else ():
+        names, *rows = (next(csv.reader([line], delimiter=delimiter)) for line in lines)
+        if len(names) > 1 and any(map(COLUMN_NAME.fullmatch, names)) and all(len(row) == len(names) for row in rows):
             return True
     return False

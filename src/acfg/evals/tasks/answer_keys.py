@@ -6,9 +6,6 @@ from typing import NamedTuple
 
 from acfg.evals.tasks.choices import Choices
 from acfg.util.cells import without_point_zero
-from acfg.util.logs import log
-
-MIN_ROWS_TO_EXPECT_ZERO = 10  # if this many answers contain no index 0, they probably count from 1
 
 
 class Key(NamedTuple):
@@ -40,10 +37,10 @@ def resolve_answers(keys: list[Key]) -> tuple[str, list[int]]:
     kind = min(notations)
     targets = [matches[kind] for matches in found]
     if notations == {"index from 0"} and 0 not in targets:
-        problem = f"{keys[0].where} and later rows: no answer is 0, so the choices may be numbered from 1"
-        if len(targets) >= MIN_ROWS_TO_EXPECT_ZERO:
-            raise ValueError(f"{problem}. Write them as letters")
-        log.warning(f"{problem}. They are read from 0: if that is wrong, write them as letters")
+        raise ValueError(
+            f"{keys[0].where} and later rows: no answer is 0, so the choices may be numbered from 0 or from 1. "
+            "Write the answers as letters"
+        )
     return kind, targets
 
 

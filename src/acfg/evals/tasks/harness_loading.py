@@ -13,7 +13,14 @@ from lm_eval.tasks import TaskManager
 from acfg.errors import GatedError
 from acfg.evals.tasks.code import code_config
 from acfg.evals.tasks.ifeval import ifeval_config
-from acfg.evals.tasks.lm_eval_internals import CODE_FOLDERS, IFEVAL_FOLDERS, TASKS_FOLDER, Factory, process_splits_once
+from acfg.evals.tasks.lm_eval_internals import (
+    CODE_FOLDERS,
+    IFEVAL_FOLDERS,
+    TASKS_FOLDER,
+    Factory,
+    examples_other_than,
+    process_splits_once,
+)
 from acfg.evals.tasks.presets import GPQA_ACCESS, PAPER_BENCHMARKS, SUITES
 from acfg.evals.tasks.splits import read_splits
 from acfg.util.checks import check_choice
@@ -82,8 +89,14 @@ def _manager_for(name: str, include_path: str | None) -> Any:
     return _manager(include_path, defaults=True)
 
 
-@cache
 def _manager(folder: str | Path | None, defaults: bool) -> Any:
+    # A user's folder is named by a string. Its files may be added to or edited at any time.
+    files = sorted(Path(folder).rglob("*.yaml")) if isinstance(folder, str) else []
+    return _index(folder, defaults, tuple((path, path.read_bytes()) for path in files))
+
+
+@cache
+def _index(folder: str | Path | None, defaults: bool, contents: object) -> Any:
     return TaskManager(include_defaults=defaults, include_path=folder)
 
 
@@ -161,6 +174,10 @@ def _task_class(source: _Source) -> type:
                     raise
                 self.missing_fewshot_split = error
                 return []
+
+        def fewshot_context(self, doc: Any, *args: Any, **options: Any) -> Any:
+            with examples_other_than(self, doc):
+                return super().fewshot_context(doc, *args, **options)
 
         def set_config(self, key: str, value: Any, update: bool = False) -> None:
             if key == "num_fewshot" and value and (error := self.missing_fewshot_split):

@@ -12,7 +12,7 @@ from lm_eval.defaults import DEFAULT_OTHER_SEED
 from acfg.evals.tasks.harness_loading import load_harness_tasks
 from acfg.evals.tasks.instances import to_request, to_response
 from acfg.evals.tasks.lm_eval_internals import apply_filters, is_truthfulqa_mc2, skip_fewshot_examples
-from acfg.evals.tasks.matching import as_vote, contains_answer, leading_letter
+from acfg.evals.tasks.matching import as_vote, contains_answer, final_answer, leading_letter
 from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.presets import PAPER_BENCHMARKS, SIZES, Recipe
 from acfg.evals.tasks.task import Item, Score, Task
@@ -149,7 +149,7 @@ def _grade_item(leaf: Any, instances: list[Any], target: Any) -> Iterator[Score]
     generated = [text for instance in instances for text in instance.resps if isinstance(text, str)]
     targets = target if isinstance(target, list) else [target]
     # The harness's scores are never changed. A zero is only flagged as unparsed, if the text holds the right answer.
-    has_target = any(contains_answer(text, _final_answer(str(each))) for text in generated for each in targets)
+    has_target = any(contains_answer(text, final_answer(str(each))) for text in generated for each in targets)
     for name in instances[0].filtered_resps:
         responses = [instance.filtered_resps[name] for instance in instances]
         unparsed = any(isinstance(response, str) and response == UNPARSED for response in responses)
@@ -159,10 +159,6 @@ def _grade_item(leaf: Any, instances: list[Any], target: Any) -> Iterator[Score]
             vote = "" if unparsed else as_vote(str(responses[0]))
             score = Score(metric, value, None if name == "none" else name, unparsed, vote if can_vote else None)
             yield replace(score, unparsed=True) if has_target and score.is_zero else score
-
-
-def _final_answer(target: str) -> str:
-    return target.rpartition("#### ")[2]  # GSM8K's target is a worked solution that ends with the answer
 
 
 def _affects_score(leaf: Any, instances: list[Any], change: dict[str, Any], metric: str | None = None) -> bool:

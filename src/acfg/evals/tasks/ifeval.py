@@ -7,10 +7,9 @@ from lm_eval.api.task import ConfigurableTask
 
 from acfg.evals.tasks.lm_eval_internals import LoadConfig, deterministic_ifeval, load_without_nltk_download
 from acfg.util.checks import missing_extra
-from acfg.util.logs import log
 
 PACKAGES = ("langdetect", "immutabledict", "nltk")
-FALLBACK = "untrained_punkt"
+NO_PUNKT = "IFEval splits sentences with NLTK's data, which is missing: run `python -m nltk.downloader punkt_tab`"
 
 
 def ifeval_config(load: LoadConfig) -> dict[str, Any]:
@@ -18,41 +17,24 @@ def ifeval_config(load: LoadConfig) -> dict[str, Any]:
     if missing := [name for name in PACKAGES if find_spec(name) is None]:
         raise missing_extra("IFEval", " and ".join(missing), "eval")
     config = load_without_nltk_download(load)
-    if not _has_punkt():  # as a filter's name, the mark appears next to every score
-        config.setdefault("filter_list", [{"name": FALLBACK, "filter": [{"function": "take_first"}]}])
     # The harness's target is the placeholder 0, and we would search the answers for it. So it is replaced.
     return {"class": IFEvalTask} | config | {"doc_to_target": "instruction_id_list"}
-
-
-def _has_punkt() -> bool:
-    import nltk
-
-    try:
-        nltk.sent_tokenize("")
-    except LookupError:
-        return False
-    return True
 
 
 class IFEvalTask(ConfigurableTask):
     def __init__(self, config: Any = None) -> None:
         super().__init__(config=config)
-        self.has_punkt = _has_punkt()
         for index, doc in enumerate(self.eval_docs):
             try:
-                self.process_results(doc, [""])  # so that a bad row is found before the model has answered
+                self.process_results(doc, ["A."])  # so that a bad row is found before the model has answered
             except (LookupError, TypeError, ValueError) as error:
+                if "punkt" in str(error):
+                    raise ValueError(NO_PUNKT) from None
                 raise ValueError(
                     f"task {self.config.task}, row {index + 1} (key {doc.get('key')}): its instruction_id_list and "
                     f"kwargs are not valid IFEval instructions ({error!r:.200})"
                 ) from error
-        if not self.has_punkt:
-            log.warning(
-                f"{self.config.task}: NLTK's punkt_tab is not installed, so sentences are split by an untrained model "
-                f"and the scores are marked {FALLBACK}. For the standard scores, run `python -m nltk.downloader "
-                "punkt_tab` and grade again"
-            )
 
     def process_results(self, doc: Any, results: list[str]) -> Any:
-        with deterministic_ifeval(doc["prompt"], self.has_punkt):
+        with deterministic_ifeval(doc["prompt"]):
             return super().process_results(doc, results)

@@ -4,6 +4,8 @@ from functools import cached_property
 from os.path import commonprefix
 from typing import Any
 
+from acfg.util.logs import log
+
 WINDOW = 1024  # tokens, or the model's context if that is shorter
 
 
@@ -32,6 +34,7 @@ class Judge:
             raise ValueError(f"the judge {self.name} cannot be loaded: {str(error).splitlines()[0]:.300}") from None
         device = choose_device(self.device)
         model = model.to(device, model.dtype if device.type == "cuda" else torch.float32).eval()
+        log.warning("the judge %s runs on %s", self.name, device)
         with torch.inference_mode():  # transformers also loads encoders, so check that attention is causal
             one, other = (model(torch.tensor([[5, last]], device=device)).logits[0, 0] for last in (6, 7))
         if not torch.allclose(one, other, atol=1e-2, rtol=1e-2) or tokenizer.eos_token_id is None:

@@ -8,7 +8,7 @@ import io
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -108,6 +108,45 @@ def skip_fewshot_examples(task: Any, doc: Any, shots: int) -> None:
     task.sampler.sample(n=shots, eval_doc=doc if is_same_split else None)
 
 
+@contextmanager
+def examples_other_than(task: Any, doc: Any) -> Iterator[None]:
+    """Keep `doc` and its repeats out of the few-shot examples that the task draws.
+
+    The harness does so only if the task names its test split as its few-shot split. Other prompts stay as they are.
+    """
+    if not hasattr(task, "sampler"):
+        yield
+        return
+    draw, known = task.sampler.sample, vars(task).setdefault("questions_by_id", {})
+
+    def question(row: Any) -> str:
+        choices = task.doc_to_choice(row) if task.config.doc_to_choice else ()
+        return repr([task.doc_to_text(row), sorted(map(str, choices)), None if choices else task.doc_to_target(row)])
+
+    def example_question(row: Any) -> str | None:
+        if id(row) not in known:
+            known[id(row)] = None, row  # keeping the row stops Python from reusing its id
+            with suppress(Exception):  # examples that the task's file lists may have other fields than its items
+                known[id(row)] = question(row), row
+        return known[id(row)][0]
+
+    def sample(n: int, **options: Any) -> list[Any]:
+        drawn, own = draw(n=n, **options), question(doc)
+        kept = [row for row in drawn if example_question(row) != own]
+        if len(kept) < n:
+            others = [row for row in task.sampler.df if example_question(row) != own and row not in kept]
+            if len(others) < n - len(kept):
+                raise ValueError(f"it has only {len(kept) + len(others)} rows besides the item itself")
+            kept += random.Random(own).sample(others, n - len(kept))
+        return kept
+
+    task.sampler.sample = sample
+    try:
+        yield
+    finally:
+        del task.sampler.sample
+
+
 def apply_filters(task: Any, instances: list[Any]) -> None:
     """Run the task's filters on these instances, in place of those that the harness would build."""
     task._instances = instances
@@ -161,18 +200,11 @@ def load_without_nltk_download(load: LoadConfig) -> dict[str, Any]:
 
 
 @contextmanager
-def deterministic_ifeval(prompt: str, has_punkt: bool) -> Iterator[None]:
-    """Seed IFEval's checks. If NLTK's punkt data is missing, also split sentences with an untrained model."""
-    from nltk.tokenize import PunktSentenceTokenizer
-
+def deterministic_ifeval(prompt: str) -> Iterator[None]:
     checks = "lm_eval.tasks.ifeval.instructions"
     rng = random.Random(prompt)  # a check picks a random value for an argument that is missing or invalid
     patches: dict[str, Any] = {f"{checks}.random": rng, f"{checks}_util.random": rng}
     patches["langdetect.DetectorFactory.seed"] = 0
-    if not has_punkt:
-        split = PunktSentenceTokenizer().tokenize
-        patches[f"{checks}_util.count_sentences"] = lambda text: len(split(text))
-        patches["nltk.tokenize.sent_tokenize"] = lambda text, language: split(text)  # `word_tokenize` calls it
     with ExitStack() as stack:
         for name, value in patches.items():
             stack.enter_context(patch(name, value))

@@ -2,6 +2,8 @@
 
 import re
 import unicodedata
+from itertools import takewhile
+from string import ascii_lowercase
 from typing import Any
 
 from acfg.evals.tasks.task import Item, Score
@@ -17,17 +19,44 @@ NAME_WITH_LETTER = re.compile(
     r"\b(vitamin|hepatitis|influenza|type|group|class|grade|category|plan|phase|stage|model|series|protein|factor|"
     r"complex|figure|table|section|appendix) [a-z]\b"
 )
-DIGITS = re.compile(r"\d+(?:[.,]\d+)*")
-NUMBER = re.compile(r"([1-9]\d{0,2}(,\d{3})+|\d+)(\.\d+)?")  # unlike a version (1.0.5) or a list (1,2,345)
+RESULT = re.compile(r"(?<!#)#### *(\S.*)|\\boxed\{((?:[^{}]|\{[^{}]*\})+)\}")  # as in GSM8K's and MATH's solutions
+LISTED_LABEL = re.compile(r"(?<![^\s(\[])([a-z])(?:[.):\]]| -) +\S")
+USUAL_LABELS = set("abcd")
+CURRENCY = "$\u00a3\u00a5\u20ac\u20b9"
+# A number with its sign and currency. After a letter, a digit or a bracket, a dash is a hyphen or a subtraction.
+NUMBER = re.compile(
+    rf"(?:(?<![\w)\]])(?P<sign>[-+]|minus |negative ))?(?:(?P<currency>[{CURRENCY}])(?P<late_sign>-)?)?"
+    r"(?P<digits>\d+(?:[.,]\d+)*|(?<![\w.])\.\d+)"
+)
+DECIMAL = re.compile(r"([1-9]\d{0,2}(,\d{3})+|\d*)(\.\d+)?")  # unlike a version (1.0.5) or a list (1,2,345)
+GROUPED = re.compile(r"(?<![\d.,])\d{1,3}([\u00a0\u2009\u202f']\d{3})+(?!\d)|(?<![\d.,])(?<!\d )\d{1,3}( 000)+(?! ?\d)")
 POWER = re.compile(r"(?<=\d)(?=[\u00b2\u00b3\u00b9\u2070\u2074-\u207b])")
+MIXED_FRACTION = re.compile(r"(?<=\d)(?=[\u00bc-\u00be\u2150-\u215e])")
+SIGNS = str.maketrans({"\u2212": "-", "\u2013": "-", "\u2044": "/"})  # the minus sign, the en dash, the fraction slash
+SMALL_NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
+
+
+def final_answer(text: str) -> str:
+    """The result that a worked solution ends with. Any other text is returned whole."""
+    if results := RESULT.findall(text):
+        return "".join(results[-1]).strip()
+    before, _, last = text.strip().rpartition("\n")
+    if before and (lead_in := LEAD_IN.match(last.lower())):
+        return last[lead_in.end() :]
+    return text.strip()
+
+
+def is_worked_solution(text: str) -> bool:
+    return final_answer(text) != text.strip()
 
 
 def grade_text(item: Item, answer: dict[str, Any]) -> list[Score]:
-    text = answer["text"]
-    targets = [re.sub(r"\A\(?([a-z])\)\Z", r"\1", _normalize(target)) for target in item.target]  # the key (D) is D
-    line = _normalize(text.strip().partition("\n")[0])
+    text, results = answer["text"], list(map(final_answer, item.target))
+    targets = [re.sub(r"\A\(?([a-z])\)\Z", r"\1", _normalize(result)) for result in results]  # the key (D) is D
+    reply = final_answer(text) if any(map(is_worked_solution, item.target)) else text.strip()
+    line = _normalize("\n".join(reply.split("\n")[: 1 + min(result.count("\n") for result in results)]))
     stated = LEAD_IN.sub("", line).strip(DECORATION)
-    exact = line in targets or stated.rstrip(".。!" + DECORATION) in targets
+    exact = line in targets or any(_is_same(stated.rstrip(".。!" + DECORATION), target) for target in targets)
     contains = exact or any(contains_answer(answer.get("uncut", text), target) for target in targets)
     # The key "D. Lisbon" may be answered by "D" or "Lisbon".
     # But "J. Smith" has the same form, so an answer that matches only one part is flagged, and not counted as right.
@@ -40,7 +69,7 @@ def grade_text(item: Item, answer: dict[str, Any]) -> list[Score]:
             vote = label[1]
             may_be_missed = _names_other_choice(text, label[1], item.question)
             exact = contains = label[1] in targets and not may_be_missed
-        elif all(target.isupper() for target in item.target):
+        elif all(result.isupper() for result in results):
             # The answer may name the choice by its text. The article "a" is not the choice A.
             contains = any(re.search(rf"(?<!\w){target.upper()}(?!\w| [a-z])", text) for target in targets)
             may_be_missed = True
@@ -58,7 +87,26 @@ def _names_other_choice(text: str, label: str, question: str) -> bool:
     choice = rf"(?m)(?<![^\s(]){label}[.):] +(\S.*?)\.?(?= \(?{chr(ord(label) + 1)}[.):] | *$)"
     for words in re.findall(choice, question.casefold()):
         answer = re.sub(rf"(?<=[.):*] ){re.escape(words)}(?!\w)", "text", answer, count=1)
-    return bool({a or b for a, b in OTHER_LABEL.findall(NAME_WITH_LETTER.sub(r"\1", answer))} - {label})
+    answer = re.sub(rf"\A\W*{label}\W+[a-z]\. (?=[a-z]{{2}})", "", answer)  # an initial, as in "B. E. coli"
+    named = {a or b for a, b in OTHER_LABEL.findall(NAME_WITH_LETTER.sub(r"\1", answer))} - {label}
+    return bool(named & (listed_labels(question) or USUAL_LABELS))  # "World War I." names no choice
+
+
+def listed_labels(question: str) -> set[str]:
+    """The letters of the choices that a question lists."""
+    found = set(LISTED_LABEL.findall(question.casefold().replace("\\n", "\n")))
+    return set(takewhile(found.__contains__, ascii_lowercase)) if {"a", "b"} <= found else set()
+
+
+def _is_same(stated: str, target: str) -> bool:
+    """Whether two normalized answers are equal. Only one of them needs to give a number's currency."""
+    if stated in SMALL_NUMBERS and target.isdigit():
+        stated = str(SMALL_NUMBERS.index(stated))
+    return stated == target or _without_currency(stated) == target or stated == _without_currency(target)
+
+
+def _without_currency(text: str) -> str:
+    return re.sub(rf"\A[{CURRENCY}](?=-?\d)", "", text)
 
 
 def leading_letter(text: str) -> str | None:
@@ -70,20 +118,32 @@ def leading_letter(text: str) -> str | None:
 
 def as_vote(answer: str) -> str:
     """Normalize an answer, so that a majority vote counts its different spellings as one."""
-    return _normalize(answer).removeprefix("$")
+    return _without_currency(_normalize(answer))
 
 
 def contains_answer(text: str, target: str) -> bool:
-    """Whether the text contains the target as whole words. "2" is not found in "12", "-2" or "2.5"."""
-    before, after = rf"(?<![{SPACED_LETTER}-])(?<!\d[.,])", rf"(?![{SPACED_LETTER}]|[.,]\d)"
-    return bool(_normalize(target) and re.search(before + re.escape(_normalize(target)) + after, _normalize(text)))
+    """Whether the text contains the target as whole words. "2" is not found in "12", "-$2", "2.5" or "1/2"."""
+    target = _normalize(target)
+    before, after = rf"(?<![{SPACED_LETTER}-])", rf"(?![{SPACED_LETTER}])"
+    if re.match(rf"[{CURRENCY}]?-?\d", target):
+        before += r"(?<!\d[.,/:^])"
+    if target[-1:].isdigit():
+        after += r"(?![.,/:]\d|\^| \d+/\d| (hundred|thousand|[mb]illion|trillion)\b)"
+    return bool(target and re.search(before + re.escape(target) + after, _normalize(text)))
 
 
 def _normalize(words: str) -> str:
-    words = unicodedata.normalize("NFKC", POWER.sub("^", words))  # NFKC alone would turn 10² into 102
-    return DIGITS.sub(_normalize_number, " ".join(words.casefold().split()).rstrip(".。"))
+    words = GROUPED.sub(lambda match: re.sub(r"\D", "", match[0]), words)
+    words = MIXED_FRACTION.sub(" ", POWER.sub("^", words))  # NFKC alone would turn 10² into 102
+    words = unicodedata.normalize("NFKC", words).translate(SIGNS)
+    return NUMBER.sub(_normalize_number, " ".join(words.casefold().split()).rstrip(".。"))
 
 
-def _normalize_number(digits: re.Match[str]) -> str:
-    """Turn "1,000" and "1000.0" into "1000"."""
-    return re.sub(r",|\.0+\Z", "", digits[0]) if NUMBER.fullmatch(digits[0]) else digits[0]
+def _normalize_number(number: re.Match[str]) -> str:
+    """Turn "1,000" and "+1000.0" into "1000", ".50" into "0.5", and "-$5" into "$-5"."""
+    digits = number["digits"]
+    if DECIMAL.fullmatch(digits):
+        whole, _, fraction = digits.replace(",", "").partition(".")
+        digits = f"{whole or 0}.{fraction}".rstrip("0").rstrip(".")
+    is_negative = number["late_sign"] or number["sign"] not in (None, "+")
+    return f"{number['currency'] or ''}{'-' if is_negative else ''}{digits}"

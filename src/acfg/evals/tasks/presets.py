@@ -55,7 +55,7 @@ class Preset(NamedTuple):
     recipes: Mapping[str, Recipe] = {}
     runs_instead: Mapping[str, str] = {}  # for a benchmark's name, the harness task that the authors use
     chat: bool = False
-    context: int | None = None  # the most tokens for a prompt and its answer
+    context: int | None = None  # the most tokens for a prompt and its answer in a likelihood task
 
 
 # github.com/ML-GSAI/LLaDA at b7e6c3565f194352da44b38dd12b6970597309f3: eval_llada_lm_eval.sh and eval_llada.py

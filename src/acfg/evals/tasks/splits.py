@@ -52,13 +52,12 @@ def _files_by_split(folder: Path) -> dict[str, list[Path]]:
     for split in dict.fromkeys(shard[1] for shard in shards):
         split_shards = [shard for shard in shards if shard[1] == split]
         if split in splits:
-            log.warning(f"{splits[split][0]} is read, and {tables[split_shards[0][0]].name} is not")
-        elif [int(shard[2]) for shard in split_shards] != list(range(int(split_shards[0][3]))):
+            raise ValueError(f"{splits[split][0]} and {tables[split_shards[0][0]].name} are the same split: keep one")
+        if [int(shard[2]) for shard in split_shards] != list(range(int(split_shards[0][3]))):
             raise ValueError(
                 f"{folder} holds {len(split_shards)} files of the {split} split, which has {int(split_shards[0][3])}"
             )
-        else:
-            splits[split] = [tables[shard[0]] for shard in split_shards]
+        splits[split] = [tables[shard[0]] for shard in split_shards]
     return splits
 
 

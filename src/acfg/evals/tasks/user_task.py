@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from acfg.evals.tasks.answer_keys import Key, resolve_answers
-from acfg.evals.tasks.choices import Choices, answer_picks_a_choice, choices_of, looks_like_choices, text_of
-from acfg.evals.tasks.matching import grade_text
+from acfg.evals.tasks.choices import Choices, answer_picks_a_choice, bare_name, choices_of, looks_like_choices, text_of
+from acfg.evals.tasks.matching import final_answer, grade_text, is_worked_solution, listed_labels
 from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.task import Item, Request, Score, Task
 from acfg.util.cells import is_blank, is_conversation, is_empty_prompt, parse_cell, parse_list_or_object, prompt_of
-from acfg.util.logs import log
 from acfg.util.reading import SHEET_ENDINGS
 from acfg.util.rows import Row
 
 PRESET = {"length": 64, "stop": ["\n\n"]}
+SOLUTION_PRESET = {"length": 256, "stop": ["\n\nQuestion:"]}  # the model may work out its answer too
 
 
 class _Entry(NamedTuple):
@@ -42,8 +42,6 @@ class UserTask(Task):
                 raise ValueError(f"{entry.where}: either every row has choices, or none has")
             if self.shots and not isinstance(entry.prompt, str):
                 raise ValueError(f"{entry.where}: shots do not apply to messages: write the examples into them")
-        if len(entries) <= self.shots:
-            raise ValueError(f"{path} has nothing to score: its first {self.shots} rows are the examples")
         targets: list[Any] = [entry.answers for entry in entries]
         self.remark = "; it has no choices, so the model generates its answers"
         if entries[0].choices.texts:
@@ -52,26 +50,29 @@ class UserTask(Task):
         self.unused = list(dict.fromkeys(name for entry in entries for name in entry.fields))
         if self.unused:
             self.remark += f"; not shown to the model: {', '.join(self.unused)}"
-        questions = [(entry.prompt, entry.choices.texts) for entry in entries]
-        if leaked := sum(each in questions[: self.shots] for each in questions[self.shots :]):
-            log.warning(f"{path}: {leaked} rows repeat one of the examples, so their prompts hold their answers")
-        _warn_of_likely_mistakes(path, entries)
+        _check_no_choices_missed(entries)
 
         examples = ""
         for entry, target in zip(entries[: self.shots], targets, strict=False):
             shown = entry.choices.texts[target] if entry.choices.texts else target[0]
             examples += f"{entry.prompt}{_with_leading_space(entry.prompt, shown, chat=False)}\n\n"
-        self.sizes = {None: len(entries) - self.shots}
-        self.items = [
-            Item(
-                str(i + 1),
-                _build_requests(entries[i], examples, options),
-                targets[i],
-                entries[i].prompt if isinstance(entries[i].prompt, str) else json.dumps(entries[i].prompt),
-                fields=entries[i].fields,
-            )
-            for i in sorted(self.shots + index for index in options.indices_within_limit(self.sizes[None]))
-        ]
+        # A row that repeats an example is not scored, since its prompt would hold its answer.
+        asked = {_question_of(entry) for entry in entries[: self.shots]}
+        scored = [i for i in range(self.shots, len(entries)) if _question_of(entries[i]) not in asked]
+        if not scored:
+            raise ValueError(f"{path} has nothing to score: its first {self.shots} rows are the examples")
+        if repeats := len(entries) - self.shots - len(scored):
+            self.remark += f"; {repeats} rows repeat an example, and are left out"
+        has_solutions = any(is_worked_solution(answer) for entry in entries for answer in entry.answers)
+        settings = options.sampling(SOLUTION_PRESET if has_solutions else PRESET)
+        self.sizes, self.items = {None: len(scored)}, []
+        for i in sorted(scored[index] for index in options.indices_within_limit(len(scored))):
+            entry = entries[i]
+            if not entry.choices.texts:
+                _check_answerable(entry, settings)
+            question = entry.prompt if isinstance(entry.prompt, str) else json.dumps(entry.prompt)
+            requests = _build_requests(entry, examples, options, settings)
+            self.items.append(Item(str(i + 1), requests, targets[i], question, fields=entry.fields))
 
     def grade(self, answers: list[list[dict[str, Any]]]) -> list[list[Score]]:
         return [
@@ -81,13 +82,15 @@ class UserTask(Task):
 
 
 def _read_entry(row: Row, has_lists: bool, plain_names_only: bool) -> _Entry:
-    """`has_lists` says whether the file's format can hold lists. If so, text that looks like a list stays text."""
+    """`has_lists` says whether the file's format can hold lists. If not, a list is written as text."""
     prompt_column, prompt = _read_prompt(row)
     choices = choices_of(row, plain_names_only)
     answer = row.fields["answer"]
     if str(answer).startswith('["'):
         answer = parse_list_or_object(row, "answer")
-    elif not has_lists and _is_list_of_texts(answer):
+    elif _is_list_of_texts(answer) and not (has_lists and choices.texts):
+        if has_lists:
+            raise ValueError(f"{row.where}: the answer {answer!r:.80} may be one text or several: write a JSON list")
         answer = parse_cell(answer)
     answers = answer if isinstance(answer, list) and answer and not choices.texts else [answer]
     used = {prompt_column, "answer", *choices.columns}
@@ -102,7 +105,12 @@ def _read_entry(row: Row, has_lists: bool, plain_names_only: bool) -> _Entry:
 
 def _is_list_of_texts(answer: Any) -> bool:
     """Whether the answer is written as a list that holds text. "[1, 2]" is more likely one answer than two."""
-    return str(answer).startswith("[") and isinstance(listed := parse_cell(answer), list) and str in map(type, listed)
+    return (
+        isinstance(answer, str)
+        and answer.startswith("[")
+        and isinstance(listed := parse_cell(answer), list)
+        and str in map(type, listed)
+    )
 
 
 def _read_prompt(row: Row) -> tuple[str, Any]:
@@ -124,24 +132,45 @@ def _read_prompt(row: Row) -> tuple[str, Any]:
     return name, prompt
 
 
-def _warn_of_likely_mistakes(source: str, entries: list[_Entry]) -> None:
+def _question_of(entry: _Entry) -> str:
+    return " ".join(f"{entry.prompt} {sorted(entry.choices.texts)}".casefold().split())
+
+
+def _check_no_choices_missed(entries: list[_Entry]) -> None:
+    """Raise if columns that the model is not shown hold choices."""
     unused = {name: value for entry in entries for name, value in entry.fields.items() if not is_blank(value)}
-    targets = [entry.answers[0] for entry in entries if not entry.choices.texts]
-    are_labels = bool(targets) and all(len(answer.strip()) == 1 and answer.strip().isalpha() for answer in targets)
-    if suspects := [name for name, value in unused.items() if are_labels or looks_like_choices(name, value)]:
-        log.warning(
-            f"{source}: {', '.join(suspects)} may hold choices, which the model is not given. "
-            "Choices are read from `choices`, or from columns A, B, ... without a gap"
+    answers, suspects = [entry.answers[0].strip() for entry in entries], []
+    if entries[0].choices.texts:
+        suspects = [name for name in unused if re.fullmatch(r"(choice|option)s?([a-z]|\d+)|[a-h]", bare_name(name))]
+    elif not any(listed_labels(str(entry.prompt)) for entry in entries):
+        if all(re.fullmatch("[a-hA-H]", answer) for answer in answers) and len(unused) > 1:
+            suspects = list(unused)
+        elif all(re.fullmatch("[a-hA-H0-9]", answer) for answer in answers):
+            suspects = [name for name, value in unused.items() if looks_like_choices(name, value)]
+    if suspects:
+        raise ValueError(
+            f"{entries[0].where} and later rows: {', '.join(suspects)} may hold choices, which the model cannot see. "
+            "Name them `choices`, or A, B, ... without a gap. If they are no choices, remove them"
         )
-    if list_text := next(filter(_is_list_of_texts, targets), None):
-        log.warning(f"{source}: the answer {list_text!r:.80} is read as one text. For several, write a JSON list")
+
+
+def _check_answerable(entry: _Entry, settings: dict[str, Any]) -> None:
+    """Raise if no reply could match the row's answers, so that it would score 0 whatever the model knows."""
+    answer = min(map(final_answer, entry.answers), key=len)
+    if len(answer.split()) > settings["length"]:
+        cause = f"has more words than the {settings['length']} tokens that the model writes: raise --length"
+    elif stops := [stop for stop in settings.get("stop", ()) if stop in answer]:
+        cause = f"holds the stop string {stops[0]!r}: give another --stop"
+    else:
+        return
+    raise ValueError(f"{entry.where}: the answer {cause}, or end a worked solution with `#### ` and its result")
 
 
 def _with_leading_space(prompt: str, answer: str, chat: bool) -> str:
     return answer if chat or prompt[-1].isspace() or answer[0].isspace() else f" {answer}"
 
 
-def _build_requests(entry: _Entry, examples: str, options: Options) -> list[Request]:
+def _build_requests(entry: _Entry, examples: str, options: Options, settings: dict[str, Any]) -> list[Request]:
     if isinstance(entry.prompt, str):
         text = examples + entry.prompt
         prompt = [{"role": "user", "content": text}] if options.chat else text
@@ -150,7 +179,7 @@ def _build_requests(entry: _Entry, examples: str, options: Options) -> list[Requ
         prompt, text = entry.prompt, str(entry.prompt[-1].get("content") or "")
         opens_turn = prompt[-1]["role"] != "assistant" or not text
     if not entry.choices.texts:
-        return [Request("generation", prompt, options.sampling(PRESET))]
+        return [Request("generation", prompt, settings)]
     answers = [_with_leading_space(text, choice, opens_turn) for choice in entry.choices.texts]
     return [Request("likelihood", prompt, options.scoring(), answer) for answer in answers]
 

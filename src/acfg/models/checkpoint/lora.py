@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from acfg.models.checkpoint import files
-from acfg.models.checkpoint.shards import open_tensors, warn_of_newer_pickles
+from acfg.models.checkpoint.shards import check_pickles, open_tensors
 from acfg.util.checks import check_number
 from acfg.util.logs import log
 from acfg.util.reading import read_json
@@ -39,12 +39,13 @@ ROLES = {
     "lora_magnitude_vector": "magnitude",
     "lora_magnitude_vector.weight": "magnitude",
 }
+SAVE_AGAIN = "save the adapter again after training, or leave it out to run the base model"
 MERGE_CHUNK_ELEMENTS = 2**24  # weights are merged in chunks, because each chunk is converted to float32
 
 
 class Lora:
     def __init__(self, name: str) -> None:
-        self.name, self.folder = name, files.fetch(name, None, files.ADAPTER, noun="adapter")
+        self.name, self.folder = name, files.fetch(name, None, files.ADAPTER + files.TOKENIZER, noun="adapter")
         self.config = config = read_json(self.folder / CONFIG)
         self.files = [self.folder / CONFIG, self.folder / WEIGHTS]
         self.parts: dict[str, dict[str, Tensor]] = {}  # the checkpoint's tensor name -> role -> the adapter's tensor
@@ -58,23 +59,18 @@ class Lora:
         if not (self.folder / WEIGHTS).exists():
             raise ValueError(f"{self.folder} has no {WEIGHTS} (pickled weights are never loaded)")
 
-    def warn_of_mismatches(self, model: str, tokenizer: Path | None) -> None:
+    def note_other_base(self, model: str) -> None:
         # Base and Instruct models have the same shapes, so only the name can reveal a mix-up.
         base = str(self.config.get("base_model_name_or_path") or model)
         if Path(base).name.lower() != Path(model).name.lower():
             log.warning("the adapter was trained on %r, and is merged into %r", base, model)
-        warn_of_newer_pickles(self.folder, "adapter_model.bin", [self.folder / WEIGHTS])
-        has_tokenizer = any(self.folder.glob("tokenizer*")) or any(self.folder.glob("chat_template*"))
-        if has_tokenizer and tokenizer is None:
-            log.warning(
-                "the adapter's folder holds tokenizer files, but the model's own tokenizer and template are used"
-            )
 
     def open(self, stack: ExitStack, stored: Collection[str]) -> None:
         """Read the adapter's tensors and match each to a tensor of the checkpoint. Raise if one has no match."""
         tensors = open_tensors(stack, [self.folder / WEIGHTS])
         if not tensors:
-            log.warning("%s holds no tensors, so the adapter changes nothing", self.folder / WEIGHTS)
+            raise ValueError(f"{self.folder / WEIGHTS} holds no tensors: {SAVE_AGAIN}")
+        check_pickles(self.folder, "adapter_model.bin", tensors)
         for key, tensor in tensors.items():
             name, role = key.removeprefix("base_model.model.").replace(".base_layer.", "."), "whole"
             for ending in ROLES:
@@ -83,38 +79,35 @@ class Lora:
             if name not in stored:
                 raise ValueError(f"the adapter changes {name}, which this model does not have (or ties to another)")
             self.parts.setdefault(name, {})[role] = tensor.read()
-        self._warn_if_ineffective(stored)
-        self._warn_if_config_disagrees()
+        self._check_effect(stored)
+        self._check_config()
 
-    def _warn_if_config_disagrees(self) -> None:
-        """Warn if the adapter's config disagrees with its tensors. The merge follows the tensors."""
+    def _check_config(self) -> None:
         for name, parts in self.parts.items():
             down = parts.get("down", parts.get("embedding_down"))
             if down is None or down.ndim != 2:
                 continue
             module = name.removesuffix(".weight")
-            declared = self._module_setting(module, "rank_pattern", self.config.get("r", len(down)))
-            if declared != len(down):
-                problem = f"gives {module} rank {declared}, but its tensors have rank {len(down)}"
-            elif ("magnitude" in parts) != bool(self.config.get("use_dora")):
-                problem = f"has a use_dora that does not agree with the tensors for {module}"
-            else:
-                continue
-            log.warning("%s %s: the merge follows the tensors", self.folder / CONFIG, problem)
-            return
+            rank = self._module_setting(module, "rank_pattern", self.config.get("r", len(down)))
+            if rank != len(down) or ("magnitude" in parts) != bool(self.config.get("use_dora")):
+                raise ValueError(
+                    f"the rank or use_dora in {self.folder / CONFIG} does not fit the tensors of {module}, "
+                    f"which have rank {len(down)}: use the config that was saved with them"
+                )
 
-    def _warn_if_ineffective(self, stored: Collection[str]) -> None:
+    def _check_effect(self, stored: Collection[str]) -> None:
         # PEFT initialises one factor of each low-rank product to zero.
         factored = [parts for parts in self.parts.values() if parts.keys() != {"whole"}]
-        if factored and all(_has_zero_factor(parts) for parts in factored):
-            log.warning("the adapter %s looks untrained: each of its low-rank updates is zero", self.name)
-        if factored and self.config.get("lora_alpha") == 0 and not self.config.get("alpha_pattern"):
-            log.warning("the adapter %s has lora_alpha 0, so its low-rank updates change nothing", self.name)
+        has_no_scale = self.config.get("lora_alpha") == 0 and not self.config.get("alpha_pattern")
+        if factored and (has_no_scale or all(map(_has_zero_factor, factored))):
+            raise ValueError(f"each low-rank update of the adapter {self.name} is zero: {SAVE_AGAIN}")
+        if self.config.get("exclude_modules") or self.config.get("layers_to_transform") is not None:
+            return
         listed = (self.config.get(key) for key in ("target_modules", "modules_to_save"))
         for target in (target for targets in listed if isinstance(targets, list) for target in targets):
             matching = {name for name in stored if f".{name}".endswith(f".{target}.weight")}
             if matching and matching.isdisjoint(self.parts):
-                log.warning("the adapter %s targets %s, but holds no tensor for it", self.name, target)
+                raise ValueError(f"the adapter {self.name} targets {target}, but holds no tensor for it: {SAVE_AGAIN}")
 
     def merge(self, name: str, stored: Tensor, target: Tensor) -> None:
         """Add the adapter's update to the checkpoint's tensor `name`, and write the result into `target`."""
@@ -183,13 +176,3 @@ def find_base_model(name: str, revision: str | None, folder: Path) -> str | None
 
 def holds_adapter(folder: Path) -> bool:
     return (folder / CONFIG).exists() and any(folder.glob("adapter_model.*"))
-
-
-def warn_of_unused_adapter(folder: Path, lora: Lora | None) -> None:
-    """Warn of an adapter in the model's folder. It is not merged by default: the weights may already include it."""
-    if holds_adapter(folder) and not (lora and lora.folder.samefile(folder)):
-        log.warning(
-            "%s also holds an adapter, which is not applied. If the weights do not include it already, "
-            "give it as adapter= (--adapter)",
-            folder,
-        )

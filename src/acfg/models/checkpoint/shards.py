@@ -1,5 +1,8 @@
-"""Finds a checkpoint's weight files and the tensors in them, and warns of weights that are not used."""
+"""Finds a checkpoint's weight files and the tensors in them, and refuses a folder with several sets of weights."""
 
+import re
+import zipfile
+import zlib
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -8,10 +11,10 @@ import torch
 from torch import Tensor
 
 from acfg.models.checkpoint.files import ADAPTER_CONFIG, open_weights
-from acfg.util.logs import log
 from acfg.util.reading import read_json
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+STANDARD_NAME = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 # torch.compile, DistributedDataParallel, FSDP and activation checkpointing insert these parts into tensor names.
 WRAPPERS = ("_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
@@ -59,41 +62,28 @@ def _indexed_files(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def open_checkpoint(stack: ExitStack, folder: Path, prefers_single: bool = False) -> dict[str, Stored]:
-    """Open a checkpoint's tensors. If there are both shards and a single file, `prefers_single` chooses.
-
-    Our loader uses the shards, and transformers uses the single file.
-    """
-    paths, single = weight_files(folder), folder / SINGLE
-    for stray in sorted(set(folder.glob("model*.safetensors")) - {single, *paths}):
-        log.warning("%s is not used: the weights are loaded from %s", stray, SINGLE if single in paths else INDEX)
-    if single.exists() and single not in paths and not _have_same_tensors(paths, [single]):
-        paths = [single] if prefers_single else paths
-        log.warning(
-            f"{folder} holds two different sets of weights, {SINGLE} and the shards that {INDEX} lists. "
-            f"{'The single file is' if prefers_single else 'The shards are'} used: remove the set that you do not want"
-        )
+def open_checkpoint(stack: ExitStack, folder: Path) -> dict[str, Stored]:
+    """Open a checkpoint's tensors. The folder may also hold a copy of them, as a single file or as other shards."""
+    paths = weight_files(folder)
     tensors = open_tensors(stack, paths)
-    warn_of_newer_pickles(folder, "pytorch_model*.bin", paths)
+    copies = sorted(path for path in folder.iterdir() if STANDARD_NAME.fullmatch(path.name) and path not in paths)
+    for name, other in open_tensors(stack, copies).items():
+        if name not in tensors or not tensors[name].equals(other):
+            raise _two_sets(paths[0], other.path)
+    check_pickles(folder, "pytorch_model*.bin", tensors)
     return tensors
 
 
-def _have_same_tensors(paths: list[Path], others: list[Path]) -> bool:
-    with ExitStack() as stack:
-        try:
-            first, second = open_tensors(stack, paths), open_tensors(stack, others)
-        except ValueError:  # a damaged file is an error only if it is the one that is loaded
-            return False
-        return first.keys() == second.keys() and all(first[name].equals(second[name]) for name in first)
+def _two_sets(one: Path, other: Path) -> ValueError:
+    return ValueError(
+        f"{one.parent} holds two different sets of weights, one with {one.name} and one with {other.name}: "
+        "move the set that you do not want to another folder"
+    )
 
 
 def open_tensors(stack: ExitStack, paths: list[Path]) -> dict[str, Stored]:
-    """Open the tensors in `paths`, keyed by their names without wrapper parts.
-
-    If a name occurs twice, the later tensor wins, unless only the later one has a wrapper part in its name.
-    """
+    """Open the tensors in `paths`, keyed by their names without wrapper parts."""
     tensors: dict[str, Stored] = {}
-    repeated = []
     for path in paths:
         file = stack.enter_context(open_weights(path))
         for key in file.keys():  # noqa: SIM118 (not a dict)
@@ -106,21 +96,28 @@ def open_tensors(stack: ExitStack, paths: list[Path]) -> dict[str, Stored]:
                 )
             first = tensors.setdefault(name, tensor)
             if first is not tensor and not first.equals(tensor):
-                repeated.append(name)
-                if key == name or first.key != name:
-                    tensors[name] = tensor
-    if repeated:
-        used, more = tensors[repeated[0]], f" (and {len(repeated) - 1} more)" if len(repeated) > 1 else ""
-        log.warning(
-            f"{used.path.parent} holds {repeated[0]} twice{more}, with different values: "
-            f"{used.key} in {used.path.name} is used"
-        )
+                raise ValueError(
+                    f"{path.parent} holds {name} twice with different values, as {first.key} in {first.path.name} "
+                    f"and as {key} in {path.name}: save the model again, into an empty folder"
+                )
     return tensors
 
 
-def warn_of_newer_pickles(folder: Path, pattern: str, used: list[Path]) -> None:
-    # Only a warning: many checkpoints come in both formats, and copying a folder changes the files' times.
-    for path in sorted(folder.glob(pattern)):
-        if path.is_file() and all(path.stat().st_mtime > each.stat().st_mtime for each in used):
-            log.warning("%s is newer than the safetensors weights in use: pickled weights are never loaded", path)
-            return
+def check_pickles(folder: Path, pattern: str, tensors: dict[str, Stored]) -> None:
+    """Refuse pickled weights that were saved after these tensors, and differ from them.
+
+    torch saves a zip archive with one entry for each tensor, so their checksums can be compared without unpickling.
+    """
+    pickles = [path for path in sorted(folder.glob(pattern)) if zipfile.is_zipfile(path)]
+    if (
+        not pickles or not tensors or folder.parent.name == "snapshots"
+    ):  # in the Hub's cache, a file's time is that of its download
+        return
+    used = next(iter(tensors.values())).path
+    if pickles[0].stat().st_mtime <= used.stat().st_mtime:
+        return
+    checksums = {entry.CRC for path in pickles for entry in zipfile.ZipFile(path).infolist()}
+    if any(
+        zlib.crc32(each.read().reshape(-1).view(torch.uint8).numpy().data) not in checksums for each in tensors.values()
+    ):
+        raise ValueError(f"{_two_sets(used, pickles[0])}. acfg loads only safetensors, and the other set is newer")

@@ -4,11 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from acfg.models.checkpoint.families import Config, Family
 from acfg.models.tokenizer import Tokenizer
-from acfg.util.logs import log
 from acfg.util.reading import read_json
 
 ROLES = ("bos_token", "eos_token", "pad_token", "mask_token", "sep_token", "cls_token", "unk_token")
@@ -20,30 +19,34 @@ QWEN2_SPLIT = (
 
 
 def load_tokenizer(
-    folder: Path, config: Config, family: Family | None = None, generation: Config | None = None
+    folder: Path,
+    config: Config,
+    family: Family | None = None,
+    generation: Config | None = None,
+    mask_id: int | None = None,
 ) -> Tokenizer:
-    """Load the tokenizer in `folder`. `config` and `generation` are the model's config and generation config."""
+    """Load the tokenizer in `folder`. `config` and `generation` are the model's config and generation config.
+
+    `mask_id` overrides what the files say.
+    """
     settings = read_json(folder / "tokenizer_config.json", optional=True)
     try:
         roles = read_json(folder / "special_tokens_map.json", optional=True)
     except ValueError:
         roles = {}  # it only repeats tokenizer_config.json, and a copy of LLaDA-8B-Base's is not valid JSON
     declared = {role: _token_text(settings.get(role) or roles.get(role)) for role in ROLES}
+    backend = _read_backend(folder, settings)
+    if mask_id is None:
+        check_mask_id(str(folder), config.get("mask_token_id"), backend, declared)
+    else:
+        config = config | {"mask_token_id": mask_id}
     if family and not declared["mask_token"]:
         declared["mask_token"] = family.mask_token
-
-    template = settings.get("chat_template")
-    if (folder / "chat_template.jinja").exists():
-        template = (folder / "chat_template.jinja").read_text("utf-8")
-    elif isinstance(template, list):
-        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
-
-    backend = _read_backend(folder, settings)
     if family and family.tokenizer and backend.get_vocab_size() == config["vocab_size"] - 1:
         backend.add_special_tokens([declared["mask_token"]])
     configs = [config, generation_config(folder), generation or {}]
     template_options = family.template_options if family else {}
-    tokenizer = build_tokenizer(str(folder), configs, backend, declared, template, template_options)
+    tokenizer = build_tokenizer(str(folder), configs, backend, declared, read_template(folder), template_options)
     if family and family.adds_bos_and_eos:
         # Use the tokenizer's BOS token, which differs from the one in config.json.
         tokenizer.prefix = _token_ids(backend, [declared["bos_token"]])
@@ -51,6 +54,53 @@ def load_tokenizer(
     if family and family.first_token and not tokenizer.prefix:
         tokenizer.prefix = _token_ids(backend, [family.first_token])
     return tokenizer
+
+
+def read_template(folder: Path) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return (folder / "chat_template.jinja").read_text("utf-8")
+    template = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template")
+    if isinstance(template, list):
+        return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    return template
+
+
+def has_vocabulary(folder: Path) -> bool:
+    return (folder / "tokenizer.json").exists() or all(
+        (folder / name).exists() for name in ("vocab.json", "merges.txt")
+    )
+
+
+def check_mask_id(origin: str, mask_id: Any, backend: tokenizers.Tokenizer, declared: dict[str, str | None]) -> None:
+    own = _token_ids(backend, [declared["mask_token"]])
+    if mask_id is not None and own not in ([], [mask_id]):
+        raise ValueError(
+            f"the config has mask_token_id {mask_id}, but the mask token of {origin} is {declared['mask_token']}"
+            f", with id {own[0]}: change the one that the model was not trained with"
+        )
+
+
+def backend_of(tokenizer: Any) -> tokenizers.Tokenizer:
+    """The fast tokenizer inside one of transformers'. For an alphabet without one, such as ESM's, it is built here."""
+    backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+    if isinstance(backend, tokenizers.Tokenizer):
+        return backend
+    vocabulary = tokenizer.get_vocab() if hasattr(tokenizer, "all_special_tokens") else {}
+    if not vocabulary or any(len(token) > 1 and token[0] != "<" for token in vocabulary):
+        raise ValueError(
+            f"tokenizer must be a fast transformers tokenizer, a tokenizers.Tokenizer or a path, not {tokenizer!r:.80}"
+        )
+    backend = tokenizers.Tokenizer(models.WordLevel(vocabulary, tokenizer.unk_token))
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"\S"), "removed", invert=True)  # each letter by itself
+    backend.decoder = decoders.Fuse()
+    backend.add_special_tokens(list(tokenizer.all_special_tokens))
+    letter = next(token for token in vocabulary if len(token) == 1)
+    framed = tokenizer.convert_ids_to_tokens(tokenizer.encode(letter))
+    backend.post_processor = processors.TemplateProcessing(
+        ["$A" if token == letter else token for token in framed],
+        special_tokens=[(token, vocabulary[token]) for token in framed if token != letter],
+    )
+    return backend
 
 
 def generation_config(folder: Path) -> Config:
@@ -75,8 +125,6 @@ def build_tokenizer(
             f"{origin} has no mask token: set mask_token_id in config.json, or mask_token in "
             "tokenizer_config.json, to a token of its vocabulary"
         )
-    if _token_ids(backend, [declared["mask_token"]]) not in ([], [mask_id]):
-        log.warning("the mask id is %d, though in %s the mask token is %s", mask_id, origin, declared["mask_token"])
     end_ids = _token_ids(backend, [declared["eos_token"], *END_TOKENS])
     for source in configs:
         eos = source.get("eos_token_id")
@@ -96,7 +144,7 @@ def _token_ids(backend: tokenizers.Tokenizer, tokens: list[str | None]) -> list[
 
 def _read_backend(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
     single_file = folder / "tokenizer.json"
-    if not single_file.exists() and not ((folder / "vocab.json").exists() and (folder / "merges.txt").exists()):
+    if not has_vocabulary(folder):
         raise ValueError(f"{folder} has no tokenizer: neither tokenizer.json, nor vocab.json and merges.txt")
     try:
         backend = tokenizers.Tokenizer.from_file(str(single_file)) if single_file.exists() else _qwen2_backend(folder)

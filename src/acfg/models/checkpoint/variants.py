@@ -2,12 +2,13 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 from acfg.models.checkpoint.families import FAMILIES, Config, Family, find_family
 from acfg.util.checks import check_choice, check_integer
 from acfg.util.logs import log
 
-# model_type -> variant -> (a pattern for the checkpoint's name, a key of FAMILIES). The first variant is the default.
+# model_type -> variant -> (a pattern for the checkpoint's name, a key of FAMILIES).
 LLADA2 = {"llada2.0": (r"llada[-_ ]?2[._]0", "llada2_moe"), "llada2.1": (r"llada[-_ ]?2[._]1", "llada2.1")}
 VARIANTS = {"llada2_moe": LLADA2, "llada2_moe_veomni": LLADA2} | {
     kind: {"mdlm": ("mdlm", kind), "bd3lm": ("bd3lm", f"{kind}-bd3lm")} for kind in ("a2d-qwen2", "a2d-qwen3")
@@ -20,15 +21,11 @@ UNSUPPORTED = {
 LLADA22 = "LLaDA2.2, which routes its experts by block, and inserts and deletes tokens"
 
 
-def resolve_family(name: str, config: Config, variant: str | None, trust_remote_code: bool = False) -> Family | None:
+def resolve_family(name: str, config: Config, variant: str | None) -> Family | None:
     """Find a checkpoint's family. `name` is its Hub name or full path. `variant` overrides the guess from the name."""
     model_type = str(config.get("model_type")).lower()
     if model_type in UNSUPPORTED or (model_type.startswith("llada2_moe") and config.get("expert_capacity") is not None):
-        reason = UNSUPPORTED.get(model_type, LLADA22)
-        if not (trust_remote_code and config.get("auto_map")):
-            raise ValueError(f"acfg does not run {name}: it is {reason}")
-        log.warning("%s is %s. Its own code runs as a plain masked model, so expect wrong results", name, reason)
-        return None
+        raise ValueError(f"acfg does not run {name}: it is {UNSUPPORTED.get(model_type, LLADA22)}")
     if model_type not in VARIANTS:
         if variant is not None:
             raise ValueError(f"family applies only to LLaDA2 and A2D models, but {name} has model_type {model_type!r}")
@@ -43,13 +40,26 @@ def resolve_family(name: str, config: Config, variant: str | None, trust_remote_
 
 
 def _guess_variant(name: str, variants: dict[str, tuple[str, str]]) -> str:
-    # The last match wins, since the end of a path is its most specific part.
-    matches = {m.start(): key for key, (regex, _) in variants.items() for m in re.finditer(regex, name, re.IGNORECASE)}
-    chosen = matches[max(matches)] if matches else next(iter(variants))
-    (other,) = variants.keys() - {chosen}
-    reason = "by its name" if matches else "by default"
-    log.warning("treating %s as %s, %s: if it is %s, pass --family %s", name, chosen, reason, other, other)
+    """The variant that the last folder of the path to mention any of them names."""
+    named: list[str] = []
+    for part in re.split(r"[/\\]", name):
+        named = [key for key, (regex, _) in variants.items() if re.search(regex, part, re.IGNORECASE)] or named
+    if len(named) != 1 and variants is not LLADA2:  # LLaDA2.0 and 2.1 are one network, with other sampler defaults
+        raise ValueError(
+            f"neither the config nor the name of {name} tells whether it has full attention (mdlm) or block attention "
+            "(bd3lm): pass --family mdlm or --family bd3lm"
+        )
+    chosen = [*named, *variants][0]
+    log.warning("treating %s as %s: --family overrides that", name, chosen)
     return chosen
+
+
+def is_named_base(name: str) -> bool:
+    """Whether the name says that this is a base model. Dream's base model has the same files as its chat model."""
+    path = Path(name)
+    own_name = path.parents[1].name if path.parent.name == "snapshots" else path.name  # as in the Hub's cache
+    words = set(re.findall("[a-z]+", own_name.lower()))
+    return "base" in words and words.isdisjoint(("instruct", "chat", "sft", "it", "tuned", "finetuned"))
 
 
 def _with_block_length(family: Family, name: str, config: Config) -> Family:

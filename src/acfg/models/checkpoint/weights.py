@@ -17,9 +17,12 @@ from acfg.models.network.quantized import Int8GroupedLinear, Int8Linear
 from acfg.models.network.transformer import Network
 from acfg.models.network.w8a8 import W8A8Linear
 from acfg.settings import QUANTIZATIONS
-from acfg.util.logs import log
 from acfg.util.progress import Progress
 
+DIFFERENT_HEAD = (
+    "config.json ties the LM head to the embedding, but the weights in {} hold a different head. "
+    "To use that head, turn off weight tying in config.json. To use the embedding, save the weights without the head"
+)
 EXPERT_BIAS = ".expert_bias"  # stored without a .weight or .bias suffix, and kept in float32
 
 
@@ -58,7 +61,8 @@ def load_weights(
         if tied and head in tensors:
             stored_head = tensors.pop(head)
             tensors.setdefault(embedding, stored_head)  # safetensors saves a tied tensor under either name
-            _warn_of_unused_head(tensors[embedding], stored_head, family)
+            if not family.stores_unused_head and not stored_head.equals(tensors[embedding]):
+                raise ValueError(DIFFERENT_HEAD.format(folder))
         _check_names(folder, set(tensors), sources)
         if lora:
             lora.open(stack, tensors.keys() - ({embedding} if tied else set()))
@@ -94,16 +98,6 @@ def _set_parameter(network: Network, name: str, value: Tensor, layout: str) -> N
     else:
         value = packed(value) if is_matrix and layout in ("packed", "w8a8") else value
         setattr(module, attribute, nn.Parameter(value, requires_grad=False))
-
-
-def _warn_of_unused_head(embedding: Stored, head: Stored, family: Family) -> None:
-    if head is embedding or head.equals(embedding):
-        return
-    problem = f"config.json ties the head to the embedding, but {head.path} holds a different head, {head.key}"
-    if family.stores_unused_head:
-        log.warning("%s: it is ignored, as in %s's own code", problem, family.name)
-    else:
-        log.warning("%s: it is ignored. To use that head, turn off weight tying in config.json", problem)
 
 
 def _check_names(folder: Path, stored: set[str], sources: dict[str, list[str]]) -> None:

@@ -29,7 +29,7 @@ def check(name: str, options: dict[str, Any], settings: Settings) -> None:
         unsupported = EDITING
         check_integer("particles", options.get("particles", 1), high=MAX_FORKS)
         check_integer("every", options.get("every", 0), low=0)
-        check_number("strength", options.get("strength", 0))
+        check_number("strength", options.get("strength") or 0)
         if not settings.is_random:
             raise SettingError("sampler smc needs a temperature above 0: greedy particles are all the same", "sampler")
     if name == "speculative":

@@ -16,7 +16,7 @@ def remdm(x: Canvas, eta: float | None = None, variant: str = "cap") -> Loop:
 
     The probability of re-masking a token depends on `variant`. With `cap` it is `eta`, or the largest valid value if
     that is lower. With `rescale` it is `eta` times that largest value. `loop` is like `cap`, but only in a middle phase
-    that keeps 90% of the block unmasked. `order="random"` with `temperature=1` is the authors' sampler.
+    that keeps 90% of the block unmasked. The authors sample with `order="random"`, `temperature=1` and `top_p=0.9`.
     """
     total = x.settings.steps or STEPS_PER_TOKEN * len(x.answer)
     for block in x.blocks:

@@ -11,17 +11,26 @@ from acfg.sampling.canvas import Canvas
 from acfg.sampling.prediction import Prediction
 from acfg.sampling.samplers.default import Loop
 
+REWARD_STRENGTH = 10  # for a reward between 0 and 1, as in Feynman-Kac steering's experiments on text
+
 
 def smc(
-    x: Canvas, particles: int = 4, reward: Callable[..., float] | None = None, strength: float = 1.0, every: int = 4
+    x: Canvas,
+    particles: int = 4,
+    reward: Callable[..., float] | None = None,
+    strength: float | None = None,
+    every: int = 4,
 ) -> Loop:
     """Denoise `particles` forks side by side, and return the one with the highest score.
 
     The score is `reward(text)` of the predicted answer. `reward` also gets `prompt` if it has that parameter. Without
     a reward, the score is the log-probability of the fork's own tokens. Every `every` steps, each fork gets the weight
-    exp(`strength` times its gain in score), and the forks are resampled if the effective sample size is below half
-    their number. `every=0` never resamples, which is best-of-n.
+    exp(`strength` times its gain in score). With a reward, `strength` is 10 and the forks are always resampled. Without
+    one it is 1, and they are resampled if the effective sample size is below half their number. `every=0` never
+    resamples, which is best-of-n.
     """
+    if strength is None:
+        strength = REWARD_STRENGTH if reward else 1
     forks, steps = [x.fork() for _ in range(particles)], 0
     log_probs, last_scores = torch.zeros(2, particles, dtype=torch.float64)
     for block in x.blocks:
@@ -42,7 +51,7 @@ def smc(
             latest = dict(zip(active, predictions, strict=True))
             scores = _rewards(reward, forks, latest) if reward else log_probs
             weights = (strength * (scores - last_scores)).softmax(0)
-            if 1 / weights.square().sum() < particles / 2:
+            if reward or 1 / weights.square().sum() < particles / 2:
                 drawn = torch.multinomial(weights, particles, replacement=True, generator=x.rng)
                 forks, log_probs, last_scores = [forks[i].fork() for i in drawn], log_probs[drawn], scores[drawn]
     return forks[(_rewards(reward, forks, {}) if reward else log_probs).argmax()]
