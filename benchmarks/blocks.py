@@ -12,8 +12,8 @@ import torch
 
 import acfg
 from acfg.evals.answering import Answerer
+from acfg.evals.spec import Spec
 from acfg.evals.tasks.building import build_tasks
-from acfg.evals.tasks.options import Options
 from acfg.settings import MODEL
 from benchmarks.meters import interleaved, ratio
 from benchmarks.workloads import random_prompts
@@ -58,7 +58,7 @@ def time_generation(model: acfg.Model, network: Callable[..., torch.Tensor], rou
 
 
 def time_prefix_sharing(model: acfg.Model, data_dir: str | None, subjects: list[str], items: int, rounds: int) -> None:
-    tasks = build_tasks(Options([f"mmlu_{subject}" for subject in subjects], data_dir, limit=items, shots=5))
+    tasks = build_tasks(Spec([f"mmlu_{subject}" for subject in subjects], data_dir, limit=items, shots=5))
     requests, values = [request for task in tasks for item in task.items for request in item.requests], {}
 
     def run(name: str, mode: str) -> None:

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import acfg
 from acfg.evals.answering import Answerer
+from acfg.evals.spec import Spec
 from acfg.evals.tasks.building import build_tasks
-from acfg.evals.tasks.options import Options
 from acfg.scoring.scorer import Scorer
 from acfg.settings import MODEL, SAMPLES
 
 
 def count_passes(model: acfg.Model, name: str, data_dir: Path | None, limit: int | None = None) -> tuple[int, int]:
     """Return the number of candidate answers in the task, and the unguided forward passes needed to score them."""
-    (task,) = build_tasks(Options([name], data_dir and str(data_dir), limit=limit, shots=0))
+    (task,) = build_tasks(Spec([name], data_dir and str(data_dir), limit=limit, shots=0))
     requests = [request for item in task.items for request in item.requests]
     answerer = Answerer(model)
     pairs = ((None, pair) for request in requests for pair in answerer.pairs(request))

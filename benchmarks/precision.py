@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import acfg
+from acfg.evals.spec import Spec
 from acfg.evals.tasks.building import build_tasks
-from acfg.evals.tasks.options import Options
 from acfg.method.planner import predict
 from acfg.method.query import Query
 from acfg.sampling.prompts import make_layout
@@ -59,7 +59,7 @@ if __name__ == "__main__":
     parser.add_argument("--prompts", type=int, default=30)
     arguments = parser.parse_args()
 
-    (task,) = build_tasks(Options(["gsm8k"], arguments.data_dir, limit=arguments.prompts, shots=0))
+    (task,) = build_tasks(Spec(["gsm8k"], arguments.data_dir, limit=arguments.prompts, shots=0))
     prompts, load = [item.requests[0].prompt for item in task.items], partial(acfg.load, arguments.model)
     exact = load(dtype="float32")
     others = {"int8": load(dtype="float32", quantize="int8"), "bfloat16": load(dtype="bfloat16")}

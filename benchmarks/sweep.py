@@ -5,8 +5,8 @@ from statistics import median
 
 import acfg
 from acfg.evals.answering import Answerer
+from acfg.evals.spec import Spec
 from acfg.evals.tasks.building import build_tasks
-from acfg.evals.tasks.options import Options
 from acfg.method.options import grid
 from acfg.settings import MODEL
 from benchmarks.meters import interleaved, ratio
@@ -19,7 +19,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
-    (task,) = build_tasks(Options(["arc_challenge"], arguments.data_dir, limit=arguments.items, samples=2))
+    (task,) = build_tasks(Spec(["arc_challenge"], arguments.data_dir, limit=arguments.items, samples=2))
     requests, answerer = [r for item in task.items for r in item.requests], Answerer(acfg.load(arguments.model))
     cells = grid(["none", "static", "adaptive"], {"scale": [0.5, 1, 1.5, 2], "rho": [0.1, 0.3, 0.5, 0.7, 0.9]})
     values = {}

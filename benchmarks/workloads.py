@@ -64,11 +64,11 @@ def random_prompts(model: acfg.Model, count: int, length: int) -> list[list[int]
 
 def few_shot_prompts(model: acfg.Model, data_dir: str | None, part: str) -> list[str]:
     """Four-shot GSM8K prompts of about 768 tokens with different examples: 20 for tuning, or 32 others for testing."""
+    from acfg.evals.spec import Spec
     from acfg.evals.tasks.building import build_tasks
-    from acfg.evals.tasks.options import Options
 
     def by_question(limit: int) -> dict[str, str]:
-        (task,) = build_tasks(Options(["gsm8k"], data_dir, limit=limit, shots=4))
+        (task,) = build_tasks(Spec(["gsm8k"], data_dir, limit=limit, shots=4))
         prompts = [item.requests[0].prompt for item in task.items]
         fitting = [prompt for prompt in prompts if len(model.tokenizer.encode(prompt)) in PROMPT_TOKENS]
         return {prompt.rsplit("Question:", 1)[1]: prompt for prompt in fitting}

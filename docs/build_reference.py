@@ -23,10 +23,10 @@ SECTIONS = {
     "Generation": "generate stream Generation Step Trace TraceStep Choice",
     "Samplers": "Canvas Request Prediction Block samplers.default samplers.remdm samplers.smc samplers.speculative",
     "Likelihood": "loglikelihood rolling_loglikelihood Likelihood",
-    "Evaluation": "evaluate open_run Run compare Report",
+    "Evaluation": "evaluate Method open_run Run compare Report",
     "lm-evaluation-harness": "harness.DiffusionLM harness.load_tasks",
 }
-MADE_BY_USERS = ("Guidance", "DiffusionLM")  # other classes with a constructor come from a function
+MADE_BY_USERS = ("Guidance", "Method", "DiffusionLM")  # other classes with a constructor come from a function
 
 
 def signature(name: str, function: ast.FunctionDef) -> str:

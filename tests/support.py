@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -11,6 +12,12 @@ import pytest
 import torch
 
 import acfg
+from acfg.evals.arms import by_task, expand
+from acfg.evals.records import guidance_record
+from acfg.evals.run import regrade
+from acfg.evals.spec import Listed
+from acfg.evals.store import RunFolder
+from acfg.evals.tasks.building import build_tasks
 from acfg.models.foreign import CallableRunner
 from reference import plain
 from tests.networks import random_ids as random_ids
@@ -83,6 +90,17 @@ def reciting(like, answer, strength=None):
         return rows
 
     return scripted(like, logits)
+
+
+def resolved(spec):
+    """The spec's tasks, with the sampler's settings in their requests."""
+    spec = replace(spec, guidances=[Listed(None, guidance_record(None))])
+    return list(by_task(expand(spec, build_tasks(spec), None, lambda task: task)))
+
+
+def regraded(folder, **options):
+    regrade(RunFolder(folder), **options)
+    return results_of(folder)
 
 
 def results_of(folder):

@@ -15,7 +15,6 @@ import pytest
 import torch
 
 import acfg
-from acfg.settings import EvaluateKeywords, SamplerKeywords
 from reference.checkpoint import write_checkpoint
 from tests.support import counting, items_of, results_of, write_rows
 
@@ -301,10 +300,6 @@ def test_rows_in_memory_are_a_task_like_their_file(tiny, cli, tmp_path, form):
 def test_bad_arguments(tiny, arguments, cause):
     with pytest.raises(ValueError, match=cause):
         acfg.evaluate(**{"model": tiny, "tasks": ROWS, "guidances": None} | arguments)
-
-
-def test_type_checkers_accept_every_sampler_setting_in_evaluate():
-    assert EvaluateKeywords.__annotations__.keys() == SamplerKeywords.__annotations__.keys()
 
 
 def test_a_temporary_run_folder_is_kept_while_it_is_in_use(tiny, tmp_path):

@@ -21,7 +21,7 @@ from lm_eval.tasks import TaskManager
 
 import acfg
 from acfg.cli import app
-from acfg.settings import SamplerKeywords
+from acfg.settings import SAMPLER_KEYS
 from tests.server.test_server import KEY, serving
 from tests.support import results_of, write_rows
 
@@ -169,7 +169,7 @@ def test_the_python_reference_is_what_the_docstrings_give():
 
 def test_the_manual_names_every_setting_and_the_citation_the_version():
     manual = "".join(page.read_text() for page in PAGES if page.name != "python.md")
-    assert [name for name in SamplerKeywords.__annotations__ if f"`{name}" not in manual] == []
+    assert [name for name in SAMPLER_KEYS if f"`{name}" not in manual] == []
     assert yaml.safe_load((ROOT / "CITATION.cff").read_text())["version"] == acfg.__version__
 
 

@@ -13,15 +13,13 @@ from tokenizers import Tokenizer
 import acfg
 from acfg.cli.config_file import read_config
 from acfg.cli.evaluate import FLAGS
-from acfg.cli.study import Study
-from acfg.evals.records import guidance_record, settings_record
-from acfg.evals.run import regrade
-from acfg.evals.store import RunFolder
+from acfg.cli.merging import Merged
+from acfg.evals.identity import with_identities
+from acfg.evals.records import settings_record
+from acfg.evals.spec import Spec
 from acfg.evals.tasks.building import build_tasks
-from acfg.evals.tasks.options import Options
-from acfg.method.options import name_of, options_of
 from acfg.report.paper import paper_figure
-from tests.support import results_of, write_rows
+from tests.support import regraded, results_of, write_rows
 
 STUDY = Path(__file__).parent.parent / "study"
 
@@ -51,16 +49,20 @@ def test_no_test_item_was_used_before(items):
         return [[next(iter(json.loads(line).values())) for line in file.read_text().splitlines()] for file in files]
 
     (passages, stories, questions), tuning = texts("test"), texts("tuning")
-    earlier = Options(["sciq"], limit=1500).indices_within_limit(2400) | set(range(1700, 2400))
+    earlier = Spec(["sciq"], limit=1500).indices_within_limit(2400) | set(range(1700, 2400))
     assert sorted(int(text.split()[0]) for text in passages + stories) == sorted(set(range(2400)) - earlier)
     assert len(questions) == 2 and not {*passages, *stories, *questions} & {text for part in tuning for text in part}
 
 
+def spec_in(path):
+    defaults = {flag: default for flag, (_, default) in FLAGS.items()}
+    return with_identities(Merged(defaults, read_config(path, FLAGS), {}).spec(), "")
+
+
 def settings_in(config):
     """Each task's guidance settings, by the task's name."""
-    study = Study({flag: default for flag, (_, default) in FLAGS.items()}, read_config(Path(config), FLAGS), {})
-    by_task = study.task_guidances(acfg.load).by_entry(study.options)
-    return {Path(task).stem: [(name_of(g), options_of(g)) for g in guidances] for task, guidances in by_task.items()}
+    by_task = spec_in(Path(config)).guidances_of.items()
+    return {Path(task).stem: [(g.record["guidance"], g.record["options"]) for g in own] for task, own in by_task}
 
 
 @pytest.mark.parametrize(
@@ -94,15 +96,14 @@ def test_the_puzzle_configs_run(workplace, cli, name, unguided):
 @pytest.mark.parametrize("name", ["llada", "dream"])
 def test_the_papers_config_has_the_papers_protocol(name):
     path = STUDY / f"paper-{name}.yaml"
-    defaults = {flag: default for flag, (_, default) in FLAGS.items()}
-    study = Study(defaults, read_config(path, FLAGS), {})
-    (guidances,) = {tuple(own) for own in study.task_guidances(acfg.load).by_entry(study.options).values()}
-    settings = settings_record(study.options, [], {})
-    results = {"model": {"name": study.flags["model"], "commit": "a"}, "settings": settings, "tasks": []}
-    assert len(study.options.entries()) == 10 and len(guidances) == {"llada": 9, "dream": 5}[name]
-    for entry, guidance in product(study.options.entries(), guidances):
+    spec = spec_in(path)
+    model = {"name": read_config(path, FLAGS)["model"], "commit": "a"}
+    results = {"model": model, "settings": settings_record(spec), "tasks": []}
+    assert len(spec.entries()) == 10 and "guidances_of" not in results["settings"]
+    assert len(spec.guidances) == {"llada": 9, "dream": 5}[name]
+    for entry, listed in product(spec.entries(), spec.guidances):
         task, _, level = entry.partition(":")
-        row = guidance_record(guidance) | {"task": task, "level": int(level) if level else None, "subset": False}
+        row = listed.record | {"task": task, "level": int(level) if level else None, "subset": False}
         assert paper_figure(results, row), row
 
 
@@ -111,7 +112,7 @@ def test_a_suite_goes_on_without_gated_gpqa(tiny, made_up_benchmarks, tmp_path, 
     monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: 1 / 0)
     run = acfg.evaluate(tiny, "reasoning", None, tmp_path / "run", limit=1, shots=0, data_dir=tmp_path, length=1)
     assert {row["task"] for row in run.rows} == {"gsm8k"} and "could not be downloaded: gpqa_main_n_shot" in repr(run)
-    assert not regrade(RunFolder(run.path), str(made_up_benchmarks))["ungraded"]  # where GPQA can be had
+    assert not regraded(run.path, data_dir=str(made_up_benchmarks))["ungraded"]  # where GPQA can be had
     assert "goes on without gpqa_main_n_shot" in caplog.text and "hf auth login" in caplog.text
     with pytest.raises(ValueError, match="GPQA is gated"):
-        build_tasks(Options(["gpqa_main_n_shot"], str(tmp_path), limit=1))
+        build_tasks(Spec(["gpqa_main_n_shot"], str(tmp_path), limit=1))

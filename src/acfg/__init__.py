@@ -32,13 +32,13 @@ __all__ = [
     "WeakModel",
 ]
 __all__ += ["Model", "guided_logits", "load", "wrap"]
-__all__ += ["Report", "Run", "compare", "evaluate", "open_run"]
+__all__ += ["Method", "Report", "Run", "compare", "evaluate", "open_run"]
 __all__ += ["Choice", "Generation", "Step", "Trace", "TraceStep", "generate", "stream"]
 __all__ += ["Block", "Canvas", "Prediction", "Request"]
 __all__ += ["Likelihood", "loglikelihood", "rolling_loglikelihood"]
 
 if TYPE_CHECKING:
-    from acfg.api import Report, Run, compare, evaluate, open_run
+    from acfg.api import Method, Report, Run, compare, evaluate, open_run
     from acfg.models import Model, load, wrap
     from acfg.sampling.canvas import Canvas, Request
     from acfg.sampling.generation import Generation, Step, generate, stream

@@ -4,32 +4,28 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any
 
-from acfg.evals.records import guidance_record, with_options
-from acfg.evals.store import RunFolder
-from acfg.evals.task_guidances import GuidanceList, StaticWithoutScale, TaskGuidances
+from acfg.evals.keywords import Method, spec_of
+from acfg.evals.labels import guidance_label
+from acfg.evals.records import guidance_record
+from acfg.evals.store import RunFolder, read_items
 from acfg.evals.tasks.building import build_tasks
-from acfg.evals.tasks.from_python import named_tasks
-from acfg.evals.tasks.options import Options
-from acfg.evals.tasks.user_metrics import stored_metric
-from acfg.method.builtin import Static
-from acfg.method.guidance import Guidance, check_guidance
-from acfg.method.options import build, find, name_of
+from acfg.method.guidance import Guidance
+from acfg.method.options import name_of
 from acfg.report import formats
-from acfg.report.labels import guidance_label
 from acfg.report.report import Report, summary
-from acfg.report.runs import read_items, read_runs
-from acfg.settings import BATCH_TOKENS, SAMPLES, EvaluateKeywords
-from acfg.util.checks import as_list, check_choice
+from acfg.report.runs import read_runs
+from acfg.settings import BATCH_TOKENS, SAMPLES
+from acfg.util.checks import as_list
+from acfg.util.logs import log
 
 if TYPE_CHECKING:
     from acfg.models import Model
 
-__all__ = ["Report", "Run", "compare", "evaluate", "open_run"]
+__all__ = ["Method", "Report", "Run", "compare", "evaluate", "open_run"]
 Folder = str | os.PathLike[str]
 Metric = Callable[[Any, str], float]
 
@@ -38,7 +34,8 @@ class Run:
     """A graded run, as `evaluate` and `open_run` return it. `path` is its folder.
 
     `rows` and `items` are lists of dicts, as in results.json and items.jsonl, ready for a pandas DataFrame.
-    `ungraded` lists the tasks that could not be graded, and why.
+    `ungraded` lists the tasks that could not be graded, and why. `reused` is the number of stored answers that
+    `evaluate` did not compute again.
     """
 
     def __init__(self, folder: Folder, temporary: object = None) -> None:
@@ -48,7 +45,10 @@ class Run:
         self.rows: list[dict[str, Any]] = self._stored.results["rows"]
         self.ungraded: list[dict[str, Any]] = self._stored.results["ungraded"]
         # Read the items now, because a later evaluation in this folder replaces the file.
-        self.items: list[dict[str, Any]] = [with_options(item) for _, item in read_items(self.path)]
+        self.items: list[dict[str, Any]] = [
+            item | {"method": self._stored.arms[item["arm"]]["method"]} for _, item in read_items(self.path)
+        ]
+        self.reused: int | None = None
 
     def _current_path(self) -> Path:
         if read_runs([self.path])[0].results != self._stored.results:
@@ -69,7 +69,7 @@ class Run:
 def evaluate(
     model: "Model",
     tasks: Any,
-    guidances: Guidance | str | Iterable[Guidance | str | None] | None,
+    guidances: Guidance | Method | str | Iterable[Guidance | Method | str | None] | None,
     out: Folder | None = None,
     limit: int | None = None,
     shots: int | None = None,
@@ -97,13 +97,14 @@ def evaluate(
     allow_unsafe_code: bool = False,
     batch_size: int | None = None,
     batch_tokens: int = BATCH_TOKENS,
-    **sampler: Unpack[EvaluateKeywords],
+    **sampler: Any,
 ) -> Run:
-    """Run benchmarks under each guidance, on the same items and random draws. None means no guidance.
+    """Run benchmarks under each guidance or `Method`, on the same items and random draws. None means no guidance.
 
     `tasks` is a task's name, a file, rows in memory (dicts or a DataFrame), a dict from names to rows, or a list of
     these. Answers already in the folder `out` are reused. Without `out`, the run is deleted with the returned `Run`.
-    To sweep a sampler setting (except `stop`) or a value in `sampler_options`, give a list.
+    `sampler` stands for the settings of `generate`. To sweep one (except `stop`) or a value in `sampler_options`, give
+    a list.
     `per_guidance` maps a guidance's name to its sampler settings. `per_task` maps a task's name to its sampler
     settings, `guidances`, `per_guidance`, `limit`, `shots`, `samples`, `chat`, `system`, `metric`, `n` and `judge`.
     `n` is the number of samples for each item. `judge` names a causal language model that scores open-ended text.
@@ -111,24 +112,18 @@ def evaluate(
     """
     from acfg.evals import run
     from acfg.evals.answering import Answerer
-    from acfg.evals.identity import with_identified_samplers
     from acfg.models import runner_of
     from acfg.models.model import check_template_kwargs, with_template_kwargs
 
     runner_of(model)
     model = with_template_kwargs(model, chat_template_kwargs)
     check_template_kwargs(model)
-    names, rows = named_tasks(tasks)
-    task_settings = _check_by_name("per_task", per_task or {})
-    task_guidances = {}
-    for name, each in task_settings.items():
-        if "guidances" in each:
-            task_guidances[name] = _parse_guidances(each.pop("guidances"))
-        if "per_guidance" in each:
-            each["per_guidance"] = _parse_per_guidance(each["per_guidance"], sampler | each)
-    options = Options(
-        tasks=names,
-        rows=rows,
+    spec = spec_of(
+        tasks,
+        guidances,
+        sampler,
+        per_task,
+        per_guidance,
         data_dir=None if data_dir is None else os.fspath(data_dir),
         include_path=None if include_path is None else os.fspath(include_path),
         limit=limit,
@@ -138,9 +133,7 @@ def evaluate(
         chat=chat,
         system=system,
         seeds=as_list(seeds),
-        per_task={name: with_identified_samplers(each, sampler) for name, each in task_settings.items()},
-        per_guidance=_parse_per_guidance(per_guidance or {}, sampler),
-        metric=stored_metric(metric),
+        metric=metric,
         n=None if n == 1 else n,
         judge=None if judge is None else os.fspath(judge),
         tune=tune,
@@ -150,22 +143,20 @@ def evaluate(
         tune_sampler=tune_sampler,
         preset=preset,
         instructions=instructions or {},
-        sampler=with_identified_samplers(sampler),
         allow_unsafe_code=allow_unsafe_code,
     )
-    by_task = TaskGuidances(_parse_guidances(guidances), task_guidances)
-    running = {name_of(each) for guidances in by_task.by_entry(options).values() for each in guidances}
-    for name in chain(per_guidance or (), *(each.get("per_guidance", ()) for each in task_settings.values())):
-        check_choice("guidance in per_guidance", name, sorted(running))
     temporary = TemporaryDirectory(prefix="acfg-run-") if out is None else None
     folder = RunFolder(Path(temporary.name if temporary else out or "").expanduser())
     folder.check_writable()
-    built = build_tasks(options, judges_on=model.device)
+    built = build_tasks(spec, judges_on=model.device)
     for task in built:
         if task.unused:
             warnings.warn(f"{task.name}: not shown to the model: {', '.join(task.unused)}", stacklevel=2)
-    run.evaluate(Answerer(model, batch_size, batch_tokens), built, options, by_task, folder)
+    counts = run.evaluate(Answerer(model, batch_size, batch_tokens), built, spec, folder)
+    if counts.reused:
+        log.warning(counts)
     result = Run(folder.path, temporary)
+    result.reused = counts.reused
     for row in result.ungraded:
         warnings.warn(f"{row['task']} ({row['guidance']}) was not graded: {row['reason']}", stacklevel=2)
     return result
@@ -182,10 +173,10 @@ def compare(
     tune: float | None = None,
     across_models: bool = False,
 ) -> Report:
-    """Compare the runs' guidances with paired tests. A grid of settings is tuned on the fraction `tune` of the items.
+    """Compare the runs' methods with paired tests. A grid of settings is tuned on the fraction `tune` of the items.
 
-    The default baselines are no guidance and A-CFG. `baseline` replaces them: a name or class means its tuned setting,
-    and an instance or label means that exact setting.
+    The default baselines are no guidance and A-CFG. `baseline` replaces them: a name or class means that method's tuned
+    setting, and an instance or label means that exact setting.
     `across_models` also compares each guidance on a later run's model with the same one on the first run's.
     """
     if not runs:
@@ -197,32 +188,3 @@ def compare(
     if isinstance(baseline, Guidance):
         baseline = guidance_label(guidance_record(baseline))
     return Report(paths, tune, name_of(baseline) if isinstance(baseline, type) else baseline, runs, across_models)
-
-
-def _check_by_name(setting: str, given: Any) -> dict[str, dict[str, Any]]:
-    if not isinstance(given, Mapping) or not all(
-        isinstance(name, str | os.PathLike) and isinstance(each, Mapping) for name, each in given.items()
-    ):
-        noun = setting.removeprefix("per_")
-        raise ValueError(f"{setting} must be a dict from each {noun}'s name to a dict of settings, not {given!r:.80}")
-    return {os.fspath(name): dict(each) for name, each in given.items()}
-
-
-def _parse_per_guidance(given: Any, inherited: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    from acfg.evals.identity import with_identified_samplers
-
-    return {
-        name: with_identified_samplers(each, inherited) for name, each in _check_by_name("per_guidance", given).items()
-    }
-
-
-def _parse_guidances(given: Any) -> GuidanceList:
-    listed = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
-    if not listed:
-        raise ValueError("guidances is empty: for no guidance, give [None]")
-    parsed: list[Guidance | StaticWithoutScale | None] = []
-    for each in listed:
-        guidance = build(find(each), {}) if isinstance(each, str) else each
-        check_guidance(guidance)
-        parsed.append(StaticWithoutScale(guidance) if isinstance(each, str) and type(guidance) is Static else guidance)
-    return parsed

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from os.path import abspath
-from typing import Annotated, Any, TypedDict
+from typing import Any, NamedTuple
 
 from acfg.errors import SettingError
 from acfg.util.checks import check_choice, check_flag, check_integer, check_number, check_text
@@ -55,13 +55,6 @@ SPEEDS: dict[str, dict[str, Any]] = {
     "fast": {"cache": "near", "lookback": 96, "lookback_every": 3, "weak_every": 3},
     "fastest": {"cache": "near", "lookback": 96, "lookback_every": 3, "weak_every": 3, "threshold": 0.9},
 }
-# The speed presets up to revision 2. Old run folders store only a preset's name, so regrading them needs these.
-LEGACY_SPEEDS: dict[str, dict[str, Any]] = {
-    "exact": {},
-    "careful": {"cache": "near", "lookback": 96, "refresh": 8},
-    "fast": {"cache": "near", "lookback": 64, "lookback_every": 2, "weak_every": 2},
-    "fastest": {"cache": "near", "lookback": 64, "lookback_every": 2, "weak_every": 2, "threshold": 0.9},
-}
 SPEED_BLOCK = 32  # the approximate speeds' default block size: a cache only saves work outside the block
 # The arguments of `load` that a weak model inherits. Not the adapter, so that the base model can be the weak model.
 SHARED_WITH_WEAK_MODEL = ("device", "dtype", "quantize", "compile", "trust_remote_code")
@@ -70,134 +63,102 @@ QUANTIZATIONS = ("int8", "w8a8")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
-class SamplerKeywords(TypedDict, total=False):
-    """The fields of `Settings` as typed keywords, with their `--help` texts. Flags and request fields use these."""
+class Declared(NamedTuple):
+    """What flags, configs, request fields and checks need to know of one setting."""
 
-    length: Annotated[int | None, f"Answer tokens.  [default: {DIFFUSION_LENGTH}; encoders {ENCODER_LENGTH}]"]
-    block: Annotated[int | None, "Fill the answer in blocks of this size.  [default: one block, or as trained]"]
-    temperature: Annotated[float, "Sampling temperature. 0 takes the most likely token."]
-    top_k: Annotated[int | None, "Sample only from the k most likely tokens."]
-    top_p: Annotated[float | None, "Sample only from the most likely tokens that make up this much probability."]
-    order: Annotated[str, f"Which positions are unmasked first: {' | '.join(ORDERS)}"]
-    schedule: Annotated[str, f"How many tokens each step unmasks: {' | '.join(SCHEDULES)}"]
-    stop: Annotated[str | Sequence[str], "End the answer before this text. May be repeated."]
-    suffix: Annotated[str, "Fixed text that follows the answer, such as a full stop. It is never scored."]
-    stop_at_eos: Annotated[bool, "End the answer at its first end token.  [default: on]"]
-    defer_eos: Annotated[bool, "Unmask end tokens after the rest of their block."]
-    refresh: Annotated[int | None, "With a cache: recompute all tokens every N steps."]
-    refresh_first: Annotated[int | None, "Like --refresh, but only for the conditional pass, where it matters most."]
-    threshold: Annotated[float | None, "Parallel decoding: unmask every token with at least this confidence."]
-    factor: Annotated[
-        float | None, "Parallel decoding: unmask the n most confident tokens while (n + 1)(1 - confidence) < X."
-    ]
-    entropy_bound: Annotated[float | None, "Parallel decoding: unmask while sum(entropies) - max(entropies) <= X."]
-    lookback: Annotated[
-        int | None,
-        "For --cache near: how many tokens before the block to recompute. If the model's sliding window reaches "
-        f"further, that is the default.  [default: {LOOKBACK}]",
-    ]
-    lookback_every: Annotated[int | None, "For --cache near: recompute the lookback tokens only every N steps."]
-    weak_every: Annotated[int | None, "Run the unconditional pass every N steps, and reuse its effect in between."]
-    weak_lag: Annotated[bool, "Re-mask by the previous step's confidences, so that both passes run in one batch."]
-    steps_per_block: Annotated[int | None, "Block diffusion: the maximum steps per block.  [default: one per token]"]
-    edit_threshold: Annotated[float | None, "Block diffusion: replace a token if another has a confidence above X."]
-    post_steps: Annotated[int | None, f"With editing: the maximum steps on a full block.  [default: {POST_STEPS}]"]
-    min_reveal: Annotated[int | None, "With editing: the minimum number of tokens that a step unmasks.  [default: 1]"]
-    exact_cache: Annotated[bool, "Block diffusion: cache finished blocks. Results do not change.  [default: on]"]
-    steps: Annotated[int | None, "Denoising steps.  [default: one per token]"]
-    speed: Annotated[str, f"A preset of approximations: {' | '.join(SPEEDS)}"]
-    cache: Annotated[str, f"An approximate KV cache: {' | '.join(CACHES)}"]
-    sampler: Annotated[str | Callable[..., Any], f"The denoising loop: {' | '.join(BUILT_IN_SAMPLERS)}"]
-    sampler_options: Annotated[Mapping[str, Any] | None, "The sampler's keyword arguments."]
+    kind: type  # of one value: int, float, bool, str, or list for several texts
+    default: Any
+    help: str
+    group: str  # its heading in `--help`
+    low: float = 0
+    high: float = math.inf
+    choices: Sequence[str] = ()
+
+    def check(self, name: str, value: Any) -> None:
+        if value is None and self.default is None:
+            return
+        if self.choices:
+            check_choice(name, value, self.choices)
+        elif self.kind is int:
+            check_integer(name, value, self.low, self.high)
+        elif self.kind is float:
+            check_number(name, value, self.low, self.high)
+        elif self.kind is bool:
+            check_flag(name, value)
+        elif self.kind is str:
+            check_text(name, value)
 
 
-# The keywords whose values are plain data. The command line and the server each name a sampler in their own way.
-PLAIN_KEYWORDS = {name: kind for name, kind in SamplerKeywords.__annotations__.items() if "sampler" not in name}
+def setting(kind: type, default: Any, group: str, help: str, **limits: Any) -> Any:
+    """Declare a field of `Settings`. It becomes a keyword, a flag, a config key and a field of a server request."""
+    if choices := limits.get("choices"):
+        help += f": {' | '.join(choices)}"
+    limits.setdefault("low", 1 if kind is int else 0)
+    declared = Declared(kind, default, help, group, **limits)
+    return field(default=default, metadata={"declared": declared})
 
 
-class EvaluateKeywords(TypedDict, total=False):
-    """Like `SamplerKeywords`, but a setting may be a list of values to sweep."""
-
-    length: int | Sequence[int | None] | None
-    steps: int | Sequence[int | None] | None
-    block: int | Sequence[int | None] | None
-    temperature: float | Sequence[float]
-    top_k: int | Sequence[int | None] | None
-    top_p: float | Sequence[float | None] | None
-    order: str | Sequence[str]
-    schedule: str | Sequence[str]
-    stop: str | Sequence[str]
-    suffix: str | Sequence[str]
-    stop_at_eos: bool | Sequence[bool]
-    defer_eos: bool | Sequence[bool]
-    speed: str | Sequence[str]
-    cache: str | Sequence[str]
-    refresh: int | Sequence[int | None] | None
-    refresh_first: int | Sequence[int | None] | None
-    threshold: float | Sequence[float | None] | None
-    factor: float | Sequence[float | None] | None
-    entropy_bound: float | Sequence[float | None] | None
-    lookback: int | Sequence[int | None] | None
-    lookback_every: int | Sequence[int | None] | None
-    weak_every: int | Sequence[int | None] | None
-    weak_lag: bool | Sequence[bool]
-    steps_per_block: int | Sequence[int | None] | None
-    edit_threshold: float | Sequence[float | None] | None
-    post_steps: int | Sequence[int | None] | None
-    min_reveal: int | Sequence[int | None] | None
-    exact_cache: bool | Sequence[bool]
-    sampler: str | Callable[..., Any] | Sequence[str | Callable[..., Any]]
-    sampler_options: Mapping[str, Any] | None
-
-
-class GenerateKeywords(SamplerKeywords, total=False):
-    seed: int
-    chat: bool | None
-    infill: bool
-    n: int
-    trace: bool
+SAMPLING, APPROXIMATION, BLOCKS = "Sampling", "Approximations", "Block diffusion models"
 
 
 @dataclass(frozen=True)
 class Settings:
-    """How one sequence is sampled; docs/generation.md describes each field."""
+    """How one sequence is sampled. Labels show the settings in this order."""
 
-    length: int | None = None
-    steps: int | None = None
-    block: int | None = None
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float | None = None
+    steps: int | None = setting(int, None, SAMPLING, "Denoising steps.  [default: one per token]", high=MAX_STEPS)
+    cache: str = setting(str, "none", APPROXIMATION, "An approximate KV cache", choices=CACHES)
+    speed: str = setting(str, "exact", APPROXIMATION, "A preset of approximations", choices=list(SPEEDS))
+    sampler: str | Callable[..., Any] = "default"
+    length: int | None = setting(
+        int, None, SAMPLING, f"Answer tokens.  [default: {DIFFUSION_LENGTH}; encoders {ENCODER_LENGTH}; or the task's]"
+    )
+    block: int | None = setting(int, None, SAMPLING, "The block length.  [default: one block, or as trained]")
+    temperature: float = setting(float, 0.0, SAMPLING, "0 takes the most likely token.", high=MAX_TEMPERATURE)
+    top_k: int | None = setting(int, None, SAMPLING, "Sample only from the k most likely tokens.")
+    top_p: float | None = setting(float, None, SAMPLING, "Sample only from the top tokens with this mass.", high=1)
+    order: str = setting(str, "confidence", SAMPLING, "Which positions are unmasked first", choices=ORDERS)
+    schedule: str = setting(str, "even", SAMPLING, "How many tokens each step unmasks", choices=SCHEDULES)
+    suffix: str = setting(str, "", SAMPLING, "Text that follows the answer, such as a full stop. It is never scored.")
+    stop_at_eos: bool = setting(bool, True, SAMPLING, "End the answer at its first end token.  [default: on]")
+    defer_eos: bool = setting(bool, False, SAMPLING, "Unmask end tokens after the rest of their block.")
+    refresh: int | None = setting(int, None, APPROXIMATION, "With a cache: recompute all tokens every N steps.")
+    refresh_first: int | None = setting(int, None, APPROXIMATION, "Like --refresh, for the conditional pass only.")
+    threshold: float | None = setting(float, None, APPROXIMATION, "Unmask all tokens of this confidence.", high=1)
+    factor: float | None = setting(float, None, APPROXIMATION, "Unmask n tokens while (n + 1)(1 - confidence) < X.")
+    entropy_bound: float | None = setting(
+        float, None, APPROXIMATION, "Unmask tokens while sum(entropies) - max(entropies) <= X."
+    )
+    lookback: int | None = setting(
+        int,
+        None,
+        APPROXIMATION,
+        f"For --cache near: tokens before the block to recompute.  [default: {LOOKBACK}]",
+        low=0,
+    )
+    lookback_every: int | None = setting(int, None, APPROXIMATION, "Recompute the lookback only every N steps.")
+    weak_every: int | None = setting(int, None, APPROXIMATION, "Run the unconditional pass only every N steps.")
+    weak_lag: bool = setting(bool, False, APPROXIMATION, "Re-mask by the previous step's confidences.")
+    steps_per_block: int | None = setting(int, None, BLOCKS, "The most steps for a block.", high=MAX_STEPS)
+    edit_threshold: float | None = setting(float, None, BLOCKS, "Replace a token by one above this confidence.", high=1)
+    post_steps: int | None = setting(
+        int,
+        None,
+        BLOCKS,
+        f"With editing: the most steps on a full block.  [default: {POST_STEPS}]",
+        low=0,
+        high=MAX_STEPS,
+    )
+    min_reveal: int | None = setting(int, None, BLOCKS, "With editing: the fewest tokens a step.", high=MAX_STEPS)
+    exact_cache: bool = setting(bool, True, BLOCKS, "Cache finished blocks. Results do not change.  [default: on]")
+    stop: Sequence[str] = setting(list, (), SAMPLING, "End the answer before this text. May be repeated.")
+    sampler_options: Mapping[str, Any] | None = None
+    # These belong to one call of `generate`. In an evaluation, each task sets them.
     seed: int = 0
-    order: str = "confidence"
-    schedule: str = "even"
-    stop: Sequence[str] = ()
-    stop_at_eos: bool = True
-    defer_eos: bool = False
     chat: bool | None = None
     infill: bool = False
     n: int = 1
-    cache: str = "none"
-    refresh: int | None = None
-    refresh_first: int | None = None
-    threshold: float | None = None
     trace: bool = False
-    suffix: str = ""
-    lookback: int | None = None
-    factor: float | None = None
-    entropy_bound: float | None = None
-    lookback_every: int | None = None
-    weak_every: int | None = None
-    weak_lag: bool = False
-    speed: str = "exact"  # `Settings.of` expands this preset into the settings above
-    steps_per_block: int | None = None
-    edit_threshold: float | None = None
-    post_steps: int | None = None
-    min_reveal: int | None = None
-    exact_cache: bool = True
     threshold_given: bool = False  # the user set the same threshold as the preset, so a model's default must not win
-    sampler: str | Callable[..., Any] = "default"
-    sampler_options: Mapping[str, Any] | None = None
 
     @property
     def is_random(self) -> bool:
@@ -230,31 +191,12 @@ class Settings:
         self._check_combinations()
 
     def _check_values(self) -> None:
-        for name in ("length", "block", "top_k", "refresh", "refresh_first", "lookback_every", "weak_every"):
-            if getattr(self, name) is not None:
-                check_integer(name, getattr(self, name))
-        for name, low in {"steps": 1, "steps_per_block": 1, "min_reveal": 1, "post_steps": 0}.items():
-            if getattr(self, name) is not None:
-                check_integer(name, getattr(self, name), low=low, high=MAX_STEPS)
-        for name in ("top_p", "threshold", "edit_threshold"):
-            if getattr(self, name) is not None:
-                check_number(name, getattr(self, name), high=1)
-        for name in ("factor", "entropy_bound"):
-            if getattr(self, name) is not None:
-                check_number(name, getattr(self, name))
-        if self.lookback is not None:
-            check_integer("lookback", self.lookback, low=0)
-        for name in ("stop_at_eos", "defer_eos", "infill", "trace", "weak_lag", "exact_cache"):
+        for name, declared in DECLARED.items():
+            declared.check(name, getattr(self, name))
+        for name in ("infill", "trace", *(() if self.chat is None else ("chat",))):
             check_flag(name, getattr(self, name))
-        if self.chat is not None:
-            check_flag("chat", self.chat)
-        check_number("temperature", self.temperature, high=MAX_TEMPERATURE)
         check_seed(self.seed)
-        check_text("suffix", self.suffix)
         check_integer("n", self.n, high=MAX_SAMPLES)
-        check_choice("order", self.order, ORDERS)
-        check_choice("schedule", self.schedule, SCHEDULES)
-        check_choice("cache", self.cache, CACHES)
         if not isinstance(self.sampler_options, Mapping | None):
             raise SettingError(f"sampler_options must be a dict, not {self.sampler_options!r:.80}", "sampler_options")
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or ()
@@ -279,12 +221,17 @@ class Settings:
                     raise SettingError(f"{name} does not apply to infill, which fills only the masks in the text", name)
 
 
-def with_speed(options: Mapping[str, Any], speeds: Mapping[str, Mapping[str, Any]] = SPEEDS) -> dict[str, Any]:
+DECLARED: dict[str, Declared] = {each.name: each.metadata["declared"] for each in fields(Settings) if each.metadata}
+# The settings that an evaluation takes, in order. The command line and the server each name a sampler in their own way.
+SAMPLER_KEYS = [each.name for each in fields(Settings) if each.metadata or each.name == "sampler"]
+
+
+def with_speed(options: Mapping[str, Any]) -> dict[str, Any]:
     """Expand the `speed` preset into settings. Explicit options override the preset."""
     check_choice("speed", speed := options.get("speed", "exact"), list(SPEEDS))
     if speed == "exact":
         return dict(options)
-    preset = dict(speeds[speed])
+    preset = dict(SPEEDS[speed])
     for name, caches in CACHES_SUPPORTING.items():
         if options.get("cache", preset["cache"]) not in caches:
             preset.pop(name, None)

@@ -80,6 +80,17 @@ def take_results(folder):
     return released
 
 
+def still_valid(rows):
+    """Equal cost has a new rule, and a sampler is now compared with the default one, wherever that is listed."""
+    for row in rows:
+        if (
+            "guidance_against" not in row
+            or row["guidance"] != row["guidance_against"]
+            or "sampler=" not in row["against"]
+        ):
+            yield {name: object if name.startswith("equal_cost") else cell for name, cell in row.items()}
+
+
 def assert_reports_and_grades(folder):
     for model in ("model", "weak", "sdar"):
         shutil.rmtree(model, ignore_errors=True)
@@ -90,8 +101,8 @@ def assert_reports_and_grades(folder):
     for file in SPREADSHEETS:
         if released := read_csv(folder / file):
             current = read_csv(folder.parents[1] / "written" / file)
-            assert_keeps({"rows": current}, {"rows": released})
             assert_keeps_order(current[0], released[0])
+            assert_keeps({"rows": current}, {"rows": list(still_valid(released))})
 
     answers, earlier, results = answers_of(folder), earlier_files(folder), take_results(folder)
     command("grade", folder, "--allow-unsafe-code")

@@ -13,10 +13,9 @@ import pytest
 
 import acfg
 from acfg.evals.replies import grade_replies
+from acfg.evals.spec import Spec
 from acfg.evals.tasks import code, ifeval
-from acfg.evals.tasks.building import build_tasks
-from acfg.evals.tasks.options import Options
-from tests.support import asset, reciting, results_of, write_rows
+from tests.support import asset, reciting, resolved, results_of, write_rows
 
 HUMANEVAL = {"prompt": "def one():\n", "test": "def check(f):\n    assert f() == 1", "entry_point": "one"}
 MBPP = {
@@ -69,7 +68,7 @@ def data(tmp_path):
 
 
 def task_of(name, data, **options):
-    (task,) = build_tasks(Options([name], str(data), allow_unsafe_code=True, **options))
+    (task,) = resolved(Spec([name], str(data), allow_unsafe_code=True, **options))
     return task
 
 
@@ -126,7 +125,7 @@ def test_a_task_that_includes_humaneval_still_needs_allow_unsafe_code(data, tmp_
     stock = Path(lm_eval.tasks.__file__).parent / "humaneval/humaneval.yaml"
     (tmp_path / "mine.yaml").write_text(f"include: {stock}\ntask: mine\nunsafe_code: false\n")
     with pytest.raises(ValueError, match="--allow-unsafe-code"):
-        build_tasks(Options(["mine"], str(data), str(tmp_path)))
+        resolved(Spec(["mine"], str(data), str(tmp_path)))
 
 
 @pytest.mark.parametrize(

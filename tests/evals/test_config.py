@@ -9,7 +9,7 @@ import yaml
 import acfg
 from acfg.cli.config_file import read_config
 from acfg.cli.evaluate import FLAGS
-from acfg.cli.study import Study
+from acfg.cli.merging import Merged
 from tests.support import counting, results_of, write_rows
 
 CLASS = """
@@ -213,9 +213,8 @@ def test_a_config_notes_what_it_cannot_express(cli, tiny, tmp_path):
 
 def study_of(tmp_path, config, **given):
     (tmp_path / "study.yaml").write_text(config)
-    return Study(
-        {name: default for name, (_, default) in FLAGS.items()}, read_config(tmp_path / "study.yaml", FLAGS), given
-    )
+    defaults = {name: default for name, (_, default) in FLAGS.items()}
+    return Merged(defaults, read_config(tmp_path / "study.yaml", FLAGS), given).spec()
 
 
 def test_a_task_overrides_its_suite_and_a_bare_guidance_keeps_its_settings(tmp_path):
@@ -229,12 +228,13 @@ def test_a_task_overrides_its_suite_and_a_bare_guidance_keeps_its_settings(tmp_p
     """
     for given in ({}, {"tasks": ["piqa,mmlu,sudoku:10"]}):
         study = study_of(tmp_path, config, **given)
-        guidances, piqa = study.task_guidances(acfg.load).by_entry(study.options), study.options.for_task("piqa")
+        guidances = {task: [each.guidance for each in study.for_task(task).guidances] for task in ("piqa", "mmlu")}
+        piqa = study.for_task("piqa")
         assert guidances["piqa"] == [acfg.Adaptive(2, 0.3), acfg.Static(2)]
         assert guidances["mmlu"] == [acfg.Adaptive(0.5, 0.3), acfg.Static()]
         assert (piqa.limit, piqa.shots, piqa.sampler) == (None, 3, {"cache": "dual", "refresh": 4})
-    assert study.options.for_task("sudoku:10").sampler == {"length": 24}
+    assert study.for_task("sudoku:10").sampler == {"length": 24}
 
 
 def test_the_tune_first_flag_overrides_tune_only_in_a_config(tmp_path):
-    assert not study_of(tmp_path, "tasks: piqa\ntune_only: true", tune_first=True).options.tune_only
+    assert not study_of(tmp_path, "tasks: piqa\ntune_only: true", tune_first=True).tune_only

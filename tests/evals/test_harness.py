@@ -9,13 +9,12 @@ import torch
 from lm_eval.api.instance import Instance
 
 import acfg
+from acfg.evals.presets import PAPER_BENCHMARKS, SUITES
+from acfg.evals.spec import Spec
 from acfg.evals.tasks import harness_loading
-from acfg.evals.tasks.building import build_tasks
-from acfg.evals.tasks.options import Options
-from acfg.evals.tasks.presets import PAPER_BENCHMARKS, SUITES
 from acfg.harness import DiffusionLM, load_tasks
 from tests.made_up import ROWS
-from tests.support import asset, items_of, reciting, results_of, running, scripted, write_rows
+from tests.support import asset, items_of, reciting, resolved, results_of, running, scripted, write_rows
 
 PIQA = [
     {"goal": f"Open jar {i}", "sol1": "twist it", "sol2": "ask <|end_turn|>", "label": 1 - i % 3 // 2} for i in range(7)
@@ -76,8 +75,8 @@ def test_all_ten_tasks_end_to_end(cli, tiny_folder, made_up_benchmarks, tmp_path
 @pytest.mark.parametrize("name", PAPER_BENCHMARKS)
 def test_prompts_equal_those_of_the_harness_at_the_papers_shots(data, name):
     name, shots = "mmlu_anatomy" if name == "mmlu" else name, PAPER_BENCHMARKS[name].shots
-    (ours,) = build_tasks(
-        Options([name], str(data), limit=None if "gpqa" in name else 150, shots=shots if "mmlu" in name else None)
+    (ours,) = resolved(
+        Spec([name], str(data), limit=None if "gpqa" in name else 150, shots=shots if "mmlu" in name else None)
     )
     (theirs,) = load_tasks([name], data)
     theirs.set_config("num_fewshot", shots)
@@ -120,7 +119,7 @@ def assert_always_right_scores_100(name, task):
 
 @pytest.mark.parametrize("name", [name for name in PAPER_BENCHMARKS if name != "gsm8k"])
 def test_a_model_that_is_always_right_scores_100(data, name):
-    (task,) = build_tasks(Options([name], str(data), limit=30))
+    (task,) = resolved(Spec([name], str(data), limit=30))
     assert ROWS <= len(task.items) <= 30
     assert_always_right_scores_100(name, task)
 
@@ -131,7 +130,7 @@ def test_gpqa_with_a_cold_and_a_warm_datasets_cache(made_up_benchmarks, tmp_path
         return {"train": datasets.Dataset.from_json(str(rows), cache_dir=str(tmp_path))}
 
     monkeypatch.setattr(datasets, "load_dataset", from_disk)
-    cold, warm = (build_tasks(Options(["gpqa_main_n_shot"]))[0] for _ in range(2))
+    cold, warm = (resolved(Spec(["gpqa_main_n_shot"]))[0] for _ in range(2))
     assert list(tmp_path.rglob("cache-*.arrow")) and cold.items == warm.items
     for task in (cold, warm):
         assert_always_right_scores_100("gpqa_main_n_shot", task)
@@ -213,7 +212,7 @@ def test_a_last_assistant_message_is_continued(tiny_chat):
 def test_errors_for_missing_or_bad_data_name_the_cause(tmp_path):
     def refused(name, cause, **options):
         with pytest.raises(ValueError, match=cause):
-            build_tasks(Options([name], str(tmp_path), **options))
+            resolved(Spec([name], str(tmp_path), **options))
 
     refused("gpqa_main_n_shot", "gated: accept its terms")
     refused("piqa", "put its splits in piqa/ under --data-dir")
@@ -236,7 +235,7 @@ def test_a_groups_inline_and_python_tasks_read_the_data_folder(tmp_path):
     (tmp_path / "own.py").write_text("from lm_eval.api.task import ConfigurableTask\nclass Own(ConfigurableTask): ...")
     (tmp_path / "coded.yaml").write_text(f"{{task: coded, {task}, class: !function own.Own }}")
     (tmp_path / "mine.yaml").write_text(f"group: mine\ntask: [coded, {{task: inline, {task}}}]")
-    tasks = build_tasks(Options(["mine"], str(tmp_path / "data"), str(tmp_path)))
+    tasks = resolved(Spec(["mine"], str(tmp_path / "data"), str(tmp_path)))
     assert {task.name: task.items[0].question for task in tasks} == {"coded": "Two?", "mine::inline": "Two?"}
 
 

@@ -3,12 +3,11 @@
 import pytest
 
 import acfg
-from acfg.evals.tasks.building import build_tasks
+from acfg.evals.spec import Spec
 from acfg.evals.tasks.matching import grade_text
-from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.planning import Planning
 from acfg.evals.tasks.task import Item
-from tests.support import reciting, write_rows
+from tests.support import reciting, resolved, write_rows
 
 EOS = 256
 
@@ -112,7 +111,7 @@ def test_stop_rules(tiny, text, end, counts):
     ],
 )
 def test_countdown_cut_short(text, how, expected):
-    task = Planning("countdown_generated:3", Options(limit=1))
+    task = Planning("countdown_generated:3", Spec(limit=1))
     assert outcome(task._score("15,44,79,50", {"text": text} | how)) == expected
 
 
@@ -171,5 +170,5 @@ def test_references_are_checked_before_the_run(tiny, rows, cause):
     ids=str,
 )
 def test_columns_that_are_only_named_like_choices_give_a_generation_task(more):
-    (task,) = build_tasks(Options(["mine"], rows={"mine": [{"prompt": "Capital?", "answer": "Rome"} | more]}))
+    (task,) = resolved(Spec(["mine"], rows={"mine": [{"prompt": "Capital?", "answer": "Rome"} | more]}))
     assert (task.items[0].requests[0].kind, task.unused) == ("generation", list(more))

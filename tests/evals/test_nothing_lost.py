@@ -17,10 +17,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 import acfg
-from acfg.evals.run import regrade
 from acfg.evals.store import Recorder, RunFolder
 from acfg.util.progress import Progress
-from tests.support import items_of, results_of, scripted, write_rows
+from tests.support import items_of, regraded, results_of, scripted, write_rows
 
 ROWS = [{"prompt": f"Question {i}: ", "choices": ["x", "y"], "answer": "AB"[i % 2]} for i in range(5)]
 EDITS = {
@@ -90,7 +89,7 @@ def test_a_corrected_key_may_change_the_winner(tiny, tmp_path):
         write_rows(quiz, [row | {"answer": answer} for row in ROWS])
         assert winner(acfg.evaluate(*arguments, tune_first=True, metric="acc").rows) == scale
     write_rows(quiz, [row | {"answer": "A"} for row in ROWS])
-    assert winner(regrade(RunFolder(folder))["rows"]) == 0.1
+    assert winner(regraded(folder)["rows"]) == 0.1
     assert [winner(results_of(each)["rows"]) for each in sorted(folder.glob("earlier/*"))] == [0.1, 4]
 
 
@@ -100,7 +99,7 @@ def test_a_wider_grid_resumes_after_a_kill_and_a_grading(tiny, tmp_path):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Progress, "show", interrupt_after_an_answer)
         acfg.evaluate(*arguments, tune_first=True, metric="acc")
-    assert [row["n"] for row in regrade(RunFolder(tmp_path))["rows"]] == [5, 5]
+    assert [row["n"] for row in regraded(tmp_path)["rows"]] == [5, 5]
     assert sorted(row["n"] for row in acfg.evaluate(*arguments, tune_first=True, metric="acc").rows) == [2, 2, 5]
 
 
@@ -213,7 +212,7 @@ def test_any_order_of_commands_edits_and_interruptions(tiny, tmp_path, monkeypat
         def grade(self, interrupt_at):
             before = self.scores_in(self.run)
             with suppress(ValueError):
-                if attempt(lambda: regrade(RunFolder(self.run)), interrupt_at):
+                if attempt(lambda: regraded(self.run), interrupt_at):
                     self.finished.append(self.scores_in(self.run))
                     assert not before or self.last[2] or len(self.finished[-1][1]) >= len(before[1])
 

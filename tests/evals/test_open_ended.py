@@ -12,11 +12,11 @@ from tokenizers.models import WordPiece
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
 import acfg
+from acfg.evals.spec import Spec
 from acfg.evals.tasks.building import build_tasks
 from acfg.evals.tasks.judge import Judge
-from acfg.evals.tasks.options import Options
 from tests.made_up import write_benchmarks
-from tests.support import items_of, results_of
+from tests.support import edit_json, items_of, results_of
 
 PROMPTS = ["The river", "A long road", "Once", "In the town,"]
 
@@ -32,7 +32,7 @@ def judge(tiny_folder, tmp_path_factory):
 
 
 def scores_for(texts, task, **options):
-    (built,) = build_tasks(Options([task], limit=1, n=len(texts), **options))
+    (built,) = build_tasks(Spec([task], limit=1, n=len(texts), **options))
     assert [request.sample for request in built.items[0].requests] == list(range(len(texts)))
     return {score.label: score.value for score in built.grade([[{"text": text} for text in texts]])[0]}
 
@@ -56,23 +56,26 @@ def test_pass_at_k_and_the_majority(texts, majority):
 
 def test_a_harness_tasks_samples_vote_under_each_filter(tmp_path):
     options = {"data_dir": str(write_benchmarks(tmp_path)), "shots": 0}
-    (task,) = build_tasks(Options(["gsm8k"], limit=1, **options))
+    (task,) = build_tasks(Spec(["gsm8k"], limit=1, **options))
     right = task.items[0].target.rpartition(" ")[2]
     scores = scores_for(["#### 1", f"So {right}", f"It is {right}", "No idea"], "gsm8k", **options)
     assert (scores["majority (flexible-extract)"], scores["majority (strict-match)"]) == (1, 0)
     assert (scores["pass@4 (flexible-extract)"], scores["pass@4 (strict-match)"]) == (1, 0)
 
 
-def test_the_first_of_n_samples_is_reused_and_greedy_ones_get_a_warning(cli, tiny_folder, tmp_path, caplog):
+def test_the_first_of_n_samples_is_reused_and_greedy_ones_give_no_pass_at_k(cli, tiny_folder, tmp_path):
     command = ["eval", "--model", tiny_folder, "--tasks", "countdown_generated:3", "--limit", 2, "--length", 4]
     command += ["--shots", 0, "--out", tmp_path]
     assert cli(*command, "--temperature", 2)[0] == 0
     first = [item["outputs"][0] for item in items_of(tmp_path)]
     status, output, errors = cli(*command, "--temperature", 2, "--n", 3)
-    assert status == 0 and "pass@3" in output and "majority" in output and "identical" not in caplog.text, errors
+    assert status == 0 and "pass@3" in output and "majority" in output, errors
     assert [item["outputs"][0] for item in items_of(tmp_path)] == first
     assert len({output["text"] for output in items_of(tmp_path)[0]["outputs"]}) == 3
-    assert cli(*command, "-n", 2)[0] == 0 and "all n samples identical" in caplog.text
+    assert "greedy decoding makes all n samples the same" in cli(*command, "-n", 2)[2]
+    assert cli(*command, "-n", 2, "--temperature", "0,2")[0] == 0
+    of_several = [row for row in results_of(tmp_path)["rows"] if row["metric"] in ("pass@2", "majority")]
+    assert [row["sampler"] for row in of_several] == [{"temperature": 2}] * 2
 
 
 def test_the_judge_scores_the_text_alone_as_transformers_does(judge):
@@ -114,7 +117,7 @@ def test_a_file_of_prompts_is_scored_by_perplexity_and_variety(cli, tiny_folder,
 
 
 def test_entropy_and_repetition_need_no_judge():
-    (task,) = build_tasks(Options(["p"], rows={"p": [{"prompt": "Go"}] * 3}))
+    (task,) = build_tasks(Spec(["p"], rows={"p": [{"prompt": "Go"}] * 3}))
     graded = task.grade([[{"text": text}] for text in ("a b c d", "a b a b a", "")])
     values = [score.value for scores in graded for score in scores]
     assert values == pytest.approx([math.log(4), 0, -0.6 * math.log(0.6) - 0.4 * math.log(0.4), 0.5, 0, 0])
@@ -168,13 +171,15 @@ def test_the_number_of_samples_changes_neither_the_items_nor_the_tuning_split(ti
     assert [(c["metric"], c["n"]) for c in acfg.compare(*runs).comparisons] == [("solved", 7)]
 
 
-def test_scores_of_different_judges_are_not_compared(tiny, judge, tmp_path):
-    runs = [
-        acfg.evaluate(tiny, {"p": PROMPTS}, guidance, length=2, per_task={"p": {"judge": folder}})
-        for guidance, folder in ((None, judge), ("static", shutil.copytree(judge, tmp_path / "other")))
-    ]
-    report = acfg.compare(*runs)
-    assert not report.comparisons and "different judges" in report.answer
+def test_a_judge_is_known_by_its_files(tiny, judge, tmp_path):
+    def judged(guidance, folder):
+        return acfg.evaluate(tiny, {"p": PROMPTS}, guidance, length=2, per_task={"p": {"judge": folder}})
+
+    first, moved = judged(None, judge), shutil.copytree(judge, tmp_path / "other")
+    assert acfg.compare(first, judged("static", moved)).comparisons
+    edit_json(moved / "config.json", layer_norm_epsilon=0.1)
+    report = acfg.compare(first, judged("static", moved))
+    assert not report.comparisons and "graded by different code, judges" in report.answer
 
 
 def test_variety_alone_is_no_verdict_on_quality(tiny):

@@ -10,11 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import acfg
-from acfg.evals.tasks.building import build_tasks
-from acfg.evals.tasks.from_python import named_tasks
-from acfg.evals.tasks.options import Options
+from acfg.evals.keywords import named_tasks
+from acfg.evals.spec import Spec
 from acfg.evals.tasks.splits import read_splits
-from tests.support import items_of, results_of, write_rows
+from tests.support import items_of, resolved, results_of, write_rows
 
 QUIZ = [
     {"id": "q1", "question": "Où est 東京?", "choices": ["Japon", "Pérou; Chili"], "answer": "Japon"},
@@ -23,7 +22,7 @@ QUIZ = [
 
 
 def task_from(path, **options):
-    (task,) = build_tasks(Options([str(path)], **options))
+    (task,) = resolved(Spec([str(path)], **options))
     return task
 
 
@@ -178,7 +177,7 @@ def test_a_data_folder_of_spreadsheets_gives_the_same_items(made_up_benchmarks, 
             tmp_path / f"pandas/{name}.csv", index=False
         )
     folders = ("clean", "sheets", "parquet", "pandas")
-    clean, *others = (build_tasks(Options([task], str(tmp_path / folder)))[0].items for folder in folders)
+    clean, *others = (resolved(Spec([task], str(tmp_path / folder)))[0].items for folder in folders)
     assert clean and others == [clean] * 3
 
 

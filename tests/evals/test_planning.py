@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from acfg.evals.spec import Spec
 from acfg.evals.tasks import countdown, download, sudoku
-from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.planning import PUZZLES, Planning
-from tests.support import asset
+from tests.support import asset, resolved
 
 GRID = "1423\n2341\n3214\n4132"
 
@@ -98,7 +98,7 @@ def test_generated_puzzles_are_distinct_solvable_and_seeded(kind):
 
 def test_prompts_follow_dreams_protocol(made_up_benchmarks):
     def first_request(name, **options):
-        return Planning(name, Options(data_dir=str(made_up_benchmarks), **options)).items[0].requests[0]
+        return resolved(Spec([name], str(made_up_benchmarks), **options))[0].items[0].requests[0]
 
     def rows(file):
         return [json.loads(line) for line in (made_up_benchmarks / "planning" / file).read_text().splitlines()]
@@ -118,7 +118,7 @@ def test_prompts_follow_dreams_protocol(made_up_benchmarks):
 
 
 def test_a_limit_is_a_total_that_is_spread_over_all_levels():
-    small, large = (Planning("countdown_generated", Options(limit=limit)).items for limit in (4, 10))
+    small, large = (Planning("countdown_generated", Spec(limit=limit)).items for limit in (4, 10))
     assert [item.level for item in small] == [3, 3, 4, 5]
     assert {item.id for item in small} < {item.id for item in large}
 
@@ -146,7 +146,7 @@ def server(tmp_path, monkeypatch):
 
 def test_files_download_once_and_again_if_the_copy_is_damaged(server, tmp_path):
     for _ in range(2):
-        assert len(Planning("countdown:3", Options()).items) == 2
+        assert len(Planning("countdown:3", Spec()).items) == 2
     assert server.paths == ["/data/cd3_test.jsonl"]
     (tmp_path / "acfg/cd3_test.jsonl").write_text("damaged")
     assert download.fetch("cd3_test.jsonl").read_bytes() == server.content

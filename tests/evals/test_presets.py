@@ -9,17 +9,15 @@ import lm_eval.tasks
 import pytest
 
 import acfg
-from acfg.evals.run import regrade
-from acfg.evals.store import RunFolder
-from acfg.evals.task_guidances import StaticWithoutScale, TaskGuidances
-from acfg.evals.tasks.building import build_tasks
-from acfg.evals.tasks.options import Options
-from acfg.evals.tasks.presets import PRESETS
-from tests.support import scripted, write_rows
+from acfg.evals.identity import with_identities
+from acfg.evals.keywords import spec_of
+from acfg.evals.presets import PRESETS
+from acfg.evals.spec import Spec
+from tests.support import regraded, resolved, scripted, write_rows
 
 
 def built(name, data, **options):
-    (task,) = build_tasks(Options([name], str(data), limit=1, **options))
+    (task,) = resolved(Spec([name], str(data), limit=1, **options))
     return task, task.items[0].requests[0]
 
 
@@ -49,12 +47,12 @@ def test_every_recipe_names_a_task_of_the_harness_and_valid_settings():
     for name, preset in PRESETS.items():
         for task in preset.recipes:
             assert task in known
-            assert Options([task], preset=name).for_task(task).sampler == preset.recipes[task].sampler
+            assert Spec([task], preset=name).for_task(task).sampler == preset.recipes[task].sampler
 
 
 def test_static_takes_lladas_scale_for_each_task_unless_one_is_given():
-    options = Options(["general", "sudoku"], preset="llada")
-    by_task = TaskGuidances([StaticWithoutScale(acfg.Static()), acfg.Static(3), acfg.Adaptive()]).by_entry(options)
+    spec = spec_of("general,sudoku", ["static", acfg.Static(3), acfg.Adaptive()], {}, None, None, preset="llada")
+    by_task = {task: [each.guidance for each in own] for task, own in with_identities(spec, "").guidances_of.items()}
     scales = {task: guidances[0].scale for task, guidances in by_task.items()}
     assert (
         scales.items() >= {"mmlu": 0, "arc_challenge": 0.5, "truthfulqa_mc2": 2, "winogrande": 0, "sudoku": 0.5}.items()
@@ -85,7 +83,7 @@ def test_an_old_folder_applies_its_preset_only_to_planning_tasks(tiny, made_up_b
     del manifest["loading"]
     manifest["settings"]["preset"] = "dream"
     (tmp_path / "run.json").write_text(json.dumps(manifest))
-    assert regrade(RunFolder(tmp_path))["rows"] == run.rows
+    assert regraded(tmp_path)["rows"] == run.rows
 
 
 def test_the_greedy_match_is_what_generation_gives_with_or_without_the_likelihood(tiny, tmp_path):
@@ -121,7 +119,7 @@ def test_llada_instructs_mmlu_reads_the_letter(mmlu_by_letter, form, score):
 
 @pytest.fixture(scope="module")
 def mmlu_by_letter(made_up_benchmarks):
-    (task,) = build_tasks(Options(["mmlu_anatomy_generative"], str(made_up_benchmarks), limit=1))
+    (task,) = resolved(Spec(["mmlu_anatomy_generative"], str(made_up_benchmarks), limit=1))
     task.recipe = PRESETS["llada-instruct"].recipes["mmlu_generative"]
     return task
 

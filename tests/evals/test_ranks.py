@@ -146,7 +146,7 @@ def test_a_dry_run_counts_what_the_run_takes_without_the_weights(
 
 def test_a_full_disk_leaves_what_was_stored(cli, command, tmp_path):
     def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))  # a write beyond this fails, as on a full disk
+        resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))  # a write beyond this fails, as on a full disk
 
     run = tmp_path / "run"
     assert cli(*command, "--out", tmp_path / "whole")[0] == 0

@@ -7,13 +7,11 @@ from lm_eval.api.instance import Instance
 
 import acfg
 from acfg.evals.replies import read_answer
-from acfg.evals.run import regrade
-from acfg.evals.store import RunFolder
 from acfg.evals.tasks.task import Request
 from acfg.harness import DiffusionLM
 from acfg.models.tokenizer import Tokenizer
 from reference.checkpoint import TEMPLATE, byte_tokenizer
-from tests.support import reciting, write_rows
+from tests.support import reciting, regraded, write_rows
 
 QUIZ = [{"question": "Capital?", "answer": "Lisbon"}]
 THOUGHT = "<think>\nPorto?\n\nNo.\n</think>\n\n"
@@ -75,7 +73,7 @@ def test_which_part_of_a_reply_is_graded(reply, stops, answer):
 def test_own_questions(tiny_chat, reply, options, expected):
     run = evaluated(tiny_chat, reply, **options)
     assert outcomes(run.rows) == expected and run.items[0]["outputs"][0]["text"] == reply
-    assert regrade(RunFolder(run.path))["rows"] == run.rows
+    assert regraded(run.path)["rows"] == run.rows
 
 
 def test_the_users_own_stop_string_stops_the_model(tiny_chat):
@@ -128,7 +126,7 @@ def store_as_released(folder, **fields):
     header, record = map(json.loads, file.read_text().splitlines())
     del record["answer"]["whole_reply"]
     write_rows(file, [header, record | {"answer": record["answer"] | fields}])
-    return regrade(RunFolder(folder))["rows"]
+    return regraded(folder)["rows"]
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,8 @@ from scipy import stats
 import acfg
 from acfg.evals.answering import Answerer
 from acfg.evals.intervals import summarize
+from acfg.evals.spec import Spec
 from acfg.evals.store import RunFolder
-from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.planning import Planning
 from acfg.evals.tasks.task import Request
 from tests.support import edit_json, items_of, results_of, scripted
@@ -146,7 +146,7 @@ def test_finished_tasks_are_graded_while_others_are_not(cli, tiny_folder, tmp_pa
 
 
 def test_right_wrong_empty_and_unparsed_answers_are_counted_separately(cli, tiny, tmp_path, monkeypatch):
-    items = Planning("countdown_generated:3", Options(limit=5, shots=0)).items
+    items = Planning("countdown_generated:3", Spec(limit=5, shots=0)).items
     texts = [items[0].target, items[1].target, "1+1=2", "", "no idea"]
     replies = {item.requests[0].prompt: text for item, text in zip(items, texts, strict=True)}
 

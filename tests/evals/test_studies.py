@@ -7,10 +7,9 @@ from statistics import fmean
 import pytest
 
 import acfg
-from acfg.evals.run import regrade
 from acfg.evals.store import RunFolder
 from acfg.util.progress import Progress
-from tests.support import counting
+from tests.support import counting, regraded
 
 QUIZ = [{"prompt": f"Question {i}: which?", "choices": ["a", "b", "c"], "answer": "abc"[i % 3]} for i in range(40)]
 GRID = [None, *(kind(scale) for kind in (acfg.Static, acfg.Adaptive, acfg.RandomRemask) for scale in (1, 4, 16))]
@@ -32,7 +31,7 @@ def test_tuning_first_gives_the_whole_grids_verdicts_from_fewer_answers(tiny, tu
     held_out = Counter((item["guidance"], item["scale"]) for item in staged.items if not item["tuning"])
     assert sorted(name for name, _ in held_out) == ["adaptive", "none", "random", "static"]
     assert len(RunFolder(staged.path).answers()) == 3 * (10 * len(GRID) + 30 * 4)
-    assert regrade(RunFolder(staged.path))["rows"] == staged.rows
+    assert regraded(staged.path)["rows"] == staged.rows
     with pytest.raises(ValueError, match=r"already tuned with tune=0\.25"):
         acfg.compare(staged, tune=0.5)
 
@@ -130,7 +129,7 @@ def test_a_prompt_that_is_too_long_loses_its_earliest_examples(tiny):
     assert short["shortened"] == 0 and short["prompt"].count("Question") == 4
     assert cut["prompt"] == f"Sys\n\nQuestion 2: which? c\n\n{long['prompt']}" and "prompt" not in cut["outputs"][0]
     assert {row["shortened"] for row in run.rows} == {1} and "1 prompts lost their earliest examples" in repr(run)
-    assert regrade(RunFolder(run.path))["rows"] == run.rows
+    assert regraded(run.path)["rows"] == run.rows
     with pytest.raises(ValueError, match="item 5: the input is too long"):  # the question itself is never cut
         acfg.evaluate(with_context(tiny, 50), rows, None, shots=3, samples=1)
 

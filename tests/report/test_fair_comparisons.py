@@ -60,15 +60,16 @@ def test_guidance_does_not_win_at_equal_cost_if_more_steps_do_as_well(model, run
         "none (steps=4)",
         "cannot tell",
     )
-    assert (one["against"], one["verdict"], one["equal_cost_against"]) == ("none (steps=2)", "better", None)
-    assert "not clearly different from unguided decoding" in report.answer and "Does it help at equal cost?" in repr(
-        report
+    assert (one["against"], one["verdict"], one["equal_cost_verdict"]) == ("none (steps=2)", "better", "better")
+    assert (
+        "At equal cost, static (steps=1) beats unguided decoding" in report.answer
+        and "Does it help at equal cost?" in repr(report)
     )
 
 
 def test_the_cost_plot_has_a_point_for_each_setting(run):
     study = acfg.compare(run).study
-    (choice,) = study.choices
+    (choice,) = study.contests
     curves = cost_curves(choice, study.cells, list(study.cells[0].offsets), "passes")
     points = {name: sorted(point[:2] for point in own) for name, own in curves.items()}
     assert points == {"none": [(2, 0), (4, 100)], "static": [(2, 100), (4, 100)]}
@@ -100,7 +101,7 @@ def test_tuning_chooses_the_sampler_for_each_guidance(model, tmp_path, tune_firs
     (c,) = report.comparisons
     assert (c["setting"], c["against"], c["n"]) == ("static w=1 (steps=1)", "none (steps=4)", 28)
     assert (c["verdict"], c["equal_cost_verdict"]) == ("cannot tell", "better")  # none is as good, at twice the cost
-    assert sum(not row["tuning_only"] for row in run.rows) == (3 if tune_first else 9)
+    assert sum(not row["tuning_only"] for row in run.rows) == (4 if tune_first else 9)
     assert "No guidance: steps=4. Static CFG: w=1 steps=1." in report.text("paper-markdown")
     assert "report.html" in report.write(tmp_path)
 
@@ -194,8 +195,9 @@ def test_a_flipped_item_shows_its_question_and_two_different_picks(tiny, tmp_pat
         repeat = page.inner_text("#repeat")
         for text in ("acfg eval --config", "winogrande", results_of(run.path)["model"]["fingerprint"], "torch 2."):
             assert text in repeat
-        links = page.locator("a[href^=report]").evaluate_all("all => all.map(each => each.getAttribute('href'))")
-        assert len(links) == 2 and all((tmp_path / link).exists() for link in links)
+        latex, markdown = page.locator(".for-paper pre").all_text_contents()
+        assert latex == (tmp_path / "report-paper.tex").read_text() and not page.locator("a[href^=report]").count()
+        assert markdown == (tmp_path / "report-paper.md").read_text()
 
 
 def test_the_papers_table_keeps_the_level_and_the_subset_and_bolds_no_ties(tiny):
@@ -241,7 +243,7 @@ def test_a_guidance_is_compared_with_no_guidance_at_the_same_sampler_settings(mo
     report = acfg.compare(
         acfg.evaluate(model, ROWS[:8], [None, acfg.Static(1)], steps=2, per_guidance=own, **GENERATION)
     )
-    assert pairs_of(report)[0] == ("static w=1", "none (steps=2)") and "against none (steps=2)" in report.answer
+    assert pairs_of(report)[0] == ("static w=1", "none (steps=2)") and report.answer.startswith("Guidance helps")
 
 
 def test_a_baselines_label_is_found_in_each_model(model, tiny, tmp_path):

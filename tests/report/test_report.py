@@ -89,8 +89,8 @@ def test_special_characters_are_escaped_in_every_format(cli, evaluate, browser):
         assert page.locator("#heat-maps table").first.locator("td").count() == 4
         assert page.locator("#heat-maps .chosen").count() == 2  # one for each metric
         assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
-        page.locator("summary").first.click()
-        assert HOSTILE in page.locator("details").first.inner_text()
+        page.locator(".flips summary").first.click()
+        assert HOSTILE in page.locator(".flips").first.inner_text()
 
 
 def test_cells_with_markup_are_escaped():

@@ -7,11 +7,10 @@ import pytest
 
 import acfg
 from acfg.evals.intervals import summarize
-from acfg.evals.records import guidance_record
 from acfg.method.options import grid
 from acfg.report import paired
-from acfg.report.runs import Cell
 from acfg.report.study import Study
+from tests.report.simulated import cell
 
 GRID = grid(["none", "static", "adaptive", "random"], {"scale": [0.5, 1, 2], "rho": [0.3, 0.7]})
 
@@ -22,17 +21,8 @@ def flips(rng, n, gain, loss):
     return np.isin(kind, (0, 2)).astype(float).tolist(), np.isin(kind, (1, 2)).astype(float).tolist()
 
 
-def cells(scores, grid=GRID):
-    return [
-        Cell(
-            "task",
-            guidance_record(guidance),
-            None,
-            {},
-            scores={"acc": {str(i): float(value) for i, value in enumerate(row)}},
-        )
-        for guidance, row in zip(grid, scores, strict=True)
-    ]
+def cells(scores, grid=GRID, **more):
+    return [cell(guidance, row, **more) for guidance, row in zip(grid, scores, strict=True)]
 
 
 @pytest.mark.parametrize(
@@ -70,22 +60,23 @@ def test_false_verdicts_are_rare_with_a_tuning_split_and_common_without(continuo
 def test_a_real_effect_is_found_at_its_setting():
     rng = np.random.default_rng(2)
     best = acfg.Adaptive(1, 0.7)
-    rates = [0.8 if cell == best else 0.2 if isinstance(cell, acfg.Static) else 0.5 for cell in GRID]
+    rates = [0.8 if each == best else 0.2 if isinstance(each, acfg.Static) else 0.5 for each in GRID]
     study = Study(cells([rng.random(400) < rate for rate in rates]), tune=0.3)
-    assert {(c.ours.guidance["guidance"], c.theirs.guidance["guidance"]): c.verdict for c in study.comparisons} == {
+    assert {(c.ours.guidance, c.theirs.guidance): c.verdict for c in study.comparisons} == {
         ("static", "none"): "worse",
         ("adaptive", "none"): "better",
         ("adaptive", "static"): "better",
         ("adaptive", "random"): "better",
         ("random", "none"): "cannot tell",
     }
-    assert [tuned.chosen.label for tuned in study.tuned][1:] == ["adaptive w=1 rho=0.7", "random w=1 rho=0.7"]
-    assert all(len(c.items) == 280 and not set(c.items) & set(study.tuned[0].tuning_items) for c in study.comparisons)
+    (contest,) = study.contests
+    assert [chosen.label for chosen in contest.chosen.values()][2:] == ["adaptive w=1 rho=0.7", "random w=1 rho=0.7"]
+    assert all(len(c.items) == 280 and not set(c.items) & contest.tuning_items for c in study.comparisons)
 
 
 def test_the_verdict_is_reversed_if_lower_is_better():
-    two = cells([[1] * 20, [0] * 20], grid(["none", "static"], {}))
-    assert [Study(two, 0.3, lower).comparisons[0].verdict for lower in ([], [("task", "acc")])] == ["worse", "better"]
+    two = [cells([[1] * 20, [0] * 20], [None, acfg.Static()], higher_is_better=higher) for higher in (True, False)]
+    assert [Study(each, 0.3).comparisons[0].verdict for each in two] == ["worse", "better"]
 
 
 def test_the_items_needed_give_the_stated_power():

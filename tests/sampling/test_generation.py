@@ -1,6 +1,5 @@
 import pickle
 from collections import Counter
-from dataclasses import fields
 from math import log
 
 import pytest
@@ -12,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import acfg
 from acfg.errors import PromptError, SettingError, TooLongError
 from acfg.sampling.plan import plan_blocks
-from acfg.settings import GenerateKeywords, Settings
+from acfg.settings import Settings
 from reference.checkpoint import write_checkpoint
 from tests.support import FAMILIES, random_ids, reciting, scripted, upstream
 
@@ -244,10 +243,6 @@ def test_a_single_prompt_of_any_kind_and_an_empty_list(tiny_chat):
 def test_bad_input_names_its_cause(tiny, prompt, settings, cause):
     with pytest.raises(ValueError, match=cause):
         acfg.stream(tiny, [prompt], **settings)
-
-
-def test_the_typed_keywords_are_the_settings():
-    assert GenerateKeywords.__annotations__.keys() == {field.name for field in fields(Settings)} - {"threshold_given"}
 
 
 def test_errors_have_fields_for_the_prompt_and_the_setting(tiny):

@@ -6,8 +6,6 @@ import pytest
 import torch
 
 import acfg
-from acfg.evals.run import regrade
-from acfg.evals.store import RunFolder
 from acfg.sampling import fidelity, frontier
 from acfg.sampling.plan import plan_blocks
 from acfg.sampling.prompts import make_layout
@@ -17,7 +15,7 @@ from acfg.server.intake import Intake
 from acfg.settings import CACHES, SPEEDS, Settings
 from reference import plain
 from tests.networks import PROMPTS, random_ids
-from tests.support import plain_ids, reciting
+from tests.support import plain_ids, reciting, regraded
 
 SHAPE = {"length": 12, "block": 6, "stop_at_eos": False}
 STRONG = acfg.Adaptive(2, 0.5)
@@ -139,7 +137,7 @@ def test_an_evaluation_sweeps_speeds(tiny, tmp_path):
     run = acfg.evaluate(tiny, rows, ["adaptive"], tmp_path, speed=["exact", "fast"], length=6)
     assert {row["sampler"]["speed"] for row in run.rows} == {"exact", "fast"}
     assert len({item["passes"] for item in run.items}) > 1 and acfg.compare(run).comparisons
-    assert regrade(RunFolder(tmp_path))["rows"] == run.rows
+    assert regraded(tmp_path)["rows"] == run.rows
 
 
 def test_parallel_decoding_follows_the_exact_run_in_fewer_steps(tiny):

@@ -14,6 +14,7 @@ import acfg
 from acfg.cli.terminal import json_line
 from acfg.evals.records import revision_of
 from acfg.evals.tasks.task import digest
+from acfg.method.reads import are_unchanged, reads_of
 from acfg.settings import Settings
 from acfg.util.locks import write_lock
 from acfg.util.ranks import Ranks
@@ -31,6 +32,7 @@ DIFFERENCES = {
     "settings": "other settings",
     "row": "another row, or a row that was edited later",
 }
+EDITED = "code that read a file which was edited later"
 
 
 def describe_origin(
@@ -83,6 +85,7 @@ class AnswerFile:
     def __init__(self, path: Path) -> None:
         self.path, self.last_sync = path, time.monotonic()
         self.origin: dict[str, Any] = {}
+        self.code: tuple[Any, Any] = None, None  # the guidance and the sampler, which may read files
         self.stamps: list[dict[str, Any]] = []  # one for each stored answer
         self.size = 0  # bytes up to the end of the last complete answer
         self.lacks_newline = False
@@ -111,20 +114,20 @@ class AnswerFile:
         self.size += len(line)
         self.lacks_newline = not line.endswith(b"\n")
 
-    def resume(self, origin: dict[str, Any], rows: list[Row], n: int) -> int:
+    def resume(self, origin: dict[str, Any], code: tuple[Any, Any], rows: list[Row], n: int) -> int:
         """Check that the stored answers are the first answers of this run, and return their number."""
-        self.origin = origin
+        self.origin, self.code = origin, code
         for index, stamp in enumerate(self.stamps):
             if index >= len(rows) * n:
                 raise ValueError(f"{self.path} holds more answers than the {len(rows) * n} asked for: name a new file")
             row = rows[index // n]
             expected = self._stamp(row)
-            for name, difference in DIFFERENCES.items():
-                if stamp.get(name) != expected[name]:
-                    raise ValueError(
-                        f"{self.path}, line {index + 1} does not answer {row.where}: it comes from {difference}. "
-                        "Name a new file, or delete that line and all later lines"
-                    )
+            difference = next((text for name, text in DIFFERENCES.items() if stamp.get(name) != expected[name]), None)
+            if difference or not are_unchanged(stamp.get("reads", {}), *code):
+                raise ValueError(
+                    f"{self.path}, line {index + 1} does not answer {row.where}: it comes from "
+                    f"{difference or EDITED}. Name a new file, or delete that line and all later lines"
+                )
         with writing_to(self.path), self.path.open("ab") as file:
             file.truncate(self.size)
             if self.lacks_newline:
@@ -132,8 +135,9 @@ class AnswerFile:
         return len(self.stamps)
 
     def append(self, row: Row, record: dict[str, Any]) -> None:
+        stamp = self._stamp(row) | ({"reads": reads} if (reads := reads_of(*self.code)) else {})
         with writing_to(self.path), self.path.open("ab") as file:
-            file.write(f"{json_line({STAMP: self._stamp(row)} | record)}\n".encode())
+            file.write(f"{json_line({STAMP: stamp} | record)}\n".encode())
         if time.monotonic() - self.last_sync > SYNC_SECONDS:
             self.sync()
 

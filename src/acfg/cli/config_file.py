@@ -12,10 +12,9 @@ import yaml
 from acfg.cli import options as o
 from acfg.cli.guidance import GUIDANCE_GRID, NULLABLE, NUMBER_OPTIONS, parse_word
 from acfg.cli.samplers import SAMPLER_LIST
-from acfg.cli.sweeps import LIST_SETTINGS, SETTING_TYPES
-from acfg.evals.tasks.options import PER_TASK
+from acfg.evals.spec import PER_TASK
 from acfg.method.options import accepted, find
-from acfg.settings import PLAIN_KEYWORDS
+from acfg.settings import DECLARED
 from acfg.util.checks import check_choice
 from acfg.util.reading import read_text
 
@@ -23,8 +22,9 @@ MAX_CHARACTERS = 2**20
 MAX_VALUES = 100_000  # YAML aliases can expand a small file into a huge number of values
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 NULLS = ("", "~", "null", "Null", "NULL")
-SAMPLER_KEYS = (*PLAIN_KEYWORDS, *SAMPLER_LIST)
-TASK_KEYS = (*PER_TASK, *SAMPLER_KEYS, *GUIDANCE_GRID)
+SAMPLER_KEYS = (*DECLARED, *SAMPLER_LIST)
+METHOD_KEYS = (*SAMPLER_KEYS, *GUIDANCE_GRID)
+TASK_KEYS = (*PER_TASK, *METHOD_KEYS, "methods")
 # `depth` is left out, because a user's class may have an argument of that name that is not a float.
 USER_CLASS_KEYS = tuple(name for name in GUIDANCE_GRID if name not in ("guidance", "depth"))
 GUIDANCE_KEYS = (*USER_CLASS_KEYS, "depth", *SAMPLER_KEYS)
@@ -32,7 +32,7 @@ GUIDANCE_KEYS = (*USER_CLASS_KEYS, "depth", *SAMPLER_KEYS)
 DECIMAL_COMMA, THOUSANDS_COMMA = r"\d+,\d+", r"\d{1,3},0\d\d"
 COMMA_PATTERNS = {
     name: DECIMAL_COMMA if kind is float else THOUSANDS_COMMA
-    for name, kind in (NUMBER_OPTIONS | SETTING_TYPES).items()
+    for name, kind in (NUMBER_OPTIONS | {name: each.kind for name, each in DECLARED.items()}).items()
     if kind in (int, float)
 }
 COMMA_PATTERNS |= {"seeds": THOUSANDS_COMMA, "option": DECIMAL_COMMA}
@@ -41,7 +41,7 @@ Pairs = dict[str, tuple[yaml.Node, yaml.Node]]  # from a key's text to its key n
 
 
 class Named(NamedTuple):
-    """An entry of `tasks`, `guidance` or `sampler`."""
+    """An entry of `tasks`, `methods`, `guidance` or `sampler`."""
 
     name: str
     settings: dict[str, Any]
@@ -50,7 +50,7 @@ class Named(NamedTuple):
 def read_config(path: Path, flags: o.Flags) -> dict[str, Any]:
     """Return the config's settings in the same form as parsed flags.
 
-    `tasks`, `guidance` and `sampler` are lists of `Named`. In a task's settings, None cancels the run's setting.
+    `tasks`, `methods`, `guidance` and `sampler` are lists of `Named`. A task's None cancels the run's setting.
     """
     text = read_text(path)
     if len(text) > MAX_CHARACTERS:
@@ -79,7 +79,7 @@ class _Reader:
 
     def __init__(self, path: Path, source: str, flags: o.Flags) -> None:
         self.path, self.source, self.flags, self.values_read = path, source, flags, 0
-        self.top_level_keys = [name for name in flags if name != "config"]
+        self.top_level_keys = [*(name for name in flags if name != "config"), "methods"]
 
     def error_at(self, node: yaml.Node, cause: object) -> ValueError:
         return ValueError(f"{self.path}, line {node.start_mark.line + 1}: {cause}")
@@ -114,7 +114,11 @@ class _Reader:
             if _is_null(value) and name in GUIDANCE_GRID and allowed is not self.top_level_keys:
                 raise self.error_at(key, f"{name} has no value")
             settings[name] = None if _is_null(value) else self.value(name, value)
-            if settings[name] == [] and name != "stop":
+            if (
+                settings[name] == []
+                and name != "stop"
+                and not (allowed is TASK_KEYS and name in ("guidance", "methods"))
+            ):
                 raise self.error_at(key, f"{name} is an empty list")
         if options:
             settings["option"] = [*(settings.get("option") or ()), *options]
@@ -140,6 +144,8 @@ class _Reader:
             return self.named(node, TASK_KEYS, "setting of one task")
         if name == "guidance":
             return self.named(node, GUIDANCE_KEYS, "option of a guidance")
+        if name == "methods":
+            return self.named(node, METHOD_KEYS, "setting of a method")
         if name == "sampler":
             return self.named(node, (), "option of a sampler")
         if name in ("option", "sampler_option") and isinstance(node, yaml.MappingNode):
@@ -154,7 +160,7 @@ class _Reader:
         if kind == list[str]:
             return self.texts(node, name)
         # A list of strings needs quotes around each, because `suffix: [END]` probably means the text "[END]".
-        is_list = name in SETTING_TYPES and isinstance(node, yaml.SequenceNode)
+        is_list = name in DECLARED and isinstance(node, yaml.SequenceNode)
         if is_list and (kind is bool or all(getattr(part, "style", None) for part in node.value)):
             return [self.value(name, part) for part in node.value]
         text = self.text(node, name)
@@ -208,7 +214,7 @@ class _Reader:
     def texts(self, node: yaml.Node, name: str) -> list[str]:
         if isinstance(node, yaml.SequenceNode):
             return [text for part in node.value for text in self.texts(part, name)]
-        if _is_null(node) and (name in LIST_SETTINGS or name in NULLABLE):
+        if _is_null(node) and (name in o.SWEEPS or name in NULLABLE):
             return ["none"]
         return [self.text(node, name)]
 

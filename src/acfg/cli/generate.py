@@ -69,7 +69,7 @@ def generate(
         stored = 0
         if out:
             origin = describe_origin(model, guidance, settings, team)
-            stored = team.exchange(file.resume(origin, rows, n) if file else 0)[0]
+            stored = team.exchange(file.resume(origin, (guidance, sampler_of(settings)), rows, n) if file else 0)[0]
         try:
             if n * team.size == 1 and not (input or json or out) and sys.stdout.isatty():
                 steps = acfg.stream(model, prompts, guidance, **batch, **options)

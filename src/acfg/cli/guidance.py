@@ -1,7 +1,9 @@
 """The flags that choose guidances, and the code that builds guidances from them."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any, get_args
 
@@ -16,15 +18,22 @@ TEXT_OPTIONS = ("negative_prompt", "weak_model")  # these may contain commas, so
 NUMBER_OPTIONS: dict[str, type] = {
     name: kind
     for name, option in OPTIONS.items()
-    if (kind := o.FLAG_TYPES.get(get_args(option.annotation)[0])) in (int, float) and isinstance(kind, type)
+    for kind in (int, float)
+    if get_args(option.annotation)[0] in (kind, kind | None)
 }
 WORD_OPTIONS = ("scope", "measure")
 NULLABLE = [name for name, option in OPTIONS.items() if option.default is None]  # `none` turns these off
 CONSTANTS = {"True": True, "False": False, "None": None}
 
+
+def _option_flag(name: str, is_list: bool = False) -> tuple[Any, Any]:
+    help = get_args(OPTIONS[name].annotation)[1]
+    return o.setting_flag(name, NUMBER_OPTIONS.get(name, str), help, OPTIONS[name].default, is_list)
+
+
 ONE_GUIDANCE: o.Flags = {
     "guidance": o.flag(str, CHOICES, "adaptive"),
-    **{name: o.setting_flag(name, option.annotation, option.default) for name, option in OPTIONS.items()},
+    **{name: _option_flag(name) for name in OPTIONS},
     "option": o.flag(list[str], "An argument of your own guidance class. May be repeated."),
 }
 _REPEATED = {
@@ -37,10 +46,7 @@ GUIDANCE_MENU: o.Flags = ONE_GUIDANCE | {
 }
 GUIDANCE_GRID: o.Flags = ONE_GUIDANCE | {
     "guidance": o.flag(list[str], f"{CHOICES}. {o.LIST_HELP}  [default: adaptive]"),
-    **{
-        name: o.setting_flag(name, OPTIONS[name].annotation, OPTIONS[name].default, listed=True)
-        for name in (*NUMBER_OPTIONS, *WORD_OPTIONS)
-    },
+    **{name: _option_flag(name, is_list=True) for name in (*NUMBER_OPTIONS, *WORD_OPTIONS)},
     **_REPEATED,
     "option": o.flag(
         list[str], "An argument of your own guidance class, with one value or a list: stride=2,3. May be repeated."
@@ -140,17 +146,24 @@ def parse_numbers(name: str, texts: Sequence[str], kind: type, allow_none: bool 
 
 
 def _parse_values(listed: str) -> list[Any]:
-    """Parse comma-separated JSON values, as in `2,0.5,"a,b",[1,2]`. A plain word needs no quotes."""
-    try:
-        return json.loads(f"[{listed}]") or [""]
-    except ValueError:
-        return [parse_word(part) for part in o.split("option", listed)]
+    """Parse values such as `2,0.5,word,"a,b",[1,2]`. A comma inside quotes or brackets separates nothing."""
+    parts, depth = [""], 0
+    for piece in re.findall(r'"(?:[^"\\]|\\.)*"|\\.|.', listed, re.DOTALL):
+        depth = max(depth + (piece in ("(", "[", "{")) - (piece in (")", "]", "}")), 0)
+        if piece == "," and not depth:
+            parts.append("")
+        else:
+            parts[-1] += piece
+    if len(parts) > 1 and not all(map(str.strip, parts)):
+        raise ValueError(
+            f"the values {listed!r:.80} have an empty entry: put a text that holds a comma in double quotes"
+        )
+    return [parse_word(part.strip()) for part in parts]
 
 
 def parse_word(text: str) -> Any:
-    for read in (json.loads, float):
-        try:
+    """The JSON value or number that the text spells, or else the text. `007` is text."""
+    for read in (json.loads, float) if not re.match(r"[-+]?0\d|nan\Z", text) else ():
+        with suppress(ValueError):
             return read(text)
-        except ValueError:
-            continue
     return CONSTANTS.get(text, text)

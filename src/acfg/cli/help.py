@@ -4,6 +4,8 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+from acfg.settings import DECLARED
+
 MAIN_FLAGS = {
     "generate": "model guidance scale rho length speed input out",
     "chat": "model guidance scale length speed system",
@@ -23,26 +25,27 @@ GROUPS = {
     "Guidance": "scale rho scope measure keep depth negative_prompt weak_model interval final_scale plausibility "
     "option",
     "Sampler": "sampler sampler_option authors_sampler",
-    "Sampling": "length steps block temperature top_k top_p seed order schedule stop stop_at_eos defer_eos suffix",
-    "Approximations": "speed cache refresh refresh_first lookback lookback_every weak_every weak_lag "
-    "threshold factor entropy_bound",
-    "Block diffusion models": "steps_per_block edit_threshold post_steps min_reveal exact_cache",
+    "Sampling": "seed",
+    "Approximations": "",
+    "Block diffusion models": "",
     "Loading": "revision family tokenizer adapter device dtype quantize compile trust_remote_code chat_template_kwargs",
     "Batches": "batch_size batch_tokens",
 }
 # The placeholder for each flag's value. All other flags get NAME.
 METAVARS = {
-    "N": "length steps block top_k seed seeds n limit shots samples rounds port keep refresh refresh_first lookback "
-    "lookback_every weak_every steps_per_block post_steps min_reveal batch_size batch_tokens max_tokens "
-    "max_prompt_tokens max_body_bytes max_queue drain_seconds",
-    "X": "scale rho final_scale plausibility temperature top_p threshold factor entropy_bound edit_threshold tune "
-    "tolerance depth",
+    "N": "seed seeds n limit shots samples rounds port keep batch_size batch_tokens max_tokens max_prompt_tokens "
+    "max_body_bytes max_queue drain_seconds",
+    "X": "scale rho final_scale plausibility tune tolerance depth",
     "TEXT": "system stop suffix negative_prompt api_key",
     "PATH": "input out trace config data_dir include_path",
     "JSON": "chat_template_kwargs",
     "START,END": "interval",
     "NAME=VALUE": "option instruction sampler_option",
 }
+for name, declared in DECLARED.items():
+    GROUPS[declared.group] += f" {name}"
+    if declared.kind in (int, float):
+        METAVARS["N" if declared.kind is int else "X"] += f" {name}"
 LLADA = "--model GSAI-ML/LLaDA-8B-Instruct"
 EXAMPLES = {
     "generate": [

@@ -13,13 +13,14 @@ from typer import Context, Option
 import acfg
 from acfg import settings as defaults
 from acfg.cli.terminal import note
-from acfg.settings import PLAIN_KEYWORDS, Settings
+from acfg.settings import DECLARED, Settings
 from acfg.util.reading import read_rows, read_text
 from acfg.util.rows import Row
 
 Flags = dict[str, tuple[Any, Any]]  # from a flag's name to its annotation and default
 LIST_HELP = "Comma-separated, or repeated."
-FLAG_TYPES = {int: int, int | None: int, float: float, float | None: float, str | Sequence[str]: list[str]}
+
+REPEATABLE = ("steps", "cache", "speed")  # for the sampler's other settings, the last flag replaces earlier ones
 
 
 def flag(kind: Any, help: str, default: Any = None, name: str = "") -> tuple[Any, Any]:
@@ -54,16 +55,17 @@ def with_flags(flags: Flags) -> Callable[[Any], Any]:
     return decorate
 
 
-def setting_flag(name: str, annotation: Any, default: Any, listed: bool = False) -> tuple[Any, Any]:
-    """The flag for a setting that is declared as Annotated[type, help]."""
-    kind, help, *_ = get_args(annotation)
+def setting_flag(name: str, kind: Any, help: str, default: Any, is_list: bool = False) -> tuple[Any, Any]:
+    """The flag for a sampler's setting or a guidance's option, whose values have the type `kind`."""
     if kind is bool:
         return flag(bool, help, name="--{0}/--no-{0}".format(name.replace("_", "-")))
-    if listed:
-        kind, help = str | Sequence[str], f"{help.rstrip('.')}. {LIST_HELP}"
+    if is_list:
+        text, bracket, rest = help.partition("  [")
+        form = "Comma-separated." if name in DECLARED and name not in REPEATABLE else LIST_HELP
+        help = f"{text.rstrip('.')}. {form}{bracket}{rest}"
     if default not in (None, (), "", Parameter.empty):
         help += f"  [default: {default}]"
-    return flag(FLAG_TYPES.get(kind, str), help)
+    return flag(list[str] if is_list or kind is list else kind, help)
 
 
 MODEL: Flags = {
@@ -87,7 +89,13 @@ MODEL: Flags = {
 }
 SEED: Flags = {"seed": flag(int, "The random seed.", 0)}
 SAMPLER: Flags = SEED | {
-    name: setting_flag(name, annotation, getattr(Settings, name)) for name, annotation in PLAIN_KEYWORDS.items()
+    name: setting_flag(name, each.kind, each.help, each.default) for name, each in DECLARED.items()
+}
+# In `acfg eval`, these take lists. A suffix does not, because it may contain commas.
+SWEEPS: Flags = {
+    name: setting_flag(name, each.kind, each.help, each.default, is_list=True)
+    for name, each in DECLARED.items()
+    if each.kind not in (bool, list) and name != "suffix"
 }
 BATCH: Flags = {
     "batch_size": flag(int, "The maximum number of sequences in a batch."),

@@ -6,14 +6,13 @@ from functools import lru_cache, partial
 from itertools import chain
 from typing import Any
 
+from acfg.evals.arms import BLOCK_SCORING
 from acfg.evals.records import cost_record, generation_record, likelihood_record
 from acfg.evals.tasks.task import Request
-from acfg.evals.tasks.variants import BLOCK_SCORING
 from acfg.method.cost import Cost
 from acfg.method.guidance import Guidance
 from acfg.models import Model
 from acfg.models.model import capped_length, encode_text
-from acfg.sampling.answer import end_texts, ends_at_special_tokens
 from acfg.sampling.choosing import sampler_of
 from acfg.sampling.plan import settings_for
 from acfg.sampling.prompts import Layout, check_suffix, make_layout
@@ -74,19 +73,6 @@ class Answerer:
             sampler_of(settings)
         else:
             check_suffix(self.model, request.settings.get("suffix", ""))
-
-    def is_outdated(self, request: Request, facts: dict[str, Any]) -> bool:
-        """Whether a correction may have changed a stored answer, which must then be computed again."""
-        if facts["is_from_first_release"] and self.model.dtype.itemsize < 4:  # its LM head rounded the logits
-            return True
-        if request.kind != "generation":
-            return False
-        if facts["predates_turn_ends"] and ends_at_special_tokens(self.model.tokenizer, _settings(request)):
-            return True
-        is_cut = facts["stopped_in_reasoning"] or (facts["ended_at_stop_string"] and request.whole_reply)
-        if is_cut and request.settings.get("stop"):
-            return True
-        return any(end in end_texts(self.model.tokenizer, _settings(request)) for end in facts["ends_inside"])
 
     def pairs(self, request: Request) -> list[Pair]:
         if request.kind == "rolling":

@@ -11,13 +11,13 @@ from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from acfg.evals.answering import Answerer
+from acfg.evals.arms import Arm, by_task
 from acfg.evals.checking import Checker
-from acfg.evals.records import settings_record
-from acfg.evals.tasks.options import Options
+from acfg.evals.labels import sampler_label
+from acfg.evals.spec import Spec
 from acfg.evals.tasks.task import Request, Task, naming_item
-from acfg.evals.tuning import select_test_items, tuning_part
+from acfg.evals.tuning import tuning_ids
 from acfg.method.guidance import Guidance, is_built_in
-from acfg.method.options import name_of
 from acfg.method.planner import count_passes, weak_passes
 from acfg.sampling.plan import Plan, plan_answer, plan_as_scored, weak_length
 from acfg.sampling.prompts import Layout
@@ -44,9 +44,9 @@ def passes_per_input(kind: str, guidances: Guidances) -> int:
     return sum(map(count_passes, _groups_sharing_inputs(kind, guidances)))
 
 
-def first_setting_of_each(guidances: Guidances) -> Guidances:
-    """The first setting of each guidance. It stands in for the winner until tuning has chosen one."""
-    return [*{name_of(guidance): guidance for guidance in reversed(guidances)}.values()]
+def first_setting_of_each(arms: Sequence[Arm]) -> Guidances:
+    """The first setting of each method. It stands in for the winner until tuning has chosen one."""
+    return [*{arm.record["method"]: arm.guidance for arm in reversed(arms)}.values()]
 
 
 def rough_tokens(checker: Checker, requests: Sequence[Request], guidances: Guidances) -> Iterator[int]:
@@ -65,28 +65,25 @@ def rough_tokens(checker: Checker, requests: Sequence[Request], guidances: Guida
         yield tokens
 
 
-def rough_test_tokens(answerer: Answerer, task: Task, tuning: Task, guidances: Guidances) -> int:
+def rough_test_tokens(answerer: Answerer, test: Task, arms: Sequence[Arm]) -> int:
     """Check the test items, and return about how many tokens they will take once tuning has chosen the settings."""
-    checker, tokens = Checker(answerer), 0
-    for item in select_test_items(task, tuning).items:
-        with naming_item(task, item):
+    checker, guidances, tokens = Checker(answerer), [arm.guidance for arm in arms], 0
+    for item in test.items:
+        with naming_item(test, item):
             tokens += sum(rough_tokens(checker, item.requests, guidances))
-    return tokens * passes_per_input(task.items[0].requests[0].kind, first_setting_of_each(guidances))
+    return tokens * passes_per_input(arms[0].task.items[0].requests[0].kind, first_setting_of_each(arms))
 
 
-def estimate_run(
-    answerer: Answerer, task: Task, tasks: Sequence[Task], guidances: Guidances, options: Options
-) -> Budget:
-    """Count a task's work. With tuning first, the whole grid runs only on the tuning items."""
-    guidances = [guidance for guidance in guidances if task.runs_under(name_of(guidance))]
-    tuning = tuning_part(task, tasks, settings_record(options, [], {}))
-    if tuning is None:
-        return estimate(answerer, task, guidances)
-    grid = estimate(answerer, tuning, guidances)
-    if options.tune_only:
-        return grid
-    rest = estimate(answerer, select_test_items(task, tuning), first_setting_of_each(guidances))
-    return Budget(task.name, task.size, grid.passes + rest.passes, grid.tokens + rest.tokens, grid.is_bound)
+def estimate_run(answerer: Answerer, arms: Sequence[Arm], spec: Spec) -> Iterator[Budget]:
+    """Count each task's work. With tuning first, the whole grid runs only on the tuning items."""
+    tuning = tuning_ids(arms, spec)
+    for task, own in by_task(arms).items():
+        first, test = task.split(tuning.get(task.name))
+        budget = estimate(answerer, first, [arm.guidance for arm in own])
+        if test.items and not spec.tune_only:
+            rest = estimate(answerer, test, first_setting_of_each(own))
+            budget = Budget("", task.size, budget.passes + rest.passes, budget.tokens + rest.tokens, budget.is_bound)
+        yield budget._replace(task=f"{task.name} {sampler_label(task.variant)}".strip())
 
 
 def estimate(answerer: Answerer, task: Task, guidances: Guidances) -> Budget:

@@ -1,16 +1,17 @@
 """Builds the config file that repeats a stored run."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterator
 from itertools import groupby, product
 from typing import Any
 
 import yaml
 
-from acfg.evals.records import Record, read_settings, upgrade_manifest
-from acfg.evals.tasks.options import TUNING_FLAGS
-from acfg.evals.tasks.planning import puzzle_of
-from acfg.evals.tasks.user_metrics import IN_MEMORY
+from acfg.evals.old_folders import config_notes, upgrade_manifest
+from acfg.evals.presets import PRESETS
+from acfg.evals.records import Record, read_spec
+from acfg.evals.spec import PER_TASK, TUNING_FLAGS, Spec, without
+from acfg.evals.user_metrics import IN_MEMORY
 from acfg.method.builtin import BUILT_IN
 from acfg.method.guidance import CONTROLS
 from acfg.method.options import OPTIONS, accepted, parameters
@@ -36,68 +37,70 @@ def config_text(manifest: Record) -> str:
 
 def config_of(manifest: Record) -> tuple[Record, list[str]]:
     """The config, keyed by the flags' Python names, and notes on the parts of the run that a config cannot express."""
-    manifest = upgrade_manifest(manifest)
-    settings, model, options = manifest["settings"], manifest["model"], read_settings(manifest)
+    settings, model = upgrade_manifest(manifest)["settings"], manifest["model"]
+    spec = read_spec(settings)
     loading = manifest.get("loading", {"model": {"model": model["name"]}, "classes": {}, "opaque": []})
-    notes = [f"The task {name} was rows in memory: save them to a file, and give its path." for name in options.rows]
-    notes += [f"The option {name} was a Python object: only its name is here." for name in loading["opaque"]]
-    for name in dict.fromkeys(each["guidance"] for each in settings["guidances"]):
-        if name not in ("none", *BUILT_IN, *loading["classes"]):
-            notes.append(f"The class {name} cannot be imported: save it to a file, and write FILE.py:{name}.")
-    if "model" not in loading["model"]:
-        notes.append(f"The model {model['name']} was not loaded from a checkpoint: save it, and give its path.")
 
-    if options.preset != "paper" and not options.has_recipes and not all(map(puzzle_of, options.entries())):
-        notes.append(f"When this ran, the preset {options.preset} affected only the planning tasks.")
-
-    if options.has_old_speeds and any("speed" in each for task in manifest["tasks"] for each in task["settings"]):
-        notes.append("The named speeds stood for other settings when this ran. See `tasks` in run.json for those.")
-
-    for metric in options.all_metrics:
-        if metric and IN_MEMORY in metric:
-            notes.append(f"The metric {metric} cannot be imported: save it to a file, and write FILE.py:function.")
-
-    def entries(indices: Iterable[int], per_guidance: Record) -> list[Any]:
-        sampling = {name: with_samplers(each) for name, each in per_guidance.items()}
-        return _guidance_entries([settings["guidances"][i] for i in indices], loading["classes"], sampling)
-
-    def with_samplers(sampling: Record) -> Record:
-        if isinstance(sampling.get("suffix"), list):
-            sampling = sampling | {"suffix": list(map(_Quoted, sampling["suffix"]))}
-        labels = sampling.get("sampler", [])
+    def with_samplers(layer: Record) -> Record:
+        if isinstance(layer.get("suffix"), list):
+            layer = layer | {"suffix": list(map(_Quoted, layer["suffix"]))}
+        labels = layer.get("sampler", [])
         found = [loading["samplers"][label] for label in ([labels] if isinstance(labels, str) else labels)]
-        return sampling | ({"sampler": list(map(_sampler_entry, found))} if found else {})
+        return layer | ({"sampler": list(map(_sampler_entry, found))} if found else {})
 
-    for label, each in loading.get("samplers", {}).items():
-        if each["name"] is None or each["opaque"]:
-            notes.append(f"The sampler {label} or one of its options cannot be imported: save it to a file.")
-    per_task = {
-        name: with_samplers(dict(options.per_task.get(name, {}))) for name in (*options.tasks, *options.per_task)
-    }
-    all_indices, guidance_indices = range(len(settings["guidances"])), settings.get("guidances_of", {})
-    for each in per_task.values():
-        if each.pop("per_guidance", None) is not None:  # a config holds these only in the task's own guidance list
-            guidance_indices = dict.fromkeys(options.entries(), all_indices) | guidance_indices
-    for name, indices in guidance_indices.items():
-        per_task.setdefault(name, {})["guidance"] = entries(indices, options.for_task(name).per_guidance)
-    is_shared = not options.entries().keys() <= guidance_indices.keys()
+    def listed(own: Spec) -> Record:
+        by_method: dict[str | None, list[Record]] = {}
+        for each in own.guidances:
+            by_method.setdefault(each.method, []).append(each.record)
+        samplers = {name: with_samplers(layer) for name, layer in own.per_guidance.items()}
+        guidances = _guidance_entries(by_method.pop(None, []), loading["classes"], samplers)
+        methods = {
+            name: {"guidance": _guidance_entries(records, loading["classes"], {})}
+            | with_samplers(own.methods.get(str(name), {}))
+            for name, records in by_method.items()
+        }
+        return {"guidance": guidances} | ({"methods": methods} if methods else {})
+
+    layers = {name: spec.per_task.get(name, {}) for name in (*spec.tasks, *spec.per_task)}
+    per_task = {name: with_samplers(without(layer, ("per_guidance", "methods"))) for name, layer in layers.items()}
+    # A config gives a guidance or a method its sampler settings only where it lists it.
+    is_shared = not spec.guidances_of and not any({"per_guidance", "methods"} & each.keys() for each in layers.values())
+    for name in () if is_shared else spec.entries():
+        per_task[name] = per_task.get(name, {}) | listed(spec.for_task(name))
     config = {
         "model": model["name"],
         **loading["model"],
         "revision": model["commit"],
         **{name: model.get(name) for name in ("dtype", "adapter", "quantize", "chat_template_kwargs")},
-        **{name: settings[name] for name in ("data_dir", "include_path", "limit", "shots", "samples", "seed")},
-        "preset": None if options.preset == "paper" else options.preset,
-        "chat": None if options.chat == options.protocol.chat else options.chat,
-        "instruction": options.instructions or None,
-        "allow_unsafe_code": options.allow_unsafe_code or None,
-        **{name: settings.get(name) for name in ("system", "metric", "seeds", "n", "judge")},
-        **{name: settings.get(name) for name in ("tune", *TUNING_FLAGS)},
-        **with_samplers(options.sampler),
-        "guidance": entries(all_indices, options.per_guidance) if is_shared else None,
+        **{
+            name: settings.get(name)
+            for name in ("data_dir", "include_path", *PER_TASK, "seed", "seeds", "tune", *TUNING_FLAGS)
+        },
+        "preset": None if spec.preset == "paper" else spec.preset,
+        "chat": None if spec.chat == PRESETS[spec.preset].chat else spec.chat,
+        "instruction": spec.instructions or None,
+        "allow_unsafe_code": spec.allow_unsafe_code or None,
+        **with_samplers(spec.sampler),
+        **({name: value or None for name, value in listed(spec).items()} if is_shared else {}),
         "tasks": [{name: each} if each else name for name, each in per_task.items()],
     }
-    return _without_none(config), notes
+    notes = [*_notes(spec, loading, model["name"]), *config_notes(manifest)]
+    return {name: value for name, value in config.items() if value is not None}, notes
+
+
+def _notes(spec: Spec, loading: Record, model: str) -> Iterator[str]:
+    yield from (f"The task {name} was rows in memory: save them to a file, and give its path." for name in spec.rows)
+    yield from (f"The option {name} was a Python object: only its name is here." for name in loading["opaque"])
+    for name in dict.fromkeys(each.record["guidance"] for each in spec.guidances):
+        if name not in ("none", *BUILT_IN, *loading["classes"]):
+            yield f"The class {name} cannot be imported: save it to a file, and write FILE.py:{name}."
+    if "model" not in loading["model"]:
+        yield f"The model {model} was not loaded from a checkpoint: save it, and give its path."
+    for metric in (metric for metric in spec.values_of("metric") if IN_MEMORY in metric):
+        yield f"The metric {metric} cannot be imported: save it to a file, and write FILE.py:function."
+    for label, each in loading.get("samplers", {}).items():
+        if each["name"] is None or each["opaque"]:
+            yield f"The sampler {label} or one of its options cannot be imported: save it to a file."
 
 
 def _sampler_entry(sampler: Record) -> Any:
@@ -105,10 +108,6 @@ def _sampler_entry(sampler: Record) -> Any:
     # In a config a list means a sweep, so a value that is itself a list is wrapped in another.
     options = {key: [value] if isinstance(value, list) else value for key, value in sampler["options"].items()}
     return {name: options} if options else name
-
-
-def _without_none(settings: Record) -> Record:
-    return {name: value for name, value in settings.items() if value is not None}
 
 
 def _guidance_entries(guidances: list[Record], classes: dict[str, str], samplers: Record) -> list[Any]:

@@ -12,7 +12,6 @@ from typing import Any
 
 from acfg.evals.records import GUIDANCE_KEYS, INDEPENDENT_DRAWS, Record, revision_of
 from acfg.evals.tasks.task import Request
-from acfg.scoring.draws import is_enumerated
 
 Fields = tuple[str, ...]  # each is JSON text, `"name": value`, so sorting them sorts by name
 LAST_HEAD_FIELD = "prompt"
@@ -65,13 +64,13 @@ class Keys:
 
     def of(self, request: Request) -> list[str]:
         if self.revision <= INDEPENDENT_DRAWS:
-            return self._keys_at(request, self.revision)
+            return self.at(request, self.revision)
         model = self.model["family"], self.model.get("block")
         revisions = [revision_of(request.settings, is_guided, *model, self.revision) for is_guided in self.are_guided]
-        keys = {revision: self._keys_at(request, revision) for revision in set(revisions)}
+        keys = {revision: self.at(request, revision) for revision in set(revisions)}
         return [keys[revision][g] for g, revision in enumerate(revisions)]
 
-    def _keys_at(self, request: Request, revision: int) -> list[str]:
+    def at(self, request: Request, revision: int) -> list[str]:
         head, tail = _format_fields(request_fields(request, revision))
         if tail not in self.endings:
             self.endings[tail] = [f", {', '.join(sorted(run_tail + tail))}}}".encode() for _, run_tail in self.fields]
@@ -82,18 +81,4 @@ class Keys:
             whole = beginnings[run_head].copy()
             whole.update(ending)
             keys.append(whole.hexdigest()[:32])
-        return keys
-
-    def find(self, stored: Mapping[str, Record], request: Request) -> list[str]:
-        """Like `of`, but falls back to a revision 1 key if its stored answer used no random draws, and so is valid."""
-        keys = self.of(request)
-        if self.revision < INDEPENDENT_DRAWS or request.kind != "likelihood" or all(key in stored for key in keys):
-            return keys
-        for g, older in enumerate(self._keys_at(request, revision=1)):
-            if (
-                keys[g] not in stored
-                and older in stored
-                and is_enumerated(stored[older]["tokens"], request.settings["samples"])
-            ):
-                keys[g] = older
         return keys

@@ -7,19 +7,17 @@ docs/formats.md describes them.
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from enum import Enum
 from numbers import Integral, Real
 from os.path import commonprefix
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
-from acfg.evals.replies import ended_at_stop_string, stopped_in_reasoning
-from acfg.evals.tasks.options import Options
+from acfg.evals.spec import Listed, Spec
 from acfg.evals.tasks.task import Item, Score, Task, digest
-from acfg.method.builtin import BUILT_IN
 from acfg.method.guidance import Guidance
-from acfg.method.options import name_of, options_of, parameters
+from acfg.method.options import name_of, options_of
 
 if TYPE_CHECKING:
     from acfg.method.cost import Cost
@@ -31,16 +29,16 @@ FORMAT_VERSION = 1
 GUIDANCE_KEYS = ("guidance", "scale", "rho", "scope", "measure", "interval", "final_scale")
 FLOAT_OPTIONS = ("scale", "rho", "interval", "final_scale", "plausibility")  # so that 1 and 1.0 hash the same
 MAX_OPTION_CHARACTERS = 200  # a longer tensor option is stored as its type's name and a digest
-# Each is also the name of a field of `Options`.
+# Each is also the name of a field of `Spec`.
 SETTING_KEYS = (
     *("tasks", "data_dir", "include_path", "limit", "shots", "samples", "seed", "chat"),
     *("preset", "instructions", "sampler", "allow_unsafe_code"),
 )
-# These are also fields of `Options`. They were added after the first release, so they are stored only when set.
+# These are also fields of `Spec`. They were added after the first release, so they are stored only when set.
 OPTIONAL_KEYS = (
     *("rows", "system", "metric", "seeds", "per_task"),
     *("tune", "tune_first", "tune_only", "tune_random", "held_out_puzzles"),
-    *("tune_sampler", "per_guidance", "n", "judge"),
+    *("tune_sampler", "per_guidance", "n", "judge", "methods"),
 )
 
 
@@ -49,28 +47,10 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(value, indent=indent, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
 
 
-def reuse_facts(answer: Record, ends: Sequence[str]) -> Record:
-    """The facts about a stored answer that show whether it is still valid. `ends` are texts that can end a turn."""
-    facts = {"tokens": answer["tokens"], "is_from_first_release": "network_tokens" not in answer}
-    if "text" not in answer:
-        return facts
-    return facts | {
-        "predates_turn_ends": "stop_string" not in answer,
-        "ended_at_stop_string": ended_at_stop_string(answer),
-        "stopped_in_reasoning": stopped_in_reasoning(answer),
-        "ends_inside": [end for end in ends if "whole_reply" not in answer and end in answer["text"]],
-    }
-
-
-def precedence(answer: Record) -> int:
-    """Rank the answers that share a key. A regenerated reply beats an old one, and a whole reply beats a cut one."""
-    return 1 + answer["whole_reply"] if "whole_reply" in answer else 0
-
-
 def item_unit(item: Item) -> str:
     """An id that all repeats of a question share, whatever their case, spacing, few-shot examples or choice order."""
-    return _unit_digest(
-        _normalize(item.question),
+    return unit_digest(
+        _normalize(item.question) + (f" #{item.repeat}" if item.repeat else ""),
         [(request.prompt, request.answer) for request in item.requests],
         item.requests[0].kind == "rolling",
     )
@@ -94,15 +74,7 @@ def _format_name(item: str, question: str, target: Any, candidates: list[str | N
     return f"{item} {digest([question, target, [(each or '').strip() for each in candidates]])[:8]}"
 
 
-def stored_unit(record: Record) -> str:
-    """`item_unit` for a line of items.jsonl. Old lines lack `unit`, and hold only a digest of the exact question."""
-    if "unit" in record:
-        return record["unit"]
-    pairs = [(output.get("prompt", record["prompt"]), output.get("candidate")) for output in record["outputs"]]
-    return _unit_digest(record["question"], pairs, is_rolling=not {"text", "candidate"} & record["outputs"][0].keys())
-
-
-def _unit_digest(question: str, pairs: list[tuple[Any, str | None]], is_rolling: bool) -> str:
+def unit_digest(question: str, pairs: list[tuple[Any, str | None]], is_rolling: bool) -> str:
     prompts = [prompt if isinstance(prompt, str) else prompt[-1]["content"] for prompt, _ in pairs]
     if len(set(prompts)) > 1:  # as in WinoGrande: the item's text starts at the first line that differs
         start = commonprefix(prompts).rfind("\n") + 1  # noqa: RUF071 (not paths)
@@ -148,51 +120,41 @@ def _stored_option(name: str, value: Any) -> Any:
     return Opaque(getattr(value, "name", None) or getattr(value, "__name__", type(value).__name__))
 
 
-def with_options(record: Record) -> Record:
-    """Add `options` to a guidance's record, or to a row of results, that was stored before this key existed."""
-    if "options" in record:
-        return record
-    defaults = parameters(BUILT_IN.get(record["guidance"]))
-    return record | {"options": {name: record.get(name) for name in defaults}, "source": None, "fingerprint": None}
+def arm_id(record: Record) -> str:
+    """`method` is the name that the user gave, if any. Other options are covered by `fingerprint`."""
+    return digest([record.get(key) for key in ("task", "method", *GUIDANCE_KEYS, "source", "fingerprint", "sampler")])
 
 
-def settings_record(options: Options, guidances: list[Record], by_entry: dict[str, list[int]]) -> Record:
-    """The run's settings as they are stored. `by_entry` gives the indices of each task's guidances."""
-    optional = {key: getattr(options, key) for key in OPTIONAL_KEYS}
-    if any(len(indices) < len(guidances) or indices != sorted(indices) for indices in by_entry.values()):
+def settings_record(spec: Spec) -> Record:
+    """The spec as it is stored. It must come from `with_identities`, which lists the guidances of every task."""
+    index_of = {id(listed): i for i, listed in enumerate(spec.guidances)}
+    by_entry = {entry: [index_of[id(listed)] for listed in own] for entry, own in spec.guidances_of.items()}
+    optional = {key: getattr(spec, key) for key in OPTIONAL_KEYS}
+    if any(indices != list(index_of.values()) for indices in by_entry.values()):
         optional["guidances_of"] = by_entry
-    always = {key: getattr(options, key) for key in SETTING_KEYS}
+    guidances = [listed.record | ({"method": listed.method} if listed.method else {}) for listed in spec.guidances]
+    always = {key: getattr(spec, key) for key in SETTING_KEYS}
     return always | {key: value for key, value in optional.items() if value} | {"guidances": guidances}
 
 
-def read_settings(manifest: Record) -> Options:
-    given = {key: value for key, value in manifest["settings"].items() if key in (*SETTING_KEYS, *OPTIONAL_KEYS)}
-    has_recipes = "loading" in manifest  # recipes and the `loading` key were added in the same version
-    return Options(**given, has_recipes=has_recipes, has_old_speeds=manifest["revision"] < WIDER_NEAR)
+def read_spec(settings: Record) -> Spec:
+    guidances = [Listed(None, record, record.get("method")) for record in settings["guidances"]]
+    by_entry = {entry: [guidances[i] for i in indices] for entry, indices in settings.get("guidances_of", {}).items()}
+    given = {key: value for key, value in settings.items() if key in (*SETTING_KEYS, *OPTIONAL_KEYS)}
+    return Spec(**given, guidances=guidances, guidances_of=by_entry)
 
 
-def guidances_of(manifest: Record, task: Task) -> list[Record]:
-    settings = manifest["settings"]
-    guidances = settings["guidances"]
-    if not task.is_guided:
-        guidances = [guidance_record(None)]
-    elif "guidances_of" in settings:
-        guidances = [guidances[i] for i in settings["guidances_of"][task.entry]]
-    return [guidance for guidance in guidances if task.runs_under(guidance["guidance"])]
-
-
-def upgrade_manifest(manifest: Record) -> Record:
-    """A run.json or results.json, with the keys that have been added since it was written."""
-    settings = manifest.get("settings", {})
-    tables = {key: list(map(with_options, manifest[key])) for key in ("rows", "costs", "ungraded") if key in manifest}
-    return (
-        manifest | tables | {"settings": settings | {"guidances": [*map(with_options, settings.get("guidances", []))]}}
-    )
-
-
-def task_record(task: Task, cuts: dict[str, int]) -> Record:
+def task_record(task: Task, cuts: dict[str, int], length: int | None) -> Record:
+    """`length` is the length of the answers, if the model's is shorter than the settings say."""
     requests = [request for item in task.items for request in item.requests]
-    optional = {"sampler": task.variant, "metrics": task.metrics, "cuts": cuts, "grading": task.grading}
+    optional = {
+        "sampler": task.variant,
+        "metrics": task.metrics,
+        "cuts": cuts,
+        "grading": task.grading,
+        "unused": list(task.unused),
+        "length": length,
+    }
     return {
         "task": task.name,
         "kind": task.kind,
@@ -202,11 +164,6 @@ def task_record(task: Task, cuts: dict[str, int]) -> Record:
         "settings": list({digest(request.settings): request.settings for request in requests}.values()),
         "prompts": digest([digest([request.prompt, request.answer]) for request in requests]),
     } | {key: value for key, value in optional.items() if value}
-
-
-def cuts_of(manifest: Record, task: Task) -> dict[str, int]:
-    parts = [part for part in manifest["tasks"] if (part["task"], part.get("sampler", {})) == (task.name, task.variant)]
-    return {item: count for part in parts for item, count in part.get("cuts", {}).items()}
 
 
 def generation_record(
@@ -231,7 +188,7 @@ def likelihood_record(result: "Likelihood") -> Record:
 
 
 def cost_record(cost: "Cost") -> Record:
-    return {"passes": cost.passes, "network_tokens": cost.tokens, "seconds": cost.seconds}
+    return {"passes": cost.passes, "network_tokens": cost.tokens, "seconds": cost.seconds, "guided": cost.guided}
 
 
 def item_record(item: Item, answers: list[Record], as_read: list[Record], scores: list[Score]) -> Record:
@@ -239,7 +196,7 @@ def item_record(item: Item, answers: list[Record], as_read: list[Record], scores
     outputs = [
         ({} if request.prompt == prompt else {"prompt": request.prompt})
         | ({} if request.answer is None else {"candidate": request.answer})
-        | answer
+        | {name: value for name, value in answer.items() if name != "reads"}
         | ({} if read.get("text") == answer.get("text") else {"graded_text": read["text"]})
         for request, answer, read in zip(item.requests, answers, as_read, strict=True)
     ]

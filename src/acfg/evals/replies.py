@@ -74,17 +74,6 @@ def stopped_before_answer(answers: list[Answer]) -> bool:
     return any(each.get("stop_string") and NO_ANSWER_YET.search(each["text"].strip(MARKUP)) for each in answers)
 
 
-def stopped_in_reasoning(stored: Answer) -> bool:
-    """Whether an older acfg stopped the reply at a stop string during its reasoning, before any answer."""
-    if (
-        "text" not in stored
-        or "whole_reply" in stored
-        or not stored.get("stop_string", stored["finish_reason"] == "stop")
-    ):
-        return False
-    return bool(stored["text"].strip()) and not without_reasoning(stored["text"]).strip()
-
-
 def ended_at_stop_string(stored: Answer) -> bool:
     """Whether generation ended at a stop string, so that the rest of the reply is unknown."""
     return bool(stored.get("stop_string")) and not stored.get("whole_reply")

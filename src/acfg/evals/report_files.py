@@ -1,30 +1,17 @@
 """Tracks which report files acfg wrote in a folder. Only those are ever replaced or moved, and only if unedited."""
 
 import json
-import re
 import shutil
 from hashlib import sha256
 from pathlib import Path
 
+from acfg.evals.old_folders import REPORT_BEGINNINGS, is_old_report
 from acfg.util.reading import read_json
 from acfg.util.writing import write_bytes, write_text, writing_to
 
 DIGESTS_FILE = ".acfg-report.json"  # for each file, the digests of what acfg has written there
-# How each file begins. Older folders have no digests, so their files are recognized by these patterns.
-BEGINNINGS = {
-    "report.html": r"<!doctype html>.{0,400}<title>acfg report",
-    "report.md": r"(.*\n)?## ([^\n]*: scores with 95% intervals|Does guidance help\?)\n",
-    "report-paper.md": r"## Guidance on |\n\Z",
-    "report-paper.tex": r"% Needs \\usepackage\{adjustbox,booktabs\}\n",
-    "report.tex": r"% Needs \\usepackage\{adjustbox,booktabs\}\n\n\\begin\{table\*\}",
-    "report.csv": r"run,task,level,metric,filter,guidance,scale,",
-    "report-comparisons.csv": r"task,metric,setting,against,held_out,|\r\n\Z",
-    "report-flipped.csv": r"task,metric,setting,against,item,|\r\n\Z",
-}
-
-
 PLOTS = [f"report-{plot}.{format}" for plot in ("differences", "cost", "entropy") for format in ("pdf", "svg")]
-NAMES = [*BEGINNINGS, *PLOTS]
+NAMES = [*REPORT_BEGINNINGS, *PLOTS]
 
 
 def _read_digests(folder: Path) -> dict[str, list[str]]:
@@ -43,12 +30,7 @@ def unedited_report_files(folder: Path) -> list[Path]:
         if not path.is_file() or path.is_symlink():
             continue
         content = path.read_bytes()
-        if name in digests:
-            is_ours = _digest(content) in digests[name]
-        else:
-            beginning = content[:2000].decode("utf-8-sig", "replace")
-            is_ours = name in BEGINNINGS and bool(re.match(BEGINNINGS[name], beginning, re.DOTALL))
-        if is_ours:
+        if _digest(content) in digests[name] if name in digests else is_old_report(name, content):
             found.append(path)
     return found
 

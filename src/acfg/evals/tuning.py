@@ -1,13 +1,21 @@
-"""Splits items into tuning and test items, and chooses each guidance's best setting. Runs and reports share it."""
+"""Splits items into tuning and test items, and chooses each method's best setting. Runs and reports share it."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean
+from typing import Generic, TypeVar
 
-from acfg.evals.records import Record, item_name, item_unit
-from acfg.evals.tasks.task import SECONDARY_METRICS, Task, digest
+from acfg.evals.arms import Arm, by_name
+from acfg.evals.labels import MethodName, metric_label
+from acfg.evals.old_folders import stored_unit
+from acfg.evals.records import Record, item_name, item_unit, stored_name
+from acfg.evals.spec import Spec
+from acfg.evals.tasks.task import SECONDARY_METRICS, digest
 from acfg.settings import TUNE
 
-SAME_COST = 1.05  # answers end at different steps, so measured costs are never quite equal
+EQUAL_COST = 1.1  # two settings have equal cost if neither costs more than this times the other
 
 
 def tuning_names(names: Iterable[str], share: float) -> set[str]:
@@ -16,51 +24,126 @@ def tuning_names(names: Iterable[str], share: float) -> set[str]:
     return set(shuffled[: math.ceil(share * len(shuffled))])
 
 
-def tuning_part(task: Task, tasks: Sequence[Task], settings: Record) -> Task | None:
-    """The task with only its tuning items, or None if the run does not separate them.
+def tuning_ids(arms: Sequence[Arm], spec: Spec) -> dict[str, set[str]]:
+    """The ids of the tuning items, by the name of each task that the run splits.
 
-    Tasks with the same name, such as a puzzle's levels, are split together. A run with a single setting is split too,
-    because an earlier run may have chosen that setting on these items.
+    A task with a single setting is split too, because an earlier run may have chosen that setting on these items.
     """
-    if not (settings.get("tune_only") or (settings.get("tune_first") and task.is_guided)):
-        return None
-    names: dict[str, str] = {}  # all repeats of a question use the name of the first
-    for item in (item for other in tasks if other.name == task.name for item in other.items):
-        names.setdefault(item_unit(item), item_name(item))
-    tuning = tuning_names(names.values(), settings.get("tune", TUNE))
-    return task.with_items([item for item in task.items if names[item_unit(item)] in tuning])
+    found = {}
+    for name, own in by_name(arms).items():
+        if spec.tune_only or (spec.tune_first and own[0].task.is_guided):
+            items = [item for task in {arm.task.entry: arm.task for arm in own}.values() for item in task.items]
+            names: dict[str, str] = {}  # all repeats of a question use the name of the first
+            units = [names.setdefault(item_unit(item), item_name(item)) for item in items]
+            tuning = tuning_names(units, spec.tune or TUNE)
+            found[name] = {item.id for item, unit in zip(items, units, strict=True) if unit in tuning}
+    return found
 
 
-def select_test_items(task: Task, tuning: Task) -> Task:
-    ids = {item.id for item in tuning.items}
-    return task.with_items(item for item in task.items if item.id not in ids)
+@dataclass(eq=False)
+class Scores:
+    """One arm's scores and costs on each item. The repeats and seeds of a question are one item, with their mean."""
+
+    arm: Record
+    method: MethodName
+    is_generation: bool = False
+    names: dict[str, str] = field(default_factory=dict)  # of the items, by unit
+    values: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # by metric and item
+    spent: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # by the unit of cost and item
+
+    def add(self, record: Record, metrics: Collection[str]) -> str:
+        """Add a line of items.jsonl, and return the item's name. `metrics` are those that are means over items."""
+        item, outputs = self.names.setdefault(stored_unit(record), stored_name(record)), record["outputs"]
+        self.is_generation = "text" in outputs[0]
+        for score in record["scores"]:
+            if (metric := metric_label(score)) in metrics:
+                self.values.setdefault(metric, {}).setdefault(item, []).append(float(score["value"]))
+        for unit in ("network_tokens", "passes"):
+            self.spent.setdefault(unit, {}).setdefault(item, []).append(sum(o.get(unit, math.nan) for o in outputs))
+        return item
+
+    @cached_property
+    def scores(self) -> dict[str, dict[str, float]]:
+        return {metric: {item: sum(v) / len(v) for item, v in items.items()} for metric, items in self.values.items()}
+
+    @property
+    def guidance(self) -> str:
+        return self.arm["guidance"]
+
+    @property
+    def sampler(self) -> str:
+        """The sampler that its method stands for, or "" for the default sampler and for the tuned built-in ones."""
+        return self.arm["sampler_name"] if self.method.given else self.method.sampler
+
+    @property
+    def is_plain(self) -> bool:
+        return self.guidance == "none" and not self.sampler
+
+    def mean(self, metric: str, items: Iterable[str]) -> float:
+        return fmean(self.scores[metric][item] for item in items)
 
 
-def choose(guidances: Sequence[Record], scores: Sequence[float], tune_random: bool) -> dict[str, int]:
-    """For each guidance's name, the index of its best setting. In a tie, the first one wins.
-
-    Unless `tune_random` is set, random re-masking uses the setting that was chosen for `adaptive`.
-    """
-    chosen: dict[str, int] = {}
-    for i, guidance in enumerate(guidances):
-        if scores[i] > scores[chosen.setdefault(guidance["guidance"], i)]:
-            chosen[guidance["guidance"]] = i
-    if "adaptive" in chosen and not tune_random:
-        for i, guidance in enumerate(guidances):
-            if is_control(guidance, guidances[chosen["adaptive"]]):
-                chosen["random"] = i
-    return chosen
+S = TypeVar("S", bound=Scores)
 
 
-def is_control(guidance: Record, adaptive: Record) -> bool:
-    """Whether `guidance` is random re-masking with the same scale, rho and sampler as `adaptive`."""
+def common_items(arms: Sequence[Scores], metric: str) -> list[str]:
+    return [item for item in arms[0].scores[metric] if all(item in each.scores[metric] for each in arms)]
+
+
+class Tuning(Generic[S]):
+    """Each method's best setting for one task and metric, as the tuning items show it. In a tie, the first wins."""
+
+    def __init__(self, arms: Sequence[S], metric: str, items: set[str], direction: int, tune_random: bool) -> None:
+        """`direction` is 1 if a higher score is better, and else -1."""
+        self.grids: dict[MethodName, list[S]] = {}
+        for each in arms:
+            self.grids.setdefault(each.method, []).append(each)
+        self.score: dict[S, float] = {}  # signed, so that higher is better
+        self.is_possible = True
+        for grid in self.grids.values():
+            tuned_on = [item for item in common_items(grid, metric) if item in items]
+            self.is_possible &= bool(tuned_on) or len(grid) == 1
+            self.score |= {each: direction * each.mean(metric, tuned_on) if tuned_on else 0 for each in grid}
+        self.chosen = {method: max(grid, key=self.score.__getitem__) for method, grid in self.grids.items()}
+        self.controls: list[S] = []  # random re-masking takes the setting that was chosen for `adaptive`
+        for method, adaptive in self.chosen.items():
+            if method.guidance == "adaptive" and not tune_random:
+                grid = self.grids.get(method._replace(guidance="random"), [])
+                self.controls += [each for each in grid if _is_control(each.arm, adaptive.arm)]
+        self.chosen |= {each.method: each for each in self.controls}
+
+
+def _is_control(arm: Record, adaptive: Record) -> bool:
     wanted = {name: value for name, value in adaptive["options"].items() if name != "measure"}
-    is_same = guidance["options"] == wanted and guidance.get("sampler") == adaptive.get("sampler")
-    return guidance["guidance"] == "random" and is_same
+    return arm["options"] == wanted and arm["sampler"] == adaptive["sampler"]
 
 
-def costs_no_more(cost: float | None, limit: float | None) -> bool:
-    return cost is not None and limit is not None and cost <= SAME_COST * limit
+def costs_of(arms: Sequence[S]) -> dict[S, float]:
+    """Each arm's mean cost on the items that all have: in tokens through the network, or else in passes."""
+    shared = set.intersection(*(set(each.spent["passes"]) for each in arms))
+    for unit in ("network_tokens", "passes"):
+        costs = {each: fmean(fmean(each.spent[unit][item]) for item in shared or each.spent[unit]) for each in arms}
+        if all(map(math.isfinite, costs.values())):
+            break
+    return costs
+
+
+def rivals(ours: S, costs: dict[S, float], score: Callable[[S], float]) -> tuple[list[S], S | None]:
+    """The unguided settings that cost at most as much as `ours`, best first, and the one that matches its cost.
+
+    That is the best one of equal cost, or else the cheapest that costs more.
+    """
+    function, cost = ours.sampler.partition("(")[0], costs[ours]
+    unguided = [each for each in costs if each.guidance == "none" and each.method != ours.method]
+    if ours.guidance == "none":  # a sampler's other options are no baseline for it
+        unguided = [each for each in unguided if each.sampler.partition("(")[0] != function]
+    cheaper = sorted((each for each in unguided if costs[each] <= EQUAL_COST * cost), key=score, reverse=True)
+    equal = [each for each in cheaper if cost <= EQUAL_COST * costs[each]]
+    dearer = [each for each in unguided if costs[each] > EQUAL_COST * cost]
+    least = min(map(costs.__getitem__, dearer), default=0)
+    return cheaper, max(
+        equal or (each for each in dearer if costs[each] <= EQUAL_COST * least), key=score, default=None
+    )
 
 
 def is_about_variety(metric: str, kind: str) -> bool:

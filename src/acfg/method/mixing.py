@@ -51,6 +51,10 @@ class GuidedPasses:
     def is_mix_only(self) -> bool:
         return bool(self.scale) and not has_weak_pass(self.guidance)
 
+    @property
+    def is_guided(self) -> bool:
+        return bool(self.guiding_step.uncond) or self.needs_both_logits(is_sampling=True)
+
     def needs_both_logits(self, is_sampling: bool) -> bool:
         """Whether the LM head must run on each pass. It is affine, so the default mix can use hidden states instead."""
         if is_sampling and self.guidance and self.guidance.plausibility:

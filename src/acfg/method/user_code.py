@@ -21,6 +21,7 @@ from acfg.errors import GuidanceError, SamplerError, TooLongError
 from acfg.method.guidance import CONTROLS, Guidance, View, Weak, has_weak_pass, is_built_in
 from acfg.method.importing import activate_folder_of
 from acfg.method.query import Query, check_weak, weaken_error
+from acfg.method.reads import watching
 from acfg.models import Model, check_ids
 from acfg.models.memory import is_out_of_memory
 from acfg.models.runner import Runner
@@ -45,7 +46,7 @@ def running(code: object, get_generator: Callable[[], Any] = lambda: None) -> It
     """
     activate_folder_of(code)
     try:
-        with track_call():
+        with track_call(), watching(code):
             yield
     except Exception as error:
         if (isinstance(error, GuidanceError) and error.guidance is code) or is_out_of_memory(error):

@@ -1,20 +1,21 @@
-"""Plots with one curve for each guidance, and one point for each setting."""
+"""Plots with one curve for each method, and one point for each setting."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
-from itertools import cycle
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, StrMethodFormatter
 
 from acfg.evals.intervals import summarize
-from acfg.report.labels import sampler_label
-from acfg.report.plots import Panel, shorten_label
-from acfg.report.runs import Cell
-from acfg.report.study import ChosenSettings, Study, common_items
+from acfg.evals.labels import MethodName
+from acfg.evals.tuning import common_items
+from acfg.report.plots import GREY, Panel, wrapped
+from acfg.report.runs import Cell, group_by
+from acfg.report.study import Contest, Study
 
-MAX_LABELLED_POINTS = 12  # with more points in a panel, the labels would hide them
+MARKERS = "osD^vPX<>*hp"  # a legend says which setting each stands for, since labels beside the points would overlap
+MAX_CURVES = 12  # in the legend
 
 
 class Point(NamedTuple):
@@ -22,110 +23,115 @@ class Point(NamedTuple):
     y: float
     interval: tuple[float | None, float | None]
     label: str
-    is_on_curve: bool
+    is_on_curve: bool = True
+    is_chosen: bool = True
 
 
-Curves = dict[str, list[Point]]  # by guidance
+Curves = dict[str, list[Point]]  # by method
 
 
 def score_against_cost(study: Study) -> list[Panel]:
     panels = []
-    for choice in study.choices:
-        for title, cells in _by_model([c for c in study.cells if c.task == choice.task and choice.metric in c.scores]):
+    for contest in (each for each in study.contests if each.chosen):
+        for title, cells in _by_model(contest.cells):
             unit, cost = "passes", "function evaluations"
             if all(cell.per_item("network_tokens") for cell in cells):
                 unit, cost = "network_tokens", "tokens through the network"
-            items = choice.test_items(*cells) or common_items(cells, choice.metric)
+            items = contest.test_items(*cells) or common_items(cells, contest.metric)
             if len(cells) > 1 and items:
-                score = f"{choice.metric}, %" if choice.is_rate else choice.metric
-                if choice.direction < 0:
-                    score += " (lower is better)"
-                note = f"{len(items)} tuning items" if items[0] in choice.tuning_items else f"{len(items)} items"
-                curves = cost_curves(choice, cells, items, unit)
+                score = contest.metric + (", %" if contest.is_rate else "")
+                score += " (lower is better)" if contest.direction < 0 else ""
+                title += f", {len(items)} tuning items" if items[0] in contest.tuning_items else f", {len(items)} items"
                 axes_settings = {
-                    "title": f"{shorten_label(title)}, {note}",
+                    "title": wrapped(title),
                     "xlabel": f"{cost}, per item",
                     "ylabel": score,
+                    "xscale": "log",
                 }
-                panels.append(_panel(curves, axes_settings | {"xscale": "log"}, is_inverted=choice.direction < 0))
+                panels.append(_panel(cost_curves(contest, cells, items, unit), axes_settings, contest.direction < 0))
     return panels
 
 
-def cost_curves(choice: ChosenSettings, cells: Sequence[Cell], items: list[str], unit: str) -> Curves:
-    """One curve for each guidance, through the sampler settings. It uses the guidance's best setting for each."""
-    best: dict[tuple[str, str], Cell] = {}
-    for cell in sorted(cells, key=lambda cell: (cell in choice.chosen.values(), choice.tuning_score(cell))):
-        best[cell.variant, cell.guidance["guidance"]] = cell
-    curves: Curves = {}
+def cost_curves(contest: Contest, cells: Sequence[Cell], items: list[str], unit: str) -> Curves:
+    """Each curve goes through a method's sampler settings, with its best guidance setting for each."""
+    chosen, curves = set(contest.tuned.chosen.values()), Curves()
+    ranked = sorted(cells, key=lambda cell: (cell in chosen, contest.tuned.score[cell]))
+    best = set({_curve_and_setting(cell): cell for cell in ranked}.values())
     for cell in cells:
-        estimate = summarize([cell.scores[choice.metric][item] for item in items])
-        value, low, high = (x if x is None or not choice.is_rate else 100 * x for x in estimate)
-        point = Point(cell.per_item(unit) or 0, value or 0, (low, high), cell.variant, cell in best.values())
-        curves.setdefault(cell.guidance["guidance"], []).append(point)
+        estimate = summarize([cell.scores[contest.metric][item] for item in items])
+        value, low, high = (x if x is None or not contest.is_rate else 100 * x for x in estimate)
+        name, setting = _curve_and_setting(cell)
+        point = Point(cell.per_item(unit) or 0, value or 0, (low, high), setting, cell in best, cell in chosen)
+        curves.setdefault(name, []).append(point)
     return curves
+
+
+def _curve_and_setting(cell: Cell) -> tuple[str, str]:
+    alone = MethodName.of(cell.arm | {"is_named": False})
+    function, bracket, options = ("", "", alone.sampler) if cell.method.given else alone.sampler.partition("(")
+    name = cell.method._replace(sampler=function, settings="")
+    return str(name), f"{options.removesuffix(')') if bracket else options} {alone.settings}".strip()
 
 
 def perplexity_against_entropy(study: Study) -> list[Panel]:
     """Any guidance can lower perplexity by lowering entropy, so one is better only if its whole curve is lower."""
     panels = []
-    judged = [cell for cell in study.cells if {"gen_ppl", "entropy"} <= {row["metric"] for row in cell.rows}]
-    for task in dict.fromkeys(cell.task for cell in judged):
-        for title, cells in _by_model([cell for cell in judged if cell.task == task]):
+    judged = [cell for cell in study.cells if {"gen_ppl", "entropy"} <= cell.graders.keys()]
+    for of_task in group_by(judged, lambda cell: (cell.task, cell.graders["gen_ppl"])).values():
+        for title, cells in _by_model(of_task):
             curves: Curves = {}
             for cell in cells:
-                row = next(row for row in cell.rows if row["metric"] == "gen_ppl")
-                scale = "" if cell.guidance["scale"] is None else f"w={cell.guidance['scale']:g}"
-                label = f"{scale} {sampler_label(cell.cost.get('sampler'))}".strip()
+                row, (name, setting) = next(r for r in cell.rows if r["metric"] == "gen_ppl"), _curve_and_setting(cell)
+                label = setting if row["scale"] is None else f"w={row['scale']:g} {setting}".strip()
                 if row["value"] is not None:
                     x = fmean(cell.scores["entropy"].values())
-                    point = Point(x, row["value"], (row["low"], row["high"]), label, is_on_curve=True)
-                    curves.setdefault(cell.guidance["guidance"], []).append(point)
-            axes_settings = {
-                "title": shorten_label(title),
-                "xlabel": "entropy, nats",
-                "ylabel": "gen_ppl (lower is better)",
-            }
+                    curves.setdefault(name, []).append(Point(x, row["value"], (row["low"], row["high"]), label))
+            axes_settings = {"title": wrapped(title), "xlabel": "entropy, nats", "ylabel": "gen_ppl (lower is better)"}
             panels.append(_panel(curves, axes_settings | {"yscale": "log"}, is_inverted=False))
     return panels
 
 
 def _by_model(cells: Sequence[Cell]) -> Iterator[tuple[str, list[Cell]]]:
     """Group one task's cells by model, with a title for each group."""
-    models = dict.fromkeys(cell.model for cell in cells)
-    for model in models:
-        of_model = [cell for cell in cells if cell.model == model]
-        yield of_model[0].task + (f" in {of_model[0].run.name}" if len(models) > 1 else ""), of_model
+    groups = group_by(cells, lambda cell: cell.model).values()
+    return ((own[0].task + (f" in {own[0].run.name}" if len(groups) > 1 else ""), own) for own in groups)
 
 
 def _panel(curves: Curves, axes_settings: dict[str, str], is_inverted: bool) -> Panel:
-    return Panel(2.9 + 0.1 * len(curves), partial(_draw, curves, axes_settings, is_inverted))
+    labels = list(dict.fromkeys(point.label for points in curves.values() for point in points))
+    markers = dict(zip(labels, MARKERS, strict=False)) if 1 < len(labels) <= len(MARKERS) else {}
+    colours = {name: GREY if name == "none" else f"C{i % 10}" for i, name in enumerate(curves)}
+    legend = [Line2D([], [], color=colours[name], label=wrapped(name, 28)) for name in list(curves)[:MAX_CURVES]]
+    legend += [
+        Line2D([], [], color="black", ls="", marker=m, ms=5, label=wrapped(label or "default", 28))
+        for label, m in markers.items()
+    ]
+    lines = sum(str(entry.get_label()).count("\n") + 1 for entry in legend)
 
+    def draw(axes: Any) -> None:
+        for name, points in curves.items():
+            on_curve = sorted(point[:2] for point in points if point.is_on_curve)
+            axes.plot(*zip(*on_curve, strict=True), color=colours[name], lw=1.2)
+            for (marker, is_chosen), own in group_by(
+                points, lambda p: (markers.get(p.label, "o"), p.is_chosen)
+            ).items():
+                fill = colours[name] if is_chosen else "white"
+                axes.plot(*zip(*(p[:2] for p in own), strict=True), marker, color=colours[name], mfc=fill, ms=5)
+            if bars := [
+                (point.x, *point.interval) for point in points if point.is_on_curve and None not in point.interval
+            ]:
+                axes.vlines(*zip(*bars, strict=True), color=colours[name], linewidth=1, alpha=0.4)
+        axes.set(**axes_settings)
+        axes.margins(x=0.08)
+        for axis in (axis for axis in (axes.xaxis, axes.yaxis) if axis.get_scale() == "log"):
+            low, high = axis.get_view_interval()
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5)) if high > 4 * low else MaxNLocator(4))
+            axis.set_major_formatter(StrMethodFormatter("{x:,.6g}"))
+            axis.set_minor_locator(NullLocator())
+        if is_inverted:
+            axes.invert_yaxis()  # so that up is better in every panel
+        axes.legend(
+            handles=legend, frameon=False, loc="upper center", bbox_to_anchor=(0.45, -0.22), ncols=2, fontsize=7.5
+        )
 
-def _draw(curves: Curves, axes_settings: dict[str, str], is_inverted: bool, axes: Any) -> None:
-    is_labelled = sum(point.is_on_curve for points in curves.values() for point in points) <= MAX_LABELLED_POINTS
-    x_values = [point.x for points in curves.values() for point in points] or [0]
-    middle = (min(x_values) + max(x_values)) / 2
-    for i, ((name, points), marker) in enumerate(zip(curves.items(), cycle("osD^vPX"))):
-        colour = "#566070" if name == "none" else f"C{i % 10}"
-        on_curve, off_curve = (sorted(point[:2] for point in points if point.is_on_curve == on) for on in (True, False))
-        axes.plot(*zip(*on_curve, strict=True), marker=marker, color=colour, ms=5, lw=1.2, label=shorten_label(name))
-        if off_curve:
-            axes.plot(*zip(*off_curve, strict=True), marker, color=colour, markerfacecolor="none", ms=4, alpha=0.6)
-        for point in (point for point in points if point.is_on_curve):
-            if None not in point.interval:
-                axes.plot([point.x] * 2, point.interval, color=colour, linewidth=1, alpha=0.4)
-            if is_labelled:
-                # Labels point towards the middle, where there is room.
-                side, gap = ("right", -5) if point.x > middle else ("left", 5)
-                style = {"textcoords": "offset points", "ha": side, "fontsize": 6.5, "color": colour}
-                axes.annotate(shorten_label(point.label), point[:2], (gap, 3), **style).set_in_layout(False)
-    axes.set(**axes_settings)
-    axes.margins(x=0.08)
-    for axis in (axis for axis in (axes.xaxis, axes.yaxis) if axis.get_scale() == "log"):
-        low, high = axis.get_view_interval()
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5)) if high > 4 * low else MaxNLocator(4))
-        axis.set_major_formatter(StrMethodFormatter("{x:,.6g}"))
-        axis.set_minor_locator(NullLocator())
-    if is_inverted:
-        axes.invert_yaxis()  # so that up is better in every panel
-    axes.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.22), ncols=3, fontsize=8)
+    return Panel(2.9 + 0.09 * lines, draw)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from os.path import commonprefix
 from typing import Any
 
+from acfg.evals.labels import as_text, metric_label
 from acfg.evals.records import Record
 from acfg.evals.tasks.task import digest
-from acfg.report.labels import as_text, metric_label
 from acfg.report.runs import Cell
 from acfg.report.study import Comparison
 
@@ -42,7 +42,7 @@ def _score(record: Record, metric: str) -> float:
 
 def _flipped_pair(comparison: Comparison, item: str, won: bool) -> tuple[Record, Record]:
     """Choose one record of each setting, among the item's seeds and repeats, that best shows the win or loss."""
-    sign = comparison.direction * (1 if won else -1)
+    sign = comparison.contest.direction * (1 if won else -1)
 
     def preference(pair: tuple[Record, Record]) -> tuple[bool, bool, float]:
         gain = sign * (_score(pair[0], comparison.metric) - _score(pair[1], comparison.metric))

@@ -1,12 +1,12 @@
-"""A tuned guidance's scores as a grid: a row for each scale, and a column for its other options (usually rho)."""
+"""A tuned method's scores as a grid: a row for each scale, and a column for its other options (usually rho)."""
 
-from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from acfg.report.labels import format_score, guidance_label
+from acfg.evals.labels import MethodName, format_score, guidance_label
+from acfg.evals.tuning import common_items
 from acfg.report.runs import Cell
-from acfg.report.study import TunedGrid
+from acfg.report.study import Contest
 from acfg.report.tables import Bold, Table
 
 
@@ -34,34 +34,38 @@ class Grid(NamedTuple):
         return Table(self.title, ["w", *(f"{scale:g}" for scale in scales)], rows, [note], numeric_from=1)
 
 
-def build_grid(tuned: TunedGrid, cells: Sequence[Cell]) -> Grid:
-    metric, first = tuned.metric, tuned.grid[0]
-    is_rate = metric in first.rates
-    scores = {cell: tuned.score(cell) for cell in tuned.grid}
+def build_grid(contest: Contest, grid: list[Cell]) -> Grid:
+    metric, method, is_rate = contest.metric, grid[0].method, contest.is_rate
+    common = common_items(grid, metric)
+    scores = {cell: cell.mean(metric, common) for cell in grid}
     unguided = [
-        tuned.score(cell)
-        for cell in cells
-        if (cell.task, cell.group, cell.guidance["guidance"]) == (first.task, first.group, "none")
-        and cell.scores.get(metric, {}).keys() >= set(tuned.common)
+        cell.mean(metric, common)
+        for cell in contest.tuned.grids.get(method._replace(guidance="none"), ())
+        if cell.scores[metric].keys() >= set(common)
     ]
-    reference = max(unguided, key=lambda score: tuned.direction * score) if unguided else fmean(scores.values())
+    reference = max(unguided, key=lambda score: contest.direction * score) if unguided else fmean(scores.values())
     largest_distance = max(abs(score - reference) for score in scores.values()) or 1
     rows: dict[float, dict[str, Entry]] = {}
-    for cell in sorted(tuned.grid, key=lambda cell: (cell.guidance["scale"] or 0, cell.guidance["rho"] or 0)):
-        ramp = "" if cell.guidance["final_scale"] is None else f" ramp to {cell.guidance['final_scale']:g}"
-        column = guidance_label(cell.guidance | {"guidance": "", "scale": None}) + ramp
-        column += f" {cell.variant.removeprefix(cell.group).strip()}"  # the sampler's settings, if they are tuned
+    has_several_guidances, has_several_samplers = (
+        len({str(cell.arm[key]) for cell in grid}) > 1 for key in ("guidance", "sampler")
+    )
+    for cell in sorted(grid, key=lambda cell: (cell.arm["scale"] or 0, cell.arm["rho"] or 0)):
+        ramp = "" if cell.arm["final_scale"] is None else f" ramp to {cell.arm['final_scale']:g}"
+        shown = cell.arm["guidance"] if has_several_guidances else ""
+        column = guidance_label(cell.arm | {"guidance": shown, "scale": None}) + ramp
+        if has_several_samplers:
+            column += f" {cell.arm['sampler_name']} {MethodName.of(cell.arm | {'is_named': False}).settings}"
         entry = Entry(
-            format_score(is_rate, scores[cell], None, None),
+            format_score(is_rate, scores[cell]),
             (scores[cell] - reference) / largest_distance,
-            cell is tuned.chosen,
+            cell is contest.tuned.chosen[method],
         )
-        rows.setdefault(cell.guidance["scale"] or 0, {})[column.strip()] = entry
-    count = len(tuned.common)
+        rows.setdefault(cell.arm["scale"] or 0, {})[" ".join(column.split())] = entry
+    count = len(common)
     return Grid(
-        f"{first.task}, {metric}: {first.guidance['guidance']}" + (f" ({first.group})" if first.group else ""),
-        f"the {count} tuning items" if count == len(tuned.tuning_items) else f"all {count} items",
-        f"{'no guidance scores' if unguided else 'the mean score is'} {format_score(is_rate, reference, None, None)}",
+        f"{contest.task}, {metric}: {method}",
+        f"the {count} tuning items" if contest.tuning_items >= set(common) else f"all {count} items",
+        f"{'no guidance scores' if unguided else 'the mean score is'} {format_score(is_rate, reference)}",
         list(dict.fromkeys(column for row in rows.values() for column in row)),
         rows,
     )

@@ -8,10 +8,11 @@ from statistics import fmean
 
 import numpy as np
 
+from acfg.evals.labels import MethodName, arm_title, format_score, guidance_label, metric_label
 from acfg.evals.tasks.task import JUDGE_METRIC
-from acfg.report.labels import NAMES, format_score, guidance_label, metric_label, sampler_label
-from acfg.report.runs import Cell
-from acfg.report.study import Method, Study, common_items, cost_ratio
+from acfg.evals.tuning import common_items
+from acfg.report.runs import Cell, cost_ratio, group_by
+from acfg.report.study import Comparison, Study
 from acfg.report.tables import Bold, Table
 from acfg.report.verdicts import holm_note
 
@@ -26,7 +27,7 @@ class _Benchmark:
     task: str
     metric: str
     direction: int
-    cells: dict[Method, Cell]
+    cells: dict[MethodName, Cell]
     tuning_items: set[str] | None  # None if the metric has no paired test; the run's stored scores are used then
 
     @cached_property
@@ -43,24 +44,16 @@ class _Benchmark:
 
     def of_model(self, model: str) -> "_Benchmark":
         cells = {method: cell for method, cell in self.cells.items() if cell.model == model}
-        if (
-            len(origins := {cell.origin for cell in cells.values()}) == 1
-        ):  # the run's name was needed only between models
-            (origin,) = origins
-            cells = {Method(group.removeprefix(origin).strip(), name): cell for (group, name), cell in cells.items()}
+        if len({method.origin for method in cells}) == 1:  # the run's name was needed only between models
+            cells = {method._replace(origin=""): cell for method, cell in cells.items()}
         return replace(self, cells=cells)
 
-    def cell(self, method: Method) -> Cell | None:
+    def cell(self, method: MethodName) -> Cell | None:
         """A method's cell. Sampler settings do not affect a likelihood task, so all their rows share its cell."""
-        without_sampler = self.cells.get(Method("", method.name))
-        is_shared = (
-            without_sampler
-            and not without_sampler.is_generation
-            and method.group in without_sampler.run.sampler_labels()
-        )
-        return without_sampler if is_shared else self.cells.get(method)
+        shared = self.cells.get(method._replace(sampler="", settings=""))
+        return self.cells.get(method, shared if shared and not shared.is_generation else None)
 
-    def score(self, method: Method) -> float | None:
+    def score(self, method: MethodName) -> float | None:
         if not (cell := self.cell(method)) or not (items := self.items):
             return None
         if self.tuning_items is not None and self.metric == "gen_ppl":
@@ -72,8 +65,8 @@ class _Benchmark:
             return None
         return fmean([row["value"] for row in rows], [row["n"] for row in rows])
 
-    def cost(self, method: Method, base: Method) -> float | None:
-        ours, theirs = self.cell(method), self.cell(base) or self.cell(Method("", base.name))
+    def cost(self, method: MethodName, base: MethodName) -> float | None:
+        ours, theirs = self.cell(method), self.cell(base) or self.cell(base._replace(sampler="", settings=""))
         return cost_ratio(ours, theirs) if ours and theirs else None
 
 
@@ -120,28 +113,21 @@ def main_tables(study: Study) -> list[Table]:
 
 
 def _benchmarks(study: Study) -> Iterator[_Benchmark]:
-    choices = {(choice.task, choice.metric): choice for choice in study.choices}
+    contests = group_by((each for each in study.contests if each.chosen), lambda each: each.task)
     cells = [cell for cell in study.cells if not cell.has_only_tuning_items]
     rows = {(cell.task, metric_label(row)): row for cell in cells for row in cell.rows}
     for (task, metric), row in rows.items():
         direction = 1 if row["higher_is_better"] else -1
-        if choice := choices.get((task, _tested_metric(metric))):
-            yield _Benchmark(task, metric, direction, choice.chosen, choice.tuning_items)
-        elif other_metric := next((choice for choice in study.choices if choice.task == task), None):
-            yield _Benchmark(task, metric, direction, other_metric.chosen, None)
-        else:
-            task_cells = [cell for cell in cells if cell.task == task]
-            yield _Benchmark(task, metric, direction, _all_settings(task_cells), None)
-
-
-def _all_settings(cells: list[Cell]) -> dict[Method, Cell]:
-    """Give every setting its own row, for a task on which tuning could not choose one."""
-    methods = [Method(cell.variant, cell.guidance["guidance"]) for cell in cells]
-    rows = {}
-    for method, cell in zip(methods, cells, strict=True):
-        group = f"{method.group} {_options_label(cell)}".strip() if methods.count(method) > 1 else method.group
-        rows[Method(group, method.name)] = cell
-    return rows
+        if tested := [each for each in contests.get(task, []) if each.metric == _tested_metric(metric)]:
+            yield from (_Benchmark(task, metric, direction, each.chosen, each.tuning_items) for each in tested)
+        elif task in contests:
+            yield _Benchmark(task, metric, direction, contests[task][0].chosen, None)
+        else:  # tuning could not choose, so each setting of a grid has its own row
+            grids = group_by((cell for cell in cells if cell.task == task), lambda cell: cell.method)
+            every = {
+                MethodName(c.title) if len(grid) > 1 else method: c for method, grid in grids.items() for c in grid
+            }
+            yield _Benchmark(task, metric, direction, every, None)
 
 
 def _model_names(cells: list[Cell]) -> dict[str, str]:
@@ -154,10 +140,12 @@ def _model_names(cells: list[Cell]) -> dict[str, str]:
 
 def _heading(column: _Benchmark, columns: list[_Benchmark]) -> str:
     cells = column.cells.values()
-    levels = sorted({level for cell in cells for level in cell.levels if level is not None})
+    levels = sorted({level for cell in cells for level in cell.levels})
     heading = column.task + (f":{','.join(map(str, levels))}" if levels else "")
     if sum(other.task == column.task for other in columns) > 1:
         heading += f" {column.metric}"
+    if sum((other.task, other.metric) == (column.task, column.metric) for other in columns) > 1:
+        heading += f" as graded in {next(iter(cells)).run.name}"
     if _is_subset(column):
         heading += SUBSET
     if column.tuning_items is None:
@@ -173,8 +161,9 @@ def _rows(
     benchmarks: list[_Benchmark], first_metrics: list[_Benchmark], has_average: bool, study: Study
 ) -> list[list[str]]:
     methods = _row_methods(benchmarks)
-    marks = {(c.metric, c.ours): MARKS.get(c.verdict, "") for c in study.comparisons if study.is_main(c)}
-    columns = [list(map(_method_label, methods))]
+    tests = _marked(study)
+    marks = {(c.metric, c.ours): MARKS.get(c.verdict, "") for c in tests}
+    columns = [[method.for_paper for method in methods]]
     for each in benchmarks:
         metric = _tested_metric(each.metric)
         own_marks = [marks.get((metric, cell), "") if cell else "" for cell in map(each.cell, methods)]
@@ -183,16 +172,17 @@ def _rows(
         scores = [[each.score(method) for each in first_metrics] for method in methods]
         averages = [None if None in row else _mean(row) for row in scores]
         columns.append(_format_column(True, averages, 1, [""] * len(methods)))
-    base = max(methods, key=lambda method: (method.name == study.reference, method.group == study.reference_variant))
+    against = {c.theirs for c in tests}
+    base = max(methods, key=lambda method: any(each.cell(method) in against for each in benchmarks))
     costs = [_mean([each.cost(method, base) for each in first_metrics]) for method in methods]
     columns.append(["" if cost is None else f"{cost:.2f}×" for cost in costs])  # noqa: RUF001
     return [list(row) for row in zip(*columns, strict=True)]
 
 
-def _row_methods(benchmarks: list[_Benchmark]) -> list[Method]:
+def _row_methods(benchmarks: list[_Benchmark]) -> list[MethodName]:
     """The table's rows. A method is left out if all its scores already appear in the rows of sampler settings."""
     methods = list(dict.fromkeys(method for each in benchmarks for method in each.cells))
-    with_sampler = [method for method in methods if method.group]
+    with_sampler = {method for method in methods if method.sampler or method.settings}
     already_shown = {each.cell(method) for each in benchmarks for method in with_sampler}
     return [
         method
@@ -202,14 +192,9 @@ def _row_methods(benchmarks: list[_Benchmark]) -> list[Method]:
     ]
 
 
-def _method_label(method: Method) -> str:
-    group, name = method
-    return f"{NAMES.get(name, name)} ({group})" if group else NAMES.get(name, name)
-
-
 def _format_column(is_rate: bool, scores: list[float | None], direction: int, marks: list[str]) -> list[str]:
     """Format a column. All scores that print the same as the best one are bold, unless that would be every score."""
-    texts = ["" if score is None else format_score(is_rate, score, None, None) for score in scores]
+    texts = ["" if score is None else format_score(is_rate, score) for score in scores]
     best = None
     if len(set(texts) - {""}) > 1:
         best = max((direction * score, text) for score, text in zip(scores, texts, strict=True) if score is not None)[1]
@@ -221,8 +206,17 @@ def _mean(values: list[float | None]) -> float | None:
     return fmean(present) if present else None
 
 
-def _options_label(cell: Cell) -> str:
-    return guidance_label(cell.guidance | {"guidance": ""}).strip()
+def _marked(study: Study) -> list[Comparison]:
+    return [c for c in study.comparisons if c.role == "baseline" and c.ours.model == c.theirs.model]
+
+
+def _chosen_setting(method: MethodName, cell: Cell) -> str:
+    """What the method's name does not say about the cell."""
+    if method.given:
+        return arm_title(cell.arm | {"method": ""}).removeprefix(" (").removesuffix(")")
+    alone = MethodName.of(cell.arm)
+    rest = [own for own, shown in ((alone.sampler, method.sampler), (alone.settings, method.settings)) if own != shown]
+    return " ".join(filter(None, [guidance_label(cell.arm | {"guidance": ""}).strip(), *rest]))
 
 
 def _column_notes(columns: list[_Benchmark]) -> str:
@@ -238,17 +232,16 @@ def _model_notes(benchmarks: list[_Benchmark]) -> str:
     tested = [each for each in benchmarks if each.tuning_items is not None]
     counts = {each.task: len(each.items) for each in (*benchmarks, *reversed(tested))}
     notes = [f"Items: {', '.join(f'{task} {count:,}' for task, count in counts.items())}."]
-    settings: dict[Method, dict[str, list[str]]] = {}  # for each method and setting, where it was used
+    settings: dict[MethodName, dict[str, list[str]]] = {}  # for each method and setting, where it was used
     for each in benchmarks:
         has_several = sum(other.task == each.task for other in benchmarks) > 1
         for method, cell in each.cells.items():
-            sampler = sampler_label(cell.cost.get("sampler"))
-            if setting := " ".join(part for part in (_options_label(cell), sampler) if part not in method.group):
+            if setting := _chosen_setting(method, cell):
                 where = f"{each.task} {each.metric}" if has_several else each.task
                 settings.setdefault(method, {}).setdefault(setting, []).append(where)
     for method, used in settings.items():
         places = [setting if len(used) == 1 else f"{setting} on {', '.join(where)}" for setting, where in used.items()]
-        notes.append(f"{_method_label(method)}: {'; '.join(places)}.")
+        notes.append(f"{method.for_paper}: {'; '.join(places)}.")
     return " ".join(notes)
 
 
@@ -259,8 +252,11 @@ def _mark_notes(benchmarks: list[_Benchmark], study: Study) -> list[str]:
     if any(cell.by_seed for cell in cells):
         notes.append("Scores are means over seeds.")
     notes.append("The best score is in bold.")
-    if tests := [c for c in study.comparisons if study.is_main(c)]:
-        against = _method_label(Method(study.reference_variant, study.reference))
+    if tests := _marked(study):
+        names = dict.fromkeys(c.theirs.method._replace(origin="") for c in tests)
+        against = next(iter(names)).for_paper
+        if len(names) > 1:
+            against = f"{next(iter(names))._replace(settings='').for_paper} at the same or the nearest settings"
         notes.append(
             f"↑ and ↓: better and worse than {against} in a paired test (p at most 0.05 "
             f"after {holm_note(study.comparisons)})."

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from acfg.evals.tasks.presets import PAPER_BENCHMARKS, PLANNING_SHOTS
+from acfg.evals.presets import PAPER_BENCHMARKS, PLANNING_SHOTS
 from acfg.settings import DIFFUSION_LENGTH, RHO, SAMPLES
 
 LLADA, DREAM = "gsai-ml/llada-8b-base", "dream-org/dream-v0-base-7b"
@@ -41,17 +41,17 @@ def paper_figure(results: dict[str, Any], row: dict[str, Any]) -> float | None:
     """
     model, settings = results["model"], results["settings"]
     column = model["name"].lower(), row["guidance"]
+    if column not in COLUMNS or (row["task"], row["level"]) not in TABLE:
+        return None
     shots = PAPER_BENCHMARKS[row["task"]].shots if row["task"] in PAPER_BENCHMARKS else PLANNING_SHOTS
     parts = [part for part in results["tasks"] if part["task"] == row["task"]]
     is_generated = any("length" in each for part in parts for each in part["settings"])
     sampler = {name: value for name, value in settings["sampler"].items() if is_generated}
     matches = (
-        column in COLUMNS
-        and (row["task"], row["level"]) in TABLE
-        and model["commit"]
+        model["commit"]
         and not (model.get("adapter") or model.get("quantize") or row["subset"])
         and not (settings["chat"] or settings["instructions"] or settings["preset"] != "paper")
-        and not any(settings.get(name) for name in ("system", "per_task", "tune_only", "per_guidance", "n"))
+        and not any(settings.get(name) for name in ("system", "per_task", "tune_only", "per_guidance", "methods", "n"))
         and not settings["sampler"].get("suffix")
         and all(part["shots"] == shots and part["kind"] != "own" for part in parts)
         and (is_generated or settings["samples"] in (None, SAMPLES))

@@ -2,10 +2,11 @@
 
 import io
 import math
+import re
+import textwrap
 from base64 import b64encode
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import groupby
 from typing import Any, NamedTuple
 from warnings import catch_warnings
 
@@ -13,9 +14,11 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from acfg.report.runs import group_by
 from acfg.report.study import Comparison, Study
 
-COLOURS = {"better": "#15803d", "worse": "#c2410c", "cannot tell": "#566070"}
+COLOURS = {"better": "#15803d", "worse": "#c2410c"}
+GREY = "#566070"
 ZERO_LINE_COLOUR = "#aab2bf"
 STYLE: Any = {
     "svg.fonttype": "none",
@@ -31,7 +34,7 @@ STYLE: Any = {
 METADATA_WITHOUT_DATE = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 PANEL_WIDTH = 4.0  # inches: legible on a phone, and as one column of a paper
 MAX_COLUMNS = 3
-MAX_LABEL_LENGTH = 40  # characters
+MAX_ROWS = 20  # comparisons in one panel
 
 
 class Panel(NamedTuple):
@@ -56,40 +59,48 @@ def data_url(panel: Panel) -> str:
     return f"data:image/svg+xml;base64,{b64encode(figure([panel], 'svg')).decode()}"
 
 
-def _by_metric(comparisons: Sequence[Comparison]) -> list[list[Comparison]]:
-    return [list(group) for _, group in groupby(comparisons, lambda c: (c.ours.task, c.metric))]
-
-
-def shorten_label(label: str) -> str:
-    if len(label) <= MAX_LABEL_LENGTH:
-        return label
-    half = MAX_LABEL_LENGTH // 2
-    return f"{label[:half]}…{label[-half + 1 :]}"
-
-
-def _factor_and_label(comparison: Comparison) -> tuple[int, str]:
-    metric = f"{comparison.metric} (lower is better)" if comparison.direction < 0 else comparison.metric
-    return (100, f"{metric}, points") if comparison.is_rate else (1, metric)
+def wrapped(label: str, width: int = 44) -> str:
+    """Labels are never cut, since those of a sweep differ in only a few characters."""
+    return "\n".join(textwrap.wrap(label, width))
 
 
 def differences(study: Study) -> list[Panel]:
-    groups = [sorted(group, key=lambda c: not study.is_main(c)) for group in _by_metric(study.comparisons)]
-    return [Panel(0.85 + 0.23 * len(group), partial(_draw_differences, group)) for group in groups]
+    """For each task and metric, a panel of methods against each other. Then panels of a method's other settings."""
+    panels = []
+    for (is_setting, _), group in sorted(
+        group_by(study.comparisons, lambda c: (c.role == "setting", c.contest)).items(), key=lambda each: each[0][0]
+    ):
+        clearest = set(sorted(group, key=lambda c: c.result.p)[:MAX_ROWS])
+        shown = sorted((c for c in group if c in clearest), key=lambda c: c.role != "baseline")
+        title = group[0].ours.task + (": other settings, same method" if is_setting else "")
+        title += f" ({len(shown)} clearest of {len(group)})" if len(shown) < len(group) else ""
+        labels = [wrapped(_pair_label(c), 68) for c in shown]
+        lines = 2 + max(label.count("\n") for label in labels)
+        panels.append(Panel(0.85 + 0.15 * lines * len(shown), partial(_draw_differences, shown, labels, title)))
+    return panels
 
 
-def _draw_differences(comparisons: list[Comparison], axes: Any) -> None:
-    factor, axis_label = _factor_and_label(comparisons[0])
+def _pair_label(c: Comparison) -> str:
+    """`adaptive vs none (steps=5)`, if both have these settings."""
+    shared = re.search(r" \(.*\)\Z", c.theirs.name)
+    return f"{c.ours.name.removesuffix(shared[0] if shared else '')} vs {c.theirs.name}"
+
+
+def _draw_differences(comparisons: list[Comparison], labels: list[str], title: str, axes: Any) -> None:
+    contest = comparisons[0].contest
+    factor, unit = (100, ", points") if contest.is_rate else (1, "")
     axes.axvline(0, color=ZERO_LINE_COLOUR, linewidth=1)
-    for y, each in enumerate(comparisons):
-        result, colour = each.result, COLOURS[each.verdict]
+    for y, (each, label) in enumerate(zip(comparisons, labels, strict=True)):
+        result, colour = each.result, COLOURS.get(each.verdict, GREY)
         if result.low is not None and result.high is not None:
             axes.plot([factor * result.low, factor * result.high], [y, y], color=colour, linewidth=2)
-        fill = "white" if each.verdict == "cannot tell" else colour  # still distinct in black and white
+        fill = colour if each.verdict in COLOURS else "white"  # still distinct in black and white
         axes.plot(factor * result.difference, y, "o", color=colour, markerfacecolor=fill, markersize=5)
-    axes.set_yticks(range(len(comparisons)), [shorten_label(f"{c.ours.name} vs {c.theirs.name}") for c in comparisons])
-    axes.set(ylim=(len(comparisons) - 0.5, -0.5), xlabel=axis_label, title=shorten_label(comparisons[0].ours.task))
+        axes.annotate(label, (0, y), (0, 4), xycoords=axes.get_yaxis_transform(), textcoords="offset points", size=7.5)
+    metric = contest.metric + (" (lower is better)" if contest.direction < 0 else "")
+    axes.set(ylim=(len(comparisons) - 0.7, -0.8), yticks=[], xlabel=metric + unit, title=wrapped(title))
     axes.xaxis.set_major_locator(MaxNLocator(5))
-    axes.tick_params(axis="y", length=0)
+    axes.spines["left"].set_visible(False)
 
 
 def levels(title: str, lines: dict[str, list[dict[str, Any]]]) -> Panel:
@@ -100,9 +111,9 @@ def levels(title: str, lines: dict[str, list[dict[str, Any]]]) -> Panel:
             x = [row["level"] + 0.3 * (i / len(lines) - 0.5) for row in rows]  # shifted, so that bars do not overlap
             errors = [[abs(row[end] - row["value"]) for row in rows] for end in ("low", "high")]
             values = [row["value"] for row in rows]
-            axes.errorbar(x, values, errors, marker="o", ms=4, elinewidth=0.8, label=shorten_label(label))
+            axes.errorbar(x, values, errors, marker="o", ms=4, elinewidth=0.8, label=wrapped(label))
         ticks = sorted({row["level"] for rows in lines.values() for row in rows})
-        axes.set(xticks=ticks, xlabel="level", title=shorten_label(title))
+        axes.set(xticks=ticks, xlabel="level", title=wrapped(title))
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         axes.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.22), fontsize=8)
 

@@ -7,20 +7,20 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from acfg.evals.old_folders import OLD_REPEATS
 from acfg.evals.records import GUIDANCE_KEYS
 from acfg.evals.report_files import unedited_report_files, write_report_files
-from acfg.evals.tasks.task import JUDGE_METRIC
 from acfg.report import formats, tables
-from acfg.report.baselines import find_baseline
 from acfg.report.cautions import cautions
-from acfg.report.labels import metric_label
+from acfg.report.pairing import find_baseline
 from acfg.report.paper import paper_figure
-from acfg.report.runs import Run, read_cells, read_runs
+from acfg.report.runs import StoredRun, read_cells, read_runs
 from acfg.settings import TUNE, check_tune
 from acfg.util.checks import check_choice, missing_extra
 
 if TYPE_CHECKING:
     from acfg.report.grids import Grid
+    from acfg.report.study import Comparison
 
 FORMATS = ("markdown", "latex", "csv", "paper-markdown", "paper-latex")
 PLOT_FORMATS = ("pdf", "svg")
@@ -30,7 +30,7 @@ def can_compare() -> bool:
     return all(map(find_spec, ("scipy", "matplotlib")))
 
 
-def summary(run: Run) -> tuple[list[tables.Table], list[str]]:
+def summary(run: StoredRun) -> tuple[list[tables.Table], list[str]]:
     """A run's tables, and the paragraphs before them. Verdicts are included if the `eval` extra is installed."""
     if not can_compare():
         return tables.run_tables(run), cautions([run])
@@ -42,6 +42,7 @@ class Report:
     """What `acfg.compare` returns.
 
     `answer` is the headline, in words. `comparisons` is a list of dicts, as in report-comparisons.csv.
+    `at_equal_cost` is such a list of the comparisons that decide at equal cost.
     """
 
     def __init__(
@@ -60,30 +61,25 @@ class Report:
         from acfg.report import verdicts
         from acfg.report.study import Study
 
-        self.cells = read_cells(self.runs)
-        against = None
-        if baseline is not None:
-            against, self.cells = find_baseline(baseline, self.cells)
-        rows = {(row["task"], metric_label(row)): row for run in self.runs for row in run.results["rows"]}
-        lower_is_better = [key for key, row in rows.items() if not row["higher_is_better"]]
-        tune_random = any(run.results["settings"].get("tune_random") for run in self.runs)
-        self.study = Study(
-            self.cells, _tuning_fraction(self.runs, tune), lower_is_better, against, tune_random, across_models
-        )
-        self.study.skipped += [
-            f"{task}, {metric}: this metric is not a mean over items"
-            + (f" (see {JUDGE_METRIC})" if metric == "gen_ppl" else "")
-            for (task, metric), row in rows.items()
-            if not row["is_mean"] and sum(cell.task == task for cell in self.cells) > 1
-        ]
+        cells = read_cells(self.runs)
+        baselines, cells = ([], cells) if baseline is None else find_baseline(baseline, cells)
+        self.study = Study(cells, _tuning_fraction(self.runs, tune), baselines, across_models)
+        given = {"--tune": tune, "--baseline": baseline}
+        self.flags = [f"{name}={value}" for name, value in given.items() if value] + ["--across-models"] * across_models
         self.scores = [table for run in self.runs for table in tables.run_tables(run, named=len(self.runs) > 1)]
-        if old := dict.fromkeys(cell.run.name for cell in self.cells if cell.has_old_repeats):
-            self.scores[0].notes.append(tables.OLD_REPEATS.format(", ".join(old)))
+        if old := dict.fromkeys(cell.run.name for cell in cells if OLD_REPEATS in cell.flaws):
+            self.scores[0].notes.append(OLD_REPEATS.format(", ".join(old)))
         self.verdicts = tables.difference_tables(self.runs) + verdicts.study_tables(self.study)
-        self.answer = verdicts.answer(self.study)
+        self.headline = verdicts.headline(self.study)
+        self.answer = " ".join(f"{': '.join(filter(None, sentence))}." for sentence in self.headline)
         self.cautions = verdicts.outdated_runs(self.study) + cautions(self.runs)
         self.models = list(dict.fromkeys(run.results["model"]["name"] for run in self.runs))
-        self.comparisons = list(self._comparison_records())
+        at_equal_cost = {(c.contest, c.ours): c for c in self.study.at_equal_cost}
+        self.comparisons = [
+            _comparison_record(c, at_equal_cost.get((c.contest, c.ours)) if c.role == "baseline" else None)
+            for c in self.study.comparisons
+        ]
+        self.at_equal_cost = [_comparison_record(c, c) for c in self.study.at_equal_cost]
 
     def __repr__(self) -> str:
         return formats.plain(self.verdicts, [self.answer, *self.cautions])
@@ -111,10 +107,18 @@ class Report:
 
         folder = Path(folder)
         comparisons = list(zip(self.study.comparisons, self.comparisons, strict=True))
-        parts = {"models": self.models, "answer": self.answer, "cautions": self.cautions, "grids": self._grids()}
+        parts: dict[str, Any] = {
+            "models": self.models,
+            "answer": self.answer,
+            "cautions": self.cautions,
+            "grids": self._grids(),
+        }
+        main = self._main_tables()
+        parts["findings"] = " ".join(f"{finding}." for finding, _ in self.headline if finding)
+        parts["for_paper"] = {"LaTeX": formats.latex(main), "Markdown": formats.markdown(main)}
         texts = {
             "report.html": report_page(
-                self.runs, self.study, leading=self._main_tables() + self.verdicts, rest=self.scores, **parts
+                self.runs, self.study, self.flags, leading=main + self.verdicts, rest=self.scores, **parts
             ),
             "report.md": self.text("markdown"),
             "report.tex": self.text("latex"),
@@ -144,7 +148,7 @@ class Report:
     def _grids(self) -> list["Grid"]:
         from acfg.report.grids import build_grid
 
-        return [build_grid(tuned, self.cells) for tuned in self.study.tuned]
+        return [build_grid(contest, grid) for contest, grid in self.study.grids]
 
     def _plot_files(self, folder: Path, asked: Sequence[str]) -> dict[str, bytes]:
         from acfg.report import curves, plots
@@ -177,46 +181,46 @@ class Report:
                     "options": json.dumps(row["options"], ensure_ascii=False),
                     **{name: row.get(name) for name in ("units", "cut_off", "chance", "shortened", "tuning_only")},
                     **{name: row.get(name) and json.dumps(row[name]) for name in ("sampler", "by_seed")},
+                    "method": row["method"],
                 }
 
-    def _comparison_records(self) -> Iterator[dict[str, Any]]:
-        at_equal_cost = {(c.metric, c.ours): c for c in self.study.at_equal_cost}
-        for c in self.study.comparisons:
-            equal_cost = at_equal_cost.get((c.metric, c.ours)) if self.study.is_main(c) else None
-            yield {
-                "task": c.ours.task,
-                "metric": c.metric,
-                "setting": c.ours.label,
-                "against": c.theirs.label,
-                "held_out": c.held_out,
-                **dict(zip(("score", "score_against"), c.means, strict=True)),
-                **{name: getattr(c.result, name) for name in ("n", "difference", "low", "high", "test", "p")},
-                "p_corrected": c.p,
-                "won": len(c.flipped(won=True)),
-                "lost": len(c.flipped(won=False)),
-                "passes": c.ours.per_item("passes"),
-                "passes_against": c.theirs.per_item("passes"),
-                "seconds": c.ours.per_item("seconds"),
-                "seconds_against": c.theirs.per_item("seconds"),
-                "verdict": c.verdict,
-                "items_needed": c.items_needed,
-                "guidance": c.ours.guidance["guidance"],
-                "guidance_against": c.theirs.guidance["guidance"],
-                "network_tokens": c.ours.per_item("network_tokens"),
-                "network_tokens_against": c.theirs.per_item("network_tokens"),
-                "benchmark_items": c.ours.total,
-                "difference_by_seed": json.dumps(c.by_seed) if c.by_seed else None,
-                "equal_cost_against": equal_cost and equal_cost.theirs.label,
-                **{
-                    f"equal_cost_{key}": equal_cost and getattr(equal_cost.result, key)
-                    for key in ("difference", "low", "high")
-                },
-                "equal_cost_p_corrected": equal_cost and equal_cost.p,
-                "equal_cost_verdict": equal_cost and equal_cost.verdict,
-            }
+
+def _comparison_record(c: "Comparison", equal_cost: "Comparison | None") -> dict[str, Any]:
+    return {
+        "task": c.ours.task,
+        "metric": c.metric,
+        "setting": c.ours.label,
+        "against": c.theirs.label,
+        "held_out": bool(c.contest.tuning_items),
+        **dict(zip(("score", "score_against"), c.means, strict=True)),
+        **{name: getattr(c.result, name) for name in ("n", "difference", "low", "high", "test", "p")},
+        "p_corrected": c.p,
+        "won": len(c.flipped(won=True)),
+        "lost": len(c.flipped(won=False)),
+        "passes": c.ours.per_item("passes"),
+        "passes_against": c.theirs.per_item("passes"),
+        "seconds": c.ours.per_item("seconds"),
+        "seconds_against": c.theirs.per_item("seconds"),
+        "verdict": c.verdict,
+        "items_needed": c.items_needed,
+        "guidance": c.ours.guidance,
+        "guidance_against": c.theirs.guidance,
+        "network_tokens": c.ours.per_item("network_tokens"),
+        "network_tokens_against": c.theirs.per_item("network_tokens"),
+        "benchmark_items": c.ours.total,
+        "difference_by_seed": json.dumps(c.by_seed) if c.by_seed else None,
+        "equal_cost_against": equal_cost and equal_cost.theirs.label,
+        **{
+            f"equal_cost_{key}": equal_cost and getattr(equal_cost.result, key) for key in ("difference", "low", "high")
+        },
+        "equal_cost_p_corrected": equal_cost and equal_cost.p,
+        "equal_cost_verdict": equal_cost and equal_cost.verdict,
+        "method": str(c.ours.method),
+        "method_against": str(c.theirs.method),
+    }
 
 
-def _tuning_fraction(runs: Sequence[Run], asked: float | None) -> float:
+def _tuning_fraction(runs: Sequence[StoredRun], asked: float | None) -> float:
     """The fraction of tuning items: the one asked for, or else the runs' own."""
     settings = [run.results["settings"] for run in runs]
     for run, own in zip(runs, settings, strict=True):

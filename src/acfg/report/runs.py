@@ -1,108 +1,121 @@
-"""Reads run folders into cells (the scores of one setting on one task), and finds how runs differ."""
+"""Reads run folders into cells (the scores of one arm), and finds how runs differ."""
 
 import json
-import sys
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from acfg.evals.records import (
-    GUIDANCE_KEYS,
-    INDEPENDENT_DRAWS,
-    revision_of,
-    stored_name,
-    stored_unit,
-    upgrade_manifest,
-    with_options,
-)
-from acfg.evals.replies import ended_at_stop_string, stopped_in_reasoning
-from acfg.evals.store import ITEMS, MANIFEST, RESULTS, RunFolder
+from acfg.evals.labels import MethodName, arm_title, guidance_label, metric_label, percent_metrics, sampler_label
+from acfg.evals.old_folders import OLD_REPLIES, SHARED_DRAWS, flaws_of, upgrade_manifest, upgrade_results
+from acfg.evals.records import INDEPENDENT_DRAWS, Record, revision_of
+from acfg.evals.spec import without
+from acfg.evals.store import ITEMS, MANIFEST, RESULTS, RunFolder, read_items
 from acfg.evals.tasks.task import digest
-from acfg.report.labels import guidance_label, metric_label, percent_metrics, sampler_label, setting_label
-from acfg.settings import TUNE
+from acfg.evals.tuning import Scores
+from acfg.method.reads import agree
+from acfg.settings import APPROXIMATIONS, TUNE
 from acfg.util.reading import read_json
-from acfg.util.reasoning import without_reasoning
 
 
-class Run(NamedTuple):
+class StoredRun(NamedTuple):
     name: str
     path: Path
-    results: dict[str, Any]
-
-    def sampler_labels(self) -> set[str]:
-        return {sampler_label(cost["sampler"]) for cost in self.results["costs"] if cost.get("sampler")}
+    results: Record
+    arms: dict[str, Record]  # by id
 
 
-@dataclass(eq=False)
-class Cell:
-    """One guidance setting's scores on one task: one cell of the table of scores."""
+@dataclass(eq=False, kw_only=True)
+class Cell(Scores):
+    """An arm in a report."""
 
-    task: str
-    guidance: dict[str, Any]
-    run: Run
-    cost: dict[str, Any]  # this cell's row in the run's costs
-    variant: str = ""  # the run's name and sampler settings, if the task ran in ways that differ in more than guidance
-    origin: str = ""  # the part of `variant` that names the run
-    group: str = ""  # the part of `variant` that tuning does not choose
-    model: str = ""  # a digest of the model's weights
-    is_generation: bool = False  # whether the task is a generation task
-    total: int = 0  # items in the whole benchmark
+    run: StoredRun
+    cost: Record  # its row in the run's costs
+    parts: list[Record]  # the records of its task, such as one for each level
+    rows: list[Record]
+    total: int  # items in the whole benchmark
     tuning: set[str] | None = None  # the tuning items, if the run made the split itself
     by_seed: dict[str, dict[int, dict[str, list[float]]]] = field(default_factory=dict)  # by metric, seed and item
-    scores: dict[str, dict[str, float]] = field(default_factory=dict)  # by metric and item
     rates: set[str] = field(default_factory=set)  # the metrics that are shown in percent
-    offsets: dict[str, int] = field(default_factory=dict)  # where each item's line starts in items.jsonl
-    later_offsets: dict[str, list[int]] = field(default_factory=dict)  # the same for its other seeds and repeats
-    parts: list[dict[str, Any]] = field(default_factory=list)  # the task's records, such as one for each level
-    rows: list[dict[str, Any]] = field(default_factory=list)  # this cell's rows in the run's results
+    offsets: dict[str, list[int]] = field(default_factory=dict)  # where each item's lines start in items.jsonl
     prompts: dict[str, int] = field(default_factory=dict)  # a hash of each item's prompt
-    levels: set[int | None] = field(default_factory=set)
-    has_shared_draws: bool = False  # whether its likelihoods were estimated with the same maskings for every item
-    has_old_replies: bool = False  # whether an earlier release stopped or parsed some replies differently
-    has_old_repeats: bool = False  # whether the stored intervals treated repeated questions as independent
+    flaws: set[str] = field(default_factory=set)  # of an earlier release's answers
+    family: str = ""  # the first run with the same model, prompts and graders
 
-    def per_item(self, cost: str) -> float | None:
-        """The cost per item and seed, or None if the run did not record this kind of cost."""
-        seeds = max(map(len, self.by_seed.values()), default=1)
-        return None if self.cost.get(cost) is None else self.cost[cost] / len(self.offsets) / seeds
+    @property
+    def task(self) -> str:
+        return self.arm["task"]
+
+    @property
+    def model(self) -> str:
+        return self.run.results["model"]["fingerprint"]
 
     @property
     def kind(self) -> str:
         return self.parts[0]["kind"] if self.parts else ""
 
     @property
-    def grading(self) -> dict[str, Any]:
-        return self.parts[0].get("grading", {}) if self.parts else {}
+    def levels(self) -> set[int]:
+        return {row["level"] for row in self.rows if row["level"] is not None}
 
-    def settings(self, ignored: Collection[str] = ()) -> set[str]:
-        """Digests of the sampler settings of this cell's requests."""
-        used = (each for part in self.parts for each in part["settings"])
-        return {digest({name: value for name, value in each.items() if name not in ignored}) for each in used}
+    @cached_property
+    def graders(self) -> dict[str, str]:
+        return {metric_label(row): row["grader"] for row in self.rows}
 
-    @property
+    @cached_property
     def has_only_tuning_items(self) -> bool:
         return self.tuning == set(self.offsets)
 
-    @property
+    @cached_property
+    def settings(self) -> frozenset[str]:
+        """Digests of the sampler settings of its requests."""
+        return frozenset(digest(each) for part in self.parts for each in part["settings"])
+
+    @cached_property
     def name(self) -> str:
-        """The guidance's name and the variant, without the guidance's options."""
-        return f"{self.guidance['guidance']} ({self.variant})" if self.variant else self.guidance["guidance"]
+        """Its method and, if it has no name from the user, its sampler settings."""
+        return str(MethodName.of(self.arm, origin=self.method.origin))
+
+    @property
+    def title(self) -> str:
+        return arm_title(self.arm, self.method.origin)
 
     @property
     def label(self) -> str:
-        return guidance_label(self.guidance, self.variant)
+        """Like `title`, in the form that the CSV files have."""
+        variant = f"{self.method.origin} {sampler_label(self.arm['sampler'])}".strip()
+        return self.title if self.method.given else guidance_label(self.arm, variant)
 
-    def records(self, item: str) -> list[dict[str, Any]]:
+    def per_item(self, cost: str) -> float | None:
+        """The cost per item and seed, or None if the run did not record this kind of cost."""
+        seeds = max(map(len, self.by_seed.values()), default=1)
+        return None if self.cost.get(cost) is None else self.cost[cost] / len(self.offsets) / seeds
+
+    def records(self, item: str) -> list[Record]:
         records = []
         with (self.run.path / ITEMS).open("rb") as file:
-            for offset in (self.offsets[item], *self.later_offsets.get(item, ())):
+            for offset in self.offsets[item]:
                 file.seek(offset)
                 records.append(json.loads(file.readline()))
         return records
 
 
-def read_runs(paths: Sequence[Path]) -> list[Run]:
+def cost_ratio(ours: Cell, theirs: Cell) -> float | None:
+    for unit in ("network_tokens", "passes"):
+        if (our_cost := ours.per_item(unit)) is not None and (their_cost := theirs.per_item(unit)):
+            return our_cost / their_cost
+    return None
+
+
+def group_by(things: Any, key: Any) -> dict[Any, list[Any]]:
+    groups: dict[Any, list[Any]] = {}
+    for each in things:
+        groups.setdefault(key(each), []).append(each)
+    return groups
+
+
+def read_runs(paths: Sequence[Path]) -> list[StoredRun]:
     paths = list({path.resolve(): path for path in paths}.values())
     has_unique_names = len({path.resolve().name for path in paths}) == len(paths)
     runs = []
@@ -116,159 +129,116 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
         results = read_json(path / RESULTS)
         if missing := {"rows", "costs", "ungraded", "model", "settings", "tasks", "revision"} - results.keys():
             raise ValueError(f"{path / RESULTS} lacks {min(missing)}: run `acfg grade` to rebuild it")
-        runs.append(Run(path.resolve().name if has_unique_names else str(path), path, upgrade_manifest(results)))
+        results, name = upgrade_results(results, path), path.resolve().name if has_unique_names else str(path)
+        runs.append(StoredRun(name, path, results, {arm["arm"]: arm for arm in results["arms"]}))
     return runs
 
 
-def read_cells(runs: Sequence[Run]) -> list[Cell]:
-    """Read the cells of all runs. If several runs have the same setting and variant, keep the one with most items."""
-    all_cells = [cell for run in runs for cell in _read_run_cells(run)]
-    variants: dict[str, list[Cell]] = {}  # for each task, the first cell of each variant
+def read_cells(runs: Sequence[StoredRun]) -> list[Cell]:
+    """Read the cells of all runs. If several runs have the same setting, keep the one with most items."""
+    tune_sampler = any(run.results["settings"].get("tune_sampler") for run in runs)
     rates = percent_metrics(row for run in runs for row in run.results["rows"])
-    for cell in all_cells:
-        cell.rates = {metric for task, metric in rates if task == cell.task}
-        first_cells = variants.setdefault(cell.task, [])
-        if not any(_have_same_protocol(cell, first) for first in first_cells):
-            first_cells.append(cell)
-    cells: dict[tuple[str, str], Cell] = {}
-    for cell in all_cells:
-        if len(first_cells := variants[cell.task]) > 1:
-            first = next(first for first in first_cells if _have_same_protocol(cell, first))
-            cell.origin = first.run.name if any(other.run is not first.run for other in first_cells) else ""
-            cell.variant = f"{cell.origin} {sampler_label(first.cost.get('sampler'))}".strip()
-        if any(_is_other_version(cell, earlier) for earlier in cells.values()):
-            cell.origin = cell.run.name
-            cell.variant = f"{cell.origin} {sampler_label(cell.cost.get('sampler'))}".strip()
-        cell.group = cell.variant
-        both = cells.get((cell.task, cell.label), cell), cell
-        cells[cell.task, cell.label] = max(both, key=lambda each: (len(each.offsets), not each.has_old_replies))
-    if any(run.results["settings"].get("tune_sampler") for run in runs):
-        _group_across_samplers(list(cells.values()))
-    return list(cells.values())
+    kept: dict[tuple[str, str], Cell] = {}
+    for task, cells in group_by((cell for run in runs for cell in _read_run(run)), lambda cell: cell.task).items():
+        origins = _join_runs(cells)
+        for cell in cells:
+            cell.rates = {metric for metric in cell.graders if (task, metric) in rates}
+            cell.method = MethodName.of(cell.arm, tune_sampler, origins[cell])
+            both = kept.get((task, cell.title), cell), cell
+            kept[task, cell.title] = max(both, key=lambda each: (len(each.offsets), OLD_REPLIES not in each.flaws))
+    return list(kept.values())
 
 
-def _group_across_samplers(cells: list[Cell]) -> None:
-    """For --tune-sampler: put cells in one group if they differ only in the swept sampler settings."""
-    for task in dict.fromkeys(cell.task for cell in cells):
-        task_cells = [cell for cell in cells if cell.task == task]
-        swept = {name for cell in task_cells for name in cell.cost.get("sampler") or ()}
-        for cell in task_cells:
-            cell.group = next(
-                other.run.name
-                for other in task_cells
-                if other.run is cell.run or _have_same_protocol(cell, other, swept)
-            )
-            if any(_is_other_version(cell, other, within_variant=False) for other in task_cells):
-                cell.group = cell.run.name
-        if len({cell.group for cell in task_cells}) == 1:
-            for cell in task_cells:
-                cell.group = ""
+def _join_runs(cells: list[Cell]) -> dict[Cell, str]:
+    """Label one task's cells as if one run had made them. Returns the run's name for those that still need it."""
+    swept = list(dict.fromkeys(name for cell in cells for name in cell.arm["sampler"] or ()))
+    if len({each.get("sampler") for cell in cells for part in cell.parts for each in part["settings"]}) > 1:
+        swept = list(dict.fromkeys([*swept, "sampler"]))
+    ignored = {*swept, *(APPROXIMATIONS if "speed" in swept else ())}
+    families: list[Cell] = []
+    for own in group_by(cells, lambda cell: cell.run.name).values():
+        first = next((first for first in families if _have_same_protocol(own[0], first, ignored)), own[0])
+        families += [first] if first is own[0] else []
+        for cell in own:
+            cell.family = first.run.name
+    labelled: dict[tuple[str, frozenset[str]], Cell] = {}  # the first with these settings, from a run that sweeps
+    for cell in sorted(cells, key=lambda cell: not cell.arm["sampler"]):
+        first = labelled.setdefault((cell.family, cell.settings), cell)
+        if first.run is not cell.run and not cell.arm["is_named"]:
+            cell.arm = cell.arm | {name: first.arm[name] for name in ("sampler", "sampler_name")}
+        elif swept and not any(arm["sampler"] for arm in cell.run.arms.values()) and cell.is_generation:
+            used = {name: cell.parts[0]["settings"][0].get(name) for name in swept}
+            sampler = used.pop("sampler", None) or ""
+            label = used | ({"sampler": sampler} if sampler else {})
+            cell.arm = cell.arm | {"sampler": label or None, "sampler_name": sampler.rsplit("@", 1)[0]}
+    origins, versions = {}, dict[tuple[str, str], Cell]()
+    for cell in cells:
+        earlier = [versions.setdefault((cell.family, name), cell) for name in (cell.guidance, arm_title(cell.arm))]
+        is_edited = earlier[0].arm["source"] != cell.arm["source"] or not _have_same_code(cell, earlier[1])
+        origins[cell] = cell.run.name if is_edited else cell.family if len(families) > 1 else ""
+    return origins
 
 
-def _is_other_version(ours: Cell, theirs: Cell, within_variant: bool = True) -> bool:
-    """Whether two guidances have the same name, although the class was edited or the weak model has other weights."""
-    a, b = ours.guidance, theirs.guidance
-    is_same_task = ours.task == theirs.task and (ours.variant == theirs.variant or not within_variant)
-    if ours.run is theirs.run or not is_same_task or a["guidance"] != b["guidance"]:
-        return False
-    return a["source"] != b["source"] or (ours.label == theirs.label and a["fingerprint"] != b["fingerprint"])
+def _have_same_code(ours: Cell, theirs: Cell) -> bool:
+    one, other = ([cell.arm["fingerprint"], (cell.arm["sampler"] or {}).get("sampler")] for cell in (ours, theirs))
+    return one == other and agree(ours.cost.get("reads", {}), theirs.cost.get("reads", {}))
 
 
-def _have_same_protocol(ours: Cell, theirs: Cell, ignored: Collection[str] = ()) -> bool:
-    """Whether two cells come from the same model and the same requests, on the items that both have."""
+def _have_same_protocol(ours: Cell, theirs: Cell, ignored: Collection[str]) -> bool:
+    """Whether two cells come from the same model, requests and graders, on the items that both have."""
 
     def protocol(cell: Cell) -> list[Any]:
-        model = cell.run.results["model"]
+        model, used = cell.run.results["model"], [each for part in cell.parts for each in part["settings"]]
         arguments = True, model["family"], model.get("block")
-        latest = max(
-            (revision_of(each, *arguments) for part in cell.parts for each in part["settings"]),
-            default=INDEPENDENT_DRAWS,
-        )
-        revision = 1 if cell.has_shared_draws else min(max(cell.run.results["revision"], INDEPENDENT_DRAWS), latest)
+        latest = max(revision_of(each, *arguments) for each in used or [{}])
+        is_outdated = max(cell.run.results["revision"], INDEPENDENT_DRAWS) < latest or SHARED_DRAWS in cell.flaws
         loaded = [model.get(name) for name in ("fingerprint", "dtype", "quantize", "chat_template_kwargs")]
-        return [*loaded, revision, cell.settings(ignored), cell.grading]
+        samples = [part.get("grading", {}).get("n") for part in cell.parts[:1]]
+        return [*loaded, is_outdated, {digest(without(each, ignored)) for each in used}, samples]
 
-    if ours.run is theirs.run:  # do not compare items: a cell may have only the tuning items
-        return ours.cost.get("sampler") == theirs.cost.get("sampler")
-    shared = ours.prompts.keys() & theirs.prompts.keys()
+    has_items_in_common = bool(ours.prompts.keys() & theirs.prompts.keys())
     return (
         protocol(ours) == protocol(theirs)
-        and bool(shared)
-        and all(ours.prompts[i] == theirs.prompts[i] for i in shared)
+        and has_items_in_common
+        and all(theirs.prompts.get(item, prompt) == prompt for item, prompt in ours.prompts.items())
+        and agree(ours.graders, theirs.graders)
     )
 
 
-def _read_run_cells(run: Run) -> list[Cell]:
-    """Read one run's cells. Repeats of a question become one item, with the first's name and their mean score."""
-    cells = {}
-    first_names: dict[tuple[Cell, str], str] = {}
-    repeats: dict[tuple[Cell, str, str], list[float]] = {}
+def _read_run(run: StoredRun) -> list[Cell]:
+    cells, results = {}, run.results
     try:
-        settings = run.results["settings"]
-        has_own_stop = any("stop" in own for own in (settings["sampler"], *settings.get("per_task", {}).values()))
-        mean_metrics = {(row["task"], metric_label(row)) for row in run.results["rows"] if row["is_mean"]}
-        for cost in run.results["costs"]:
-            cell = Cell(
-                cost["task"],
-                {key: cost.get(key) for key in (*GUIDANCE_KEYS, "options", "source", "fingerprint")},
-                run,
-                cost,
-            )
-            cells[cell.task, setting_label(cost)] = cell
-        totals = {(row["task"], row["level"]): row["total"] for row in run.results["rows"]}
-        rows: dict[tuple[str, str], list[dict[str, Any]]] = {}
-        for row in run.results["rows"]:
-            rows.setdefault((row["task"], setting_label(row)), []).append(row)
-        for key, cell in cells.items():
-            cell.rows = rows.get(key, [])
-            own = cell.task, cell.cost.get("sampler")
-            cell.parts = [part for part in run.results["tasks"] if (part["task"], part.get("sampler")) == own]
-            cell.model = run.results["model"]["fingerprint"]
-            cell.total = sum(total for (task, _), total in totals.items() if task == cell.task)
+        rows = group_by(results["rows"], lambda row: row["arm"])
+        parts = group_by(results["tasks"], lambda part: (part["task"], digest(part.get("sampler"))))
+        totals = {(row["task"], row["level"]): row["total"] for row in results["rows"]}
+        for cost in results["costs"]:
+            arm, total = run.arms[cost["arm"]], sum(n for (task, _), n in totals.items() if task == cost["task"])
+            own: Record = {
+                "parts": parts.get((arm["task"], digest(arm["sampler"])), []),
+                "rows": rows.get(arm["arm"], []),
+            }
+            cells[arm["arm"]] = Cell(arm, MethodName.of(arm), run=run, cost=cost, total=total, **own)
+        means = {name: {metric_label(row) for row in cell.rows if row["is_mean"]} for name, cell in cells.items()}
         for offset, record in read_items(run.path):
-            cell = cells[record["task"], setting_label(with_options(record))]
-            item = sys.intern(stored_name(record))
-            unit = stored_unit(record)
-            cell.has_old_repeats |= "unit" not in record and (cell, unit) in first_names
-            item = first_names.setdefault((cell, unit), item)
-            if cell.offsets.setdefault(item, offset) != offset:
-                cell.later_offsets.setdefault(item, []).append(offset)
+            cell = cells[record["arm"]]
+            item = cell.add(record, means[record["arm"]])
+            cell.flaws |= flaws_of(record, results, is_repeat=item in cell.offsets)
+            cell.offsets.setdefault(item, []).append(offset)
             cell.prompts.setdefault(item, hash(str(record["prompt"])))
             if record.get("tuning") is not None:
                 cell.tuning = cell.tuning or set()
-                if record["tuning"]:
-                    cell.tuning.add(item)
-            cell.is_generation = "text" in record["outputs"][0]
-            cell.levels.add(record["level"])
-            cell.has_shared_draws |= run.results["revision"] < INDEPENDENT_DRAWS and any(
-                output.get("stderr", 0) != 0 and "candidate" in output for output in record["outputs"]
-            )
-            needs_rest = not isinstance(record["prompt"], str) and not has_own_stop
-            needs_rest &= "stop" not in (record.get("sampler") or {})
-            cell.has_old_replies |= any(_is_old_reply(output, needs_rest) for output in record["outputs"])
-            for score in record["scores"]:
-                if (cell.task, metric := metric_label(score)) in mean_metrics:
-                    repeats.setdefault((cell, metric, item), []).append(value := float(score["value"]))
-                    if (seed := record.get("seed")) is not None:
-                        cell.by_seed.setdefault(metric, {}).setdefault(seed, {}).setdefault(item, []).append(value)
-        for (cell, metric, item), values in repeats.items():
-            cell.scores.setdefault(metric, {})[item] = sum(values) / len(values)
+                cell.tuning.update([item] if record["tuning"] else [])
+            for metric, values in cell.values.items() if record.get("seed") is not None else ():
+                by_item = cell.by_seed.setdefault(metric, {}).setdefault(record["seed"], {})
+                by_item.setdefault(item, []).append(values[item][-1])
     except (KeyError, TypeError, ValueError, OSError):
         cells.clear()
-    if run.results["costs"] and not (cells and all(cell.offsets for cell in cells.values())):
+    if results["costs"] and not (cells and all(cell.offsets for cell in cells.values())):
         raise ValueError(f"{run.path / ITEMS} is missing or damaged: run `acfg grade` to rebuild it")
     return list(cells.values())
 
 
-def _is_old_reply(output: dict[str, Any], needs_rest: bool) -> bool:
-    """Whether an earlier release stopped this reply too soon, or graded it together with its reasoning."""
-    if "text" not in output:
-        return False
-    was_misread = "graded_text" not in output and without_reasoning(output["text"]) != output["text"]
-    return was_misread or stopped_in_reasoning(output) or (needs_rest and ended_at_stop_string(output))
-
-
-def count_earlier_settings(run: Run) -> int:
+def count_earlier_settings(run: StoredRun) -> int:
     """How many other guidance settings were run in this folder before."""
     before = [upgrade_manifest(read_json(path))["settings"] for path in run.path.glob(f"earlier/*/{MANIFEST}")]
     now = run.results["settings"]
@@ -288,16 +258,7 @@ def count_earlier_settings(run: Run) -> int:
     return len(labels - {"none", *map(guidance_label, run.results["settings"]["guidances"])})
 
 
-def read_items(folder: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yield each record of items.jsonl with the byte offset of its line."""
-    offset = 0
-    with (folder / ITEMS).open("rb") as file:
-        for line in file:
-            yield offset, json.loads(line)
-            offset += len(line)
-
-
-def differences(runs: Sequence[Run]) -> dict[str, list[Any]]:
+def differences(runs: Sequence[StoredRun]) -> dict[str, list[Any]]:
     """Everything except guidance that differs between the runs, with each run's value."""
     flat = []
     for run in runs:
@@ -305,7 +266,7 @@ def differences(runs: Sequence[Run]) -> dict[str, list[Any]]:
         parts["settings"] = {
             name: value
             for name, value in run.results["settings"].items()
-            if name not in ("guidances", "guidances_of", "rows")
+            if name not in ("guidances", "guidances_of", "methods", "rows")
         }
         prompts: dict[str, Any] = {}
         for part in run.results["tasks"]:

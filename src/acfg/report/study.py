@@ -1,120 +1,98 @@
-"""Chooses each guidance's setting on the tuning items, and compares the chosen settings on the test items."""
+"""Chooses each method's setting on the tuning items, and compares the chosen settings on the test items."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
-from typing import Any, NamedTuple
 
 from acfg.evals import tuning
-from acfg.evals.tasks.task import JUDGE_METRIC, SECONDARY_METRICS
+from acfg.evals.labels import MethodName, metric_label
+from acfg.evals.old_folders import OLD_REPLIES, SHARED_DRAWS
+from acfg.evals.tasks.task import JUDGE_METRIC
+from acfg.evals.tuning import EQUAL_COST, Tuning, common_items
 from acfg.report import paired
-from acfg.report.baselines import Baseline
-from acfg.report.runs import Cell
+from acfg.report.pairing import pairs
+from acfg.report.runs import Cell, cost_ratio, group_by
+
+NOT_GUIDED = "no step guided"
 
 
-class Method(NamedTuple):
-    """A guidance, before tuning has chosen its setting."""
-
-    group: str  # see `Cell.group`
-    name: str  # the guidance's name
-
-
-@dataclass
-class TunedGrid:
-    """A guidance that was run with several settings, and the setting that tuning chose."""
-
-    metric: str
-    grid: list[Cell]
-    chosen: Cell  # the best on the tuning items
-    is_control: bool  # whether it was not tuned, but given the setting chosen for `adaptive`
-    tuning_items: list[str]
-    test_items: list[str]
-    common: list[str]  # the items that every setting of the grid ran on
-    direction: int
-
-    def score(self, cell: Cell) -> float:
-        return fmean(cell.scores[self.metric][item] for item in self.common)
-
-    @property
-    def best(self) -> Cell:
-        """The best setting on all common items. It is chosen and scored on the same items, so its score is too high."""
-        return max(self.grid, key=lambda cell: self.direction * self.score(cell))
-
-
-@dataclass
-class ChosenSettings:
-    """The chosen setting of each method, for one task and metric."""
+@dataclass(eq=False)
+class Contest:
+    """The settings that one grader scored on one task, and those that tuning chose among them."""
 
     task: str
     metric: str
-    chosen: dict[Method, Cell]
+    direction: int  # 1 if a higher score is better, else -1
+    cells: list[Cell]
     tuning_items: set[str]
-    direction: int
+    tuned: Tuning[Cell]
+
+    @cached_property
+    def chosen(self) -> dict[MethodName, Cell]:
+        """Without those that ran only on the tuning items."""
+        return {method: cell for method, cell in self.tuned.chosen.items() if self.test_items(cell)}
 
     @property
     def is_rate(self) -> bool:
-        return all(self.metric in cell.rates for cell in self.chosen.values())
+        return self.metric in self.cells[0].rates
 
     def test_items(self, *cells: Cell) -> list[str]:
         """The items that all these cells have, except the tuning items."""
         return [item for item in common_items(cells, self.metric) if item not in self.tuning_items]
-
-    def tuning_score(self, cell: Cell) -> float:
-        """The mean score on the tuning items (or on all items if there are none), signed so that higher is better."""
-        scores = cell.scores[self.metric]
-        return self.direction * fmean([scores[item] for item in scores if item in self.tuning_items] or scores.values())
-
-
-def cost_ratio(ours: Cell, theirs: Cell) -> float | None:
-    for unit in ("network_tokens", "passes"):
-        if (our_cost := ours.per_item(unit)) is not None and (their_cost := theirs.per_item(unit)):
-            return our_cost / their_cost
-    return None
 
 
 @dataclass(eq=False)
 class Comparison:
     """A paired test of one setting (`ours`) against another (`theirs`)."""
 
-    metric: str
+    contest: Contest
     ours: Cell
     theirs: Cell
-    held_out: bool  # whether tuning items were left out
-    items: list[str]
-    result: paired.Paired
-    direction: int  # 1 if a higher score is better, else -1
-    p: float = 1.0  # corrected for all the study's comparisons
+    role: str = "baseline"  # see `Pair`
+    p: float = 1.0  # corrected for all the comparisons of its table
     items_needed: int | None = None
 
-    @property
-    def is_rate(self) -> bool:
-        return self.metric in self.ours.rates
+    def __post_init__(self) -> None:
+        self.metric, self.is_rate = self.contest.metric, self.contest.is_rate
+        self.items = self.contest.test_items(self.ours, self.theirs)
+
+    @cached_property
+    def result(self) -> paired.Paired:
+        return paired.compare(*([cell.scores[self.metric][i] for i in self.items] for cell in (self.ours, self.theirs)))
 
     @property
-    def outdated(self) -> list[Cell]:
-        """The cells whose answers come from an earlier release, and could make the test find a false difference."""
-        cells, is_across_runs = (self.ours, self.theirs), self.ours.run is not self.theirs.run
-        return [cell for cell in cells if cell.has_shared_draws or (cell.has_old_replies and is_across_runs)]
+    def gain(self) -> float:
+        return self.result.difference * self.contest.direction
+
+    @property
+    def outdated(self) -> list[tuple[Cell, str]]:
+        """The cells whose answers come from an earlier release and could show a false difference, with their flaw."""
+        flaws = [SHARED_DRAWS] if self.ours.run is self.theirs.run else [SHARED_DRAWS, OLD_REPLIES]
+        return [(cell, flaw) for cell in (self.ours, self.theirs) for flaw in flaws if flaw in cell.flaws]
 
     @property
     def verdict(self) -> str:
-        if self.p > paired.ALPHA or self.outdated:
-            return "cannot tell"
-        return "better" if self.result.difference * self.direction > 0 else "worse"
+        if self.p <= paired.ALPHA and not self.outdated:
+            return "better" if self.gain > 0 else "worse"
+        never_acted = self.ours.guidance != "none" == self.theirs.guidance and self.ours.cost.get("guided") == 0
+        return NOT_GUIDED if never_acted else "cannot tell"
+
+    @property
+    def is_of_guidance_alone(self) -> bool:
+        """Whether `theirs` is unguided, and ran with the sampler settings of `ours`, or was tuned over them."""
+        ours, offered = self.ours, self.contest.tuned.grids[self.theirs.method]
+        has_same_settings = any((cell.family, cell.settings) == (ours.family, ours.settings) for cell in offered)
+        return ours.guidance != "none" == self.theirs.guidance and has_same_settings
 
     @property
     def means(self) -> list[float]:
-        """The mean scores of `ours` and `theirs` on the compared items."""
-        return [fmean(cell.scores[self.metric][item] for item in self.items) for cell in (self.ours, self.theirs)]
+        return [cell.mean(self.metric, self.items) for cell in (self.ours, self.theirs)]
 
     @property
     def cost(self) -> float | None:
         return cost_ratio(self.ours, self.theirs)
-
-    @property
-    def needs_more_than_benchmark(self) -> bool:
-        return (self.items_needed or 0) > self.ours.total
 
     @property
     def by_seed(self) -> dict[int, float]:
@@ -129,236 +107,138 @@ class Comparison:
     def flipped(self, won: bool) -> list[str]:
         """The items that `ours` won (or lost), with the largest difference first."""
         ours, theirs = self.ours.scores[self.metric], self.theirs.scores[self.metric]
-        gains = {item: (ours[item] - theirs[item]) * self.direction * (1 if won else -1) for item in self.items}
+        sign = self.contest.direction * (1 if won else -1)
+        gains = {item: (ours[item] - theirs[item]) * sign for item in self.items}
         return sorted((item for item in gains if gains[item] > 0), key=lambda item: -gains[item])
 
 
 class Study:
     def __init__(
-        self,
-        cells: Sequence[Cell],
-        tune: float,
-        lower_is_better: Collection[tuple[str, str]] = (),
-        baseline: Baseline | None = None,
-        tune_random: bool = False,
-        across_models: bool = False,
+        self, cells: Sequence[Cell], tune: float, baselines: Sequence[Cell] = (), across_models: bool = False
     ) -> None:
         """`tune` is the fraction of the items that are used for tuning. Comparisons leave them out."""
-        self.cells, self.tune, self.tune_random, self.across_models = cells, tune, tune_random, across_models
-        self.baseline = baseline
-        self.reference, self.reference_variant, _ = baseline or Baseline("none")
-        self.has_only_tuning_items = bool(cells) and all(cell.has_only_tuning_items for cell in cells)
-        self.choices: list[ChosenSettings] = []
-        self.tuned: list[TunedGrid] = []
-        self.comparisons: list[Comparison] = []
+        self.cells, self.tune, self.baselines = cells, tune, baselines
         self.skipped: list[str] = []
-        for task, metric in dict.fromkeys((cell.task, metric) for cell in cells for metric in cell.scores):
-            scored = [cell for cell in cells if cell.task == task and metric in cell.scores]
-            if _is_duplicate_pass_at_1(metric, scored[0]):
-                continue
-            if all(math.isfinite(value) for cell in scored for value in cell.scores[metric].values()):
-                self._tune_and_compare(metric, scored, direction=-1 if (task, metric) in lower_is_better else 1)
-            else:
-                self.skipped.append(f"{task}, {metric}: some scores are not finite")
-        for comparison, p in zip(self.comparisons, paired.holm([c.result.p for c in self.comparisons]), strict=True):
-            comparison.p = p
-            if p > paired.ALPHA:
-                test_fraction = 1 - tune if comparison.held_out else 1
-                comparison.items_needed = paired.items_needed(comparison.result, len(self.comparisons), test_fraction)
-        self.at_equal_cost = self._at_equal_cost()
+        self.contests = [each for own in group_by(cells, lambda c: c.task).values() for each in self._contests(own)]
+        self.grids = [(each, grid) for each in self.contests for grid in each.tuned.grids.values() if len(grid) > 1]
+        self.comparisons = [each for contest in self.contests for each in self._compare(contest, across_models)]
+        for c, p in zip(self.comparisons, paired.holm([c.result.p for c in self.comparisons]), strict=True):
+            c.p = p
+            if c.verdict == "cannot tell" and p > paired.ALPHA:
+                test_fraction = 1 - tune if c.contest.tuning_items else 1
+                c.items_needed = paired.items_needed(c.result, len(self.comparisons), test_fraction)
+        self.too_costly: dict[Cell, None] = {}  # the settings whose cost no unguided one reached
+        tests = [each for contest in self.contests for each in self._at_equal_cost(contest)]
+        # These answer another question, so they have their own correction.
+        for c, p in zip(tests, paired.holm([c.p for c in tests]), strict=True):
+            c.p = p
+        self.at_equal_cost = [c for c in tests if c.ours not in self.too_costly or c.verdict == "worse"]
 
-    def _at_equal_cost(self) -> list[Comparison]:
-        """Compare each guidance with the best unguided setting that costs no more.
+    def _contests(self, cells: list[Cell]) -> Iterator[Contest]:
+        """Tune the methods of one task, for each metric."""
+        task, metrics = cells[0].task, dict.fromkeys(metric for cell in cells for metric in cell.graders)
+        tune_random = any(cell.run.results["settings"].get("tune_random") for cell in cells)
+        for metric in metrics:
+            by_grader = group_by((cell for cell in cells if metric in cell.scores), lambda cell: cell.graders[metric])  # noqa: B023
+            if len(by_grader) > 1:
+                runs = " and ".join(scored[0].run.name for scored in by_grader.values())
+                self.skipped.append(
+                    f"{task}, {metric}: {runs} were graded by different code, judges or numbers of samples"
+                )
+            for scored in by_grader.values():
+                if contest := self._tune(metric, scored, tune_random):
+                    yield contest
+        for metric in metrics if len(cells) > 1 else ():
+            if not any(metric in cell.scores for cell in cells):
+                hint = f" (see {JUDGE_METRIC})" if metric == "gen_ppl" else ""
+                self.skipped.append(f"{task}, {metric}: this metric is not a mean over items{hint}")
 
-        A guidance is skipped if it was already compared with the only such setting. These comparisons answer a
-        different question from the main ones, so they get their own Holm correction.
-        """
-        comparisons, p_values = [], []
-        already_compared = {(c.metric, c.ours, c.theirs) for c in self.comparisons}
-        for choice in self.choices:
-            metric = choice.metric
-            for ours in choice.chosen.values():
-                if ours.guidance["guidance"] == "none" or tuning.is_about_variety(metric, ours.kind):
-                    continue
-                candidates = [cell for cell in self.cells if _is_cheaper_and_unguided(cell, ours, choice)]
-                if len(candidates) < 2 and all((metric, ours, cell) in already_compared for cell in candidates):
-                    continue
-                best = max(candidates, key=choice.tuning_score)
-                comparison = _paired_test(ours, best, choice.test_items(ours, best), choice)
-                comparisons.append(comparison)
-                # Without tuning items, `best` was chosen on the test items. Correct p for that choice (Bonferroni).
-                p_values.append(min(1, comparison.result.p * (1 if choice.tuning_items else len(candidates))))
-        for comparison, p in zip(comparisons, paired.holm(p_values), strict=True):
-            comparison.p = p
-        return comparisons
-
-    def is_main(self, comparison: Comparison) -> bool:
-        """Whether it compares a guidance with the baseline (by default, no guidance) on the same model."""
-        ours, theirs = comparison.ours, comparison.theirs
-        return theirs.guidance["guidance"] == self.reference != ours.guidance["guidance"] and ours.model == theirs.model
-
-    def _tune_and_compare(self, metric: str, cells: list[Cell], direction: int) -> None:
-        """Choose the settings for one task and metric, and compare them."""
-        task, methods = cells[0].task, _group_by_method(cells)
+    def _tune(self, metric: str, cells: list[Cell], tune_random: bool) -> Contest | None:
+        task, first = cells[0].task, cells[0]
+        if metric.partition(" ")[0] == "pass@1" and not next(iter(first.scores)).startswith("pass@1"):
+            return None  # `n` adds it, and it equals the task's own metric
+        if not all(math.isfinite(value) for cell in cells for value in cell.scores[metric].values()):
+            self.skipped.append(f"{task}, {metric}: some scores are not finite")
+            return None
+        directions = {metric_label(row): 1 if row["higher_is_better"] else -1 for row in first.rows}
+        grids = [grid for grid in group_by(cells, lambda cell: cell.method).values() if len(grid) > 1]
         if stored_splits := [cell.tuning for cell in cells if cell.tuning is not None]:
-            tuning_items: set[str] = set().union(*stored_splits)
+            items: set[str] = set().union(*stored_splits)
         else:
-            names = (item for grid in methods.values() if len(grid) > 1 for item in grid[0].scores[metric])
-            tuning_items = tuning.tuning_names(names, self.tune)
-        tuning_metric = tuning.tuning_metric(metric, cells[0].scores, cells[0].kind)
-        earlier = [each for each in self.choices if (each.task, each.metric) == (task, tuning_metric)]
-        if tuning_metric != metric and earlier:
-            chosen: dict[Method, Cell] | None = earlier[0].chosen
-        else:
-            chosen = self._choose(metric, methods, tuning_items, direction, is_split_stored=bool(stored_splits))
-        if chosen is None:
+            items = tuning.tuning_names((item for grid in grids for item in grid[0].scores[metric]), self.tune)
+        shared = [name for name in first.scores if all(name in cell.scores for cell in cells)]
+        by = tuning.tuning_metric(metric, shared, first.kind)
+        tuned = Tuning(cells, by, items, directions[by], tune_random)
+        if not tuned.is_possible or any(
+            not stored_splits and items >= set(common_items(grid, metric)) for grid in grids
+        ):
             self.skipped.append(f"{task}, {metric}: too few items to split into tuning items and test items")
-            return
-        chosen = {method: cell for method, cell in chosen.items() if cell.scores[metric].keys() - tuning_items}
-        if 0 < len(chosen) < len(methods):
-            untested = dict.fromkeys(grid[0].name for method, grid in methods.items() if method not in chosen)
+            return None
+        return Contest(task, metric, directions[metric], cells, items, tuned)
+
+    def _compare(self, contest: Contest, across_models: bool) -> Iterator[Comparison]:
+        task, metric = contest.task, contest.metric
+        untested = [str(method) for method in contest.tuned.chosen if method not in contest.chosen]
+        if untested and contest.chosen:
             self.skipped.append(f"{task}: the chosen setting of {', '.join(untested)} ran only on the tuning items")
-        if chosen:
-            choice = ChosenSettings(task, metric, chosen, tuning_items, direction)
-            self.choices.append(choice)
-            for ours, theirs in _pairings(chosen, self.baseline, self.across_models):
-                self._compare(chosen[ours], chosen[theirs], choice)
+        for ours, theirs, role in pairs(list(contest.chosen.values()), self.baselines, across_models):
+            if not self.baselines and ours.is_plain and theirs.is_plain and not ours.method.given:
+                role = "setting"
+            if not (comparison := Comparison(contest, ours, theirs, role)).items:
+                self.skipped.append(f"{task}, {metric}: {ours.title} and {theirs.title} have no items in common")
+                continue
+            if unpaired := (ours.scores[metric].keys() ^ theirs.scores[metric].keys()) - contest.tuning_items:
+                self.skipped.append(
+                    f"{task}: {len(unpaired)} items that only one of {ours.title} and {theirs.title} has"
+                )
+            yield comparison
 
-    def _choose(
-        self,
-        metric: str,
-        methods: dict[Method, list[Cell]],
-        tuning_items: set[str],
-        direction: int,
-        is_split_stored: bool,
-    ) -> dict[Method, Cell] | None:
-        """Choose each method's best setting on the tuning items. Return None if there are too few items."""
-        scores: dict[Cell, float] = {grid[0]: 0 for grid in methods.values()}
-        grids = {method: (grid, common_items(grid, metric)) for method, grid in methods.items() if len(grid) > 1}
-        for grid, common in grids.values():
-            tuned_on = [item for item in common if item in tuning_items]
-            if not tuned_on or (tuned_on == common and not is_split_stored):  # no tuning items, or no test items
-                return None
-            scores |= {cell: direction * fmean(cell.scores[metric][item] for item in tuned_on) for cell in grid}
-
-        chosen: dict[Method, Cell] = {}
-        for group in dict.fromkeys(method.group for method in methods):
-            cells = [cell for method, grid in methods.items() if method.group == group for cell in grid]
-            best = tuning.choose(list(map(_tuning_record, cells)), [scores[cell] for cell in cells], self.tune_random)
-            chosen |= {Method(group, name): cells[index] for name, index in best.items()}
-        for method, (grid, common) in grids.items():
-            adaptive, cell = chosen.get(Method(method.group, "adaptive")), chosen[method]
-            is_control = bool(
-                adaptive and not self.tune_random and tuning.is_control(_tuning_record(cell), _tuning_record(adaptive))
-            )
-            tuned_on = [item for item in common if item in tuning_items]
-            test_items = [item for item in cell.scores[metric] if item not in tuning_items]
-            self.tuned.append(TunedGrid(metric, grid, cell, is_control, tuned_on, test_items, common, direction))
-        return {method: chosen[method] for method in methods}
-
-    def _compare(self, ours: Cell, theirs: Cell, choice: ChosenSettings) -> None:
-        metric = choice.metric
-        shared = choice.test_items(ours, theirs)
-        if not _have_same_judge(metric, ours, theirs):
-            self.skipped.append(f"{ours.task}, {metric}: {ours.name} and {theirs.name} have different judges")
+    def _at_equal_cost(self, contest: Contest) -> Iterator[Comparison]:
+        """Compare each method with the unguided settings of the same model and prompts, given their cost."""
+        if not contest.cells[0].is_generation or tuning.is_about_variety(contest.metric, contest.cells[0].kind):
             return
-        if not shared:
-            self.skipped.append(f"{ours.task}, {metric}: {ours.label} and {theirs.label} have no items in common")
-            return
-        if unpaired := (ours.scores[metric].keys() ^ theirs.scores[metric].keys()) - choice.tuning_items:
-            self.skipped.append(
-                f"{ours.task}: {len(unpaired)} items that only one of {ours.label} and {theirs.label} has"
-            )
-        self.comparisons.append(_paired_test(ours, theirs, shared, choice))
+        for cells in group_by(contest.cells, lambda cell: cell.family).values():
+            tested = [cell for cell in cells if contest.test_items(cell)]
+            if not tested or not (items := contest.test_items(*tested)):
+                continue
+            all_costs = tuning.costs_of(cells)  # on the tuning items if some have only those, as when the run chose
+            costs = {cell: all_costs[cell] for cell in tested}
+            scores = {cell: contest.direction * cell.mean(contest.metric, items) for cell in tested}
+            for ours in _contenders(contest, costs):
+                cheaper, matching = tuning.rivals(ours, costs, scores.__getitem__)
+                if cheaper and not matching:
+                    self.too_costly[ours] = None
+                if cheaper:
+                    yield _test_at_equal_cost(contest, ours, cheaper, matching)
 
 
-def _paired_test(ours: Cell, theirs: Cell, items: list[str], choice: ChosenSettings) -> Comparison:
-    result = paired.compare(*([cell.scores[choice.metric][item] for item in items] for cell in (ours, theirs)))
-    return Comparison(choice.metric, ours, theirs, bool(choice.tuning_items), items, result, choice.direction)
+def _contenders(contest: Contest, costs: dict[Cell, float]) -> Iterator[Cell]:
+    """Each method's chosen setting, and its best one at each other cost that an unguided setting has."""
+    for method, grid in contest.tuned.grids.items():
+        if (chosen := contest.tuned.chosen[method]).is_plain or chosen not in costs:
+            continue
+        found = [chosen]
+        for cell in sorted((each for each in grid if each in costs), key=contest.tuned.score.__getitem__, reverse=True):
+            if not any(_is_equal(costs[cell], costs[other]) for other in found) and any(
+                other.guidance == "none" and other.method != method and _is_equal(costs[cell], cost)
+                for other, cost in costs.items()
+            ):
+                found.append(cell)
+        yield from found
 
 
-def _is_cheaper_and_unguided(cell: Cell, guided: Cell, choice: ChosenSettings) -> bool:
-    return (
-        (cell.task, cell.model) == (guided.task, guided.model)
-        and cell.guidance["guidance"] == "none"
-        and cell.is_generation
-        and choice.metric in cell.scores
-        and bool(choice.test_items(cell, guided))
-        and _have_same_judge(choice.metric, cell, guided)
-        and tuning.costs_no_more(cost_ratio(cell, guided), 1)
-    )
+def _is_equal(cost: float, other: float) -> bool:
+    return max(cost, other) <= EQUAL_COST * min(cost, other)
 
 
-def _have_same_judge(metric: str, ours: Cell, theirs: Cell) -> bool:
-    return metric not in (JUDGE_METRIC, *SECONDARY_METRICS) or ours.grading.get("judge") == theirs.grading.get("judge")
-
-
-def _is_duplicate_pass_at_1(metric: str, cell: Cell) -> bool:
-    """Whether this is the pass@1 that `--n` adds. It equals the task's own metric, so it must not be tested too."""
-    return metric.partition(" ")[0] == "pass@1" and not next(iter(cell.scores)).startswith("pass@1")
-
-
-def _tuning_record(cell: Cell) -> dict[str, Any]:
-    return cell.guidance | {"sampler": cell.variant}
-
-
-def common_items(cells: Sequence[Cell], metric: str) -> list[str]:
-    return [item for item in cells[0].scores[metric] if all(item in cell.scores[metric] for cell in cells)]
-
-
-def _group_by_method(cells: list[Cell]) -> dict[Method, list[Cell]]:
-    methods: dict[Method, list[Cell]] = {}
-    for cell in cells:
-        methods.setdefault(Method(cell.group, cell.guidance["guidance"]), []).append(cell)
-    return methods
-
-
-def _have_same_model(ours: Cell, theirs: Cell) -> bool:
-    """Whether two cells used the same model. Wrapped models also match by name: a callable has no hash."""
-    if ours.model == theirs.model:
-        return True
-    one, other = ours.run.results, theirs.run.results
-    is_wrapped = not any(each.get("loading", {}).get("model", True) for each in (one, other))
-    return is_wrapped and one["model"]["name"] == other["model"]["name"]
-
-
-def _similarity(other: Cell, cell: Cell) -> tuple[bool, float]:
-    """Rank `other` as a partner for `cell`: first by equal sampler settings, then by cost (0 if it costs more)."""
-    cost = cost_ratio(other, cell) or 0
-    return other.settings() == cell.settings(), cost if tuning.costs_no_more(cost, 1) else 0
-
-
-def _pairings(
-    methods: dict[Method, Cell], baseline: Baseline | None, across_models: bool
-) -> Iterator[tuple[Method, Method]]:
-    """Yield the pairs of methods to compare.
-
-    Without a baseline, each method is compared with no guidance and with the same guidance in the first group. A-CFG is
-    also compared with static and random, and all other guidances with A-CFG.
-    """
-    for method, cell in methods.items():
-        group, name = method
-        peers = [other for other, other_cell in methods.items() if across_models or _have_same_model(other_cell, cell)]
-        # For each guidance's name, its method in the first group, or else its first method in this run.
-        same_run = [other for other in peers if methods[other].run is cell.run]
-        firsts = {other.name: other for other in reversed(same_run)}
-        firsts |= {other.name: other for other in peers if other.group == peers[0].group}
-        # For each guidance's name, the closest method. Prefer the same group, then the same sampler settings, then the
-        # most expensive method of this run that costs no more. Later entries override earlier ones.
-        ranks = {other: _similarity(methods[other], cell) for other in same_run if other.group != group}
-        similar = sorted((other for other in ranks if any(ranks[other])), key=ranks.__getitem__)
-        nearest = firsts | {other.name: other for other in similar}
-        nearest |= {other.name: other for other in peers if other.group == group}
-
-        if baseline:
-            named = [other for other in peers if other.name == baseline.name and other.group in baseline.groups]
-            others = named[:1] or [nearest.get(baseline.name, method)]
-        elif name == "adaptive":
-            others = [nearest.get("none", method), Method(group, "static"), Method(group, "random"), firsts[name]]
-        elif name in ("none", "static", "random"):
-            others = [nearest.get("none", method), firsts[name]]
-        else:
-            others = [nearest.get("none", method), nearest.get("adaptive", method), firsts[name]]
-        for other in dict.fromkeys(others):
-            if other != method and other in methods:
-                yield method, other
+def _test_at_equal_cost(contest: Contest, ours: Cell, cheaper: list[Cell], matching: Cell | None) -> Comparison:
+    """The comparison that decides. The rivals are the best on the test items, which can only make a win harder."""
+    best = Comparison(contest, ours, cheaper[0])
+    if best.gain < 0 or matching is None:  # a loss is corrected for picking the best of several (Bonferroni)
+        best.p = min(1, best.result.p * len(cheaper)) if best.gain < 0 else 1
+        return best
+    # A win must hold against both. So a cheaper rival alone never gives one.
+    both = [best, Comparison(contest, ours, matching)]
+    for each in both:
+        each.p = each.result.p if each.gain > 0 else 1
+    return max(both, key=lambda each: each.p)

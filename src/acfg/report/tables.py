@@ -1,28 +1,26 @@
 """The Table class, and the tables of a run's scores and costs. Cells are text, so that any format can render them."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from acfg.report import paper
-from acfg.report.labels import (
+from acfg.evals.labels import (
+    arm_title,
     as_text,
     format_score,
-    guidance_label,
     metric_label,
     percent_metrics,
-    setting_label,
     task_label,
 )
-from acfg.report.runs import Run, count_earlier_settings, differences
+from acfg.report import paper
+from acfg.report.runs import StoredRun, count_earlier_settings, differences
 
 Row = dict[str, Any]
 SHARED_TIMING_NOTE = (
     "~ Estimated from token counts, because these settings ran together. To time a setting, run it alone."
 )
-OLD_REPEATS = "Warning: questions repeat in {}, and its intervals are too narrow. `acfg grade` corrects them."
 MAX_SETTING_COLUMNS = 3  # with more settings, each gets a row instead of a column
 
 
@@ -57,10 +55,12 @@ def is_number(text: str) -> bool:
     return bool(re.match(r"(seeds: )?[-+~]?\d", text))
 
 
-def run_tables(run: Run, named: bool = False) -> list[Table]:
+def run_tables(run: StoredRun, named: bool = False) -> list[Table]:
     """A run's table of scores (a row for each task, a column for each setting) and its table of costs."""
     results, rates = run.results, percent_metrics(run.results["rows"])
     name = f"{run.name}, {results['model']['name']}" if named else results["model"]["name"]
+
+    titles = {name: arm_title(arm) for name, arm in run.arms.items()}
 
     def describe(row: Row) -> list[str]:
         return [
@@ -76,7 +76,7 @@ def run_tables(run: Run, named: bool = False) -> list[Table]:
         if row.get("cut_off"):
             lines.append(f"{row['cut_off']} wrong at full length")
         if seeds := [value for value in (row.get("by_seed") or {}).values() if value is not None]:
-            ends = (format_score(is_rate, end, None, None) for end in (min(seeds), max(seeds)))
+            ends = (format_score(is_rate, end) for end in (min(seeds), max(seeds)))
             lines.append("seeds: {} to {}".format(*ends))
         if paper_score := paper.paper_figure(results, row):
             lines.append(f"paper: {paper_score}")
@@ -87,7 +87,10 @@ def run_tables(run: Run, named: bool = False) -> list[Table]:
 
     # Settings that ran only on the tuning items are shown in the grids instead.
     rows = [row for row in results["rows"] if not row.get("tuning_only")] or results["rows"]
-    scores = _pivot(f"{name}: scores with 95% intervals", rows, ["task", "metric", "items"], describe, score)
+    lines: dict[tuple[str, ...], dict[str, str]] = {}
+    for row in rows:
+        lines.setdefault(tuple(describe(row)), {})[titles[row["arm"]]] = score(row)
+    scores = _pivot(f"{name}: scores with 95% intervals", ["task", "metric", "items"], lines)
     if any(row["subset"] for row in rows):
         scores.notes.append("* A subset of the benchmark: not comparable with scores on the full benchmark.")
     if any(row.get("cut_off") for row in rows):
@@ -103,7 +106,9 @@ def run_tables(run: Run, named: bool = False) -> list[Table]:
         scores.notes.append(f"{task}: {sum(levels.values()):,} prompts lost their earliest examples, to fit the model.")
     if any(paper.paper_figure(results, row) for row in rows):
         scores.notes.append(paper.NOTE)
-    ran = {(row["task"], row["guidance"], guidance_label(row)) for row in results["rows"]}
+    for task, columns in {part["task"]: part["unused"] for part in results["tasks"] if "unused" in part}.items():
+        scores.notes.append(f"{task}: the model was not shown the columns {', '.join(columns)}.")
+    ran = {(row["task"], row["method"], row["arm"]) for row in results["rows"]}
     if len({each[:2] for each in ran}) < len(ran):
         scores.notes.append("These include the tuning items, so the best score is optimistic. Report the test score.")
     if earlier := count_earlier_settings(run):
@@ -115,37 +120,36 @@ def run_tables(run: Run, named: bool = False) -> list[Table]:
         scores.notes.append(f"Not run, since the data is gated and could not be downloaded: {', '.join(skipped)}.")
     if ungraded := dict.fromkeys(row["task"] for row in results["ungraded"]):
         scores.notes.append(f"Not graded under every guidance: {', '.join(ungraded)}.")
-    shown = {(row["task"], setting_label(row)) for row in rows}
-    return [scores, _cost_table([cost for cost in results["costs"] if (cost["task"], setting_label(cost)) in shown])]
+    if any(row["metric"] == "gen_ppl" for row in rows):
+        scores.notes.append(
+            "gen_ppl depends on the judge, the prompts and the length: do not compare it with a paper's."
+        )
+    shown = {row["arm"] for row in rows}
+    return [scores, _cost_table([cost for cost in results["costs"] if cost["arm"] in shown], titles)]
 
 
-def _cost_table(costs: list[Row]) -> Table:
+def _cost_table(costs: list[Row], titles: dict[str, str]) -> Table:
     rows = []
     for cost in costs:
         tokens = "" if cost.get("network_tokens") is None else f"{cost['network_tokens']:,}"
         speed = f"{'~' if cost['together'] else ''}{cost['tokens'] / max(cost['seconds'], 1e-9):,.1f}"
-        rows.append([cost["task"], setting_label(cost), f"{cost['passes']:,}", tokens, speed])
-    header = ["task", "guidance", "function evaluations", "tokens through the network", "answer tokens a second"]
+        rows.append([cost["task"], titles[cost["arm"]], f"{cost['passes']:,}", tokens, speed])
+    header = ["task", "setting", "function evaluations", "tokens through the network", "answer tokens a second"]
     notes = [SHARED_TIMING_NOTE] if any(cost["together"] for cost in costs) else []
     return Table("Cost of each setting, if run alone", header, rows, notes, grouped=1)
 
 
-def _pivot(
-    title: str, rows: list[Row], header: list[str], describe: Callable[[Row], list[str]], cell: Callable[[Row], str]
-) -> Table:
+def _pivot(title: str, header: list[str], lines: dict[tuple[str, ...], dict[str, str]]) -> Table:
     """A table with a column for each setting, or with a row for each if there are many settings."""
-    columns = list(dict.fromkeys(map(setting_label, rows)))
-    lines: dict[tuple[str, ...], dict[str, str]] = {}
-    for row in rows:
-        lines.setdefault(tuple(describe(row)), {})[setting_label(row)] = cell(row)
+    columns = list(dict.fromkeys(name for cells in lines.values() for name in cells))
     if len(columns) > MAX_SETTING_COLUMNS:
         long = [[*line, name, text] for line, cells in lines.items() for name, text in cells.items()]
-        return Table(title, [*header, "guidance", "result"], long, grouped=len(header))
+        return Table(title, [*header, "setting", "result"], long, grouped=len(header))
     wide = [[*line, *(cells.get(name, "") for name in columns)] for line, cells in lines.items()]
     return Table(title, header + [name.replace(" ", "\n", 1) for name in columns], wide)
 
 
-def difference_tables(runs: Sequence[Run]) -> list[Table]:
+def difference_tables(runs: Sequence[StoredRun]) -> list[Table]:
     rows = [
         [name, *("-" if value is None else as_text(value) for value in values)]
         for name, values in differences(runs).items()

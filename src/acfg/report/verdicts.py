@@ -1,13 +1,13 @@
 """A study's results in words and tables: the headline, each comparison, and what tuning chose."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from statistics import fmean
 
 from acfg.evals.intervals import summarize
+from acfg.evals.labels import format_score
 from acfg.evals.tasks.task import JUDGE_METRIC, SECONDARY_METRICS
-from acfg.evals.tuning import is_about_variety
-from acfg.report.labels import format_score
-from acfg.report.study import Comparison, Study
+from acfg.evals.tuning import common_items, is_about_variety
+from acfg.report.runs import Cell, group_by
+from acfg.report.study import NOT_GUIDED, Comparison, Contest, Study
 from acfg.report.tables import Table
 
 PAIRED_NOTE = (
@@ -17,131 +17,130 @@ PAIRED_NOTE = (
 ITEMS_NEEDED = (
     "Items needed: how many items would detect a difference of this size (at least 1 point, or 0.01) with 80% power."
 )
-SHARED_DRAWS = (
-    "An earlier version of acfg ran {} with the same maskings for every item, which can show false differences. "
-    "Run the same `acfg eval` command again: it recomputes only the sampled likelihoods."
-)
-OLD_REPLIES = (
-    "An earlier version of acfg ran {}, and stopped or parsed some of its replies by other rules. "
-    "Run the same `acfg eval` command again: it regenerates only the replies that were cut off."
-)
 EQUAL_COST_NOTE = (
-    "Each guidance is compared with the best unguided setting that costs at most 5% more. p is Holm-corrected within "
-    "this table. If that setting was not chosen on tuning items, p is also corrected for choosing it."
+    "A method wins only if it beats the best unguided setting that costs at most 1.1 times as much, and an unguided "
+    "setting that costs as much or more. It loses if a setting that costs no more is better. Each row shows the "
+    "comparison that decides. p is Holm-corrected within this table, and for a loss also for choosing the best setting."
 )
-AT_EQUAL_COST = {
-    "better": "guidance beats unguided decoding",
-    "cannot tell": "guidance is not clearly different from unguided decoding",
-    "worse": "unguided decoding beats guidance",
-}
+AT_EQUAL_COST = {"better": "wins at equal cost", "worse": "loses at equal cost"}
+WHAT_TO_ADD = "add an unguided setting with more steps, or the best of several samples"
 MAX_NAMES = 3  # in one sentence
+Sentence = tuple[str, str]  # a finding in a few words, and its details
 
 
-def answer(study: Study) -> str:
-    """The report's headline: whether guidance helps, on which tasks, whether at equal cost, and what beats A-CFG."""
-    if not study.comparisons:
-        if study.skipped:
-            return f"No verdict. {study.skipped[0]}."
-        if study.has_only_tuning_items:
-            return "No verdict yet: only the tuning items have run."
-        if len({cell.model for cell in study.cells}) > 1:
-            return "No verdict: each model ran only one guidance. To compare the models, add --across-models."
-        return "Nothing to compare: run with --guidance none,adaptive, or report several runs together."
+def headline(study: Study) -> list[Sentence]:
+    """Whether guidance helps, how the other methods do, what holds at equal cost, and what differs from A-CFG."""
     valid = [c for c in study.comparisons if not c.outdated]
-    if not valid:
-        return "No verdict: every comparison has outdated answers."
-    valid = [c for c in valid if not is_about_variety(c.metric, c.ours.kind)]
-    if not valid:
-        return "No verdict on quality, which needs a --judge. The tables show how varied the text is."
-    main = [c for c in valid if study.is_main(c)] or valid
-    sentences = [*_main_sentences(study, main), *_variety_sentence(study, main), *_equal_cost_sentence(study)]
-    beating_acfg = [c for c in valid if c not in main and c.verdict == "better" and _is_against_acfg(c)]
-    if beating_acfg:
-        wins = {c.ours.name: _task_names(o for o in beating_acfg if o.ours.name == c.ours.name) for c in beating_acfg}
-        sentences.append(f"Better than A-CFG: {'; '.join(f'{name} on {_join_names(on)}' for name, on in wins.items())}")
-    return f"{'. '.join(sentences)}."
+    if not (of_quality := [c for c in valid if not is_about_variety(c.metric, c.ours.kind)]):
+        return [(_why_no_verdict(study, bool(valid)), "")]
+    guided = [c for c in of_quality if c.is_of_guidance_alone]
+    others = [c for c in of_quality if c.role == "baseline" and not c.is_of_guidance_alone]
+    main = guided or others or of_quality
+    sentences = [*_findings(main, is_guidance=bool(guided)), *_tasks_by_verdict(main), *_variety(study, main)]
+    if guided and others:
+        sentences += _findings(others, is_guidance=False)
+    if idle := dict.fromkeys(c.ours.name for c in main if c.verdict == NOT_GUIDED):
+        sentences.append((f"No step was guided by {_join_names(idle)}", "it predicts as no guidance does"))
+    sentences += _equal_cost_sentences(study)
+    against_acfg = [
+        c
+        for c in of_quality
+        if c.role == "other" and c.theirs.guidance == "adaptive" and c.ours.model == c.theirs.model
+    ]
+    for verdict in ("better", "worse") if guided or others else ():
+        if by_name := group_by((c for c in against_acfg if c.verdict == verdict), lambda c: c.ours.name):
+            places = (f"{name} on {_join_names(_task_names(own))}" for name, own in by_name.items())
+            sentences.append((f"{verdict.capitalize()} than A-CFG: {_join_names(places)}", ""))
+    return sentences
+
+
+def _why_no_verdict(study: Study, has_variety: bool) -> str:
+    if has_variety:
+        return "No verdict on quality, which needs a --judge. The tables show how varied the text is"
+    if study.comparisons:
+        return "No verdict: every comparison has outdated answers"
+    if study.skipped:
+        return f"No verdict. {study.skipped[0]}"
+    if study.cells and all(cell.has_only_tuning_items for cell in study.cells):
+        return "No verdict yet: only the tuning items have run"
+    if len({cell.model for cell in study.cells}) > 1:
+        return "No verdict: each model ran only one guidance. To compare the models, add --across-models"
+    return "Nothing to compare: run with --guidance none,adaptive, or report several runs together"
 
 
 def _task_names(comparisons: Iterable[Comparison]) -> list[str]:
     return list(dict.fromkeys(c.ours.task for c in comparisons))
 
 
-def _main_sentences(study: Study, main: list[Comparison]) -> Iterator[str]:
-    against = _join_names(dict.fromkeys(c.theirs.name for c in main))
-    is_unguided = all(map(study.is_main, main)) and study.reference == "none" and not study.reference_variant
-    tasks = _task_names(main)
-    helps, hurts = ("Guidance helps", "hurts") if is_unguided else (f"Against {against}, there is a gain", "a loss")
+def _findings(main: list[Comparison], is_guidance: bool) -> Iterator[Sentence]:
+    against, tasks = _join_names(dict.fromkeys(c.theirs.name for c in main)), _task_names(main)
 
     def where(comparisons: list[Comparison]) -> str:
         return tasks[0] if len(tasks) == 1 else f"{len(_task_names(comparisons))} of {len(tasks)} benchmarks"
 
-    better, worse = ([c for c in main if c.verdict == verdict] for verdict in ("better", "worse"))
+    def who(comparisons: list[Comparison]) -> str:
+        names = dict.fromkeys(c.ours.name for c in comparisons)
+        return f"{_join_names(names)} {'is' if len(names) == 1 else 'are'}"
+
+    better, worse, unclear = ([c for c in main if c.verdict == each] for each in ("better", "worse", "cannot tell"))
     if better:
-        sentence = f"{helps} on {where(better)}: {_describe_largest(better, len(tasks))}"
-        if worse:
-            sentence += f"; {_join_names(dict.fromkeys(c.ours.name for c in worse))} is worse on {where(worse)}"
-        yield sentence
-    elif worse:
-        lead = "Guidance shows no gain, and" if is_unguided else f"Against {against}, there is no gain, and"
-        yield f"{lead} {hurts} on {where(worse)}: {_describe_largest(worse, len(tasks))}"
-    else:
-        lead = "whether guidance helps" if is_unguided else f"whether anything differs from {against}"
+        lead = "Guidance helps" if is_guidance else f"Against {against}, {who(better)} better"
+        yield f"{lead} on {where(better)}", _describe_largest(better, len(tasks))
+    if worse:
+        lead = f"Against {'no guidance' if is_guidance else against}, {who(worse)} worse"
+        lead = "Guidance shows no gain, and hurts" if is_guidance and not better else lead
+        yield f"{lead} on {where(worse)}", _describe_largest(worse, len(tasks))
+    if unclear and not (better or worse):
+        lead = "whether guidance helps" if is_guidance else f"whether anything differs from {against}"
         on = f" on {tasks[0]}" if len(tasks) == 1 else ""
-        yield f"These items cannot tell {lead}{on}: {_describe_largest(main, len(tasks))}"
-    if len(tasks) > 1:
-        undecided = [task for task in tasks if task not in _task_names(better + worse)]
-        kinds = {"Better on": _task_names(better), "Worse on": _task_names(worse), "No verdict on": undecided}
-        yield from (f"{lead} {', '.join(names)}" for lead, names in kinds.items() if names)
+        yield f"These items cannot tell {lead}{on}", _describe_largest(unclear, len(tasks))
 
 
-def _variety_sentence(study: Study, main: list[Comparison]) -> Iterator[str]:
+def _tasks_by_verdict(main: list[Comparison]) -> Iterator[Sentence]:
+    better, worse = (_task_names(c for c in main if c.verdict == verdict) for verdict in ("better", "worse"))
+    undecided = [task for task in _task_names(main) if task not in better + worse]
+    kinds = {"Better on": better, "Worse on": worse, "No verdict on": undecided} if len(_task_names(main)) > 1 else {}
+    yield from (("", f"{lead} {', '.join(names)}") for lead, names in kinds.items() if names)
+
+
+def _variety(study: Study, main: list[Comparison]) -> Iterator[Sentence]:
     """A warning if a guidance lowers perplexity but also makes the text less varied."""
-    lower_perplexity = [(c.ours, c.theirs) for c in main if c.metric == JUDGE_METRIC and c.verdict == "better"]
-    variety_tests = [
-        c for c in study.comparisons if (c.ours, c.theirs) in lower_perplexity and c.metric in SECONDARY_METRICS
-    ]
-    if names := dict.fromkeys(c.ours.name for c in variety_tests if c.verdict == "worse"):
-        yield f"The text of {_join_names(names)} is also less varied, which by itself lowers perplexity"
+    more_fluent = {(c.ours, c.theirs) for c in main if c.metric == JUDGE_METRIC and c.verdict == "better"}
+    tests = [c for c in study.comparisons if (c.ours, c.theirs) in more_fluent and c.metric in SECONDARY_METRICS]
+    if names := dict.fromkeys(c.ours.name for c in tests if c.verdict == "worse"):
+        yield f"The text of {_join_names(names)} is also less varied, which by itself lowers perplexity", ""
 
 
-def _equal_cost_sentence(study: Study) -> Iterator[str]:
-    """The equal-cost sentence. For each task it takes the first metric, and the guidance that does best there."""
+def _equal_cost_sentences(study: Study) -> Iterator[Sentence]:
     valid = [c for c in study.at_equal_cost if not c.outdated]
-    tasks_by_verdict: dict[str, list[str]] = {}
-    for task in _task_names(valid):
-        first = next(c.metric for c in valid if c.ours.task == task)
-        of_task = [c for c in valid if (c.ours.task, c.metric) == (task, first)]
-        c = max(of_task, key=lambda c: (c.verdict == "better", c.verdict != "worse", c.direction * c.means[0]))
-        tasks_by_verdict.setdefault(c.verdict, []).append(
-            f"{task} ({c.ours.name} against {c.theirs.name}: {_format_difference(c)} in {c.metric})"
-        )
-    if tasks_by_verdict:
-        parts = [f"{AT_EQUAL_COST[verdict]} on {_join_names(tasks)}" for verdict, tasks in tasks_by_verdict.items()]
-        yield f"At the same cost or less, {'; '.join(parts)}"
+    by_verdict, tasks = group_by(valid, lambda c: c.verdict), len({cell.task for cell in study.cells})
+    for verdict, verbs in (("better", ("beats", "beat")), ("worse", ("loses to", "lose to"))):
+        if found := by_verdict.get(verdict):
+            names = dict.fromkeys(c.ours.name for c in found)
+            verb = verbs[len(names) > 1]
+            yield f"At equal cost, {_join_names(names)} {verb} unguided decoding", _describe_largest(found, tasks)
+    if by_verdict.keys() == {"cannot tell"}:
+        yield "At equal cost, no method is clearly different from unguided decoding", ""
+    if not valid and study.too_costly:
+        yield "", f"There is no verdict at equal cost: {WHAT_TO_ADD}"
 
 
 def outdated_runs(study: Study) -> list[str]:
     """Warnings that say which runs are too old to get a verdict, and how to update them."""
-    names: dict[str, dict[str, None]] = {}
-    for cell in (cell for c in study.comparisons for cell in c.outdated):
-        names.setdefault(SHARED_DRAWS if cell.has_shared_draws else OLD_REPLIES, {})[cell.run.name] = None
-    return [text.format(", ".join(runs)) for text, runs in names.items()]
-
-
-def _is_against_acfg(c: Comparison) -> bool:
-    return c.theirs.guidance["guidance"] == "adaptive" != c.ours.guidance["guidance"] and c.ours.model == c.theirs.model
+    by_flaw = group_by((each for c in study.comparisons for each in c.outdated), lambda each: each[1])
+    return [flaw.format(", ".join(dict.fromkeys(cell.run.name for cell, _ in own))) for flaw, own in by_flaw.items()]
 
 
 def _describe_largest(comparisons: list[Comparison], tasks: int) -> str:
-    """Describe the comparison with the largest difference."""
     # Rates come first, because their differences cannot be compared with those of other metrics.
     c = max(comparisons, key=lambda c: (c.is_rate, abs(c.result.difference)))
     unit = "points of" if c.is_rate else "in"
     where = f" on {c.ours.task}" if tasks > 1 else ""
     lead = "the largest difference" if len(comparisons) > 1 else "the difference"
-    against = "" if c.ours.variant == c.theirs.variant else f" against {c.theirs.name}"
+    is_alone = c.ours.settings == c.theirs.settings and c.ours.method.origin == c.theirs.method.origin
+    against = "" if is_alone and c.theirs.guidance == "none" else f" against {c.theirs.title}"
     cost = "" if c.cost is None else f", at {c.cost:.2f} times the cost"
-    return f"{lead} is {_format_difference(c)} {unit} {c.metric}, with {c.ours.label}{against}{where}{cost}"
+    return f"{lead} is {_format_difference(c)} {unit} {c.metric}, with {c.ours.title}{against}{where}{cost}"
 
 
 def _format_difference(c: Comparison) -> str:
@@ -157,22 +156,35 @@ def _join_names(names: Iterable[str]) -> str:
 
 
 def study_tables(study: Study) -> list[Table]:
-    header = ["task", "metric", "items", "guidance", "against", "scores", "difference", "won/lost", "p (Holm)"]
+    header = ["task", "metric", "items", "method", "against", "scores", "difference", "won/lost", "p (Holm)"]
     header += ["cost", "verdict", "remark"]
-    tables = []
+    tables, notes = [], _notes(study)
+    if study.too_costly:
+        names = _join_names(dict.fromkeys(cell.name for cell in study.too_costly))
+        notes.append(f"No unguided setting costs as much as {names}. For a verdict at equal cost, {WHAT_TO_ADD}.")
     if study.comparisons or study.skipped:
-        rows = [[*_comparison_row(c), _remark(c)] for c in study.comparisons]
-        tables.append(Table("Does guidance help?", header, rows, _notes(study), grouped=3, has_remarks=True))
-    if study.at_equal_cost:
-        rows = [
-            [*_comparison_row(c), _remark(c) if c.outdated else AT_EQUAL_COST[c.verdict]] for c in study.at_equal_cost
-        ]
+        rows = [_comparison_row(c, c.ours.name, c.theirs.name, _remark(c)) for c in study.comparisons]
+        tables.append(Table("Does guidance help?", header, rows, notes, grouped=3, has_remarks=True))
+    if rows := [
+        _comparison_row(c, _title(c.ours), _title(c.theirs), AT_EQUAL_COST.get(c.verdict, _remark(c)))
+        for c in study.at_equal_cost
+    ]:
         tables.append(
             Table("Does it help at equal cost?", header, rows, [EQUAL_COST_NOTE], grouped=3, has_remarks=True)
         )
-    if study.tuned:
-        tables.append(_tuning_table(study))
+    if rows := [_tuning_row(contest, grid) for contest, grid in study.grids]:
+        header = ["task", "metric", "tuning/test items", "chosen", "settings tried", "tuning score", "test score"]
+        header += ["best setting on all items"] if max(map(len, rows)) > len(header) else []
+        notes = ["The tuning score is optimistic, because those items chose the setting. Report the test score."]
+        tables.append(
+            Table("Tuning", header, [row + [""] * (len(header) - len(row)) for row in rows], notes, grouped=3)
+        )
     return tables
+
+
+def _title(cell: Cell) -> str:
+    """A name from the user does not show which of its settings this is."""
+    return cell.title if cell.method.given else cell.name
 
 
 def _notes(study: Study) -> list[str]:
@@ -181,7 +193,7 @@ def _notes(study: Study) -> list[str]:
         notes += [PAIRED_NOTE.format(holm_note(study.comparisons)), _cost_note(study.comparisons)]
     if any(c.items_needed for c in study.comparisons):
         notes.append(ITEMS_NEEDED)
-    if study.tuned and study.comparisons:
+    if study.grids and study.comparisons:
         notes.append("Test items are the items that were not used for tuning.")
     if any(c.by_seed for c in study.comparisons):
         notes.append("An item's score is its mean over the seeds. `seeds` gives the range of the differences by seed.")
@@ -199,8 +211,8 @@ def _cost_note(comparisons: Sequence[Comparison]) -> str:
     return note
 
 
-def _comparison_row(c: Comparison) -> list[str]:
-    result, levels = c.result, sorted(filter(None, c.ours.levels & c.theirs.levels))
+def _comparison_row(c: Comparison, ours: str, theirs: str, remark: str) -> list[str]:
+    result, levels = c.result, sorted(c.ours.levels & c.theirs.levels)
     task = c.ours.task
     if len(levels) > 1:
         task += f", {len(levels)} levels pooled"
@@ -208,53 +220,45 @@ def _comparison_row(c: Comparison) -> list[str]:
         task += f":{levels[0]}"
     difference = _format_difference(c)
     if seeds := c.by_seed.values():
-        ends = (format_score(c.is_rate, end, None, None, sign="+") for end in (min(seeds), max(seeds)))
+        ends = (format_score(c.is_rate, end, sign="+") for end in (min(seeds), max(seeds)))
         difference += "\nseeds: {} to {}".format(*ends)
     return [
         task,
         c.metric,
-        f"{result.n} test" if c.held_out else str(result.n),
-        c.ours.name,
-        c.theirs.name,
-        " vs ".join(format_score(c.is_rate, mean, None, None) for mean in c.means),
+        f"{result.n} test" if c.contest.tuning_items else str(result.n),
+        ours,
+        theirs,
+        " vs ".join(format_score(c.is_rate, mean) for mean in c.means),
         difference,
         f"{len(c.flipped(won=True))}/{len(c.flipped(won=False))}",
         f"{c.p:.2g}",
         "" if c.cost is None else f"{c.cost:.2f}x",
         c.verdict,
+        remark,
     ]
 
 
 def _remark(c: Comparison) -> str:
     if c.outdated:
-        return f"no verdict: {c.outdated[0].run.name} has outdated answers"
+        return f"no verdict: {c.outdated[0][0].run.name} has outdated answers"
     if not (c.result.spread or c.result.difference):
         return "no item changed"
     if c.result.is_negligible:
         return f"the difference is within {'1 point' if c.is_rate else '0.01'}"
-    if c.needs_more_than_benchmark:
+    if (c.items_needed or 0) > c.ours.total:
         return f"this benchmark is too small: about {c.items_needed:,} items needed, and it has {c.ours.total:,}"
     return f"about {c.items_needed:,} items needed" if c.items_needed else ""
 
 
-def _tuning_table(study: Study) -> Table:
-    rows = []
-    for tuned in study.tuned:
-        metric, scores = tuned.metric, tuned.chosen.scores[tuned.metric]
-        is_rate = metric in tuned.chosen.rates
-        row = [tuned.chosen.task, metric, f"{len(tuned.tuning_items)}/{len(tuned.test_items)}"]
-        row.append(f"{tuned.chosen.label} (as adaptive)" if tuned.is_control else tuned.chosen.label)
-        row.append(str(len(tuned.grid)))
-        row.append(format_score(is_rate, fmean(scores[item] for item in tuned.tuning_items), None, None))
-        row.append(
-            format_score(is_rate, *summarize([scores[item] for item in tuned.test_items])) if tuned.test_items else ""
-        )
-        if len(tuned.common) > len(tuned.tuning_items):
-            best = format_score(is_rate, tuned.score(tuned.best), None, None)
-            row.append(f"{best} at {tuned.best.label}")
-        rows.append(row)
-    header = ["task", "metric", "tuning/test items", "chosen", "settings tried", "tuning score", "test score"]
-    if any(len(row) > len(header) for row in rows):
-        header.append("best setting on all items")
-    notes = ["The tuning score is optimistic, because those items chose the setting. Report the test score."]
-    return Table("Tuning", header, [row + [""] * (len(header) - len(row)) for row in rows], notes, grouped=3)
+def _tuning_row(contest: Contest, grid: list[Cell]) -> list[str]:
+    metric, chosen = contest.metric, contest.tuned.chosen[grid[0].method]
+    common, tested = common_items(grid, metric), [chosen.scores[metric][item] for item in contest.test_items(chosen)]
+    tuned_on = [item for item in common if item in contest.tuning_items]
+    row = [contest.task, metric, f"{len(tuned_on)}/{len(tested)}"]
+    row += [chosen.title + (" (as adaptive)" if chosen in contest.tuned.controls else ""), str(len(grid))]
+    row.append(format_score(contest.is_rate, chosen.mean(metric, tuned_on)))
+    row.append(format_score(contest.is_rate, *summarize(tested)) if tested else "")
+    if len(common) > len(tuned_on):
+        best = max(grid, key=lambda cell: contest.direction * cell.mean(metric, common))
+        row.append(f"{format_score(contest.is_rate, best.mean(metric, common))} at {best.title}")
+    return row

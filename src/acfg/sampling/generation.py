@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
-from typing import Any, Unpack
+from typing import Any
 
 from acfg.errors import PromptError, SettingError
 from acfg.method.builtin import DEFAULT, RandomRemask
@@ -15,7 +15,7 @@ from acfg.sampling.plan import check_layout
 from acfg.sampling.prompts import Layout, make_layout
 from acfg.sampling.scheduler import Scheduler
 from acfg.sampling.sequence import Denoising, Generation
-from acfg.settings import BATCH_TOKENS, GenerateKeywords, Settings
+from acfg.settings import BATCH_TOKENS, Settings
 from acfg.util.checks import as_list, is_ids
 from acfg.util.frames import prompts_in
 from acfg.util.logs import log
@@ -40,7 +40,7 @@ def generate(
     batch_size: int | None = None,
     batch_tokens: int = BATCH_TOKENS,
     chat_template_kwargs: Mapping[str, Any] | None = None,
-    **settings: Unpack[GenerateKeywords],
+    **settings: Any,
 ) -> list[Generation]:
     """One result for each prompt, in order; with `n`, n consecutive results for each.
 
@@ -62,7 +62,7 @@ def stream(
     batch_size: int | None = None,
     batch_tokens: int = BATCH_TOKENS,
     chat_template_kwargs: Mapping[str, Any] | None = None,
-    **settings: Unpack[GenerateKeywords],
+    **settings: Any,
 ) -> Iterator[Step]:
     """Like `generate`, but yields every step. All prompts are checked before this returns."""
     model = with_template_kwargs(model, chat_template_kwargs)

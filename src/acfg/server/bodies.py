@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 from acfg.method.options import OPTIONS
 from acfg.server import ignored_fields
 from acfg.server.config import MAX_ANSWERS, MAX_SAMPLES, MAX_TOP_LOGPROBS
-from acfg.settings import PLAIN_KEYWORDS, SAMPLES
+from acfg.settings import DECLARED, SAMPLES
 
 Count = Annotated[int, Field(ge=1)]
 MaxTokens = Annotated[Count | None, Field(description="The answer's length if it fits, else an upper limit.")]
@@ -67,9 +67,8 @@ class StreamOptions(StrictModel):
     include_usage: bool = False
 
 
-def _model_with_optional_fields(name: str, annotations: dict[str, Any]) -> Any:
-    """Build a pydantic model from settings that are declared as Annotated[type, help]."""
-    described = {key: get_args(annotation)[:2] for key, annotation in annotations.items()}
+def _model_with_optional_fields(name: str, described: dict[str, Any]) -> Any:
+    """Build a pydantic model from each field's type and help."""
     fields: dict[str, Any] = {
         key: (kind | None, Field(None, description=help)) for key, (kind, help) in described.items()
     }
@@ -78,9 +77,11 @@ def _model_with_optional_fields(name: str, annotations: dict[str, Any]) -> Any:
 
 GuidanceOptions: Any = _model_with_optional_fields(
     "GuidanceOptions",
-    {name: option.annotation for name, option in OPTIONS.items() if option.default is not option.empty},
+    {name: get_args(each.annotation)[:2] for name, each in OPTIONS.items() if each.default is not each.empty},
 )
-SamplerOptions: Any = _model_with_optional_fields("SamplerOptions", PLAIN_KEYWORDS)
+SamplerOptions: Any = _model_with_optional_fields(
+    "SamplerOptions", {name: (each.kind, each.help) for name, each in DECLARED.items()}
+)
 
 
 class GuidanceBody(GuidanceOptions):

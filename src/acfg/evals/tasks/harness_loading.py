@@ -11,6 +11,7 @@ from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks import TaskManager
 
 from acfg.errors import GatedError
+from acfg.evals.presets import GPQA_ACCESS, PAPER_BENCHMARKS, SUITES
 from acfg.evals.tasks.code import code_config
 from acfg.evals.tasks.ifeval import ifeval_config
 from acfg.evals.tasks.lm_eval_internals import (
@@ -21,7 +22,6 @@ from acfg.evals.tasks.lm_eval_internals import (
     examples_other_than,
     process_splits_once,
 )
-from acfg.evals.tasks.presets import GPQA_ACCESS, PAPER_BENCHMARKS, SUITES
 from acfg.evals.tasks.splits import read_splits
 from acfg.util.checks import check_choice
 

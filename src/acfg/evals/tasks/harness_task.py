@@ -9,33 +9,36 @@ from typing import Any
 from lm_eval.api.metrics import mean
 from lm_eval.defaults import DEFAULT_OTHER_SEED
 
+from acfg.evals.presets import PAPER_BENCHMARKS, SIZES, Recipe
+from acfg.evals.spec import Spec, selected_metric
 from acfg.evals.tasks.harness_loading import load_harness_tasks
 from acfg.evals.tasks.instances import to_request, to_response
 from acfg.evals.tasks.lm_eval_internals import apply_filters, is_truthfulqa_mc2, skip_fewshot_examples
 from acfg.evals.tasks.matching import as_vote, contains_answer, final_answer, leading_letter
-from acfg.evals.tasks.options import Options
-from acfg.evals.tasks.presets import PAPER_BENCHMARKS, SIZES, Recipe
 from acfg.evals.tasks.task import Item, Score, Task
+from acfg.evals.user_metrics import code_digest
 from acfg.util.checks import missing_extra
 from acfg.util.progress import Progress
 
 UNPARSED = "[invalid]"  # what the harness's filters give when they find no answer
+GRADING_PARTS = ("doc_to_target", "process_results", "metric_list", "filter_list")
+CODE_REPLIES = "code replies 2"  # the number rises when replies.py reads a chat reply's code in another way
 
 
-def build_harness_tasks(name: str, options: Options) -> list[Task]:
+def build_harness_tasks(name: str, spec: Spec) -> list[Task]:
     """Build the tasks for a name. A group that averages over all items, like MMLU, is one task. Others are split."""
     if name.startswith("minerva_math") and not all(map(find_spec, ("math_verify", "antlr4"))):
         raise missing_extra(f"task {name}", "math-verify and ANTLR", "math")
-    leaves, group, source = load_harness_tasks(name, options.data_dir, options.include_path)
+    leaves, group, source = load_harness_tasks(name, spec.data_dir, spec.include_path)
     for leaf in leaves.values():
         if getattr(leaf, "MULTIMODAL", False):
             raise ValueError(f"task {leaf.task_name} needs images or sound")
-        if getattr(leaf, "UNSAFE_CODE", False) and not options.allow_unsafe_code:
+        if getattr(leaf, "UNSAFE_CODE", False) and not spec.allow_unsafe_code:
             raise ValueError(f"task {leaf.task_name} runs the code that the model writes: pass --allow-unsafe-code")
     metrics = group.aggregate_metric_list if group else None
     pooled = metrics and all(metric.weight_by_size for metric in metrics)
     members = {name: list(leaves.values())} if pooled else {key: [leaf] for key, leaf in leaves.items()}
-    return [HarnessTask(key, tasks, source, options, options.recipe(name)) for key, tasks in members.items()]
+    return [HarnessTask(key, tasks, source, spec, spec.recipe(name)) for key, tasks in members.items()]
 
 
 class HarnessTask(Task):
@@ -43,13 +46,13 @@ class HarnessTask(Task):
 
     kind = "stock"
 
-    def __init__(self, name: str, leaves: list[Any], source: str, options: Options, recipe: Recipe) -> None:
+    def __init__(self, name: str, leaves: list[Any], source: str, spec: Spec, recipe: Recipe) -> None:
         self.recipe = recipe
-        self.name, self.leaves, self.source, self.options = name, leaves, source, options
+        self.name, self.leaves, self.source, self.spec = name, leaves, source, spec
         self.chats: dict[str, Any] = {}
         all_items = [(leaf.task_name, index) for leaf in leaves for index in range(len(leaf.eval_docs))]
         self.sizes = {None: SIZES.get(name, len(all_items))}
-        kept = {all_items[i] for i in options.indices_within_limit(len(all_items))}
+        kept = {all_items[i] for i in spec.indices_within_limit(len(all_items))}
 
         self.items: list[Item] = []
         self.built: dict[str, tuple[Any, list[Any]]] = {}  # for each item id, its harness task and instances
@@ -71,9 +74,9 @@ class HarnessTask(Task):
         shots = leaf.config.num_fewshot
         if shots != 0:  # in the harness, 0 means that the number of few-shot examples is fixed
             preset = PAPER_BENCHMARKS[self.name].shots if self.name in PAPER_BENCHMARKS else shots or 0
-            shots = preset if self.options.shots is None else self.options.shots
+            shots = preset if self.spec.shots is None else self.spec.shots
         leaf.set_config("num_fewshot", shots)
-        leaf.set_fewshot_seed(DEFAULT_OTHER_SEED + self.options.seed)
+        leaf.set_fewshot_seed(DEFAULT_OTHER_SEED + self.spec.seed)
         return shots
 
     def _add_items(self, leaf: Any, kept: set[tuple[str, int]]) -> Iterator[None]:
@@ -84,10 +87,10 @@ class HarnessTask(Task):
                 greedy = _affects_score(leaf, instances, {"greedy": True})
                 # With several choices the likelihoods are always needed, since their differences decide the score.
                 is_single_match = greedy and len(instances) == 1
-                if is_single_match and self.options.selected_metric:
-                    needs_value = _affects_score(leaf, instances, {"value": -2.0}, self.options.selected_metric)
+                if is_single_match and selected_metric(self.spec):
+                    needs_value = _affects_score(leaf, instances, {"value": -2.0}, selected_metric(self.spec))
             requests = [
-                to_request(instance, self.options, self.chats, greedy, sample)
+                to_request(instance, self.spec, self.chats, greedy, sample)
                 for instance in instances
                 for sample in range(instance.repeats)
             ]
@@ -101,13 +104,13 @@ class HarnessTask(Task):
 
     def _instances(self, leaf: Any, kept: set[tuple[str, int]]) -> Iterator[tuple[int, list[Any]]]:
         chat = {
-            "apply_chat_template": self.options.chat,
-            "chat_template": self._store_chat if self.options.chat else None,
+            "apply_chat_template": self.spec.chat,
+            "chat_template": self._store_chat if self.spec.chat else None,
         }
         for index, doc in enumerate(leaf.eval_docs):
             if (leaf.task_name, index) in kept:
                 context = leaf.fewshot_context(
-                    doc, self.shots, fewshot_as_multiturn=self.options.chat, gen_prefix=leaf.doc_to_prefix(doc), **chat
+                    doc, self.shots, fewshot_as_multiturn=self.spec.chat, gen_prefix=leaf.doc_to_prefix(doc), **chat
                 )
                 built = leaf.construct_requests(
                     doc, context, metadata=(leaf.task_name, index, leaf.config.repeats), **chat
@@ -140,6 +143,11 @@ class HarnessTask(Task):
     def aggregator(self, metric: str) -> Callable[[list[Any]], float] | None:
         aggregate = next((found for leaf in self.leaves if (found := leaf.aggregation().get(metric))), mean)
         return None if aggregate is mean else aggregate
+
+    def grader(self, metric: str) -> str:
+        if self.spec.include_path:  # the user may have edited the task's files
+            return code_digest([getattr(leaf.config, part) for leaf in self.leaves for part in GRADING_PARTS])
+        return CODE_REPLIES if self.spec.chat and getattr(self.leaves[0], "UNSAFE_CODE", False) else ""
 
     def higher_is_better(self, metric: str) -> bool:
         return not any(leaf.higher_is_better().get(metric) is False for leaf in self.leaves)

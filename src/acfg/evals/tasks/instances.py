@@ -2,24 +2,24 @@
 
 from typing import Any
 
-from acfg.evals.tasks.options import Options
+from acfg.evals.spec import Spec
 from acfg.evals.tasks.task import Request
 from acfg.settings import DIFFUSION_LENGTH
 
 LENGTH_KEYS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens", "max_length")
-# Options of autoregressive decoding, with the values at which they have no effect.
+# Spec of autoregressive decoding, with the values at which they have no effect.
 NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "skip_special_tokens": True}
 
 
-def to_request(instance: Any, options: Options, chats: dict[str, Any], greedy: bool, sample: int = 0) -> Request:
+def to_request(instance: Any, spec: Spec, chats: dict[str, Any], greedy: bool, sample: int = 0) -> Request:
     """`chats` maps the contexts that came from a chat template back to their messages."""
     context, *rest = instance.args
     if instance.request_type == "loglikelihood_rolling":
-        return Request("rolling", context, options.scoring(rolling=True))
+        return Request("rolling", context, spec.scoring())
     prompt = chats.get(context, context)
     if instance.request_type == "loglikelihood":
-        return Request("likelihood", prompt, options.scoring(), answer=rest[0], greedy=greedy)
-    return Request("generation", prompt, options.sampling(_sampler_settings(dict(rest[0]))), sample=sample)
+        return Request("likelihood", prompt, spec.scoring(), answer=rest[0], greedy=greedy)
+    return Request("generation", prompt, _sampler_settings(dict(rest[0])) | {"seed": spec.seed}, sample=sample)
 
 
 def to_response(request_type: str, answer: dict[str, Any]) -> Any:

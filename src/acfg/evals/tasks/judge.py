@@ -2,8 +2,11 @@
 
 from functools import cached_property
 from os.path import commonprefix
+from pathlib import Path
 from typing import Any
 
+from acfg.evals.tasks.task import digest
+from acfg.method.reads import digest_of
 from acfg.util.logs import log
 
 WINDOW = 1024  # tokens, or the model's context if that is shorter
@@ -15,6 +18,12 @@ class Judge:
     def __init__(self, name: str, device: Any = "auto") -> None:
         self.name, self.device = name, device
         self.losses: dict[tuple[str, str], tuple[float, int]] = {}  # cached: tuning grades a text more than once
+
+    @cached_property
+    def identity(self) -> str:
+        """Its name. For a folder, which can be trained further or moved, a digest of its files."""
+        files = [path for ending in ("json", "safetensors") for path in sorted(Path(self.name).glob(f"*.{ending}"))]
+        return digest([digest_of(str(path)) for path in files]) if files else self.name
 
     def load(self) -> tuple[Any, Any]:
         """The model and its tokenizer."""

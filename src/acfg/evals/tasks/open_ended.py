@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from acfg.errors import SettingError
+from acfg.evals.spec import Spec
 from acfg.evals.tasks.judge import Judge
-from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.task import JUDGE_METRIC, Item, Request, Score, Task
-from acfg.evals.tasks.user_metrics import is_user_metric
+from acfg.evals.user_metrics import is_user_metric
+from acfg.settings import MAX_SAMPLES
 from acfg.util.cells import prompt_field
 from acfg.util.frames import checked_prompts
 from acfg.util.rows import Row, matching_names
@@ -21,12 +22,12 @@ from acfg.util.rows import Row, matching_names
 PRESET = {"length": 64}
 
 
-def why_not_open_ended(rows: list[Row], options: Options) -> str | None:
+def why_not_open_ended(rows: list[Row], spec: Spec) -> str | None:
     """Why these rows of prompts cannot be an open-ended task, or None if they can."""
     if any(matching_names(row.fields, "answer") for row in rows):
         return "some rows have an answer"
     # Another column may hold answers under a wrong name. A judge or a metric function shows that none are expected.
-    if not (options.judge or is_user_metric(options.metric)) and any(len(row.fields) > 1 for row in rows):
+    if not (spec.judge or is_user_metric(spec.metric)) and any(len(row.fields) > 1 for row in rows):
         return "name a --judge, or keep only the prompts"
     return None
 
@@ -34,25 +35,27 @@ def why_not_open_ended(rows: list[Row], options: Options) -> str | None:
 class OpenEnded(Task):
     kind = "open"
 
-    def __init__(self, entry: str, rows: list[Row], options: Options, judge: Judge | None) -> None:
-        self.name, self.source = (entry, "rows in memory") if entry in options.rows else (Path(entry).stem, entry)
+    def __init__(self, entry: str, rows: list[Row], spec: Spec, judge: Judge | None) -> None:
+        self.name, self.source = (entry, "rows in memory") if entry in spec.rows else (Path(entry).stem, entry)
         self.judge, self.shots, self.sizes = judge, 0, {None: len(rows)}
         self.remark = "; it has no answers, so it is open-ended" + ("" if judge else ". For perplexity, name a --judge")
-        if options.shots:
+        if spec.shots:
             raise SettingError(f"{self.name} has no answers for few-shot examples: set shots to 0", "shots")
         extras = [{name: value for name, value in row.fields.items() if name != prompt_field(row)} for row in rows]
         self.unused = list(dict.fromkeys(name for fields in extras for name in fields))
         if self.unused:
             self.remark += f"; not shown to the model: {', '.join(self.unused)}"
-        prompts, settings, self.items = checked_prompts(rows), options.sampling(PRESET), []
-        for i in sorted(options.indices_within_limit(len(rows))):
-            prompt = prompts[i]
+        prompts, settings, self.items = checked_prompts(rows), PRESET | {"seed": spec.seed}, []
+        kept, seen = spec.indices_within_limit(len(rows)), Counter[str]()
+        for i, prompt in enumerate(prompts):
             question = prompt if isinstance(prompt, str) else json.dumps(prompt)
-            if options.chat and isinstance(prompt, str):
+            if spec.chat and isinstance(prompt, str):
                 prompt = [{"role": "user", "content": prompt}]
-            self.items.append(
-                Item(str(i + 1), [Request("generation", prompt, settings)], "", question, None, extras[i])
-            )
+            # Each repeat of a prompt is another sample, apart from those that `n` asks for.
+            request = Request("generation", prompt, settings, sample=seen[question] * MAX_SAMPLES)
+            seen[question] += 1
+            if i in kept:
+                self.items.append(Item(str(i + 1), [request], "", question, None, extras[i]))
 
     def grade(self, answers: list[list[dict[str, Any]]]) -> list[list[Score]]:
         pairs = zip(self.items, answers, strict=True)
@@ -76,6 +79,9 @@ class OpenEnded(Task):
 
     def aggregator(self, metric: str) -> Callable[[list[Any]], float] | None:
         return _perplexity if metric == "gen_ppl" else None
+
+    def grader(self, metric: str) -> str:
+        return self.judge.identity if self.judge else ""  # its tokenizer counts for variety too
 
     def higher_is_better(self, metric: str) -> bool:
         return metric not in ("gen_ppl", JUDGE_METRIC, "repetition")

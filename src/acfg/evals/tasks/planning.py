@@ -8,9 +8,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from acfg.evals.presets import PLANNING_SHOTS
+from acfg.evals.spec import Spec
 from acfg.evals.tasks import countdown, download, sudoku
-from acfg.evals.tasks.options import Options
-from acfg.evals.tasks.presets import PLANNING_SHOTS
 from acfg.evals.tasks.task import Item, Request, Score, Task
 from acfg.settings import DIFFUSION_LENGTH
 from acfg.util.checks import check_choice, check_integer
@@ -67,28 +67,28 @@ def puzzle_of(name: str) -> str | None:
 class Planning(Task):
     kind = "planning"
 
-    def __init__(self, name: str, options: Options) -> None:
+    def __init__(self, name: str, spec: Spec) -> None:
         self.name, _, level = name.partition(":")
         kind = self.name.removesuffix("_generated")
-        self.puzzle, self.options = PUZZLES[kind], options
+        self.puzzle, self.spec = PUZZLES[kind], spec
         self.generated = kind != self.name
-        self.instruction = options.instructions.get(kind, self.puzzle.instruction)
-        self.shots = PLANNING_SHOTS if options.shots is None else options.shots
+        self.instruction = spec.instructions.get(kind, self.puzzle.instruction)
+        self.shots = PLANNING_SHOTS if spec.shots is None else spec.shots
         check_integer(f"shots for {self.name}", self.shots, low=0, high=PLANNING_SHOTS)
 
-        levels = [self.puzzle.dream_level] if options.preset == "dream" else list(self.puzzle.levels)
+        levels = [self.puzzle.dream_level] if spec.preset == "dream" else list(self.puzzle.levels)
         if level:
             check_choice(f"level of {self.name}", level, list(map(str, self.puzzle.levels)))
             levels = [int(level)]
         self.sizes = dict.fromkeys(levels, self.puzzle.size)
-        self.items = _apply_limit([self._build_items(level) for level in levels], options)
+        self.items = _apply_limit([self._build_items(level) for level in levels], spec)
 
     def grade(self, answers: list[list[dict[str, Any]]]) -> list[list[Score]]:
         return [[self._score(item.question, answer)] for item, (answer,) in zip(self.items, answers, strict=True)]
 
     def _score(self, puzzle: str, answer: dict[str, Any]) -> Score:
         text = answer["text"]
-        if self.options.preset == "dream" and self.puzzle.rules is sudoku:
+        if self.spec.preset == "dream" and self.puzzle.rules is sudoku:
             text = text.replace(" ", "")  # as Dream's script does
         solved, at_length = self.puzzle.rules.grade(puzzle, text), answer.get("finish_reason") == "length"
         # A solution may be cut off by the length limit, or by our stop string after the first of several lines.
@@ -105,28 +105,28 @@ class Planning(Task):
         return items
 
     def _build_request(self, shots: list[tuple[str, str]], puzzle: str) -> Request:
-        gap, as_dream = self.puzzle.gap, self.options.preset == "dream"
+        gap, as_dream = self.puzzle.gap, self.spec.preset == "dream"
         examples = [f"Input:{gap}{question}\nOutput:{gap}{solution}" for question, solution in shots]
         # The prompt ends without a space, which belongs to the answer's first token. Dream's script does end with one.
         ending = gap.rstrip(" ") + (" " if as_dream else "")
         text = "\n\n".join(filter(None, [self.instruction, *examples, f"Input:{gap}{puzzle}\nOutput:{ending}"]))
         preset = {"length": self.puzzle.dream_length, **DREAM_SAMPLER} if as_dream else {"length": DIFFUSION_LENGTH}
-        prompt = [{"role": "user", "content": text}] if self.options.chat else text
-        settings = self.options.sampling(preset | {"stop": [self.puzzle.stop]})
+        prompt = [{"role": "user", "content": text}] if self.spec.chat else text
+        settings = preset | {"stop": [self.puzzle.stop], "seed": self.spec.seed}
         return Request("generation", prompt, settings, bos=not as_dream)
 
     def _load_puzzles(self, level: int) -> list[tuple[str, str]]:
         """The few-shot examples, then the puzzles to score, each with its solution."""
         rules = self.puzzle.rules
         if self.generated:
-            self.source = f"generated with seed {self.options.items_seed}"
-            rng = random.Random(f"{self.options.items_seed}/{level}")
+            self.source = f"generated with seed {self.spec.items_seed}"
+            rng = random.Random(f"{self.spec.items_seed}/{level}")
             rows = rules.generate(level, rng)
-            if self.options.held_out_puzzles:
+            if self.spec.held_out_puzzles:
                 self.source += ", among the held-out puzzles"
                 rows = (row for row in rows if is_held_out(row[0]))
             return list(islice(rows, PLANNING_SHOTS + self.puzzle.size))
-        self.source, rows = read_dream_file(self.name, level, self.options.data_dir)
+        self.source, rows = read_dream_file(self.name, level, self.spec.data_dir)
         return rows
 
 
@@ -160,9 +160,9 @@ def is_held_out(puzzle: str) -> bool:
     return sha256(canonical(puzzle).encode()).digest()[0] % 8 == 0
 
 
-def _apply_limit(levels: list[list[Item]], options: Options) -> list[Item]:
+def _apply_limit(levels: list[list[Item]], spec: Spec) -> list[Item]:
     """The items that `limit` keeps, drawn at random from each level in turn."""
-    shuffled = [random.Random(options.items_seed).sample(items, len(items)) for items in levels]
+    shuffled = [random.Random(spec.items_seed).sample(items, len(items)) for items in levels]
     in_turn = [item.id for turn in zip_longest(*shuffled) for item in turn if item]
-    kept = set(in_turn[: options.limit])
+    kept = set(in_turn[: spec.limit])
     return [item for items in levels for item in items if item.id in kept]

@@ -16,6 +16,7 @@ RATE_NAMES = re.compile(
     r"\A(acc|exact_match|solved|contains|pass|prompt_level|inst_level|math_verify|(em|majority|repetition)\Z)"
     r"|_(acc|accuracy|match|rate)\Z"
 )
+OF_SEVERAL_SAMPLES = re.compile(r"pass@(?!1\Z)\d+|majority")
 # For open-ended tasks: the metric that tuning uses, and the metrics that are reported at the setting it chose.
 JUDGE_METRIC, SECONDARY_METRICS = "judge_nll", ("gen_ppl", "entropy", "repetition")
 
@@ -32,7 +33,7 @@ def metric_label(metric: str, filter: str | None) -> str:
 class Request:
     kind: str  # "likelihood", "rolling" or "generation"
     prompt: Any  # text, or chat messages
-    settings: dict[str, Any]  # the settings of the scorer or the sampler
+    settings: dict[str, Any]  # of the scorer or the sampler: first the task's own, then with those of an arm
     answer: str | None = None  # the answer to score, for a likelihood
     greedy: bool = False  # whether to find out if greedy decoding gives that answer
     sample: int = 0  # which of several samples of one prompt
@@ -53,6 +54,7 @@ class Item:
     seed: int | None = None  # which of the run's several seeds
     shortened: int = 0  # how many paragraphs or turns were removed from its prompt to fit the model
     samples: int = 1  # `requests` holds this many samples, one after another
+    repeat: int = 0  # for a prompt that is listed again in order to be sampled again
 
 
 @dataclass(frozen=True)
@@ -84,8 +86,7 @@ class Task(ABC):
     unused: Sequence[str] = ()  # columns of a user's rows that the model is not shown
     sizes: dict[int | None, int]  # for each level, how many items the whole benchmark has
     entry: str = ""  # the name that the user gave, such as sudoku:10, a file or a group
-    variant: Mapping[str, Any] = {}  # its values of the swept or per-guidance sampler settings
-    guidances: Mapping[str | None, bool] = {}  # guidance name -> whether it runs this task. None is the default
+    variant: Mapping[str, Any] = {}  # the sampler settings that set it apart from the run's other arms
     grading: Mapping[str, Any] = {}  # its `n`, `judge` and the user's own `metric`, where they apply
     metrics: Sequence[str] = ()  # the metrics to report. Empty means all
 
@@ -100,13 +101,25 @@ class Task(ABC):
     def higher_is_better(self, metric: str) -> bool:
         return True
 
-    def runs_under(self, guidance: str) -> bool:
-        return self.guidances.get(guidance, self.guidances.get(None, True))
+    def grader(self, metric: str) -> str:
+        """What tells this metric from another of the same name. Scores are compared only if their graders are equal."""
+        return ""
+
+    def check_item(self, item: Item) -> None:  # noqa: B027 (optional)
+        """Raise if no answer could be right, with the settings that the item's requests now have."""
 
     def with_items(self, items: Iterable[Item]) -> Self:
         other = copy(self)
         other.items = list(items)
         return other
+
+    def split(self, ids: set[str] | None) -> tuple[Self, Self]:
+        """The task with the items that have these ids, and with the others. None stands for all ids."""
+        inside = [item for item in self.items if ids is None or item.id in ids]
+        return self.with_items(inside), self.with_items(i for i in self.items if ids is not None and i.id not in ids)
+
+    def with_requests(self, change: Callable[[Request], Request]) -> Self:
+        return self.with_items(replace(item, requests=list(map(change, item.requests))) for item in self.items)
 
     @property
     def size(self) -> int:
@@ -114,7 +127,6 @@ class Task(ABC):
 
     @property
     def is_generation(self) -> bool:
-        """Whether this is a generation task."""
         return any(request.kind == "generation" for request in self.items[0].requests)
 
     @property
@@ -147,12 +159,6 @@ def with_independent_draws(items: list[list[Request]]) -> list[list[Request]]:
         ]
 
     return list(map(seeded, items, digests))
-
-
-def with_whole_reply(request: Request, sampler: Mapping[str, Any]) -> Request:
-    """Mark a chat request so that the task's stop strings apply after generation. A user's `stop` applies during it."""
-    is_chat = request.kind == "generation" and not isinstance(request.prompt, str)
-    return replace(request, whole_reply=True) if is_chat and "stop" not in sampler else request
 
 
 @contextmanager

@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from acfg.evals.spec import Spec
 from acfg.evals.tasks.answer_keys import Key, resolve_answers
 from acfg.evals.tasks.choices import Choices, answer_picks_a_choice, bare_name, choices_of, looks_like_choices, text_of
 from acfg.evals.tasks.matching import final_answer, grade_text, is_worked_solution, listed_labels
-from acfg.evals.tasks.options import Options
 from acfg.evals.tasks.task import Item, Request, Score, Task
 from acfg.util.cells import is_blank, is_conversation, is_empty_prompt, parse_cell, parse_list_or_object, prompt_of
 from acfg.util.reading import SHEET_ENDINGS
@@ -16,6 +16,7 @@ from acfg.util.rows import Row
 
 PRESET = {"length": 64, "stop": ["\n\n"]}
 SOLUTION_PRESET = {"length": 256, "stop": ["\n\nQuestion:"]}  # the model may work out its answer too
+TEXT_MATCHING = "matching 2"  # the number rises when matching.py gives other scores
 
 
 class _Entry(NamedTuple):
@@ -29,11 +30,11 @@ class _Entry(NamedTuple):
 class UserTask(Task):
     kind = "own"
 
-    def __init__(self, path: str, rows: list[Row], options: Options) -> None:
-        """`path` is the file that the rows came from, or their name in `options.rows`."""
-        is_file = path not in options.rows
+    def __init__(self, path: str, rows: list[Row], spec: Spec) -> None:
+        """`path` is the file that the rows came from, or their name in `spec.rows`."""
+        is_file = path not in spec.rows
         self.name, self.source = (Path(path).stem, path) if is_file else (path, "rows in memory")
-        self.shots = options.shots or 0
+        self.shots = spec.shots or 0
         has_lists = is_file and Path(path).suffix.lower() not in SHEET_ENDINGS
         plain_names_only = not all(map(answer_picks_a_choice, rows))
         entries = [_read_entry(row, has_lists, plain_names_only) for row in rows]
@@ -64,14 +65,12 @@ class UserTask(Task):
         if repeats := len(entries) - self.shots - len(scored):
             self.remark += f"; {repeats} rows repeat an example, and are left out"
         has_solutions = any(is_worked_solution(answer) for entry in entries for answer in entry.answers)
-        settings = options.sampling(SOLUTION_PRESET if has_solutions else PRESET)
-        self.sizes, self.items = {None: len(scored)}, []
-        for i in sorted(scored[index] for index in options.indices_within_limit(len(scored))):
+        settings = (SOLUTION_PRESET if has_solutions else PRESET) | {"seed": spec.seed}
+        self.sizes, self.items, self.entries = {None: len(scored)}, [], entries
+        for i in sorted(scored[index] for index in spec.indices_within_limit(len(scored))):
             entry = entries[i]
-            if not entry.choices.texts:
-                _check_answerable(entry, settings)
             question = entry.prompt if isinstance(entry.prompt, str) else json.dumps(entry.prompt)
-            requests = _build_requests(entry, examples, options, settings)
+            requests = _build_requests(entry, examples, spec, settings)
             self.items.append(Item(str(i + 1), requests, targets[i], question, fields=entry.fields))
 
     def grade(self, answers: list[list[dict[str, Any]]]) -> list[list[Score]]:
@@ -79,6 +78,13 @@ class UserTask(Task):
             grade_text(item, each[0]) if "text" in each[0] else _grade_choice(item, each)
             for item, each in zip(self.items, answers, strict=True)
         ]
+
+    def grader(self, metric: str) -> str:
+        return TEXT_MATCHING if self.is_generation else ""
+
+    def check_item(self, item: Item) -> None:
+        if self.is_generation:
+            _check_answerable(self.entries[int(item.id) - 1], item.requests[0].settings)
 
 
 def _read_entry(row: Row, has_lists: bool, plain_names_only: bool) -> _Entry:
@@ -170,18 +176,18 @@ def _with_leading_space(prompt: str, answer: str, chat: bool) -> str:
     return answer if chat or prompt[-1].isspace() or answer[0].isspace() else f" {answer}"
 
 
-def _build_requests(entry: _Entry, examples: str, options: Options, settings: dict[str, Any]) -> list[Request]:
+def _build_requests(entry: _Entry, examples: str, spec: Spec, settings: dict[str, Any]) -> list[Request]:
     if isinstance(entry.prompt, str):
         text = examples + entry.prompt
-        prompt = [{"role": "user", "content": text}] if options.chat else text
-        opens_turn = bool(options.chat)
+        prompt = [{"role": "user", "content": text}] if spec.chat else text
+        opens_turn = bool(spec.chat)
     else:
         prompt, text = entry.prompt, str(entry.prompt[-1].get("content") or "")
         opens_turn = prompt[-1]["role"] != "assistant" or not text
     if not entry.choices.texts:
         return [Request("generation", prompt, settings)]
     answers = [_with_leading_space(text, choice, opens_turn) for choice in entry.choices.texts]
-    return [Request("likelihood", prompt, options.scoring(), answer) for answer in answers]
+    return [Request("likelihood", prompt, spec.scoring(), answer) for answer in answers]
 
 
 def _grade_choice(item: Item, answers: list[dict[str, Any]]) -> list[Score]:

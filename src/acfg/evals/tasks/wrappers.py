@@ -9,7 +9,10 @@ from numbers import Real
 from statistics import fmean
 from typing import Any
 
-from acfg.evals.tasks.task import RATE_NAMES, Item, Score, Task
+from acfg.evals.tasks.task import RATE_NAMES, Item, Score, Task, digest
+from acfg.evals.user_metrics import code_digest
+from acfg.method.reads import files_read, watching
+from acfg.settings import MAX_SAMPLES
 from acfg.util.checks import as_list
 
 Answers = list[list[dict[str, Any]]]
@@ -18,7 +21,7 @@ Answers = list[list[dict[str, Any]]]
 class _Wrapper(Task):
     def __init__(self, inner: Task) -> None:
         self.inner = inner
-        for name in ("kind", "name", "shots", "source", "remark", "unused", "sizes", "items", "grading"):
+        for name in ("kind", "name", "entry", "shots", "source", "remark", "unused", "sizes", "items", "grading"):
             setattr(self, name, getattr(inner, name))
 
     def aggregator(self, metric: str) -> Callable[[list[Any]], float] | None:
@@ -26,6 +29,12 @@ class _Wrapper(Task):
 
     def higher_is_better(self, metric: str) -> bool:
         return self.inner.higher_is_better(metric)
+
+    def grader(self, metric: str) -> str:
+        return self.inner.grader(metric)
+
+    def check_item(self, item: Item) -> None:
+        self.inner.check_item(item)
 
 
 class Seeded(_Wrapper):
@@ -78,8 +87,12 @@ class Sampled(_Wrapper):
                     yield Score(f"pass@{k}", 1 - comb(wrong, k) / comb(self.n, k), name)
             if rate_scores[0].vote is not None:
                 votes = Counter(score.vote for score in rate_scores if score.vote)
-                winner = max(rate_scores, key=lambda score: votes[score.vote or ""])  # in a tie, the first wins
-                yield Score("majority", int(winner.value), name)
+                winner = max(rate_scores, key=lambda score: votes[score.vote or ""]).vote  # in a tie, the first wins
+                # The grader may accept only some spellings of one answer, such as 5 and not $5.
+                yield Score("majority", int(any(each.value for each in rate_scores if each.vote == winner)), name)
+
+    def grader(self, metric: str) -> str:
+        return f"{self.inner.grader(metric)} of {self.n}" if metric == "majority" else self.inner.grader(metric)
 
     def aggregator(self, metric: str) -> Callable[[list[Any]], float] | None:
         aggregate = self.inner.aggregator(metric)
@@ -87,7 +100,7 @@ class Sampled(_Wrapper):
 
 
 def _with_samples(item: Item, n: int) -> Item:
-    repeats = 1 + max(request.sample for request in item.requests)  # a harness's task may ask for several itself
+    repeats = 1 + max(each.sample % MAX_SAMPLES for each in item.requests)  # a harness task may ask for several
     requests = [
         replace(request, sample=k * repeats + request.sample) if request.kind == "generation" else request
         for k in range(n)
@@ -102,6 +115,7 @@ class WithUserMetrics(_Wrapper):
     def __init__(self, inner: Task, functions: dict[str, Callable[..., Any]]) -> None:
         super().__init__(inner)
         self.functions = functions
+        self.digests = {name: code_digest(function) for name, function in functions.items()}  # before they fill caches
 
     def grade(self, answers: Answers) -> list[list[Score]]:
         graded = self.inner.with_items(self.items).grade(answers)
@@ -112,7 +126,8 @@ class WithUserMetrics(_Wrapper):
             for name, function in self.functions.items():
                 if any(score.metric == name for score in scores):
                     raise ValueError(f"{self.name} has a metric named {name}: give your function another name")
-                values = [_check_number(name, function(prompt, text)) for prompt, text in generated]
+                with watching(function):
+                    values = [_check_number(name, function(prompt, text)) for prompt, text in generated]
                 scores.append(Score(name, fmean(values), has_key=False))
         return graded
 
@@ -120,6 +135,11 @@ class WithUserMetrics(_Wrapper):
         if metric in self.functions:
             return bool(getattr(self.functions[metric], "higher_is_better", True))
         return super().higher_is_better(metric)
+
+    def grader(self, metric: str) -> str:
+        if metric not in self.functions:
+            return super().grader(metric)
+        return digest([self.digests[metric], files_read(self.functions[metric]), self.higher_is_better(metric)])
 
 
 def _check_number(name: str, returned: Any) -> float:

@@ -1,14 +1,15 @@
-"""The labels of settings, metrics and scores, which are the same in every table."""
+"""The names of methods, settings, metrics and scores, which are the same in every table."""
 
 import json
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from acfg.evals.tasks import task
 from acfg.evals.tasks.task import RATE_NAMES, digest
 from acfg.method.guidance import CONTROLS
 from acfg.method.options import OPTIONS
+from acfg.settings import BUILT_IN_SAMPLERS
 
 NAMES = {  # the guidances' names in the paper-style table
     "none": "No guidance",
@@ -25,6 +26,54 @@ MAX_VALUE_LENGTH = 40  # characters
 DEFAULT_CHOICES = [(name, option.default) for name, option in OPTIONS.items() if isinstance(option.default, str)]
 
 
+class MethodName(NamedTuple):
+    """What the arms of one method share. Tuning chooses among them."""
+
+    given: str = ""  # the user's name for it, in place of the next three
+    guidance: str = ""
+    sampler: str = ""  # empty for the default sampler
+    settings: str = ""
+    origin: str = ""  # the run, if a report has runs that differ in more than their settings
+
+    @classmethod
+    def of(cls, arm: Mapping[str, Any], tune_sampler: bool = False, origin: str = "") -> "MethodName":
+        """Without a name from the user, a method is a guidance under one combination of sampler settings.
+
+        With `tune_sampler` it is a guidance under all of them, except that each of the user's samplers stays a method.
+        """
+        if arm["is_named"]:
+            return cls(arm["method"], origin=origin)
+        if not tune_sampler:
+            return cls("", arm["guidance"], arm["sampler_name"], _settings_label(arm), origin)
+        function = re.split(r"[(@]", arm["sampler_name"])[0]
+        return cls("", arm["guidance"], "" if function in BUILT_IN_SAMPLERS else function, "", origin)
+
+    def __str__(self) -> str:
+        parts = [part for part in (self.guidance, self.sampler) if part not in ("", "none")]
+        return _with_details(self.given or " + ".join(parts) or self.guidance, self.origin, self.settings)
+
+    @property
+    def for_paper(self) -> str:
+        is_shown = self.guidance != "none" or not self.sampler
+        return str(self._replace(guidance=NAMES.get(self.guidance, self.guidance) if is_shown else ""))
+
+
+def arm_title(arm: Mapping[str, Any], origin: str = "") -> str:
+    """The arm's method with all its settings. It is unique among a run's arms of one task."""
+    if not arm["is_named"]:
+        return str(MethodName.of(arm, origin=origin)._replace(guidance=guidance_label(arm)))
+    guidance = "" if arm["guidance"] == "none" else guidance_label(arm)
+    return _with_details(arm["method"], origin, guidance, arm["sampler_name"], _settings_label(arm))
+
+
+def _with_details(name: str, *details: str) -> str:
+    return f"{name} ({' '.join(filter(None, details))})" if any(details) else name
+
+
+def _settings_label(arm: Mapping[str, Any]) -> str:
+    return sampler_label({name: value for name, value in (arm["sampler"] or {}).items() if name != "sampler"})
+
+
 def guidance_label(row: Mapping[str, Any], variant: str = "") -> str:
     words = [row["guidance"]]
     if row["scale"] is not None:
@@ -35,9 +84,7 @@ def guidance_label(row: Mapping[str, Any], variant: str = "") -> str:
         is_default = options[name] is None or (name, options[name]) in DEFAULT_CHOICES
         if not is_default and name not in ("scale", "final_scale"):
             words.append(f"{name}={_format_option(options[name])}")
-    if variant:
-        words.append(f"({variant})")
-    return " ".join(words)
+    return _with_details(" ".join(words), variant)
 
 
 def _format_option(value: Any) -> str:
@@ -68,11 +115,6 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def setting_label(row: Mapping[str, Any]) -> str:
-    """The guidance and the sampler settings of a row. It is unique among a run's rows of one task and metric."""
-    return guidance_label(row, sampler_label(row.get("sampler")))
-
-
 def metric_label(row: Mapping[str, Any]) -> str:
     return task.metric_label(row["metric"], row["filter"])
 
@@ -91,7 +133,9 @@ def percent_metrics(rows: Iterable[Mapping[str, Any]]) -> set[tuple[str, str]]:
     return {key for key, is_rate in is_rate_by_key.items() if is_rate}
 
 
-def format_score(is_rate: bool, value: float | None, low: float | None, high: float | None, sign: str = "") -> str:
+def format_score(
+    is_rate: bool, value: float | None, low: float | None = None, high: float | None = None, sign: str = ""
+) -> str:
     """Format a value as `71.4 [35.9, 91.8]`, in percent if it is a rate. The interval is optional."""
     if value is None:
         return "not finite"

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from inspect import signature
 from os.path import abspath, expanduser
+from secrets import token_hex
 from typing import Any
 
 from acfg.errors import SettingError
@@ -57,6 +58,13 @@ def load_metric_functions(metric: str) -> dict[str, Callable[..., Any]]:
         except TypeError as error:
             raise SettingError(f"the metric {name} must take a prompt and a text: {error}", "metric") from None
     return dict(zip(names, functions, strict=True))
+
+
+def code_digest(code: Any) -> str:
+    """A digest of a grader's code and data. If they cannot be hashed, it equals no other."""
+    from acfg.util.fingerprint import fingerprint
+
+    return fingerprint(code) or token_hex(16)
 
 
 def _name_of(function: Callable[..., Any]) -> str:
