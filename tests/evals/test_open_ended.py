@@ -200,3 +200,27 @@ def test_the_judge_sees_the_space_that_wordpiece_drops(judge):
     (item,) = acfg.evaluate(model, {"p": ["river"]}, None, judge=judge, length=1).items
     assert item["outputs"][0]["text"] == "was"
     assert item["scores"][0]["value"] == pytest.approx(Judge(str(judge)).loss("river", " was"))
+
+
+def test_a_vote_is_right_if_any_of_its_spellings_is(made_up_benchmarks):
+    (task,) = build_tasks(Spec(["gsm8k"], str(made_up_benchmarks), limit=1, n=5))
+    right = task.items[0].target.split()[-1]
+    (scores,) = task.grade([[{"text": f"#### {text}"} for text in (f"${right}", *[right] * 4)]])
+    assert [score.value for score in scores if score.metric == "majority"] == [1, 1]
+
+
+def test_a_repeated_prompt_is_sampled_again(tiny):
+    sampled, greedy = (acfg.evaluate(tiny, {"p": ["Go"] * 6}, None, length=6, temperature=t) for t in (2, 0))
+    assert len({item["outputs"][0]["text"] for item in sampled.items}) == 6 == sampled.rows[0]["units"]
+    assert greedy.rows[0]["units"] == 1 and "Questions repeat" in repr(greedy)
+    both = acfg.evaluate(tiny, {"p": ["Go"] * 2}, None, length=6, temperature=2, n=2)
+    assert len({output["text"] for item in both.items for output in item["outputs"]}) == 4
+
+
+def test_the_ceiling_is_judged_by_single_samples(tiny):
+    row = torch.zeros(272).index_fill(0, torch.tensor(tiny.tokenizer.encode("ab")), 30.0)
+    coin = acfg.wrap(lambda ids: row.expand(*ids.shape, -1), tiny.tokenizer)
+    run = acfg.evaluate(
+        coin, [{"prompt": f"{i}:", "answer": "a"} for i in range(9)], None, length=1, temperature=1, n=8
+    )
+    assert [row["value"] for row in run.rows if row["metric"] == "pass@8"] == [1] and "ceiling" not in repr(run)

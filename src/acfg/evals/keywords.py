@@ -104,7 +104,9 @@ def _guidances(given: Any, options: Layer) -> list[Listed]:
     if isinstance(given, str):
         return guidance_grid(given, {name: v if isinstance(v, list) else [v] for name, v in options.items()})
     for name in options:
-        check_choice("setting of a method", name, SAMPLER_KEYS, "give a guidance's options to its class, or name it")
+        if hasattr(given, name):
+            raise SettingError(f"{name} is an option of {given}: give it to the class, or name the guidance", name)
+        check_choice("setting of a method", name, SAMPLER_KEYS)
     check_guidance(given)
     return [Listed(given, guidance_record(given))]
 

@@ -21,7 +21,7 @@ class Grid(NamedTuple):
     items: str  # says which items were scored
     reference: str  # says what the reference score is
     columns: list[str]
-    rows: dict[float, dict[str, Entry]]
+    rows: dict[str, dict[str, Entry]]
 
     def table(self) -> Table:
         """The grid as a table, transposed so that each scale is a column, which fits a printed page better."""
@@ -31,7 +31,13 @@ class Grid(NamedTuple):
             cells = ["" if each is None else Bold(each.text) if each.is_chosen else each.text for each in entries]
             rows.append([column or "score", *cells])
         note = f"On {self.items}; {self.reference}. The chosen setting is in bold."
-        return Table(self.title, ["w", *(f"{scale:g}" for scale in scales)], rows, [note], numeric_from=1)
+        return Table(
+            self.title,
+            ["w" if any(scales) else "", *(scale or "score" for scale in scales)],
+            rows,
+            [note],
+            numeric_from=1,
+        )
 
 
 def build_grid(contest: Contest, grid: list[Cell]) -> Grid:
@@ -45,7 +51,7 @@ def build_grid(contest: Contest, grid: list[Cell]) -> Grid:
     ]
     reference = max(unguided, key=lambda score: contest.direction * score) if unguided else fmean(scores.values())
     largest_distance = max(abs(score - reference) for score in scores.values()) or 1
-    rows: dict[float, dict[str, Entry]] = {}
+    rows: dict[str, dict[str, Entry]] = {}
     has_several_guidances, has_several_samplers = (
         len({str(cell.arm[key]) for cell in grid}) > 1 for key in ("guidance", "sampler")
     )
@@ -60,7 +66,9 @@ def build_grid(contest: Contest, grid: list[Cell]) -> Grid:
             (scores[cell] - reference) / largest_distance,
             cell is contest.tuned.chosen[method],
         )
-        rows.setdefault(cell.arm["scale"] or 0, {})[" ".join(column.split())] = entry
+        rows.setdefault("" if cell.arm["scale"] is None else f"{cell.arm['scale']:g}", {})[" ".join(column.split())] = (
+            entry
+        )
     count = len(common)
     return Grid(
         f"{contest.task}, {metric}: {method}",

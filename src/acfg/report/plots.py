@@ -72,9 +72,9 @@ def differences(study: Study) -> list[Panel]:
     ):
         clearest = set(sorted(group, key=lambda c: c.result.p)[:MAX_ROWS])
         shown = sorted((c for c in group if c in clearest), key=lambda c: c.role != "baseline")
-        title = group[0].ours.task + (": other settings, same method" if is_setting else "")
+        title = group[0].ours.task + (": effect of the settings" if is_setting else "")
         title += f" ({len(shown)} clearest of {len(group)})" if len(shown) < len(group) else ""
-        labels = [wrapped(_pair_label(c), 68) for c in shown]
+        labels = [wrapped(_pair_label(c), 60) for c in shown]
         lines = 2 + max(label.count("\n") for label in labels)
         panels.append(Panel(0.85 + 0.15 * lines * len(shown), partial(_draw_differences, shown, labels, title)))
     return panels

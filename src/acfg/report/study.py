@@ -129,9 +129,10 @@ class Study:
                 c.items_needed = paired.items_needed(c.result, len(self.comparisons), test_fraction)
         self.too_costly: dict[Cell, None] = {}  # the settings whose cost no unguided one reached
         tests = [each for contest in self.contests for each in self._at_equal_cost(contest)]
-        # These answer another question, so they have their own correction.
+        # These answer another question, so they have their own correction. It never overrules the first one.
+        first = {(c.contest, frozenset((c.ours, c.theirs))): c.p for c in self.comparisons}
         for c, p in zip(tests, paired.holm([c.p for c in tests]), strict=True):
-            c.p = p
+            c.p = max(p, first.get((c.contest, frozenset((c.ours, c.theirs))), 0))
         self.at_equal_cost = [c for c in tests if c.ours not in self.too_costly or c.verdict == "worse"]
 
     def _contests(self, cells: list[Cell]) -> Iterator[Contest]:

@@ -20,7 +20,8 @@ ITEMS_NEEDED = (
 EQUAL_COST_NOTE = (
     "A method wins only if it beats the best unguided setting that costs at most 1.1 times as much, and an unguided "
     "setting that costs as much or more. It loses if a setting that costs no more is better. Each row shows the "
-    "comparison that decides. p is Holm-corrected within this table, and for a loss also for choosing the best setting."
+    "comparison that decides. p is Holm-corrected within this table, for a loss also for choosing the best setting, "
+    "and is never lower than in the table above."
 )
 AT_EQUAL_COST = {"better": "wins at equal cost", "worse": "loses at equal cost"}
 WHAT_TO_ADD = "add an unguided setting with more steps, or the best of several samples"
@@ -91,7 +92,7 @@ def _findings(main: list[Comparison], is_guidance: bool) -> Iterator[Sentence]:
         lead = "Guidance shows no gain, and hurts" if is_guidance and not better else lead
         yield f"{lead} on {where(worse)}", _describe_largest(worse, len(tasks))
     if unclear and not (better or worse):
-        lead = "whether guidance helps" if is_guidance else f"whether anything differs from {against}"
+        lead = "whether guidance helps" if is_guidance else f"whether {who(unclear)} different from {against}"
         on = f" on {tasks[0]}" if len(tasks) == 1 else ""
         yield f"These items cannot tell {lead}{on}", _describe_largest(unclear, len(tasks))
 
@@ -116,7 +117,7 @@ def _equal_cost_sentences(study: Study) -> Iterator[Sentence]:
     by_verdict, tasks = group_by(valid, lambda c: c.verdict), len({cell.task for cell in study.cells})
     for verdict, verbs in (("better", ("beats", "beat")), ("worse", ("loses to", "lose to"))):
         if found := by_verdict.get(verdict):
-            names = dict.fromkeys(c.ours.name for c in found)
+            names = dict.fromkeys(str(c.ours.method) for c in found)
             verb = verbs[len(names) > 1]
             yield f"At equal cost, {_join_names(names)} {verb} unguided decoding", _describe_largest(found, tasks)
     if by_verdict.keys() == {"cannot tell"}:
