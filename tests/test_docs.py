@@ -181,3 +181,9 @@ def test_links_lead_somewhere(page):
         if heading:
             titles = re.findall("(?m)^#+ (.*)", linked.read_text().lower())
             assert heading in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles], heading
+
+
+def test_the_manuals_methods_run(cli):
+    Path("methods.yaml").write_text(examples(ROOT / "docs/does-it-help.md", "yaml")[0][0])
+    status, printed, errors = cli("eval", "--config", "methods.yaml", "--limit", 4)
+    assert status == 0 and "best of 2" in printed, errors

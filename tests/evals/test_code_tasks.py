@@ -167,6 +167,9 @@ def test_ifeval_splits_sentences_with_nltks_data_or_is_refused(data):
         "Here it is:\n```python\nimport math\n\n{code}\n```\nIt adds them.\n```\nprint(1 / 0)\n```",
         "Sure.\n\nimport math\n\n{code}",
         "```\n{code}",
+        "{code}\nThis function does it.\nprint(input())",
+        "So: ```python\nfrom __future__ import annotations\n{code}\n[DONE]```\nExample:\n```\nx = one(2)\n```",
+        "```python\nimport math\n```\nand\n```python\nTAU = math.tau\n{code}\n```",
     ],
 )
 @pytest.mark.parametrize("name", ["humaneval", "mbpp"])

@@ -58,6 +58,14 @@ def outcome(score):
         ("B", "right", ["B. E. coli", "B. C. elegans"]),
         ("She has 9 + 9.\n#### 18", "right", ["18", "$18", "9 and 9 make 18.\n#### 18", "So:\nThe answer is 18."]),
         ("She has 9 + 9.\n#### 18", "wrong", ["9", "#### 19"]),
+        ("9 * 2 = 18. The answer is 18.", "right", ["18", "She sells 9. So the answer is 18."]),
+        (r"So $\boxed{\frac{\sqrt{3}}{2}}$.", "right", [r"It is \boxed{\frac{\sqrt{3}}{2}}", r"\frac{\sqrt{3}}{2}"]),
+        ("1000", "right", [r"\boxed{1{,}000}", "#### 1,000"]),
+        ("5", "wrong", [r"-\$5", r"\frac{5}{6}", r"\sqrt{5}"]),
+        ("50%", "unparsed", ["50"]),
+        ("1945", "unparsed", ["1939\u20131945"]),
+        ("x 1", "wrong", ["x +1"]),
+        ("A", "unparsed", ["A. No wait, the answer is E"]),
         ("So it is $\\boxed{\\frac{1}{2}}$.", "right", ["\\frac{1}{2}", "We get \\boxed{\\frac{1}{2}}"]),
         ("12\n34", "right", ["12\n34", "12\n34\nDone"]),
     ],
@@ -172,3 +180,15 @@ def test_references_are_checked_before_the_run(tiny, rows, cause):
 def test_columns_that_are_only_named_like_choices_give_a_generation_task(more):
     (task,) = resolved(Spec(["mine"], rows={"mine": [{"prompt": "Capital?", "answer": "Rome"} | more]}))
     assert (task.items[0].requests[0].kind, task.unused) == ("generation", list(more))
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Capital? (A)Paris (B)Rome", "one": 1, "two": 2},
+        {"prompt": "Which blood type?", "id": 1, "source": "x"},
+    ],
+)
+def test_a_letter_as_answer_beside_other_columns_is_no_missed_choice(row):
+    (task,) = resolved(Spec(["mine"], rows={"mine": [row | {"answer": "A"}]}))
+    assert task.is_generation

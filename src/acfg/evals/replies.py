@@ -4,12 +4,15 @@ Reasoning is never part of the answer. A task's stop strings were chosen for bas
 whole reply. The stop strings are applied here afterwards, which shows what they cut off.
 """
 
+import ast
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from numbers import Real
 from textwrap import dedent
 from typing import Any
+from warnings import catch_warnings
 
 from acfg.evals.tasks.task import Request, Score, Task
 from acfg.util.reasoning import LEADING_GAP, without_reasoning
@@ -17,8 +20,10 @@ from acfg.util.reasoning import LEADING_GAP, without_reasoning
 Answer = dict[str, Any]
 MARKUP = " \t\n*_#"
 CODE_STOPS = {"\ndef", "[DONE]"}  # HumanEval's and MBPP's, which expect the rest of a program and nothing else
-FENCED = re.compile(r"(?ms)^[ \t]*```[^\n]*\n(.*?)(?:^[ \t]*```|\Z)")
-DEFINITION = re.compile(r"(?m)^def ")
+FENCE = re.compile(r"```(?:[\w+]* *\n)?")
+INDENTED = re.compile(r"\n*(?:[ \t]+.*\n*)+")
+CODE_START = re.compile(r"(?m)^(?:(?:import|from|def|class) |@\w|\w+ *= )")
+DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
 # A greeting, then one sentence that announces the answer. Either may be absent.
 INTRODUCTION = re.compile(
     r"(?i)((sure|certainly|okay|of course)\b[.,!]* *)?"
@@ -46,16 +51,38 @@ def read_answer(request: Request, stored: Answer) -> Answer:
     return answer
 
 
-def _program_in(reply: str) -> str | None:
-    """The code of a chat reply that writes whole functions, or that puts its code in a fence.
+def _program_in(reply: str) -> str:
+    """The code of a chat reply, in or outside fences, without its prose and its examples of use.
 
-    It can follow HumanEval's prompt, since a second definition replaces the first.
+    It can follow HumanEval's prompt: it may begin with that function's body, or define the function again.
     """
-    blocks = [dedent(block) if "def " in block else block for block in FENCED.findall(reply)]
-    if blocks:
-        return next((block for block in blocks if DEFINITION.search(block)), blocks[0])
-    start = DEFINITION.search(reply) and re.search(r"(?m)^(import|from|def|class) ", reply)
-    return reply[start.start() :].partition("[DONE]")[0] if start else None
+    program = ""
+    for part in FENCE.split(reply.partition("[DONE]")[0]):
+        indented = INDENTED.match(part)
+        statements = _statements(dedent(indented[0])) if indented and not program else []
+        if indented and statements and not isinstance(statements[-1], DEFINITIONS):
+            program, part = indented[0].rstrip() + "\n", part[indented.end() :]
+        start = CODE_START.search(part := dedent(part))
+        statements = _statements(part[start.start() :]) if start else []
+        while statements and not _is_definition(statements[-1]):
+            statements.pop()
+        kept = (each for each in statements if getattr(each, "module", None) != "__future__")  # it must come first
+        program += "".join(f"\n{ast.unparse(each)}\n" for each in kept)
+    return program
+
+
+def _is_definition(statement: ast.stmt) -> bool:
+    is_constant = isinstance(statement, ast.Assign) and ast.Call not in map(type, ast.walk(statement))
+    return is_constant or isinstance(statement, DEFINITIONS)
+
+
+def _statements(code: str) -> list[ast.stmt]:
+    """The statements before the first one that is not Python."""
+    starts = [match.start() for match in re.finditer(r"(?m)^\S", code)]
+    for end in (len(code), *reversed(starts)):
+        with suppress(SyntaxError, ValueError, RecursionError, MemoryError), catch_warnings(action="ignore"):
+            return ast.parse(code[:end]).body
+    return []
 
 
 def _answer_span(reply: str, stops: Sequence[str], skips_introduction: bool) -> tuple[int, int]:

@@ -136,10 +136,12 @@ def _tab_records(path: Path, table: str, header: Header) -> list[_Record]:
 
 
 def looks_like_sheet(text: str) -> bool:
-    """Whether the text looks like a table: a usual column name on the first line, and equally many cells below."""
+    """Whether the text looks like a table: names or tabs on the first line, and equally many cells below."""
     lines = [line for line in text.split("\n", HEADER_LINES)[:HEADER_LINES] if line.strip()]
     for delimiter in DELIMITERS if len(lines) > 1 else ():
         names, *rows = (next(csv.reader([line], delimiter=delimiter)) for line in lines)
-        if len(names) > 1 and any(map(COLUMN_NAME.fullmatch, names)) and all(len(row) == len(names) for row in rows):
+        has_header = any(map(COLUMN_NAME.fullmatch, names)) or all(map(str.isidentifier, names))
+        has_tabs = delimiter == "\t" and all(map(str.strip, names))  # unlike an indented text
+        if len(names) > 1 and (has_header or has_tabs) and all(len(row) == len(names) for row in rows):
             return True
     return False

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from string import ascii_lowercase
 from typing import Any
 
@@ -19,13 +19,17 @@ NAME_WITH_LETTER = re.compile(
     r"\b(vitamin|hepatitis|influenza|type|group|class|grade|category|plan|phase|stage|model|series|protein|factor|"
     r"complex|figure|table|section|appendix) [a-z]\b"
 )
-RESULT = re.compile(r"(?<!#)#### *(\S.*)|\\boxed\{((?:[^{}]|\{[^{}]*\})+)\}")  # as in GSM8K's and MATH's solutions
+RESULT = re.compile(r"(?<!#)#### *(\S.*)")
+CONCLUSION = re.compile(
+    r"(?i)(?:[.\n,]|\bso)[\s*_]*(?:the )?(?:final |correct )?answer(?: is|[*_]*:)[*_:]* *(\S.*)\s*\Z"
+)
+LATEX = re.compile(r"\{(,)\}|\\!|\\([$%])|\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 LISTED_LABEL = re.compile(r"(?<![^\s(\[])([a-z])(?:[.):\]]| -) +\S")
 USUAL_LABELS = set("abcd")
 CURRENCY = "$\u00a3\u00a5\u20ac\u20b9"
 # A number with its sign and currency. After a letter, a digit or a bracket, a dash is a hyphen or a subtraction.
 NUMBER = re.compile(
-    rf"(?:(?<![\w)\]])(?P<sign>[-+]|minus |negative ))?(?:(?P<currency>[{CURRENCY}])(?P<late_sign>-)?)?"
+    rf"(?:(?<![\w)\]])(?P<sign>-|\A\+|minus |negative ))?(?:(?P<currency>[{CURRENCY}])(?P<late_sign>-)?)?"
     r"(?P<digits>\d+(?:[.,]\d+)*|(?<![\w.])\.\d+)"
 )
 DECIMAL = re.compile(r"([1-9]\d{0,2}(,\d{3})+|\d*)(\.\d+)?")  # unlike a version (1.0.5) or a list (1,2,345)
@@ -37,13 +41,17 @@ SMALL_NUMBERS = "zero one two three four five six seven eight nine ten eleven tw
 
 
 def final_answer(text: str) -> str:
-    """The result that a worked solution ends with. Any other text is returned whole."""
-    if results := RESULT.findall(text):
-        return "".join(results[-1]).strip()
-    before, _, last = text.strip().rpartition("\n")
-    if before and (lead_in := LEAD_IN.match(last.lower())):
-        return last[lead_in.end() :]
-    return text.strip()
+    """The result that a worked solution ends with, as in GSM8K and MATH. Any other text is returned whole."""
+    if boxed := _boxed(text):
+        return boxed
+    results = RESULT.findall(text) or CONCLUSION.findall(text)
+    return (results[-1] if results else text).strip()
+
+
+def _boxed(text: str) -> str | None:
+    _, found, rest = text.rpartition("\\boxed{")
+    depths = accumulate((character == "{") - (character == "}") for character in rest)
+    return next((rest[:end].strip() for end, depth in enumerate(depths) if depth < 0), None) if found else None
 
 
 def is_worked_solution(text: str) -> bool:
@@ -54,14 +62,16 @@ def grade_text(item: Item, answer: dict[str, Any]) -> list[Score]:
     text, results = answer["text"], list(map(final_answer, item.target))
     targets = [re.sub(r"\A\(?([a-z])\)\Z", r"\1", _normalize(result)) for result in results]  # the key (D) is D
     reply = final_answer(text) if any(map(is_worked_solution, item.target)) else text.strip()
-    line = _normalize("\n".join(reply.split("\n")[: 1 + min(result.count("\n") for result in results)]))
+    line = "\n".join(reply.split("\n")[: 1 + min(result.count("\n") for result in results)])
+    line = _normalize(_boxed(line) or line.removeprefix("#### "))
     stated = LEAD_IN.sub("", line).strip(DECORATION)
     exact = line in targets or any(_is_same(stated.rstrip(".。!" + DECORATION), target) for target in targets)
     contains = exact or any(contains_answer(answer.get("uncut", text), target) for target in targets)
     # The key "D. Lisbon" may be answered by "D" or "Lisbon".
     # But "J. Smith" has the same form, so an answer that matches only one part is flagged, and not counted as right.
     halves = [half for target in targets if (key := LABELLED_KEY.fullmatch(target)) for half in key.groups()]
-    may_be_missed = contains or stated.strip("().") in halves
+    numbers = [each[1] for target in targets if (each := re.fullmatch(r"\W?(-?[\d.]+)%?", target))]  # without units
+    may_be_missed = contains or stated.strip("().") in halves or any(contains_answer(text, each) for each in numbers)
 
     vote = as_vote(stated.rstrip(".。!" + DECORATION))
     if not exact and all(re.fullmatch("[a-z]", target) for target in targets):
@@ -88,8 +98,9 @@ def _names_other_choice(text: str, label: str, question: str) -> bool:
     for words in re.findall(choice, question.casefold()):
         answer = re.sub(rf"(?<=[.):*] ){re.escape(words)}(?!\w)", "text", answer, count=1)
     answer = re.sub(rf"\A\W*{label}\W+[a-z]\. (?=[a-z]{{2}})", "", answer)  # an initial, as in "B. E. coli"
-    named = {a or b for a, b in OTHER_LABEL.findall(NAME_WITH_LETTER.sub(r"\1", answer))} - {label}
-    return bool(named & (listed_labels(question) or USUAL_LABELS))  # "World War I." names no choice
+    labels = listed_labels(question) or USUAL_LABELS  # "World War I." names no choice
+    found = OTHER_LABEL.findall(NAME_WITH_LETTER.sub(r"\1", answer))
+    return any(listed in labels - {label} or picked not in ("", label) for listed, picked in found)
 
 
 def listed_labels(question: str) -> set[str]:
@@ -126,13 +137,15 @@ def contains_answer(text: str, target: str) -> bool:
     target = _normalize(target)
     before, after = rf"(?<![{SPACED_LETTER}-])", rf"(?![{SPACED_LETTER}])"
     if re.match(rf"[{CURRENCY}]?-?\d", target):
-        before += r"(?<!\d[.,/:^])"
+        before += r"(?<!\d[.,/:^])(?<!sqrt\{)"
     if target[-1:].isdigit():
         after += r"(?![.,/:]\d|\^| \d+/\d| (hundred|thousand|[mb]illion|trillion)\b)"
-    return bool(target and re.search(before + re.escape(target) + after, _normalize(text)))
+    texts = text, re.sub(r"(?<=\w)\u2013", " ", text)  # unlike a hyphen, an en dash does not join two words
+    return any(target and re.search(before + re.escape(target) + after, _normalize(each)) for each in texts)
 
 
 def _normalize(words: str) -> str:
+    words = LATEX.sub(lambda match: "/".join(filter(None, match.groups())), words)
     words = GROUPED.sub(lambda match: re.sub(r"\D", "", match[0]), words)
     words = MIXED_FRACTION.sub(" ", POWER.sub("^", words))  # NFKC alone would turn 10² into 102
     words = unicodedata.normalize("NFKC", words).translate(SIGNS)

@@ -16,6 +16,10 @@ from acfg.util.rows import Row
 
 PRESET = {"length": 64, "stop": ["\n\n"]}
 SOLUTION_PRESET = {"length": 256, "stop": ["\n\nQuestion:"]}  # the model may work out its answer too
+LISTS_CHOICES = re.compile(r"(?s)(?<![A-Za-z])A[.):\uff09\u3001].*(?<![A-Za-z])B[.):\uff09\u3001]")
+METADATA = re.compile(
+    r"(?i)(\b|_)(id|index|source|subject|topic|category|type|difficulty|level|split|explanation|notes?)\Z"
+)
 TEXT_MATCHING = "matching 2"  # the number rises when matching.py gives other scores
 
 
@@ -148,9 +152,10 @@ def _check_no_choices_missed(entries: list[_Entry]) -> None:
     answers, suspects = [entry.answers[0].strip() for entry in entries], []
     if entries[0].choices.texts:
         suspects = [name for name in unused if re.fullmatch(r"(choice|option)s?([a-z]|\d+)|[a-h]", bare_name(name))]
-    elif not any(listed_labels(str(entry.prompt)) for entry in entries):
-        if all(re.fullmatch("[a-hA-H]", answer) for answer in answers) and len(unused) > 1:
-            suspects = list(unused)
+    elif not any(listed_labels(str(entry.prompt)) or LISTS_CHOICES.search(str(entry.prompt)) for entry in entries):
+        unknown = [name for name in unused if not METADATA.search(name)]
+        if all(re.fullmatch("[a-hA-H]", answer) for answer in answers) and len(unknown) > 1:
+            suspects = unknown
         elif all(re.fullmatch("[a-hA-H0-9]", answer) for answer in answers):
             suspects = [name for name, value in unused.items() if looks_like_choices(name, value)]
     if suspects:

@@ -40,9 +40,9 @@ def resolve_family(name: str, config: Config, variant: str | None) -> Family | N
 
 
 def _guess_variant(name: str, variants: dict[str, tuple[str, str]]) -> str:
-    """The variant that the last folder of the path to mention any of them names."""
+    """The variant that the checkpoint's folder names, or else the folder that holds it."""
     named: list[str] = []
-    for part in re.split(r"[/\\]", name):
+    for part in _last_folders(name):
         named = [key for key, (regex, _) in variants.items() if re.search(regex, part, re.IGNORECASE)] or named
     if len(named) != 1 and variants is not LLADA2:  # LLaDA2.0 and 2.1 are one network, with other sampler defaults
         raise ValueError(
@@ -55,11 +55,14 @@ def _guess_variant(name: str, variants: dict[str, tuple[str, str]]) -> str:
 
 
 def is_named_base(name: str) -> bool:
-    """Whether the name says that this is a base model. Dream's base model has the same files as its chat model."""
-    path = Path(name)
-    own_name = path.parents[1].name if path.parent.name == "snapshots" else path.name  # as in the Hub's cache
-    words = set(re.findall("[a-z]+", own_name.lower()))
-    return "base" in words and words.isdisjoint(("instruct", "chat", "sft", "it", "tuned", "finetuned"))
+    """Whether the name ends as a base model's does. Dream's base model has the same files as its chat model."""
+    return bool(re.search(r"(?i)(\b|_)base([-_][\d.]+[bm])?\Z", _last_folders(name)[-1]))
+
+
+def _last_folders(name: str) -> tuple[str, ...]:
+    """A checkpoint's folder and the one that holds it. A folder further up may be a project's, with any name."""
+    parts = Path(name).parts
+    return (parts[:-2] if parts[-2:-1] == ("snapshots",) else parts)[-2:]  # as in the Hub's cache
 
 
 def _with_block_length(family: Family, name: str, config: Config) -> Family:
