@@ -11,7 +11,8 @@ from torch import Tensor
 import acfg
 from acfg.evals.spec import Spec
 from acfg.evals.tasks.building import build_tasks
-from acfg.method.planner import predict
+from acfg.method.algorithm import predict
+from acfg.method.mixing import logit_chunks
 from acfg.method.query import Query
 from acfg.sampling.prompts import make_layout
 from acfg.settings import MODEL, Settings
@@ -26,10 +27,11 @@ def predict_once(
 ) -> list[tuple[Tensor, set[int]]]:
     """For each guidance, return the log-probabilities at the masks and the set of re-masked positions."""
     masks = ids == model.mask_id
-    (predictions,) = predict(model._runner, [Query(ids, ~masks, masks.nonzero()[:, 0], guidances, seed=0)])
+    x = Query(ids, ~masks, masks.nonzero()[:, 0])
+    predictions = predict(model._runner, [(x, guidance) for guidance in guidances])
     return [
         (
-            model._runner.head(each.rows).log_softmax(-1),
+            torch.cat([logits for _, logits in logit_chunks(model._runner, [each])]).log_softmax(-1),
             set((each.passes[-1].ids.cpu() != ids).nonzero()[:, 0].tolist()),
         )
         for each in predictions

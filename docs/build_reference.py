@@ -18,8 +18,8 @@ These are all the public names. The page is built from their docstrings, by `pyt
 `**settings` and `**sampler` are [the sampler's settings](generation.md#settings)."""
 SECTIONS = {
     "Models": "load wrap Model",
-    "Guidances": "Adaptive Static RandomRemask ShortContext Shallow NegativePrompt WeakModel Guidance View Weak "
-    "guided_logits",
+    "Guidances": "Adaptive Static RandomRemask ShortContext Shallow NegativePrompt Context WeakModel Guidance View "
+    "Weak guided_logits",
     "Generation": "generate stream Generation Step Trace TraceStep Choice",
     "Samplers": "Canvas Request Prediction Block samplers.default samplers.remdm samplers.smc samplers.speculative",
     "Likelihood": "loglikelihood rolling_loglikelihood Likelihood",

@@ -5,24 +5,15 @@ import torch
 import acfg
 
 
-class AdaCAD(acfg.Guidance):
+class AdaCAD(acfg.Context):
     """(1 + a) cond - a weak, where a is the Jensen-Shannon divergence, in nats, of the passes with and without context.
 
-    Adapted for masked diffusion: a step predicts many positions, and each gets its own a. The authors' second prompt
-    is the question alone; here the question is taken to be the last `keep` tokens before the answer. `scale` multiplies
-    a, and is 1 in their method.
+    A masked diffusion step predicts many positions, and each gets its own a. `scale` multiplies a, and is 1 in the
+    authors' method.
     """
 
-    scope = "prompt"
-
-    def __init__(self, scale=1.0, keep=16):
-        self.scale, self.keep = scale, keep
-
-    def weaken(self, view):
-        question = view.start - self.keep
-        if question <= view.lead:
-            return None
-        return acfg.Weak(torch.cat([view.ids[: view.lead], view.ids[question:]]), offset=view.lead - question)
+    def __init__(self, scale=1.0):
+        super().__init__(scale)
 
     def mix(self, cond, weak, scale):
         p, q, entr = cond.softmax(-1), weak.softmax(-1), torch.special.entr

@@ -5,21 +5,17 @@ import torch
 import acfg
 
 
-class ARAM(acfg.Guidance):
-    """weak + a (cond - weak), with one a per position. The unconditional pass lacks the retrieved context.
+class ARAM(acfg.Context):
+    """weak + a (cond - weak), with one a per position. The unconditional pass lacks the row's context.
 
     a = scale * tanh(beta * signal / noise). The signal is the symmetric KL divergence of the two predictions, and the
-    noise is the entropy of the one with context. Here the context is all but the last `keep` tokens of the prompt.
-    Unlike acfg's usual scale, a = 1 is no guidance, and a = 0 ignores the context. The defaults are ours.
+    noise is the entropy of the one with context. Unlike acfg's usual scale, a = 1 is no guidance, and a = 0 ignores
+    the context. The defaults are ours.
     """
 
-    scope = "prompt"
-
-    def __init__(self, scale=1.0, beta=0.5, keep=16):
-        self.scale, self.beta, self.keep = scale, beta, keep
-
-    def hide(self, view):
-        return view.visible[(view.visible >= view.lead) & (view.visible < view.start - self.keep)]
+    def __init__(self, scale=2.0, beta=0.5):
+        super().__init__(scale)
+        self.beta = beta
 
     def mix(self, cond, weak, scale):
         log_p, log_q = cond.log_softmax(-1), weak.log_softmax(-1)

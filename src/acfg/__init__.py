@@ -3,7 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from acfg.method.builtin import Adaptive, NegativePrompt, RandomRemask, Shallow, ShortContext, Static, WeakModel
+from acfg.method.builtin import (
+    Adaptive,
+    Context,
+    NegativePrompt,
+    RandomRemask,
+    Shallow,
+    ShortContext,
+    Static,
+    WeakModel,
+)
 from acfg.method.guidance import Guidance, View, Weak
 from acfg.settings import VERSION
 
@@ -21,6 +30,7 @@ _LAZY_MODULES = (
 )
 __all__ = [
     "Adaptive",
+    "Context",
     "Guidance",
     "NegativePrompt",
     "RandomRemask",

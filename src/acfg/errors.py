@@ -1,5 +1,8 @@
 """Error classes. Bad input raises ValueError, or one of these subclasses if the caller needs more than the message."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class SettingError(ValueError):
     """One setting has a bad value, or conflicts with another setting."""
@@ -47,3 +50,13 @@ class SamplerError(ValueError):
 class NanError(ValueError):
     def __str__(self) -> str:
         return "the model returned NaN: check its weights, and avoid float16, which can overflow"
+
+
+@contextmanager
+def naming_prompt(index: int, noun: str = "prompt") -> Iterator[None]:
+    try:
+        yield
+    except SettingError:
+        raise  # the error is in the settings, not in this prompt
+    except ValueError as error:
+        raise PromptError(index, error, noun) from None

@@ -158,6 +158,7 @@ class Settings:
     infill: bool = False
     n: int = 1
     trace: bool = False
+    logprobs: bool = False
     threshold_given: bool = False  # the user set the same threshold as the preset, so a model's default must not win
 
     @property
@@ -193,7 +194,7 @@ class Settings:
     def _check_values(self) -> None:
         for name, declared in DECLARED.items():
             declared.check(name, getattr(self, name))
-        for name in ("infill", "trace", *(() if self.chat is None else ("chat",))):
+        for name in ("infill", "trace", "logprobs", *(() if self.chat is None else ("chat",))):
             check_flag(name, getattr(self, name))
         check_seed(self.seed)
         check_integer("n", self.n, high=MAX_SAMPLES)

@@ -131,7 +131,8 @@ def test_a_new_run_has_the_keys_and_results_of_the_release(enter, release, name)
     root = enter(release)
     folder = root / "folders" / name
     run_eval(release, name, "new")
-    if release is not v0_1:  # its likelihoods have the keys of the first revision
+    # The first release's likelihoods have the keys of the first revision. Users' code now has the row in its keys.
+    if release is not v0_1 and name not in WITH_USERS_CODE:
         assert {each["key"] for each in answers_of(root / "new")} <= {each["key"] for each in answers_of(folder)}
     assert_keeps(results_of(root / "new"), as_run_again(at_any_cost(results_of(folder))))
 

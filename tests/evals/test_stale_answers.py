@@ -51,7 +51,7 @@ USES = {
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.path", list(sys.path))
-    monkeypatch.setattr("acfg.method.reads._opened", {})
+    monkeypatch.setattr("acfg.util.reads._opened", {})
     for name, text in {"stale_code.py": CODE, "stale_helper.py": "TOKEN = 65", "stride.txt": "2"}.items():
         (tmp_path / name).write_text(text)
     write_rows(tmp_path / "q.jsonl", ROWS)
@@ -121,3 +121,23 @@ def test_an_answer_file_is_not_continued_after_the_edit(cli, tiny_folder, tmp_pa
     assert cli(*command)[0] == cli(*command)[0] == 0
     (tmp_path / "stride.txt").write_text("3")
     assert "read a file which was edited later" in cli(*command)[2]
+
+
+def test_a_helper_that_was_imported_before_is_read_again_after_an_edit(tiny, tmp_path):
+    sys.path.insert(0, str(tmp_path))
+    __import__("stale_helper")
+    for text, expected in (("TOKEN = 65", "bb"), ("TOKEN = 66 + 1", "dd")):
+        (tmp_path / "stale_helper.py").write_text(text)
+        run = acfg.evaluate(tiny, ROWS, None, "run", length=2, sampler="stale_code.py:with_helper")
+        assert run.items[0]["outputs"][0]["text"] == expected
+
+
+def test_a_new_file_in_a_folder_that_the_code_lists_is_an_edit(tiny, tmp_path):
+    class Newest(acfg.Guidance):
+        def hide(self, view):
+            return view.visible[: len(os.listdir("checkpoints"))]
+
+    (tmp_path / "checkpoints").mkdir()
+    assert [acfg.evaluate(tiny, ROWS, Newest(), "run", length=2).reused for _ in range(2)] == [0, 4]
+    (tmp_path / "checkpoints/1").touch()
+    assert acfg.evaluate(tiny, ROWS, Newest(), "run", length=2).reused == 0

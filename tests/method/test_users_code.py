@@ -2,8 +2,10 @@
 
 import copy
 import pickle
+import random
 import sys
-from types import MappingProxyType, SimpleNamespace
+from contextlib import nullcontext
+from types import MappingProxyType
 
 import pytest
 import torch
@@ -57,32 +59,32 @@ def test_each_file_gets_the_helper_beside_it(tiny, tmp_path, monkeypatch, helper
     assert found == pytest.approx(expected * 2) and expected[0] != pytest.approx(expected[1])
 
 
+def count_in_a_helper(guidance):
+    guidance.counts["calls"] += 1
+    return guidance.counts["calls"]
+
+
 @pytest.mark.parametrize(
-    "keep",
+    ("draw", "is_state"),
     [
-        lambda self, view: setattr(self, "seen", view.progress),
-        lambda self, view: setattr(type(self), "seen", view.progress),
-        lambda self, view: self.seen.append(view.progress),
-        lambda self, view: setattr(self.seen[0], "progress", view.progress),
-        lambda self, view: self.seen[0].table["a"].fill_(view.progress),
+        (lambda self, view: self.python.randrange(9), True),
+        (lambda self, view: int(torch.randint(9, (), generator=self.torch)), True),
+        (lambda self, view: count_in_a_helper(self), True),
+        (lambda self, view: self.progress.append(1) or len(self.progress), True),
+        (lambda self, view: self.progress.append(view.progress) or count_in_a_helper(self) * 0, False),
+        (lambda self, view: self.counts.setdefault(len(view.visible), len(view.visible) % 3), False),
     ],
 )
-def test_a_class_that_keeps_state_is_refused(tiny, keep):
-    class Ramp(Stride):
-        seen = [SimpleNamespace(table={"a": torch.zeros(1)})]  # noqa: RUF012
+def test_state_on_the_object_is_refused_only_if_it_changes_the_result(tiny, draw, is_state):
+    class Keeping(acfg.Guidance):
+        def __init__(self):
+            self.python, self.torch, self.counts, self.progress = random.Random(0), torch.Generator(), {"calls": 0}, []
 
         def hide(self, view):
-            keep(self, view)
-            return super().hide(view)
+            return view.visible[: 1 + draw(self, view)]
 
-        def mix(self, cond, weak, scale):
-            return cond + self.factor() * (cond - weak)
-
-        def factor(self):
-            return bool(self.seen)
-
-    with pytest.raises(ValueError, match="Ramp changes its attribute seen"):
-        acfg.loglikelihood(tiny, PAIRS, Ramp(), samples=4)
+    with pytest.raises(ValueError, match=r"keep state in view\.state") if is_state else nullcontext():
+        assert ids_under(tiny, Keeping())
 
 
 def test_a_class_may_count_and_log_but_not_read_what_it_counted(tiny):
@@ -98,8 +100,8 @@ def test_a_class_may_count_and_log_but_not_read_what_it_counted(tiny):
         def hide(self, view):
             return super().hide(view)[: self.calls]
 
-    assert ids_under(tiny, logging := Logging()) == ids_under(tiny, Stride()) and logging.calls == 6
-    with pytest.raises(ValueError, match="attribute calls"):
+    assert ids_under(tiny, logging := Logging()) == ids_under(tiny, Stride()) and logging.calls == len(logging.log) == 6
+    with pytest.raises(ValueError, match="keeps state on itself"):
         ids_under(tiny, Scheduled())
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import acfg
-from acfg.method.planner import predict
+from acfg.method.algorithm import predict
 from acfg.method.query import Query
 from acfg.sampling.prompts import make_layout
 from acfg.sampling.scheduler import Scheduler
@@ -224,9 +224,8 @@ def test_only_equal_weak_inputs_are_shared(tiny, monkeypatch):
     ids, guidances = torch.tensor([*PROMPTS[1], MASK]), [Strided(2), Strided(3), Strided(2, scale=2)]
 
     def rows(together):
-        return [
-            each.rows for each in predict(tiny._runner, [Query(ids, ids != MASK, torch.tensor([30]), together, 0)])[0]
-        ]
+        x = Query(ids, ids != MASK, torch.tensor([30]))
+        return [each.logits(None) for each in predict(tiny._runner, [(x, guidance) for guidance in together])]
 
     alone, passes = [rows([guidance])[0] for guidance in guidances], counting(tiny, monkeypatch)
     torch.testing.assert_close(rows(guidances), alone)
@@ -328,7 +327,7 @@ def test_invalid_guidances_are_refused_before_any_pass(tiny, tiny_folder, modern
         (acfg.NegativePrompt("x" * 4095), {}, "unconditional pass of NegativePrompt is too long"),
         (acfg.NegativePrompt([5, MASK]), {}, "guidance 'negative': the ids hold the mask"),
         (acfg.NegativePrompt([{"role": "user", "content": "a"}]), {}, "guidance 'negative': .* no chat template"),
-        (acfg.NegativePrompt(None), {}, "guidance 'negative': a prompt is text"),
+        (acfg.NegativePrompt(None), {}, "guidance 'negative': it needs negative_prompt"),
         (acfg.ShortContext(), {"n": 2}, "needs a temperature"),
     ]:
         with pytest.raises(ValueError, match=cause):

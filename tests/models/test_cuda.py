@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 import acfg
-from acfg.method.planner import predict
+from acfg.method.algorithm import predict
 from acfg.method.query import Query
 from acfg.models.network import attention
 from acfg.models.pool import Pool
@@ -106,14 +106,16 @@ class OnDevice(unittest.TestCase):
     @only_on_cuda
     def test_a_prediction_that_needs_no_confidences_does_not_synchronise(self):
         runner, ids = acfg.load(self.folder)._runner, torch.tensor([*PROMPTS[1], 257])
-        queries = [Query(ids, ids != 257, torch.tensor([30]), [None, acfg.Static(), acfg.RandomRemask()], 0)]
+        queries = [
+            (Query(ids, ids != 257, torch.tensor([30])), each) for each in (None, acfg.Static(), acfg.RandomRemask())
+        ]
         predict(runner, queries)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            (predictions,) = predict(runner, queries)
+            predictions = predict(runner, queries)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        assert all(prediction.rows.isfinite().all() for prediction in predictions)
+        assert all(prediction.logits(None).isfinite().all() for prediction in predictions)
 
     def test_a_compiled_model_gives_the_eager_result(self):
         compiled = acfg.load(self.folder, DEVICE, "float32", compile=True)

@@ -226,3 +226,53 @@ def test_the_page_gives_the_length_that_was_used(tmp_path):
     assert re.findall(r"length&#34;: (\d+)", (tmp_path / "report.html").read_text()) == ["20"]
     with pytest.raises(ValueError, match="length 32 cannot be compared"):
         acfg.evaluate(puzzles, "countdown_generated:3", None, limit=1, length=[16, 32])
+
+
+def test_equal_cost_counts_every_unguided_setting_that_ran(model):  # noqa: F811
+    def verdicts(*runs, **options):
+        return [(c["against"], c["verdict"]) for c in acfg.compare(*runs, **options).at_equal_cost]
+
+    cfg = acfg.Method("CFG", acfg.Static(1), steps=2)
+    run = acfg.evaluate(model, ROWS, [acfg.Method("plain", steps=[2, 4]), cfg], **GENERATION)
+    assert verdicts(run) == verdicts(run, baseline="plain (steps=2)") == [("plain (steps=4)", "cannot tell")]
+    few = acfg.evaluate(model, ROWS, [None, acfg.Static(1)], steps=2, **GENERATION)
+    more = acfg.evaluate(model, ROWS, None, steps=4, **GENERATION)
+    assert (verdicts(few), [verdict for _, verdict in verdicts(few, more)]) == ([], ["cannot tell"])
+
+
+def test_a_method_is_compared_with_the_unguided_one_that_has_its_settings(model):  # noqa: F811
+    methods = [acfg.Method("two", steps=2), acfg.Method("four", steps=4), acfg.Method("CFG", "static", steps=4)]
+    report = acfg.compare(acfg.evaluate(model, ROWS, methods, **GENERATION))
+    assert (
+        report.answer.startswith("These items cannot tell whether guidance helps")
+        and table_of(report)["CFG"] == "100.0"
+    )
+
+
+def test_joining_runs_loses_no_setting(model):  # noqa: F811
+    runs = [
+        acfg.evaluate(
+            model, ROWS[:4], [None, "static"], steps=n, per_guidance={"none": {"steps": [n, 2 * n]}}, **GENERATION
+        )
+        for n in (1, 2)
+    ]
+    assert sum(name.startswith("Static") for name in table_of(acfg.compare(*runs))) == 2
+
+
+def test_a_task_files_grader_that_reads_an_edited_file_is_another_grader(model, workplace):  # noqa: F811
+    (workplace / "tasks").mkdir()
+    (workplace / "tasks/utils.py").write_text(
+        "def grade(doc, texts):\n    return {'good': float(open('value').read())}\n"
+    )
+    (workplace / "tasks/mine.yaml").write_text(
+        "task: mine\ndataset_path: json\ndataset_kwargs: {data_files: {test: q.jsonl}}\ntest_split: test\n"
+        "doc_to_text: prompt\ndoc_to_target: answer\nprocess_results: !function utils.grade\n"
+        "metric_list: [{metric: good, aggregation: mean, higher_is_better: true}]\n"
+    )
+
+    def run(guidance, value):
+        (workplace / "value").write_text(value)
+        return acfg.evaluate(model, "mine", guidance, limit=2, length=4, include_path="tasks")
+
+    first = run(None, "0")
+    assert [len(acfg.compare(first, run("static", value)).comparisons) for value in "01"] == [1, 0]

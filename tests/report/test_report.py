@@ -259,3 +259,23 @@ def test_the_trace_page_shows_remasked_tokens_and_the_winning_fork(tiny, tmp_pat
         assert page.locator("#tokens .inserted:visible").count() == 1
         page.click("#forward")
         assert page.text_content("#tokens") == "acbcc"
+
+
+def test_the_trace_does_not_guess_the_positions_of_another_sampler(tiny, tmp_path, browser):
+    (line_break,) = tiny.tokenizer.encode("\n")
+
+    def takes_it_back(x):
+        p = yield x.predict()
+        x.write(p.positions[p.ranking[:1]], p.tokens[p.ranking[:1]])
+        x.write(masks := x.masks[:1], line_break)
+        x.write(masks, x.mask_id)
+        p = yield x.predict()
+        x.write(p.positions, p.tokens)
+
+    (result,) = acfg.generate(tiny, "Hi", acfg.Static(2), sampler=takes_it_back, length=3, trace=True)
+    assert {choice.unguided_revealed for step in result.trace.steps for choice in step.choices} == {None}
+    result.trace.save(tmp_path / "t.html")
+    with opened(browser, tmp_path / "t.html") as page:
+        assert "changed at least" in page.inner_text("#about") and "unknown" in page.inner_text("#choices")
+        assert page.text_content("#tokens del") == "\n"
+        assert page.locator("#tokens del").evaluate("each => each.getClientRects()[0].width") > 4

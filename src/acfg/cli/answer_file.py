@@ -14,11 +14,11 @@ import acfg
 from acfg.cli.terminal import json_line
 from acfg.evals.records import revision_of
 from acfg.evals.tasks.task import digest
-from acfg.method.reads import are_unchanged, reads_of
 from acfg.settings import Settings
 from acfg.util.locks import write_lock
 from acfg.util.ranks import Ranks
 from acfg.util.reading import SHEET_ENDINGS
+from acfg.util.reads import are_unchanged, reads_of
 from acfg.util.rows import Row
 from acfg.util.writing import SYNC_SECONDS, check_writable, writing_to
 

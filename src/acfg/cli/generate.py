@@ -18,6 +18,7 @@ from acfg.cli.terminal import note, print_json, visible
 from acfg.errors import PromptError
 from acfg.settings import Settings
 from acfg.util import ranks
+from acfg.util.cells import readable_fields
 from acfg.util.frames import checked_prompts, unused_columns
 from acfg.util.progress import Progress
 from acfg.util.rows import Row
@@ -32,20 +33,26 @@ def generate(
     out: Annotated[Path | None, Option(help="Write the answers to this JSONL file. Run again to resume.")] = None,
     json: o.Json = False,
     trace: Annotated[Path | None, Option(help="Write an HTML page that shows each denoising step.")] = None,
+    logprobs: Annotated[
+        bool, Option("--logprobs", help="Add each token's log-probability and step to the JSON.")
+    ] = False,
     infill: Annotated[bool, Option("--infill", help="Fill each [MASK] or [MASK*N] in the prompt.")] = False,
     chat: o.Chat = None,
     n: Annotated[int, Option("--n", "-n", help="Answers for each prompt. Under torchrun, write -n.")] = 1,
     **flags: Any,
 ) -> None:
     """Generate text with a masked diffusion model and guidance."""
-    options = o.sampling_settings(flags, **one_sampler(flags), infill=infill, chat=chat, n=n, trace=bool(trace))
+    options = o.sampling_settings(
+        flags, **one_sampler(flags), infill=infill, chat=chat, n=n, trace=bool(trace), logprobs=logprobs
+    )
+    json |= logprobs
     batch = o.batch_options(flags)
     if ranks.is_launched() and prompt is None and str(input or "-") == "-":
         raise ValueError("under torchrun, use --input FILE: the ranks cannot share standard input")
     rows = o.read_prompts(prompt, input)
     prompts = checked_prompts(rows) if input else [rows[0].fields["prompt"]]
-    if unused := unused_columns(rows):
-        note(f"Not shown to the model: {unused}")
+    if unused := unused_columns(rows, prompts):
+        note(f"Not shown to the model: {', '.join(unused):.200}")
     if trace and out:
         raise ValueError("give --trace or --out, not both: stored answers have no traces")
     if trace and len(rows) * n > MAX_TRACES:
@@ -66,7 +73,7 @@ def generate(
         note(_describe(model, guidance, uses_template, chat))
         settings = Settings.of(options := with_authors_sampler(options, flags, model))
         suggest_authors_sampler(options, flags, model)
-        stored = 0
+        stored, fields = 0, [readable_fields(row) if input else {} for row in rows]
         if out:
             origin = describe_origin(model, guidance, settings, team)
             stored = team.exchange(file.resume(origin, (guidance, sampler_of(settings)), rows, n) if file else 0)[0]
@@ -76,7 +83,7 @@ def generate(
                 result = live.LiveAnswer(model, prefix="" if uses_template or infill else prompts[0]).watch(steps)
                 traces = [result.trace] if result and result.trace else []
             else:
-                results = generate_in_order(model, prompts, guidance, settings, batch, team, start=stored)
+                results = generate_in_order(model, prompts, fields, guidance, settings, batch, team, start=stored)
                 results = _with_progress(results, stored, len(rows) * n)
                 traces = _write_results(results, rows, n, file, json, one_per_line=bool(input) or n > 1)
         except PromptError as error:
@@ -134,6 +141,8 @@ def _with_progress(results: Iterable[tuple[int, Any]], stored: int, total: int) 
 def _output_record(row: Row, result: "acfg.Generation", reserved: str | None = None) -> dict[str, Any]:
     """The input row's fields, then the result's. An input field whose name is taken is renamed `input_NAME`."""
     outputs = {"text": result.text, "ids": result.ids, "finish_reason": result.finish_reason, "passes": result.passes}
+    if result.logprobs is not None:
+        outputs |= {"logprobs": result.logprobs, "steps": result.steps}
     fields = {}
     for name, value in row.fields.items():
         key = name

@@ -16,7 +16,7 @@ MAIN_FLAGS = {
     "serve": "model guidance scale length speed host port api_key ignore_tools",
 }
 GROUPS = {
-    "Input and output": "input out json trace infill chat system n",
+    "Input and output": "input out json logprobs trace infill chat system n",
     "Tasks": "data_dir include_path shots samples seeds preset instruction metric judge allow_unsafe_code",
     "Measuring": "limit rounds",
     "Tuning": "tune tune_first tune_only tune_random tune_sampler",

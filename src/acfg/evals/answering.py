@@ -9,8 +9,8 @@ from typing import Any
 from acfg.evals.arms import BLOCK_SCORING
 from acfg.evals.records import cost_record, generation_record, likelihood_record
 from acfg.evals.tasks.task import Request
-from acfg.method.cost import Cost
 from acfg.method.guidance import Guidance
+from acfg.method.mixing import Cost
 from acfg.models import Model
 from acfg.models.model import capped_length, encode_text
 from acfg.sampling.choosing import sampler_of
@@ -65,7 +65,8 @@ class Answerer:
             prompt = encode_text(self.model, prompt, is_prompt=True)
         settings = _settings(request)
         length = capped_length(self.model, settings.length or self.model.default_length)
-        return make_layout(self.model, prompt, replace(settings, length=length))
+        layout = make_layout(self.model, prompt, replace(settings, length=length), request.row)
+        return replace(layout, prompt=request.prompt)
 
     def check_settings(self, request: Request) -> None:
         if request.kind == "generation":
@@ -77,7 +78,8 @@ class Answerer:
     def pairs(self, request: Request) -> list[Pair]:
         if request.kind == "rolling":
             return rolling_pairs(self.model, request.prompt)
-        pair = encode_pair(self.model, request.prompt, request.answer, suffix=request.settings.get("suffix", ""))
+        suffix = request.settings.get("suffix", "")
+        pair = encode_pair(self.model, request.prompt, request.answer, suffix=suffix, row=request.row)
         return [pair if request.draws is None else pair._replace(salt=seeds.derive(request.draws))]
 
     def _generate(self, requests: dict[int, Request], guidances: Sequence[Guidance | None]) -> Iterator[Answered]:

@@ -17,8 +17,8 @@ from acfg.evals.labels import sampler_label
 from acfg.evals.spec import Spec
 from acfg.evals.tasks.task import Request, Task, naming_item
 from acfg.evals.tuning import tuning_ids
+from acfg.method.algorithm import count_passes, weak_passes
 from acfg.method.guidance import Guidance, is_built_in
-from acfg.method.planner import count_passes, weak_passes
 from acfg.sampling.plan import Plan, plan_answer, plan_as_scored, weak_length
 from acfg.sampling.prompts import Layout
 from acfg.scoring.draws import count_draws

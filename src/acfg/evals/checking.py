@@ -49,9 +49,10 @@ class Checker:
     def sizes(self, request: Request, guidances: Sequence[Guidance | None] = ()) -> list[tuple[int, int]]:
         """The approximate (input tokens, answer tokens) of each window. Raises if the request cannot be answered."""
         self.answerer.check_settings(request)
-        # Only these two guidances can have an unconditional pass that is longer than the conditional pass.
-        # A user's guidance might too, but it is not called in advance.
-        may_not_fit = not {NegativePrompt, WeakModel}.isdisjoint(map(type, guidances))
+        # Only an input that follows from the row or another model can fail on one request and not on the others.
+        may_not_fit = any(
+            each and (isinstance(each, NegativePrompt | WeakModel) or each.row_fields) for each in guidances
+        )
         if not may_not_fit and (size := self.rough_size(request)):
             return [size]
         if request.kind == "generation":

@@ -7,11 +7,12 @@ part up to the prompt once for all guidances that share it.
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from hashlib import sha256
 from typing import Any
 
-from acfg.evals.records import GUIDANCE_KEYS, INDEPENDENT_DRAWS, Record, revision_of
-from acfg.evals.tasks.task import Request
+from acfg.evals.records import GUIDANCE_KEYS, INDEPENDENT_DRAWS, Record, revision_of, to_json
+from acfg.evals.tasks.task import Request, digest
 
 Fields = tuple[str, ...]  # each is JSON text, `"name": value`, so sorting them sorts by name
 LAST_HEAD_FIELD = "prompt"
@@ -34,6 +35,7 @@ def request_fields(request: Request, revision: int) -> Record:
         # Revision 2 changed only likelihoods, so other requests keep their keys from revision 1.
         "revision": 1 if revision == INDEPENDENT_DRAWS and request.kind != "likelihood" else revision,
         "draws": request.draws if revision >= INDEPENDENT_DRAWS else None,
+        "input_row": request.row and digest(to_json(request.row)),
         "kind": request.kind,
         "prompt": request.prompt,
         "settings": request.settings,
@@ -60,9 +62,21 @@ class Keys:
         self.revision, self.model = manifest["revision"], manifest["model"]
         self.are_guided = [guidance["guidance"] != "none" for guidance in guidances]
         self.fields = [_format_fields(run_fields(manifest, guidance)) for guidance in guidances]
+        self.guidances = guidances
         self.endings: dict[Fields, list[bytes]] = {}  # a cache: a task's requests have few different endings
 
+    def reads_row(self, request: Request) -> list[bool]:
+        """For each guidance, whether the answer may depend on the item's row, which is then a part of its key."""
+        row, is_users_sampler = request.row or {}, "@" in request.settings.get("sampler", "")
+        readers = ("context", *(["negative"] if "negative_prompt" in row else []))
+        return [bool(row and (is_users_sampler or g.get("source") or g["guidance"] in readers)) for g in self.guidances]
+
     def of(self, request: Request) -> list[str]:
+        uses = self.reads_row(request)
+        keys = {use: self.with_fields_of(request if use else replace(request, row=None)) for use in set(uses)}
+        return [keys[use][g] for g, use in enumerate(uses)]
+
+    def with_fields_of(self, request: Request) -> list[str]:
         if self.revision <= INDEPENDENT_DRAWS:
             return self.at(request, self.revision)
         model = self.model["family"], self.model.get("block")

@@ -19,6 +19,7 @@ NAMES = {  # the guidances' names in the paper-style table
     "shallow": "Shallow",
     "short": "Short context",
     "negative": "Negative prompt",
+    "context": "Context",
     "model": "Weak model",
 }
 MAX_VALUE_LENGTH = 40  # characters

@@ -151,19 +151,22 @@ def precedence(answer: Record) -> int:
 
 
 def find_keys(keys: Keys, stored: Mapping[str, Record], request: Request) -> list[str]:
-    """The request's keys. A likelihood of revision 1 stays valid if it used no random draws."""
+    """The request's keys, or older ones whose answers are still valid."""
     from acfg.scoring.draws import is_enumerated
 
-    found = keys.of(request)
-    if keys.revision < INDEPENDENT_DRAWS or request.kind != "likelihood" or all(key in stored for key in found):
+    found, bare = keys.of(request), replace(request, row=None)
+    if all(key in stored for key in found):
         return found
-    for g, older in enumerate(keys.at(request, revision=1)):
-        if (
-            found[g] not in stored
-            and older in stored
-            and is_enumerated(stored[older]["tokens"], request.settings["samples"])
-        ):
-            found[g] = older
+    # Before version 0.4, no code could read a row, and no answer had `guided`.
+    for g, older in enumerate(keys.with_fields_of(bare) if any(keys.reads_row(request)) else ()):
+        is_valid = (
+            older in stored and stored[older].get("guided") is None and keys.guidances[g]["guidance"] != "negative"
+        )
+        found[g] = older if is_valid and found[g] not in stored else found[g]
+    # A likelihood of revision 1 stays valid if it used no random draws.
+    for g, older in enumerate(keys.at(bare, revision=1) if request.kind == "likelihood" else ()):
+        is_valid = older in stored and is_enumerated(stored[older]["tokens"], request.settings["samples"])
+        found[g] = older if is_valid and found[g] not in stored else found[g]
     return found
 
 
@@ -176,7 +179,11 @@ def _stopped_in_reasoning(answer: Record) -> bool:
 
 def reuse_facts(answer: Record, ends: Sequence[str]) -> Record:
     """The facts about a stored answer that `is_outdated` needs. `ends` are the texts that can end a turn."""
-    facts = {"tokens": answer["tokens"], "is_from_first_release": "network_tokens" not in answer}
+    facts = {
+        "tokens": answer["tokens"],
+        "guided": answer.get("guided"),
+        "is_from_first_release": "network_tokens" not in answer,
+    }
     if "text" not in answer:
         return facts
     return facts | {

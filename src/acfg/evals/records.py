@@ -20,7 +20,7 @@ from acfg.method.guidance import Guidance
 from acfg.method.options import name_of, options_of
 
 if TYPE_CHECKING:
-    from acfg.method.cost import Cost
+    from acfg.method.mixing import Cost
     from acfg.sampling.sequence import Denoising
     from acfg.scoring.scorer import Likelihood
 

@@ -1,8 +1,6 @@
 """The built-in guidances. To add one, write its class here and name it in BUILT_IN.
 
-Their `hide` and `weaken` methods reach the engine only through the public `View` and `Weak`, so they serve as examples.
-But their constructors use private checks, and the engine treats these exact classes specially: see `is_built_in` in
-guidance.py, and the test for `Shallow` in sampling/caches.py.
+They reach the engine only through the public `View` and `Weak`, so they serve as examples. Only `_traits` is private.
 
 A class's fields are its options. Flags, request fields, stored keys and labels are derived from them. torch is
 imported inside the methods, since `acfg --help` reads this file.
@@ -12,10 +10,11 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from fractions import Fraction
 from math import ceil, floor
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from acfg.method.guidance import Guidance, Prompt, View, Weak
+from acfg.method.guidance import Guidance, Prompt, Traits, View, Weak
 from acfg.settings import DEPTH, KEEP, MEASURES, RHO, SCALE, SCOPES
+from acfg.util.cells import is_blank, is_shown, passages_of
 from acfg.util.checks import as_list, check_choice, check_integer, check_number
 
 if TYPE_CHECKING:
@@ -33,8 +32,11 @@ FinalScale = Annotated[float | None, "The scale changes linearly from --scale to
 Plausibility = Annotated[float | None, "Exclude tokens whose unguided probability is below X times the largest."]
 Keep = Annotated[int, "For short: how many tokens before the answer the unconditional pass keeps."]
 Depth = Annotated[float, "For shallow: the share of the layers in which the unconditional pass has attention."]
-OtherPrompt = Annotated[Prompt, "For negative: the prompt to steer away from.", "negative_prompt"]
+OtherPrompt = Annotated[
+    Prompt | None, "For negative: the prompt to steer away from, if a row has none.", "negative_prompt"
+]
 OtherModel = Annotated["Model", "For model: the weak model, as a folder or a name on the Hub.", "weak_model"]
+PLAIN = Traits(is_trusted=True, is_random=False, reads_row=False)
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Adaptive(Guidance):
     interval: Interval = None
     final_scale: FinalScale = None
     plausibility: Plausibility = None
+    _traits = PLAIN
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -69,6 +72,7 @@ class Static(Guidance):
     interval: Interval = None
     final_scale: FinalScale = None
     plausibility: Plausibility = None
+    _traits = PLAIN
     scope = "prompt"
 
     def hide(self, view: View) -> "Tensor":
@@ -86,6 +90,7 @@ class RandomRemask(Guidance):
     interval: Interval = None
     final_scale: FinalScale = None
     plausibility: Plausibility = None
+    _traits = PLAIN._replace(is_random=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -112,6 +117,7 @@ class ShortContext(Guidance):
     interval: Interval = None
     final_scale: FinalScale = None
     plausibility: Plausibility = None
+    _traits = PLAIN
     scope = "prompt"
 
     def __post_init__(self) -> None:
@@ -141,6 +147,7 @@ class Shallow(Guidance):
     interval: Interval = None
     final_scale: FinalScale = None
     plausibility: Plausibility = None
+    _traits = PLAIN._replace(has_cheap_pass=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -153,14 +160,15 @@ class Shallow(Guidance):
 
 @dataclass(frozen=True)
 class NegativePrompt(Guidance):
-    """The unconditional pass uses another prompt: text, ids or chat messages."""
+    """The unconditional pass uses another prompt: text, ids or chat messages. A row's `negative_prompt` wins."""
 
-    prompt: OtherPrompt
+    prompt: OtherPrompt = None
     scale: Scale = SCALE
     _: KW_ONLY
     interval: Interval = None
     final_scale: FinalScale = None
     plausibility: Plausibility = None
+    _traits = PLAIN._replace(reads_row=True)
     scope = "prompt"
 
     def __post_init__(self) -> None:
@@ -168,10 +176,37 @@ class NegativePrompt(Guidance):
         object.__setattr__(self, "prompt", as_list(self.prompt))
 
     def weaken(self, view: View) -> Weak | None:
-        import torch
+        own = view.row.get("negative_prompt")
+        if (prompt := self.prompt if is_blank(own) else own) is None:
+            raise ValueError("it needs negative_prompt, as an option or as a field of the row")
+        return _with_prompt(view, prompt)
 
-        prompt = view.encode_prompt(self.prompt)
-        return Weak(torch.cat([prompt, view.ids[view.start :]]), offset=len(prompt) - view.start)
+
+@dataclass(frozen=True)
+class Context(Guidance):
+    """The unconditional pass has the prompt without the row's `context`: a text or a list of texts in the prompt.
+
+    After context-aware decoding (Shi et al., arXiv 2305.14739).
+    """
+
+    scale: Scale = SCALE
+    _: KW_ONLY
+    interval: Interval = None
+    final_scale: FinalScale = None
+    plausibility: Plausibility = None
+    _traits = PLAIN._replace(reads_row=True)
+    scope, row_fields = "prompt", ("context",)
+
+    def weaken(self, view: View) -> Weak | None:
+        prompt: Any = view.prompt
+        if prompt is None:
+            raise ValueError("it needs the prompt as text or messages, with a context in its row")
+        messages = [{"content": prompt}] if isinstance(prompt, str) else prompt
+        for passage in sorted(passages_of(view.row), key=len, reverse=True):  # one may be a part of another
+            if not is_shown(passage, view.prompt):
+                raise ValueError(f"the context {passage!r:.80} is not in the prompt")
+            messages = [each | {"content": (each.get("content") or "").replace(passage, "")} for each in messages]
+        return _with_prompt(view, messages[0]["content"] if isinstance(prompt, str) else messages)
 
 
 @dataclass(frozen=True)
@@ -187,6 +222,7 @@ class WeakModel(Guidance):
     interval: Interval = None
     final_scale: FinalScale = None
     plausibility: Plausibility = None
+    _traits = PLAIN
 
     def __post_init__(self) -> None:
         from acfg.models import runner_of
@@ -196,6 +232,13 @@ class WeakModel(Guidance):
 
     def weaken(self, view: View) -> Weak | None:
         return Weak(view.ids, model=self.model)
+
+
+def _with_prompt(view: View, prompt: Prompt) -> Weak:
+    import torch
+
+    ids = view.encode_prompt(prompt)
+    return Weak(torch.cat([ids, view.ids[view.start :]]), offset=len(ids) - view.start)
 
 
 def _exact_product(share: float, total: int) -> Fraction:
@@ -214,6 +257,7 @@ BUILT_IN: dict[str, type[Guidance]] = {
     "short": ShortContext,
     "shallow": Shallow,
     "negative": NegativePrompt,
+    "context": Context,
     "model": WeakModel,
 }
 DEFAULT = Adaptive()

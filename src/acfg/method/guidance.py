@@ -1,10 +1,12 @@
 """The guidance interface: `Guidance`, `View` and `Weak`. `acfg --help` reads this file, so torch is imported late."""
 
 from abc import ABC
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from acfg.errors import GuidanceError, SettingError
 from acfg.settings import MAX_SCALE, MEASURES, SCALE, SCOPES
@@ -35,55 +37,82 @@ class View:
     visible: "Tensor"  # [m] the unmasked positions in the guidance's scope, ascending
     doubt: "Tensor"  # [m] higher is less confident; empty unless the guidance sets `measure`
     progress: float  # the share of the answer that is unmasked
-    _seed: int
+    _query: Any = field(repr=False)
     mask_id: int = 0
     lead: int = 0  # 1 if the sequence begins with a BOS or CLS token, else 0
-    _prompt: "tuple[Tensor, int] | None" = None
-    _encode: Callable[[Prompt], list[int]] | None = None
-    _layers: int | None = None
-    _positions: "Tensor | None" = None
+    _cond: Any = field(default=None, repr=False)  # the conditional pass
+    _state: dict[Any, Any] = field(default_factory=dict)  # before this call
 
     @property
     def layers(self) -> int:
         """The model's number of layers."""
-        if self._layers is None:
+        if self._cond.runner.layers is None:
             raise ValueError(CANNOT_SKIP_LAYERS)
-        return self._layers
+        return self._cond.runner.layers
 
-    @property
+    @cached_property
     def positions(self) -> "Tensor":
-        """[t] the positions being predicted. In `mix`, one for each row of the logits."""
-        assert self._positions is not None
-        return self._positions.to(self.ids.device, copy=True, non_blocking=self.ids.is_cuda)
+        """[t] the positions being predicted, one for each row of the logits."""
+        return self._copy(self._query.targets)
 
-    @property
+    @cached_property
+    def logits(self) -> "Tensor":
+        """[t, V] the conditional pass's float32 logits at `positions`. They are computed only if read."""
+        return self._cond.logits().clone()
+
+    @cached_property
     def given(self) -> "Tensor":
         """[n] bool: the prompt, with its special tokens."""
-        return self._known_prompt()[0]
+        return self._copy(self._query.known_given())
 
-    @property
+    @cached_property
     def start(self) -> int:
         """The answer's first position."""
-        return self._known_prompt()[1]
+        return int(self._query.known_given().cummin(0).values.sum())
 
-    def _known_prompt(self) -> "tuple[Tensor, int]":
-        if self._prompt is None:
-            raise ValueError("the guidance reads the prompt's positions, so guided_logits needs `given`")
-        return self._prompt
+    @property
+    def prompt(self) -> Prompt | None:
+        """The prompt's text or chat messages. None if it was given as ids, or is a text to infill."""
+        return deepcopy(self._query.source.prompt)
+
+    @cached_property
+    def row(self) -> Mapping[str, Any]:
+        """The fields of the prompt's input row or benchmark item, without its answer. Empty for a bare prompt."""
+        return MappingProxyType(deepcopy(dict(self._query.source.row)))
+
+    @cached_property
+    def state(self) -> dict[Any, Any]:
+        """This sequence's own dict, which lasts from step to step. A fork gets a copy, and a likelihood none."""
+        return deepcopy(self._state)  # so that a step can be tried again
 
     @cached_property
     def rng(self) -> "Generator":
         """A CPU generator for this sequence and step."""
-        return seeds.generator(self._seed, "guidance")
+        return seeds.generator(self._query.seed, "guidance")
 
     def encode_prompt(self, prompt: Prompt) -> "Tensor":
         """Another prompt's ids, with the same special tokens or chat template as the real one."""
         import torch
 
-        if self._encode is None and not is_ids(as_list(prompt)):
+        if (encode := self._query.source.encode) is None and not is_ids(as_list(prompt)):
             raise ValueError("a bare callable has no tokenizer: give the other prompt as ids, or use acfg.wrap")
-        ids = torch.tensor(self._encode(prompt) if self._encode else as_list(prompt), dtype=torch.int64)
-        return ids.to(self.ids.device, non_blocking=self.ids.is_cuda)
+        return self._copy(torch.tensor(encode(prompt) if encode else as_list(prompt), dtype=torch.int64))
+
+    def _copy(self, tensor: "Tensor") -> "Tensor":
+        return tensor.to(self.ids.device, copy=True, non_blocking=self.ids.is_cuda)
+
+
+class Traits(NamedTuple):
+    """What the engine may assume of a guidance. A built-in class declares them. Subclasses do not inherit them."""
+
+    is_trusted: bool = False  # its input is valid and follows from its options: no checks, and a view on the CPU
+    is_random: bool = True
+    reads_row: bool = True
+    has_cheap_pass: bool = False  # its unconditional pass has no attention of its own to cache, and little to save
+
+
+def traits(guidance: "Guidance | None") -> Traits:
+    return vars(type(guidance)).get("_traits", Traits()) if guidance else Traits(True, False, False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +138,8 @@ class Guidance(ABC):  # noqa: B024 (a subclass chooses which methods to write)
     interval: Sequence[float] | None = None  # guide only in this range of `view.progress`
     final_scale: float | None = None  # the scale ramps to this as progress goes from 0 to 1
     plausibility: float | None = None  # excludes tokens whose unguided probability is below this times the largest
+    row_fields: Sequence[str] = ()  # a row without one of these fields is refused before the run
+    predicts_whole_answer: bool = False  # in generation, `view.positions` then has the unmasked answer tokens too
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         # A guidance's options are its constructor's arguments, which it may store under other names.
@@ -136,7 +167,7 @@ class Guidance(ABC):  # noqa: B024 (a subclass chooses which methods to write)
         """The unconditional input, or None to skip that pass. By default, the sequence with `hide`'s masks."""
         ids = view.ids.clone()  # `hide` may change `view.ids`
         hidden = self.hide(view)
-        if not is_built_in(self):
+        if not traits(self).is_trusted:
             _check_positions(self, hidden, len(ids))
         if not len(hidden):
             return None
@@ -167,11 +198,7 @@ def default_mix(cond: "Tensor", weak: "Tensor", scale: "float | Tensor") -> "Ten
 
 
 def is_built_in(guidance: Guidance | None) -> bool:
-    """Whether its class is defined in builtin.py. A user's subclass of such a class is not built in.
-
-    A built-in guidance is known to keep no state and to return valid inputs. So its view is on the CPU, its result gets
-    fewer checks, it may be called before a run to check a prompt, and equal options share an unconditional pass.
-    """
+    """Whether a run can store it by its name and options. A user's subclass of a built-in class is not built in."""
     return type(guidance).__module__ == BUILT_IN_MODULE
 
 

@@ -1,17 +1,19 @@
 """Mixes a step's two passes into guided logits. They are computed in chunks, since all would not fit in memory."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from itertools import accumulate
 from math import inf, log
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from acfg.method import user_code
-from acfg.method.guidance import Guidance, View, default_mix, has_weak_pass, overrides
+from acfg.method.guidance import Guidance, default_mix, has_weak_pass, overrides
 from acfg.method.passes import QueuedPass
+from acfg.method.query import Query
 from acfg.models import Runner
 from acfg.models.runner import Piece
 from acfg.util.batching import join, upload
@@ -19,19 +21,21 @@ from acfg.util.batching import join, upload
 CACHED_LOGITS = 4  # how many passes' logits are cached: a sweep's guidances read the same few passes in turn
 
 
-def _lm_head(queued: QueuedPass) -> Tensor:
-    return queued.runner.head(queued.rows)
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class GuidedPasses:
     """The forward passes of one guided prediction, and how to mix them."""
 
+    query: Query
     cond: QueuedPass
     guidance: Guidance | None = None
     uncond: QueuedPass | None = None
     scale: float = 0
-    reused_step: "GuidedPasses | None" = None  # under `weak_every`, the earlier step whose C - U is reused
+    state: dict[Any, Any] = field(default_factory=dict)  # the guidance's, after `weaken`
+    final_state: dict[Any, Any] | None = None  # after `mix`, which may run more than once
+
+    @property
+    def reused_step(self) -> "GuidedPasses | None":
+        return self.query.reused_step if self.guidance else None
 
     @property
     def guiding_step(self) -> "GuidedPasses":
@@ -64,17 +68,12 @@ class GuidedPasses:
         return overrides(self.guidance, "mix") or uncond.runner is not self.cond.runner
 
     @property
-    def rows(self) -> Tensor:
-        """[t, d] float32: the mixed hidden states, which the LM head turns into guided logits."""
-        return _mix_hidden_states([self], [Piece(0, 0, len(self.cond.rows))])
-
-    @property
     def missing_targets(self) -> Tensor:
         """[t] bool: the targets that the unconditional input lacks, such as cut prompt tokens. They stay unguided."""
         weak = self.uncond or self.cond
         return self.cond.targets + weak.offset != weak.targets
 
-    def logits(self, tokenizer_size: int | None, lm_head: Callable[[QueuedPass], Tensor] = _lm_head) -> Tensor:
+    def logits(self, tokenizer_size: int | None, lm_head: Callable[[QueuedPass], Tensor] = QueuedPass.logits) -> Tensor:
         """[t, V] float32: the guided logits, from both passes' logits. For `tokenizer_size`, see `logit_chunks`."""
         guided = cond = lm_head(self.cond)
         if self.uncond:
@@ -93,16 +92,29 @@ class GuidedPasses:
     def _mix(self, cond: Tensor, weak: Tensor | None) -> Tensor:
         assert self.guidance
         if weak is None or overrides(self.guidance, "mix"):
-            guided = user_code.mix(self.guidance, cond, weak, self.scale, self._view)
+            view = partial(self.query.view, self.guidance, self.cond, self.state)
+            guided, self.final_state = user_code.mix(self.guidance, cond, weak, self.scale, view)
         else:
             guided = default_mix(cond, weak, self.scale)
         return _unguided_where(self.missing_targets, cond, guided)
 
-    def _view(self) -> View:
-        assert self.guidance
-        x, runner, doubts = self.cond.query, self.cond.runner, self.cond.doubts.get(self.guidance.measure or "")
-        visible = x.visible(runner.mask_id, self.guidance.scope)
-        return x.view(visible, torch.empty(0) if doubts is None else doubts[visible], runner, runner.device)
+
+class Cost(NamedTuple):
+    """The cost of guided predictions. Guidances that share passes are each charged what they would cost alone."""
+
+    passes: int = 0  # function evaluations
+    tokens: int = 0  # the number of tokens that go through the network
+    seconds: float = 0.0
+    guided: int = 0  # predictions that the guidance acted on
+
+    @classmethod
+    def of(cls, steps: Collection[GuidedPasses], seconds_per_token: float = 0) -> "Cost":
+        passes = {each for step in steps for each in step.passes}
+        tokens = sum(each.tokens for each in passes)
+        return cls(len(passes), tokens, tokens * seconds_per_token, sum(step.is_guided for step in steps))
+
+    def __add__(self, other: Any) -> "Cost":
+        return Cost(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
 
 
 def _fit_vocabulary(weak: Tensor, cond: Tensor) -> Tensor:
@@ -161,19 +173,13 @@ def logit_chunks(
     ]
     for chunk in runner.chunks(sizes):
         yield chunk, runner.head(_mix_hidden_states(predictions, chunk))
-    lm_head = lru_cache(CACHED_LOGITS)(_lm_head)
+    lm_head = lru_cache(CACHED_LOGITS)(QueuedPass.logits)
     for i in (i for i in range(len(predictions)) if needs_logits[i]):
         # Mix all positions at once, since a user's `mix` may compare them. Then cut the usual pieces, so that
         # seeded noise stays the same.
         logits = predictions[i].logits(tokenizer_size, lm_head)
         for (piece,) in runner.chunks([len(logits)]):
             yield [piece._replace(group=i)], piece.of(logits)
-
-
-def all_logits(runner: Runner, predictions: Sequence[GuidedPasses], tokenizer_size: int) -> Tensor:
-    if any(prediction.needs_both_logits(is_sampling=True) for prediction in predictions):
-        return join([prediction.logits(tokenizer_size) for prediction in predictions])
-    return runner.head(torch.cat([prediction.rows for prediction in predictions]))
 
 
 def _implausible(cond: Tensor, plausibility: float, mask_id: int, tokenizer_size: int) -> Tensor:

@@ -1,6 +1,6 @@
 """Queues the forward passes that guided steps need, and runs them as one batch with their KV caches."""
 
-from collections.abc import Generator, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from math import ceil
 
@@ -10,107 +10,93 @@ from torch import Tensor
 from acfg.method import confidence
 from acfg.method.block_cache import BatchCaches, PrefixTrie
 from acfg.method.cache import Cache
-from acfg.method.guidance import Guidance, Weak, is_built_in
+from acfg.method.guidance import Guidance, Weak
 from acfg.method.query import Query, skips_of
 from acfg.models import runner_of
-from acfg.models.blocks import Grid
-from acfg.models.network.architecture import NO_SKIPS, Skips
 from acfg.models.runner import Pass, Runner
 from acfg.util.batching import join, upload
 
 
-@dataclass(eq=False)
-class QueuedPass:
-    query: Query
+class NotRunYet(BaseException):
+    """A guidance read `view.logits` before the conditional pass ran. It is called again afterwards."""
+
+
+@dataclass(eq=False, kw_only=True)
+class QueuedPass(Pass):
     runner: Runner
-    ids: Tensor  # [n]
-    targets: Tensor  # [t]
-    cache: Cache | None
-    grid: Grid | None = None
+    targets: Tensor  # [t] the first positions of `read`. The others are read for their doubts
+    cache: Cache | None = None
     offset: int = 0  # position p of the sequence is p + offset here
     needs_doubt: Tensor | None = None  # [n] bool: the positions whose doubt a guidance reads
     doubts: dict[str, Tensor] = field(default_factory=dict)  # measure -> [n], on the host
-    lags: bool = False  # under `weak_lag`: the doubts are only read at the next step
-    skips: Skips = NO_SKIPS
-    parent: "QueuedPass | None" = None  # the conditional pass, if this one starts from its hidden states
-    work: Pass | None = None  # set by `plan`
     rows: Tensor = field(init=False)  # [t, d] the final hidden states, once the queue has run
     tokens: int = 0  # how many went through the network: fewer than n under a cache, or with skipped layers
+    has_run: bool = False
 
-    def plan(self, prefixes: PrefixTrie) -> Pass:
-        parent = self.parent.work if self.parent else None
-        work = Pass(self.ids, self.targets, grid=self.grid, skips=self.skips, parent=parent)
-        self.work = work
+    def logits(self) -> Tensor:
+        if not self.has_run:
+            raise NotRunYet
+        return self.runner.head(self.rows)
+
+    def plan(self, prefixes: PrefixTrie) -> None:
         layers = self.runner.layers if self.skips else None
-        if layers and not self.skips.attending(work.start, layers):
+        if layers and not self.skips.attending(self.start, layers):
             self.cache = None  # without attention there are no keys and values to cache
         if self.cache:
-            self.cache.plan(work, self.runner, self.offset, prefixes)
+            self.cache.plan(self, self.runner, self.offset, prefixes)
         if self.needs_doubt is not None:
-            measured = self.cache.positions_to_measure(self.needs_doubt, work) if self.cache else self.needs_doubt
-            work.read = torch.cat([work.read, measured.nonzero()[:, 0]])
+            measured = self.cache.positions_to_measure(self.needs_doubt, self) if self.cache else self.needs_doubt
+            self.read = torch.cat([self.read, measured.nonzero()[:, 0]])
         self.tokens = len(self.ids)
-        if self.cache and work.stale is not None:  # each guidance is charged what it would cost alone
-            computed = int(work.stale.index_fill(0, work.read, True).sum())
+        if self.cache and self.stale is not None:  # each guidance is charged what it would cost alone
+            computed = int(self.stale.index_fill(0, self.read, True).sum())
             self.tokens = min(computed + self.cache.shared_prefix_tokens, self.tokens)
         if layers and self.runner.saves_skipped_work:
-            self.tokens = ceil(self.skips.tokens(work.start, layers, self.tokens, len(self.targets)))
-        return work
+            self.tokens = ceil(self.skips.tokens(self.start, layers, self.tokens, len(self.targets)))
 
 
 class PassQueue:
+    """This is the one place that finds equal work: two passes with the same input are one pass."""
+
     def __init__(self, runner: Runner, caches: BatchCaches | None = None) -> None:
-        self.runner, self.mask_id, self.device = runner, runner.mask_id, runner.device
-        self.caches, self.prefixes = caches, PrefixTrie(caches.held() if caches else ())
+        self.runner, self.caches, self.prefixes = runner, caches, PrefixTrie(caches.held() if caches else ())
         self.queued: list[QueuedPass] = []
-        self.shared: dict[Hashable, QueuedPass] = {}
+        self.known: dict[Hashable, QueuedPass] = {}
 
     def conditional_pass(self, x: Query) -> QueuedPass:
-        """Queue the query's conditional pass. All of its guidances share that one pass."""
-        if x not in self.shared:
+        key = x.owner, x.grid, x.ids.numpy().tobytes(), x.targets.numpy().tobytes()
+        if key not in self.known:
             cache = self.caches.take(x) if self.caches else x.cond_cache
-            doubts = {} if x.doubts is None else x.doubts
-            if cache:
-                doubts = cache.doubts
-            self.shared[x] = QueuedPass(x, self.runner, x.ids, x.targets, cache, x.grid, doubts=doubts, lags=x.lags)
-            self.queued.append(self.shared[x])
-        return self.shared[x]
+            cond = QueuedPass(x.ids, x.targets, grid=x.grid, runner=self.runner, targets=x.targets, cache=cache)
+            if (doubts := cache.doubts if cache else x.doubts) is not None:
+                cond.doubts = doubts
+            self.known[key] = cond
+            self.queued.append(cond)
+        return self.known[key]
 
-    def doubt(self, cond: QueuedPass, positions: Tensor, measure: str | None) -> Generator[None, None, Tensor]:
-        """The doubts at `positions`. This yields until `cond` has run, unless there is no measure or `cond` lags."""
-        if measure is None:
-            return torch.empty(0)
+    def ask_for_doubts(self, cond: QueuedPass, x: Query, guidance: Guidance) -> None:
+        """Have the pass compute the doubts of the guidance's visible positions."""
+        assert guidance.measure
         if cond.needs_doubt is None:
             cond.needs_doubt = torch.zeros(len(cond.ids), dtype=torch.bool)
-        cond.needs_doubt[positions] = True
-        if measure not in cond.doubts:
-            cond.doubts[measure] = torch.zeros(len(cond.ids))
-        if not cond.lags:
-            yield
-        return cond.doubts[measure][positions]
+        cond.needs_doubt[x.visible(self.runner.mask_id, guidance.scope)] = True
+        if guidance.measure not in cond.doubts:
+            cond.doubts[guidance.measure] = torch.zeros(len(cond.ids))
 
-    def weak_pass(self, x: Query, weak: Weak, guidance: Guidance) -> QueuedPass:
+    def weak_pass(self, x: Query, cond: QueuedPass, weak: Weak, guidance: Guidance) -> QueuedPass:
         runner = self.runner if weak.model is None else runner_of(weak.model)
-        ids, skips, key = weak.ids, skips_of(weak), None
-        if not is_built_in(guidance):
-            # We cannot know which options a user's input depends on, so we compare the inputs to share passes.
-            key = x, runner, weak.offset, skips, tuple(ids.tolist())
-        if key in self.shared:
-            return self.shared[key]
-        targets = (x.targets + weak.offset).clamp_(0, len(ids) - 1)
-        cache = self.caches.take(x, guidance) if self.caches else x.weak_cache
-        if cache and not cache.supports(runner):
-            cache = None
-        grid, cond = x.grid and x.grid.moved(weak.offset), self.shared[x]
-        queued = QueuedPass(x, runner, ids, targets, cache, grid, weak.offset, skips=skips)
+        ids, skips = weak.ids, skips_of(weak)
         # A guidance that waited for the conditional pass comes too late to share its first layers.
-        may_share = skips and runner is self.runner and runner.saves_skipped_work and cond.work is None
-        if may_share and not weak.offset and ids.equal(x.ids):
-            queued.parent = cond
-        self.queued.append(queued)
-        if key:
-            self.shared[key] = queued
-        return queued
+        may_share = skips and runner is self.runner and runner.saves_skipped_work and not cond.has_run
+        parent = cond if may_share and not weak.offset and ids.equal(x.ids) else None
+        if (key := (cond, runner, weak.offset, skips, parent, ids.numpy().tobytes())) not in self.known:
+            targets, grid = (x.targets + weak.offset).clamp_(0, len(ids) - 1), x.grid and x.grid.moved(weak.offset)
+            uncond = QueuedPass(ids, targets, grid=grid, skips=skips, parent=parent, runner=runner, targets=targets)
+            cache = self.caches.take(x, guidance) if self.caches else x.weak_cache
+            uncond.offset, uncond.cache = weak.offset, cache if cache and cache.supports(runner) else None
+            self.known[key] = uncond
+            self.queued.append(uncond)
+        return self.known[key]
 
     def run(self) -> None:
         batch, self.queued = self.queued, []
@@ -120,16 +106,17 @@ class PassQueue:
     def _run_on(self, runner: Runner, batch: list[QueuedPass]) -> None:
         # Empty caches go last, so that they can copy from the others. A pass with a parent comes right after it.
         batch.sort(key=lambda queued: bool(queued.grid and queued.cache and not queued.cache.slot))
-        order = {queued: i for i, queued in enumerate(batch)}
+        order: dict[Pass, int] = {queued: i for i, queued in enumerate(batch)}
         batch.sort(key=lambda queued: (order[queued.parent or queued], bool(queued.parent)))
-        plans = [queued.plan(self.prefixes) for queued in batch]
+        for queued in batch:
+            queued.plan(self.prefixes)
         to_measure = []
-        for queued, work, rows in zip(batch, plans, runner.trunk(plans), strict=True):
+        for queued, rows in zip(batch, runner.trunk(batch), strict=True):
             count = len(queued.targets)
-            queued.rows = rows
+            queued.rows, queued.has_run = rows, True
             if len(rows) > count:
                 queued.rows, doubt_rows = rows.split([count, len(rows) - count])
-                to_measure.append((queued, work.read[count:], doubt_rows))
+                to_measure.append((queued, queued.read[count:], doubt_rows))
         if to_measure:
             self._measure_doubts(*zip(*to_measure, strict=True))
         for queued in batch:
@@ -139,7 +126,9 @@ class PassQueue:
     def _measure_doubts(self, batch: Sequence[QueuedPass], positions: Sequence[Tensor], rows: Sequence[Tensor]) -> None:
         """Compute each pass's doubts at its `positions` [r], from the hidden states `rows` [r, d]."""
         measures = list(dict.fromkeys(measure for queued in batch for measure in queued.doubts))
-        tokens = upload(join([queued.ids[where] for queued, where in zip(batch, positions, strict=True)]), self.device)
+        tokens = upload(
+            join([queued.ids[where] for queued, where in zip(batch, positions, strict=True)]), self.runner.device
+        )
         found, done = [], 0
         for chunk in self.runner.chunks(list(map(len, rows))):
             logits = self.runner.head(join([piece.of(rows[piece.group]) for piece in chunk]))

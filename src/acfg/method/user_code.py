@@ -1,41 +1,44 @@
 """Calls a user's guidance or sampler, checks what a guidance returns, and names the user's code in errors."""
 
-import dis
 import linecache
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
+from copy import copy, deepcopy
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
-from inspect import signature, unwrap
-from itertools import islice
+from functools import partial
+from inspect import signature
 from numbers import Integral
 from traceback import walk_tb
-from types import CodeType, FunctionType, SimpleNamespace
-from typing import Any, cast
+from types import CodeType
+from typing import Any, TypeVar
+from weakref import WeakSet, finalize
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from acfg.errors import GuidanceError, SamplerError, TooLongError
-from acfg.method.guidance import CONTROLS, Guidance, View, Weak, has_weak_pass, is_built_in
+from acfg.method.guidance import Guidance, View, Weak, has_weak_pass, traits
 from acfg.method.importing import activate_folder_of
+from acfg.method.passes import NotRunYet, QueuedPass
 from acfg.method.query import Query, check_weak, weaken_error
-from acfg.method.reads import watching
 from acfg.models import Model, check_ids
 from acfg.models.memory import is_out_of_memory
 from acfg.models.runner import Runner
 from acfg.util.checks import is_library_file
-from acfg.util.fingerprint import is_library
+from acfg.util.fingerprint import fingerprint, is_library
+from acfg.util.reads import watching
 
 KEEPS_STATE = (
-    "{} changes its attribute {} during the run, and reads it. One object serves all sequences of a batch, so the "
-    "results would depend on the batch. For a value that is computed once, use functools.cached_property"
+    "{} keeps state on itself, and its results depend on that. One object serves all sequences of a batch: "
+    "keep state in view.state, and draw random numbers from view.rng"
 )
+State = dict[Any, Any]
 GuidanceErrors = dict[int, BaseException]  # by `id(guidance)`
 calls_in_progress: dict[object, float] = {}  # each call's start time, so that the server can detect a hang
-WRITING_METHODS = ("append", "extend", "add")
-STATE_DEPTH, STATE_WIDTH = 4, 64  # limits of the search for changes inside an attribute's value
+_reading_logits: WeakSet[type] = WeakSet()  # the classes that have read `view.logits` in `hide` or `weaken`
+_watches: dict[int, "_StateWatch"] = {}  # by `id(guidance)`
+Result = TypeVar("Result")
 
 
 @contextmanager
@@ -94,23 +97,32 @@ def collect_errors(errors: GuidanceErrors | None) -> Iterator[None]:
         errors.setdefault(id(guidance), error)
 
 
-def weaken(guidance: Guidance, x: Query, visible: Tensor, doubt: Tensor, runner: Runner) -> Weak | None:
-    """The guidance's unconditional input, checked and with its ids on the host. None if it has no such pass."""
+def weaken(guidance: Guidance, x: Query, cond: QueuedPass) -> Generator[None, None, tuple[Weak | None, State]]:
+    """The guidance's unconditional input, checked and with its ids on the host, and its new state.
+
+    Yields first if the guidance needs the result of the conditional pass.
+    """
     if not has_weak_pass(guidance):
-        return None
-    if is_built_in(guidance):  # these run on the host, so they add no device operations per sequence
-        if weak := guidance.weaken(x.view(visible, doubt, runner, x.ids.device)):
-            check_weak(x, weak, guidance, runner)
-        return weak
-    with _calling_guidance(guidance):
-        view = x.view(visible, doubt.clone(), runner, runner.device)
-        weak = guidance.weaken(view)
-        if weak is None:
-            return None
-        _check_types(weak, guidance)
-        weak = replace(weak, ids=weak.ids.to("cpu", copy=True))
-        _check_contents(x, weak, guidance, runner)
-        return weak
+        return None, x.state
+    if traits(guidance).is_trusted:
+        if weak := guidance.weaken(x.view(guidance, cond, x.state)):
+            check_weak(x, weak, guidance, cond.runner)
+        return weak, x.state
+
+    def call(instance: Guidance) -> tuple[Weak | None, State]:
+        weak = instance.weaken(view := x.view(guidance, cond, x.state))
+        if weak is not None:
+            _check_types(weak, guidance)
+            _check_contents(x, weak := replace(weak, ids=weak.ids.to("cpu", copy=True)), guidance, cond.runner)
+        return weak, vars(view).get("state", x.state)
+
+    if not cond.has_run:
+        with suppress(NotRunYet):
+            if type(guidance) not in _reading_logits:
+                return _call_guidance(guidance, call)
+        _reading_logits.add(type(guidance))
+        yield
+    return _call_guidance(guidance, call)
 
 
 def _check_types(weak: Weak, guidance: Guidance) -> None:
@@ -127,7 +139,7 @@ def _check_types(weak: Weak, guidance: Guidance) -> None:
 
 def _check_contents(x: Query, weak: Weak, guidance: Guidance, runner: Runner) -> None:
     """`check_weak`, and the checks that only a user's unconditional input needs."""
-    main_model, ids = x.prompt_format.model, weak.ids.tolist()
+    main_model, ids = x.source.model, weak.ids.tolist()
     limit = main_model and main_model._weak_prompt_limit
     prompt_tokens = len(ids) - int((~x.given).sum())
     if limit and prompt_tokens > limit and len(ids) > len(x.ids):
@@ -145,64 +157,62 @@ def _check_contents(x: Query, weak: Weak, guidance: Guidance, runner: Runner) ->
             raise weaken_error(guidance, f"gave ids that the model cannot read: {error}") from None
 
 
-def mix(guidance: Guidance, cond: Tensor, weak: Tensor | None, scale: float, view: Callable[[], View]) -> Tensor:
-    name, own_mix = f"{type(guidance).__name__}.mix", cast(Callable[..., Any], guidance.mix)
-    with _calling_guidance(guidance):
-        extra = {"view": view()} if "view" in signature(own_mix).parameters else {}
+def mix(
+    guidance: Guidance, cond: Tensor, weak: Tensor | None, scale: float, view: Callable[[], View]
+) -> tuple[Tensor, State | None]:
+    """The guided logits, and the guidance's state if `mix` used it."""
+
+    def call(instance: Any) -> tuple[Tensor, State | None]:
+        extra = {"view": view()} if "view" in signature(instance.mix).parameters else {}
         # The user's `mix` may work in place, and other guidances read the same logits.
-        guided = own_mix(cond.clone(), None if weak is None else weak.clone(), scale, **extra)
+        guided = instance.mix(cond.clone(), None if weak is None else weak.clone(), scale, **extra)
+        return guided, vars(extra["view"]).get("state") if extra else None
+
+    name, (guided, state) = f"{type(guidance).__name__}.mix", _call_guidance(guidance, call)
     if not isinstance(guided, Tensor) or guided.shape != cond.shape:
         found = list(guided.shape) if isinstance(guided, Tensor) else f"{guided!r:.80}"
         raise GuidanceError(f"{name} must return logits of shape {list(cond.shape)}, not {found}", guidance)
     if not guided.amax(-1).isfinite().all() and not cond.isnan().any():
         raise GuidanceError(f"{name} returned NaN or +inf, or ruled out every token", guidance)
-    return guided.detach().to(cond)
+    return guided.detach().to(cond), state
 
 
-@contextmanager
-def _calling_guidance(guidance: Guidance) -> Iterator[None]:
-    """Wrap a call of a user's guidance, and refuse one that keeps state. It may use `enable_grad`."""
-    kind: Any = type(guidance)
-    before = {name: list(_flatten(getattr(guidance, name, None), STATE_DEPTH)) for name in _attributes_read(kind)}
+def _call_guidance(guidance: Guidance, call: Callable[[Guidance], tuple[Result, Any]]) -> tuple[Result, Any]:
+    """Call a user's guidance, and refuse it if state on the object changes the result. It may use `enable_grad`."""
     with running(guidance), torch.inference_mode(False), torch.no_grad():
-        yield
-    for name, old in before.items():
-        parts = list(_flatten(getattr(guidance, name, None), STATE_DEPTH))
-        if len(parts) != len(old) or not all(map(_is_same, parts, old)):
-            raise GuidanceError(KEEPS_STATE.format(kind.__name__, name), guidance)
+        result = call(guidance)
+        earlier = _watches.setdefault(id(guidance), _StateWatch()).earlier_copy(guidance)
+        if earlier and _digest(call(earlier)[0], {}) != _digest(result[0], {}):
+            raise GuidanceError(KEEPS_STATE.format(type(guidance).__name__), guidance)
+    return result
 
 
-@lru_cache
-def _attributes_read(kind: type) -> list[str]:
-    """The attributes that a step may read. One that is only appended to or counted up, such as a log, is not read."""
-    names = ["hide", "weaken", "mix", *CONTROLS]
-    for name in names:  # the list grows as methods name other methods
-        members = [vars(base)[name] for base in kind.__mro__ if name in vars(base)]
-        functions = [unwrap(getattr(member, "fget", member)) for member in members]
-        codes = [each.__code__ for each in functions if isinstance(each, FunctionType)]
-        for code in codes:
-            codes += [part for part in code.co_consts if isinstance(part, CodeType)]
-            steps = list(dis.get_instructions(code))
-            for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
-                is_write = before.opname == "COPY" or after.argval in WRITING_METHODS  # `+=` copies the object
-                if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and not is_write and step.argval not in names:
-                    names.append(step.argval)
-    return [name for name in names if not isinstance(getattr(kind, name, None), property | cached_property)]
+class _StateWatch:
+    """Notices that a guidance has changed itself. That is harmless for a log or a cache, so its results decide."""
+
+    calls = 0
+
+    def earlier_copy(self, guidance: Guidance) -> Guidance | None:
+        """A copy of the guidance as it was after its first call, if it has changed since. Checks soon become rare."""
+        self.calls += 1
+        if self.calls > 16 and self.calls % 2 ** (self.calls.bit_length() - 2):
+            return None
+        owners = (*(base for base in type(guidance).__mro__[::-1] if not is_library(base.__module__)), guidance)
+        state = {name: value for owner in owners for name, value in vars(owner).items() if not name.startswith("_abc")}
+        state = {
+            name: value for name, value in state.items() if not name.endswith("__") and not hasattr(value, "__get__")
+        }
+        models: dict[int, Any] = {}  # they are too large to copy
+        now = _digest(state, models)
+        if self.calls == 1:
+            finalize(guidance, _watches.pop, id(guidance), None)
+            self.digest, self.state = now, deepcopy(state, dict(models)) if now else {}
+        if now == self.digest:
+            return None
+        vars(earlier := copy(guidance)).update(deepcopy(self.state, models))
+        return earlier
 
 
-def _flatten(value: Any, depth: int) -> Iterator[Any]:
-    if callable(value) or not depth:
-        return
-    yield value
-    if isinstance(value, Tensor):
-        yield 0 if value.is_inference() else value._version  # `_version` counts in-place changes
-    elif isinstance(value, dict | list | set | tuple):
-        yield len(value)
-        for part in islice(value.values() if isinstance(value, dict) else value, STATE_WIDTH):
-            yield from _flatten(part, depth - 1)
-    elif hasattr(value, "__dict__") and (type(value) is SimpleNamespace or not is_library(type(value).__module__)):
-        yield from _flatten(vars(value), depth)
-
-
-def _is_same(one: Any, other: Any) -> bool:
-    return one is other or (isinstance(one, int | float) and isinstance(other, int | float) and one == other)
+def _digest(value: Any, models: dict[int, Any]) -> str | None:
+    """Hash the value without the models in it, which are added to `models`."""
+    return fingerprint(value, lambda x: id(models.setdefault(id(x), x)) if isinstance(x, Model | nn.Module) else None)

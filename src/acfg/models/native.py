@@ -1,7 +1,6 @@
 """The runner for acfg's own network. It packs forward passes into flat batches and runs them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, groupby
 
@@ -28,26 +27,6 @@ GPU_ROWS = 32768
 CPU_LOGITS = 2**23
 GPU_LOGITS = 2**26
 SHORT_LENGTH = 255  # sequences up to this length are padded into one batch, which costs less than a second call
-
-
-@dataclass(eq=False)
-class _PassRows:
-    """The rows that one pass computes."""
-
-    work: Pass
-    positions: Tensor  # ascending
-    read: Tensor  # a subset of `positions`
-    branches: list["_PassRows"] = field(default_factory=list)  # the passes that have this one as their parent
-
-    @property
-    def ids(self) -> Tensor:
-        return self.work.ids if self.work.stale is None and not self.work.skips else self.work.ids[self.positions]
-
-    def add_branch(self, branch: "_PassRows") -> None:
-        """Attach a branch, and also compute the rows that it needs and that this pass would read from its cache."""
-        self.branches.append(branch)
-        if self.work.stale is not None:
-            self.positions = torch.cat([self.positions, branch.positions]).unique()
 
 
 def _batch_key(work: Pass) -> tuple[int, Skips, int]:
@@ -119,48 +98,50 @@ class Native(Runner):
                 return *_batch_key(work), rounds[work], _length_bucket(work)
             return _batch_key(work)
 
-        rows = {work: self._select_rows(work) for work in passes}
-        for work, pass_rows in rows.items():
-            if work.parent:
-                rows[work.parent].add_branch(pass_rows)
+        branches: dict[Pass, list[Pass]] = {}  # by their parent
+        for work in passes:
+            self._select_rows(work)
+            if parent := work.parent:
+                branches.setdefault(parent, []).append(work)
+                if parent.stale is not None:  # it must also compute the rows that it would read from its cache
+                    parent.computed = torch.cat([parent.computed, work.computed]).unique()
         results: dict[Pass, Tensor] = {}
         for _, group in groupby(sorted((work for work in passes if not work.parent), key=group_key), group_key):
-            for call in pack((rows[work] for work in group), lambda part: len(part.positions), self.call_tokens):
-                results |= self._run(call)
+            for call in pack(group, lambda work: len(work.computed), self.call_tokens):
+                results |= self._run(call, branches)
         return [results[work] for work in passes]
+
+    def _select_rows(self, work: Pass) -> None:
+        work.sources = self.rows_for(work.read)
+        if work.skips and not work.skips.attending(work.start, self.layers):
+            work.computed = work.sources.unique()
+        elif work.stale is None:
+            work.computed = torch.arange(len(work.ids))
+        else:
+            work.computed = work.stale.index_fill(0, work.sources, True).nonzero()[:, 0]
 
     def _choose_kernel(self, masked: bool) -> Callable[[Spans, int | None, torch.device], attention.Kernel]:
         return attention.choose(self.network.embedding, self.network.arch.head_size, masked, bool(self.graphs))
 
-    def _select_rows(self, work: Pass) -> _PassRows:
-        read = self.rows_for(work.read)
-        if work.skips and not work.skips.attending(work.start, self.layers):
-            return _PassRows(work, read.unique(), read)
-        if work.stale is None:
-            return _PassRows(work, torch.arange(len(work.ids)), read)
-        return _PassRows(work, work.stale.index_fill(0, read, True).nonzero()[:, 0], read)
-
-    def _run(self, rows: list[_PassRows]) -> dict[Pass, Tensor]:
+    def _run(self, passes: list[Pass], branches: dict[Pass, list[Pass]]) -> dict[Pass, Tensor]:
         """Run these passes and their branches in one call of the network."""
-        starts = dict(zip(rows, accumulate((len(part.positions) for part in rows), initial=0), strict=False))
+        starts = accumulate((len(work.computed) for work in passes), initial=0)
         parent_rows = {
-            branch: starts[part] + torch.searchsorted(part.positions, branch.positions)
-            for part in rows
-            for branch in part.branches
+            branch: start + torch.searchsorted(work.computed, branch.computed)
+            for work, start in zip(passes, starts, strict=False)
+            for branch in branches.get(work, ())
         }
-        branches = sorted(parent_rows, key=lambda part: _batch_key(part.work))
-        groups = [list(group) for _, group in groupby(branches, lambda part: _batch_key(part.work))]
-        may_replay = self.graphs and all(self._is_cached_step(part.work) for part in (*rows, *parent_rows))
-        graphs = self.graphs if may_replay else None
+        groups = [list(group) for _, group in groupby(sorted(parent_rows, key=_batch_key), _batch_key)]
+        graphs = self.graphs if self.graphs and all(map(self._is_cached_step, (*passes, *parent_rows))) else None
 
-        batch = self._build_batch(rows, [part.ids for part in rows], bool(graphs))
-        for group in groups:
-            batch.branches.append(self._build_batch(group, [parent_rows[part] for part in group], bool(graphs)))
+        ids = [work.ids if len(work.computed) == len(work.ids) else work.ids[work.computed] for work in passes]
+        batch = self._build_batch(passes, ids, bool(graphs))
+        batch.branches += [self._build_batch(own, [parent_rows[work] for work in own], bool(graphs)) for own in groups]
         output, results = (graphs or self.forward)(batch), dict[Pass, Tensor]()
         outputs = output.split([len(each.read) for each in (batch, *batch.branches)]) if groups else [output]
-        for group, padded in zip((rows, *groups), outputs, strict=True):
-            sizes = [len(part.read) for part in group]
-            results.update(zip((part.work for part in group), padded[: sum(sizes)].split(sizes), strict=True))
+        for group, padded in zip((passes, *groups), outputs, strict=True):
+            sizes = [len(work.read) for work in group]
+            results.update(zip(group, padded[: sum(sizes)].split(sizes), strict=True))
         return results
 
     def _is_cached_step(self, work: Pass) -> bool:
@@ -169,7 +150,7 @@ class Native(Runner):
         is_in_place = work.slot is not None and work.slot.pool is self.persistent_pool
         return is_in_place and work.stale is not None and work.borrowed is None
 
-    def _block_stops(self, rows: list[_PassRows], queries: list[Tensor]) -> list[Tensor] | None:
+    def _block_stops(self, passes: list[Pass], queries: list[Tensor]) -> list[Tensor] | None:
         """For each query, the number of keys that it attends to under block attention.
 
         Returns None if no mask is needed, as in a cached step on a single block.
@@ -177,22 +158,22 @@ class Native(Runner):
         if self.blockwise is None:
             return None
         stops, sees_all_keys = [], True
-        for part, positions in zip(rows, queries, strict=True):
-            grid, length = part.work.grid or Grid(self.blockwise.size), len(part.work.ids)
+        for work, positions in zip(passes, queries, strict=True):
+            grid, length = work.grid or Grid(self.blockwise.size), len(work.ids)
             stops.append(grid.stops_of(positions).clamp_(max=length))
             sees_all_keys = sees_all_keys and int(stops[-1].min()) == length
         return None if sees_all_keys else stops
 
-    def _build_batch(self, rows: list[_PassRows], ids: list[Tensor], bucketed: bool) -> Batch:
-        arch, like, first = self.network.arch, self.network.embedding, rows[0].work
-        starts = [0, *accumulate(len(part.positions) for part in rows)]
-        slots = [part.work.slot for part in rows if part.work.slot]
+    def _build_batch(self, passes: list[Pass], ids: list[Tensor], bucketed: bool) -> Batch:
+        arch, like, first = self.network.arch, self.network.embedding, passes[0]
+        starts = [0, *accumulate(len(work.computed) for work in passes)]
+        slots = [work.slot for work in passes if work.slot]
         key_starts = [slot.start for slot in slots] or starts
-        keys = [range(start, start + len(part.work.ids)) for start, part in zip(key_starts, rows, strict=False)]
+        keys = [range(start, start + len(work.ids)) for start, work in zip(key_starts, passes, strict=False)]
         # The last layer with attention needs queries only at the positions that are read.
-        all_queries, read_queries = [part.positions for part in rows], [part.read for part in rows]
-        inner_spans = Spans(all_queries, keys, bucketed, self._block_stops(rows, all_queries))
-        last_spans = Spans(read_queries, keys, bucketed, self._block_stops(rows, read_queries))
+        all_queries, read_queries = [work.computed for work in passes], [work.sources for work in passes]
+        inner_spans = Spans(all_queries, keys, bucketed, self._block_stops(passes, all_queries))
+        last_spans = Spans(read_queries, keys, bucketed, self._block_stops(passes, read_queries))
 
         def flatten(pieces: list[Tensor], fill: int = 0) -> Tensor:
             if any(piece.device != pieces[0].device for piece in pieces):
@@ -209,16 +190,16 @@ class Native(Runner):
         kernels = {i: by_radius[arch.layers[i].radius] for i in attending[:-1]}
         if attending:
             kernels[attending[-1]] = kernel(last_spans, arch.layers[attending[-1]].radius)
-        read = [starts[i] + torch.searchsorted(part.positions, part.read) for i, part in enumerate(rows)]
+        read = [starts[i] + torch.searchsorted(work.computed, work.sources) for i, work in enumerate(passes)]
         batch = Batch(flatten(ids), flatten(all_queries), flatten(read), kernels, skips=first.skips, start=first.start)
         if slots:
             batch.cache = slots[0].pool.storage(len(arch.layers), arch.kv_heads, arch.head_size, like)
-            written = [slot.start + part.positions for slot, part in zip(slots, rows, strict=True)]
+            written = [slot.start + work.computed for slot, work in zip(slots, passes, strict=True)]
             batch.cache_rows = flatten(written, SCRATCH_ROW)
             copies = [
                 torch.stack([sources, slot.start + torch.arange(len(sources))])
-                for slot, part in zip(slots, rows, strict=True)
-                if (sources := part.work.borrowed) is not None
+                for slot, work in zip(slots, passes, strict=True)
+                if (sources := work.borrowed) is not None
             ]
             if copies:
                 batch.copies = upload(torch.cat(copies, dim=1), self.device)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -26,6 +26,8 @@ class Pass:
     borrowed: Tensor | None = None  # [m] the pool rows from which the first m keys and values are copied
     skips: Skips = NO_SKIPS
     parent: "Pass | None" = None  # an earlier full pass on the same ids, which computes the layers before the skips
+    computed: Tensor = field(init=False)  # set by the runner: the positions that it computes, ascending
+    sources: Tensor = field(init=False)  # and [r] the ones among them that predict `read`
 
     @property
     def start(self) -> int:

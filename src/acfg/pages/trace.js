@@ -5,7 +5,7 @@ const AREA = { left: 90, top: 14, width: 950, height: 430 };
 let trace, step, timer;
 
 const shade = (confidence) => [244 - 228 * confidence, 248 - 178 * confidence, 255 - 105 * confidence];
-const isChanged = (choice) => choice.revealed && (choice.token !== choice.unguided_token || !choice.unguided_revealed);
+const isChanged = (choice) => choice.revealed && (choice.token !== choice.unguided_token || choice.unguided_revealed === false);
 const element = (tag, textContent, className = "") => Object.assign(document.createElement(tag), { textContent, className });
 
 // Returns the text of each token. A character that spans several tokens is shown with the last of them.
@@ -40,7 +40,10 @@ function showTokens() {
   }
   for (const position of inserted) spans[position].classList.add("inserted");
   for (const position of [...masked_again, ...replaced]) {
-    spans[position].prepend(element("del", trace.pieces[before[position]]));
+    // The token may have been written after this step's prediction, and so is not in `before`.
+    const written = choices.find((choice) => choice.position === position && choice.revealed);
+    const text = trace.pieces[masked_again.includes(position) && written ? written.token : before[position]];
+    spans[position].prepend(element("del", text, /^[\r\n]+$/.test(text) ? "line-break" : ""));
   }
   for (const later of trace.steps.slice(step + 1)) for (const position of later.inserted) spans[position].hidden = true;
   $("tokens").replaceChildren(...spans);
@@ -54,7 +57,7 @@ function showChoices() {
     const side = (token, confidence, revealed) => [
       element("td", JSON.stringify(trace.pieces[token]), "text"),
       element("td", confidence.toFixed(3)),
-      element("td", revealed ? "yes" : "no"),
+      element("td", revealed === null ? "unknown" : revealed ? "yes" : "no"),
     ];
     row.append(
       element("td", choice.position),
@@ -139,10 +142,12 @@ function showLines() {
 function goToStep(to) {
   step = Math.max(0, Math.min(to, trace.steps.length - 1));
   const changed = trace.steps.filter(({ choices }) => choices.some(isChanged)).length;
+  const isUnknown = trace.steps.some(({ choices }) => choices.some((choice) => choice.unguided_revealed === null));
   const { scale, remasked, fork } = trace.steps[step];
   $("slider").value = step;
   $("counter").textContent = `Step ${step + 1} of ${trace.steps.length}`;
-  $("about").textContent = `${trace.guidance}. Guidance changed ${changed} of ${trace.steps.length} steps (marked under the slider). ` +
+  $("about").textContent = `${trace.guidance}. Guidance changed ${isUnknown ? "at least " : ""}${changed} of ${trace.steps.length} steps (marked under the slider). ` +
+    (isUnknown ? "The sampler chooses its own positions, so it is not known which ones it would unmask without guidance. " : "") +
     `This step: scale ${+scale.toFixed(3)}, ${remasked.length} tokens re-masked for the unconditional pass.` +
     (trace.sampler === "default" ? "" : ` Sampler: ${trace.sampler}.`) +
     (trace.fork ? ` Fork ${trace.fork} became the answer. This step was taken by fork ${fork}.` : "");

@@ -173,7 +173,7 @@ def _rows(
         averages = [None if None in row else _mean(row) for row in scores]
         columns.append(_format_column(True, averages, 1, [""] * len(methods)))
     against = {c.theirs for c in tests}
-    base = max(methods, key=lambda method: any(each.cell(method) in against for each in benchmarks))
+    base = max(methods, key=lambda method: sum(each.cell(method) in against for each in benchmarks))
     costs = [_mean([each.cost(method, base) for each in first_metrics]) for method in methods]
     columns.append(["" if cost is None else f"{cost:.2f}×" for cost in costs])  # noqa: RUF001
     return [list(row) for row in zip(*columns, strict=True)]
@@ -256,7 +256,8 @@ def _mark_notes(benchmarks: list[_Benchmark], study: Study) -> list[str]:
         names = dict.fromkeys(c.theirs.method._replace(origin="") for c in tests)
         against = next(iter(names)).for_paper
         if len(names) > 1:
-            against = f"{next(iter(names))._replace(settings='').for_paper} at the same or the nearest settings"
+            kinds = dict.fromkeys(name._replace(settings="").for_paper for name in names)
+            against = f"{' or '.join(kinds)} at the same or the nearest settings"
         notes.append(
             f"↑ and ↓: better and worse than {against} in a paired test (p at most 0.05 "
             f"after {holm_note(study.comparisons)})."

@@ -17,8 +17,8 @@ class Pair(NamedTuple):
     role: str  # of `theirs`: "baseline", "other" method, or the same method with another "setting" or in another run
 
 
-def find_baseline(label: str, cells: Sequence[Cell]) -> tuple[list[Cell], list[Cell]]:
-    """The cells that a printed label names, and the cells to keep: of the baseline's grid, only the named settings."""
+def find_baseline(label: str, cells: Sequence[Cell]) -> list[Cell]:
+    """The cells that a printed label names."""
     wanted = " ".join(label.split()).removesuffix(" (as adaptive)")
     matches = [cell for cell in cells if wanted in _labels(cell) or wanted.rpartition(":")[2] == cell.guidance]
     if not matches:
@@ -26,9 +26,7 @@ def find_baseline(label: str, cells: Sequence[Cell]) -> tuple[list[Cell], list[C
         check_choice("baseline", wanted, list(dict.fromkeys(labels)))
     if all(cell.has_only_tuning_items for cell in matches) and not all(cell.has_only_tuning_items for cell in cells):
         raise ValueError(f"the baseline {label} ran only on the tuning items: name a setting that tuning chose")
-    matches = [cell for cell in matches if cell.method.given == wanted] or matches
-    methods, named = {(cell.task, cell.method) for cell in matches}, set(matches)
-    return matches, [cell for cell in cells if cell in named or (cell.task, cell.method) not in methods]
+    return [cell for cell in matches if cell.method.given == wanted] or matches
 
 
 def _labels(cell: Cell) -> set[str]:
@@ -55,9 +53,11 @@ class _Partners:
     def nearest(self, cell: Cell, guidance: str, sampler: str = "") -> Cell | None:
         """Prefer the same group, the same run, the same sampler settings, and the highest cost that is no higher."""
 
-        def similarity(other: Cell) -> tuple[bool, bool, float]:
+        def similarity(other: Cell) -> tuple[bool, bool, float, bool]:
             cost = cost_ratio(other, cell) or 0
-            return other.family == cell.family, other.settings == cell.settings, cost if cost <= EQUAL_COST else 0
+            # On a likelihood task, a method with another sampler only repeats the plain one.
+            is_plain = "sampler" not in other.run.results["settings"].get("methods", {}).get(other.method.given, {})
+            return other.family == cell.family, other.settings == cell.settings, cost * (cost <= EQUAL_COST), is_plain
 
         candidates = self.cells.get((guidance, sampler), {}).values()
         return self.beside(cell, guidance, sampler) or max(candidates, key=similarity, default=None)
@@ -73,7 +73,7 @@ class _Partners:
 
 
 def _group(cell: Cell) -> tuple[str, str]:
-    return cell.method.origin, cell.method.settings
+    return cell.method.origin, cell.method.given or cell.method.settings
 
 
 def pairs(cells: Sequence[Cell], baselines: Sequence[Cell], across_models: bool) -> Iterator[Pair]:
@@ -110,7 +110,9 @@ def _against_defaults(cell: Cell, partners: _Partners) -> Iterator[tuple[Cell | 
     if baseline is not cell and (is_named or guidance not in CONTROLS):
         is_own = guidance not in ("none", "adaptive")
         yield (is_own and partners.nearest(cell, "adaptive", sampler)) or partners.nearest(cell, "adaptive"), "other"
-    yield partners.first(guidance, sampler), "other" if is_named else "setting"
+    if is_named:
+        yield partners.first(guidance, sampler), "baseline" if cell.is_plain and cell.is_generation else "other"
+    yield partners.first(guidance, sampler), "setting"
 
 
 def _model_of(cell: Cell) -> str:

@@ -62,7 +62,7 @@ class Report:
         from acfg.report.study import Study
 
         cells = read_cells(self.runs)
-        baselines, cells = ([], cells) if baseline is None else find_baseline(baseline, cells)
+        baselines = [] if baseline is None else find_baseline(baseline, cells)
         self.study = Study(cells, _tuning_fraction(self.runs, tune), baselines, across_models)
         given = {"--tune": tune, "--baseline": baseline}
         self.flags = [f"{name}={value}" for name, value in given.items() if value] + ["--across-models"] * across_models

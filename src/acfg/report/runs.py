@@ -14,9 +14,9 @@ from acfg.evals.spec import without
 from acfg.evals.store import ITEMS, MANIFEST, RESULTS, RunFolder, read_items
 from acfg.evals.tasks.task import digest
 from acfg.evals.tuning import Scores
-from acfg.method.reads import agree
-from acfg.settings import APPROXIMATIONS, TUNE
+from acfg.settings import APPROXIMATIONS, SAMPLER_KEYS, TUNE
 from acfg.util.reading import read_json
+from acfg.util.reads import agree
 
 
 class StoredRun(NamedTuple):
@@ -41,7 +41,8 @@ class Cell(Scores):
     offsets: dict[str, list[int]] = field(default_factory=dict)  # where each item's lines start in items.jsonl
     prompts: dict[str, int] = field(default_factory=dict)  # a hash of each item's prompt
     flaws: set[str] = field(default_factory=set)  # of an earlier release's answers
-    family: str = ""  # the first run with the same model, prompts and graders
+    family: str = ""  # the first run with the same model, prompts, graders and settings, except those that are swept
+    rivals_family: str = ""  # the same, with any sampler settings
 
     @property
     def task(self) -> str:
@@ -155,12 +156,9 @@ def _join_runs(cells: list[Cell]) -> dict[Cell, str]:
     if len({each.get("sampler") for cell in cells for part in cell.parts for each in part["settings"]}) > 1:
         swept = list(dict.fromkeys([*swept, "sampler"]))
     ignored = {*swept, *(APPROXIMATIONS if "speed" in swept else ())}
-    families: list[Cell] = []
-    for own in group_by(cells, lambda cell: cell.run.name).values():
-        first = next((first for first in families if _have_same_protocol(own[0], first, ignored)), own[0])
-        families += [first] if first is own[0] else []
-        for cell in own:
-            cell.family = first.run.name
+    families, wider = _families(cells, ignored), _families(cells, {*SAMPLER_KEYS, "seed", "threshold_given"})
+    for cell in cells:
+        cell.family, cell.rivals_family = families[cell.run.name], wider[cell.run.name]
     labelled: dict[tuple[str, frozenset[str]], Cell] = {}  # the first with these settings, from a run that sweeps
     for cell in sorted(cells, key=lambda cell: not cell.arm["sampler"]):
         first = labelled.setdefault((cell.family, cell.settings), cell)
@@ -174,13 +172,23 @@ def _join_runs(cells: list[Cell]) -> dict[Cell, str]:
     origins, versions = {}, dict[tuple[str, str], Cell]()
     for cell in cells:
         earlier = [versions.setdefault((cell.family, name), cell) for name in (cell.guidance, arm_title(cell.arm))]
-        is_edited = earlier[0].arm["source"] != cell.arm["source"] or not _have_same_code(cell, earlier[1])
-        origins[cell] = cell.run.name if is_edited else cell.family if len(families) > 1 else ""
+        is_edited = earlier[0].arm["source"] != cell.arm["source"] or not _are_one_setting(cell, earlier[1])
+        origins[cell] = cell.run.name if is_edited else cell.family if len(set(families.values())) > 1 else ""
     return origins
 
 
-def _have_same_code(ours: Cell, theirs: Cell) -> bool:
-    one, other = ([cell.arm["fingerprint"], (cell.arm["sampler"] or {}).get("sampler")] for cell in (ours, theirs))
+def _families(cells: list[Cell], ignored: Collection[str]) -> dict[str, str]:
+    """For each run, the first run that differs from it only in the `ignored` settings."""
+    firsts = [own[0] for own in group_by(cells, lambda cell: cell.run.name).values()]
+    return {
+        c.run.name: next(x for x in firsts if x is c or _have_same_protocol(c, x, ignored)).run.name for c in firsts
+    }
+
+
+def _are_one_setting(ours: Cell, theirs: Cell) -> bool:
+    one, other = (
+        [cell.arm["fingerprint"], cell.settings, (cell.arm["sampler"] or {}).get("sampler")] for cell in (ours, theirs)
+    )
     return one == other and agree(ours.cost.get("reads", {}), theirs.cost.get("reads", {}))
 
 

@@ -144,7 +144,7 @@ class Study:
             if len(by_grader) > 1:
                 runs = " and ".join(scored[0].run.name for scored in by_grader.values())
                 self.skipped.append(
-                    f"{task}, {metric}: {runs} were graded by different code, judges or numbers of samples"
+                    f"{task}, {metric}: {runs} were graded by different code, judges or numbers of samples. To grade a run as today, use `acfg grade`"
                 )
             for scored in by_grader.values():
                 if contest := self._tune(metric, scored, tune_random):
@@ -175,6 +175,10 @@ class Study:
         ):
             self.skipped.append(f"{task}, {metric}: too few items to split into tuning items and test items")
             return None
+        for method, named in group_by(
+            (cell for cell in self.baselines if cell in tuned.score), lambda c: c.method
+        ).items():
+            tuned.chosen[method] = max(named, key=tuned.score.__getitem__)
         return Contest(task, metric, directions[metric], cells, items, tuned)
 
     def _compare(self, contest: Contest, across_models: bool) -> Iterator[Comparison]:
@@ -198,7 +202,7 @@ class Study:
         """Compare each method with the unguided settings of the same model and prompts, given their cost."""
         if not contest.cells[0].is_generation or tuning.is_about_variety(contest.metric, contest.cells[0].kind):
             return
-        for cells in group_by(contest.cells, lambda cell: cell.family).values():
+        for cells in group_by(contest.cells, lambda cell: cell.rivals_family).values():
             tested = [cell for cell in cells if contest.test_items(cell)]
             if not tested or not (items := contest.test_items(*tested)):
                 continue

@@ -1,17 +1,14 @@
 """One sequence's KV caches, and the approximations that let a step reuse the work of earlier ones."""
 
-from dataclasses import replace
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from acfg.method.algorithm import count_passes, is_on
 from acfg.method.block_cache import BlockCache
-from acfg.method.builtin import Shallow
 from acfg.method.cache import Cache
-from acfg.method.guidance import Guidance, scale_at
+from acfg.method.guidance import Guidance, traits
 from acfg.method.mixing import GuidedPasses
-from acfg.method.planner import count_passes, weak_pass_key
 from acfg.method.query import Query
 from acfg.models.pool import Pool
 from acfg.models.runner import Runner
@@ -25,10 +22,9 @@ class SequenceCaches:
         self.cache_class = BlockCache if is_blockwise else Cache
         self.caches_cond = settings.exact_cache if is_blockwise else settings.cache in CONDITIONAL_CACHES
         self.caches_weak = settings.exact_cache if is_blockwise else settings.cache != "none"
-        # The layers that Shallow reruns have no attention, so there is nothing to cache and little to save.
-        is_shallow = type(guidance) is Shallow
-        self.caches_weak &= count_passes([guidance]) > 1 and not is_shallow
-        self.weak_every = None if is_shallow else settings.weak_every
+        is_cheap = traits(guidance).has_cheap_pass
+        self.caches_weak &= count_passes([guidance]) > 1 and not is_cheap
+        self.weak_every = None if is_cheap else settings.weak_every
         self.lookback = settings.lookback or 0
         if settings.cache == "near" and settings.lookback is None:
             # Unmasking a token changes every token that has it in its attention window.
@@ -46,40 +42,37 @@ class SequenceCaches:
         self.step = 0  # how many steps that window has had
         self.last_weak_step: GuidedPasses | None = None  # under `weak_every`, the step whose C - U is reused
 
-    def attach(self, queries: dict[Query, int], pool: Pool) -> None:
-        """Give each query its caches. `queries` maps each query to the full length of its canvas.
+    def attach(self, index: int, query: Query, length: int, pool: Pool) -> None:
+        """Give the step's `index`-th query its caches. `length` is the full length of its canvas.
 
         A cache is not tied to one fork, since it recomputes any token that differs from its last pass.
         """
-        while len(self.pairs) < len(queries):
-            cond = self.cache_class(pool) if self.caches_cond else None
-            weak = self.cache_class(pool) if self.caches_weak else None
+        if index == len(self.pairs):
+            cond, weak = (
+                self.cache_class(pool) if is_kept else None for is_kept in (self.caches_cond, self.caches_weak)
+            )
             self.pairs.append((cond, weak))
-        for (query, length), (cond, weak) in zip(queries.items(), self.pairs, strict=False):
-            query.cond_cache, query.weak_cache = cond, weak
-            if cond:
-                query.doubts = cond.doubts
-            elif self.settings.weak_lag:
-                query.doubts = self.doubts
-            for cache in filter(None, (cond, weak)):
-                cache.extra_tokens = length - len(query.ids)
-            doubts = query.doubts or {}
-            for measure, old in doubts.items():  # the sequence may have grown
-                if len(old) != len(query.ids):
-                    doubts[measure] = F.pad(old, (0, len(query.ids) - len(old)))
+        query.cond_cache, query.weak_cache = cond, weak = self.pairs[index]
+        query.doubts = cond.doubts if cond else self.doubts if self.settings.weak_lag else None
+        query.owner = self if cond or weak or self.settings.reuse_setting else None
+        for cache in filter(None, (cond, weak)):
+            cache.extra_tokens = length - len(query.ids)
+        for measure, old in (doubts := query.doubts or {}).items():  # the sequence may have grown
+            if len(old) != len(query.ids):
+                doubts[measure] = F.pad(old, (0, len(query.ids) - len(old)))
 
     def apply_approximations(self, query: Query, window: slice) -> None:
         """Set which work the query may skip or reuse. `window` covers the blocks that it predicts."""
         settings, step = self.settings, self._steps_in_window(query, window)
         self.window = window
-        guided = self._is_guided(query)
+        guided = is_on(self.guidance, query.progress)
         # An unguided step keeps no confidences, so the first guided step after it must be exact.
-        starts_guidance = guided and self.last is not None and not self._is_guided(self.last[0])
+        starts_guidance = guided and self.last is not None and not is_on(self.guidance, self.last[0].progress)
         is_exact = step == 0 or _is_due(step, settings.refresh) or starts_guidance
         earlier = self.last_weak_step
         may_reuse = guided and not is_exact and not _is_due(step, self.weak_every)
         if may_reuse and earlier and torch.isin(query.targets, earlier.cond.targets).all():
-            query.guidances = [None]  # skip the unconditional pass; `finish_approximate_step` adds the earlier C - U
+            query.reused_step = earlier
         query.lags = settings.weak_lag and not is_exact
         if query.lags and self.last:  # until a pass has measured a new token, it counts as the least confident
             for doubt in (query.doubts or {}).values():
@@ -95,15 +88,10 @@ class SequenceCaches:
             is_refreshed = is_exact or _is_due(step, settings.refresh_first)
             query.cond_cache.set_window(None if is_refreshed else recomputed, lookback)
 
-    def finish_approximate_step(self, query: Query, passes: GuidedPasses) -> GuidedPasses:
-        """Record an approximate step that has run. If it skipped its unconditional pass, reuse an earlier C - U."""
-        self.step, self.last = self._steps_in_window(query, self.window) + 1, (query, self.window)
-        if query.guidances[0] is not self.guidance:
-            scale = scale_at(self.guidance, query.progress)
-            return replace(passes, guidance=self.guidance, scale=scale, reused_step=self.last_weak_step)
-        if self.weak_every:
+    def finish_approximate_step(self, passes: GuidedPasses) -> None:
+        self.step, self.last = self._steps_in_window(passes.query, self.window) + 1, (passes.query, self.window)
+        if self.weak_every and not passes.reused_step:
             self.last_weak_step = passes
-        return passes
 
     def _steps_in_window(self, query: Query, window: slice) -> int:
         """How many steps this window has had. A new window or a new length starts again at 0."""
@@ -111,9 +99,6 @@ class SequenceCaches:
             return 0
         last_query, last_window = self.last
         return self.step if len(last_query.ids) == len(query.ids) and last_window == window else 0
-
-    def _is_guided(self, query: Query) -> bool:
-        return weak_pass_key(self.guidance, query.progress) is not None
 
 
 def _is_due(step: int, every: int | None) -> bool:

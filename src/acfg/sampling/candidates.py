@@ -16,6 +16,7 @@ from acfg.util import seeds
 from acfg.util.batching import join
 
 Generators = Sequence[tuple[int, torch.Generator | None]]  # for each request, its number of rows and its generator
+COLUMNS = 5
 SMALLEST_DRAW = 2**-25  # half the spacing of float32 uniform random numbers
 
 
@@ -29,7 +30,7 @@ class CandidateRequest(NamedTuple):
 
 
 def candidates_for(model: Model, requests: Sequence[CandidateRequest]) -> list[Tensor]:
-    """Sample each request's candidates, as a tensor [t, 4] on the host. `propose` describes the columns."""
+    """Sample each request's candidates, as a tensor [t, COLUMNS] on the host. See `propose`."""
     runner, tokenizer_size = runner_of(model), len(model.tokenizer)
     softmax = runner.blockwise.confidence if runner.blockwise else "plain"
     rng_of = cache(lambda i: seeds.generator(requests[i].seed, "sampling", runner.device))
@@ -43,7 +44,7 @@ def candidates_for(model: Model, requests: Sequence[CandidateRequest]) -> list[T
             proposals.append(propose(own, settings, runner.mask_id, tokenizer_size, rngs, softmax))
         pieces += chunk
 
-    fetched = join(proposals).cpu() if proposals else torch.empty(0, 4)  # the host waits for the device
+    fetched = join(proposals).cpu() if proposals else torch.empty(0, COLUMNS)  # the host waits for the device
     parts: list[list[Tensor]] = [[] for _ in requests]
     for piece, rows in zip(pieces, fetched.split([piece.size for piece in pieces]), strict=True):
         parts[piece.group].append(rows)
@@ -56,24 +57,25 @@ def _select_rows(positions: Tensor, targets: Tensor, rows: Tensor) -> Tensor:
 
 
 def _sampling_key(settings: Settings) -> tuple[object, ...]:
-    rules = settings.is_parallel, settings.entropy_bound is None
+    rules = settings.is_parallel, settings.entropy_bound is None, settings.logprobs
     return settings.temperature, settings.top_k, settings.top_p, settings.order, settings.schedule, *rules
 
 
 def propose(
     logits: Tensor, settings: Settings, mask_id: int, tokenizer_size: int, rngs: Generators = (), softmax: str = "plain"
 ) -> Tensor:
-    """Sample a token for each row of `logits` [rows, V]. The result is one tensor [rows, 4], for a single transfer.
+    """Sample a token for each row of `logits` [rows, V]. The result is one tensor, for a single transfer.
 
-    Its columns are the token, its doubt, its rank by `order` (the lowest is unmasked first), and the position's entropy
-    (0 without `entropy_bound`).
+    Its columns are the token, its doubt, its rank by `order` (the lowest is unmasked first), the position's entropy
+    (0 without `entropy_bound`), and its doubt in the distribution that it was drawn from (only with `logprobs`).
     """
-    allowed = valid_logits(logits, mask_id, tokenizer_size)
+    drawn_from, allowed = logits, valid_logits(logits, mask_id, tokenizer_size)
     if settings.temperature:
         # The Gumbel-max trick, unlike an inverse CDF, gives the same token when rounding moves the logits a little.
         noise = _fill_random(torch.empty_like(allowed), Tensor.exponential_, rngs)
         noise.masked_fill_(noise == 0, SMALLEST_DRAW)  # on MPS it can be 0, which would win whatever its logit
-        allowed = _apply_filters(allowed, settings).sub_(noise.log_())
+        drawn_from = _apply_filters(allowed, settings)
+        allowed = torch.sub(drawn_from, noise.log_(), out=noise)
     tokens = allowed.argmax(-1)
 
     if settings.schedule == "dream" and not settings.is_parallel:
@@ -94,7 +96,15 @@ def propose(
     else:
         rank = confidence.doubt(settings.order, logits, tokens)
     entropy = torch.zeros_like(doubt) if settings.entropy_bound is None else confidence.entropy_doubt(logits)
-    return torch.stack([tokens.float(), doubt, rank, entropy], dim=1)  # float32 holds ids up to 2^24 exactly
+    drawn = confidence.token_doubt(drawn_from, tokens) if settings.logprobs and drawn_from is not logits else doubt
+    return torch.stack([tokens.float(), doubt, rank, entropy, drawn], dim=1)  # float32 holds ids up to 2^24 exactly
+
+
+def drawing_logits(logits: Tensor, settings: Settings, model: Model) -> Tensor:
+    """The logits of the distribution that `propose` draws from."""
+    if not settings.temperature:
+        return logits
+    return _apply_filters(valid_logits(logits, model.mask_id, len(model.tokenizer)), settings)
 
 
 def _fill_random(empty: Tensor, fill: Callable[..., Tensor], rngs: Generators) -> Tensor:

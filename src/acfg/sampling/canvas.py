@@ -1,9 +1,10 @@
 """What a sampler works on: one prompt with its answer. docs/own-sampler.md describes the interface."""
 
 from collections.abc import Mapping
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import dataclass
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ class Request:
     _given: Tensor  # [n] bool
     _progress: float
     _seed: int
+    _state: dict[Any, Any]
 
 
 @dataclass
@@ -41,6 +43,7 @@ class SharedState:
     plan: Plan
     committed_ids: list[int]  # from the answer's start, the tokens that can no longer change
     committed: Settled
+    row: Mapping[str, Any]
     starts_in_reasoning: bool  # whether the prompt ends with `<think>`; only checked if there are stop strings
     committed_logprobs: Mapping[int, TokenLogprobs] | None = None  # by position, if they were requested
     forks: int = 0  # the number of forks made so far
@@ -61,7 +64,7 @@ class Canvas:
         self._inserts: tuple[tuple[int, int], ...] = ()  # the (position, count) of each `insert`
         # These are replaced and never changed in place, so forks and requests share them without copies.
         self._set_ids(shared.plan.ids, tensor_of(shared.plan.ids))
-        self._given = self._ids != self.mask_id
+        self._given, self._state = self._ids != self.mask_id, dict[Any, Any]()  # the guidance's `view.state`
         self._set_blocks(shared.plan.blocks)
 
     @property
@@ -105,6 +108,11 @@ class Canvas:
         return self.tokenizer.decode(self._ids[: self._answer[0]].tolist())
 
     @property
+    def row(self) -> Mapping[str, Any]:
+        """The fields of the prompt's input row or benchmark item, without its answer. Empty for a bare prompt."""
+        return MappingProxyType(deepcopy(dict(self._shared.row)))
+
+    @property
     def text(self) -> str:
         """The answer's text, up to its first mask, end token or stop string."""
         return self._settled().text
@@ -121,7 +129,7 @@ class Canvas:
         progress = sum(self._tokens[at] != self.mask_id for at in self._answer_set) / len(self._answer_set)
         seed = seeds.derive(self._seed, self._request_count)
         self._request_count += 1
-        return Request(self._ids, wanted, self, self._given, progress, seed)
+        return Request(self._ids, wanted, self, self._given, progress, seed, self._state)
 
     def write(self, positions: Any, tokens: Any) -> None:
         """Write tokens at answer positions (tensors, lists or ints). You may write a mask, or replace a token."""

@@ -91,7 +91,10 @@ def exact_run(model: Model, layout: Layout, mode: Mode) -> list[tuple[Prediction
 
 def exact_steps(model: Model, layout: Layout, mode: Mode) -> list[ExactStep]:
     steps = exact_run(model, layout, mode)
-    return [ExactStep(p.positions, p._count or 0, tokens, partial(_both_logits, p)) for p, tokens in steps]
+    return [
+        ExactStep(p.positions, p._choice[0] if p._choice else 0, tokens, partial(_both_logits, p))
+        for p, tokens in steps
+    ]
 
 
 def follow(model: Model, layout: Layout, modes: Mapping[str, Mode], exact: list[ExactStep]) -> dict[str, Distances]:

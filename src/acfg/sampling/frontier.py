@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Any
 
+from acfg.method.algorithm import is_on
 from acfg.method.guidance import Guidance, Prompt
-from acfg.method.planner import weak_pass_key
 from acfg.models import Model
 from acfg.sampling.fidelity import Fidelity, exact_steps, follow
 from acfg.sampling.generation import checked_layout, stream
@@ -33,10 +33,10 @@ def measure(
     show: Callable[[str, float], None],
 ) -> list[Point]:
     """Measure every speed preset. `options` are the settings that they share, and `show` reports the progress."""
-    if weak_pass_key(guidance, None) is None:
+    if not is_on(guidance, None):
         raise ValueError(NO_EFFECT.format(guidance or "`none`"))
     modes = {speed: (guidance, Settings.of({**options, "speed": speed})) for speed in SPEEDS}
-    layouts = [checked_layout(model, i, prompt, *modes["fast"]) for i, prompt in enumerate(prompts)]
+    layouts = [checked_layout(model, i, prompt, None, *modes["fast"]) for i, prompt in enumerate(prompts)]
     exact = modes.pop("exact")
     parts, runs, counts = len(prompts) * (1 + rounds), [], []
 

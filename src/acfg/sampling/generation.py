@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
-from acfg.errors import PromptError, SettingError
-from acfg.method.builtin import DEFAULT, RandomRemask
-from acfg.method.guidance import Guidance, Prompt, check_guidance, is_built_in
+from acfg.errors import naming_prompt
+from acfg.method.builtin import DEFAULT
+from acfg.method.guidance import Guidance, Prompt, check_guidance, traits
 from acfg.models import Model
 from acfg.models.model import check_template_kwargs, with_template_kwargs
 from acfg.sampling.choosing import sampler_of
@@ -45,8 +45,9 @@ def generate(
     """One result for each prompt, in order; with `n`, n consecutive results for each.
 
     A prompt is text, a list of ids (used as they are) or a list of chat messages. `prompts` may also be a table
-    with a `prompt` or `messages` column. `chat_template_kwargs` are variables for the chat template, such as
-    `enable_thinking`. docs/generation.md has the settings.
+    with a `prompt`, `messages` or `question` column. Guidances can read its other columns.
+    `chat_template_kwargs` are variables for the chat template, such as `enable_thinking`.
+    docs/generation.md has the settings.
     """
     model = with_template_kwargs(model, chat_template_kwargs)
     steps = _run(model, prompts, guidance, batch_size, batch_tokens, settings)
@@ -72,11 +73,11 @@ def stream(
 def _run(
     model: Model, prompts: Any, guidance: Guidance | None, batch_size: int | None, batch_tokens: int, settings: Any
 ) -> Iterator[tuple[int, Denoising]]:
-    listed = _as_prompt_list(prompts)
+    listed, rows = _as_prompt_list(prompts)
     checked = checked_settings(listed, guidance, Settings.of(settings))
     scheduler = Scheduler(model, batch_size, batch_tokens)
     check_template_kwargs(model)
-    layouts = [checked_layout(model, i, prompt, guidance, checked) for i, prompt in enumerate(listed)]
+    layouts = [checked_layout(model, i, listed[i], rows[i], guidance, checked) for i in range(len(listed))]
     sequences = (Denoising(model, layout, guidance, checked, k) for layout in layouts for k in range(checked.n))
     return scheduler.run(enumerate(sequences))
 
@@ -85,35 +86,30 @@ def checked_settings(prompts: Sequence[Prompt], guidance: Guidance | None, setti
     """Check the guidance and the settings. Returns the settings with the sampler resolved to a function."""
     check_guidance(guidance)
     settings = replace(settings, sampler=sampler_of(settings), sampler_options=None)
-    is_deterministic = guidance is None or (is_built_in(guidance) and not isinstance(guidance, RandomRemask))
-    is_deterministic &= not settings.is_random and settings.sampler in ("default", "speculative")
-    if settings.n > 1 and is_deterministic:
+    is_greedy = not settings.is_random and settings.sampler in ("default", "speculative")
+    if settings.n > 1 and is_greedy and not traits(guidance).is_random:
         raise ValueError(f"n={settings.n} needs a temperature above 0: greedy samples would all be the same")
     if settings.is_random and len({repr(as_list(p)) for p in prompts}) < len(prompts):
         log.warning("equal prompts get equal samples. For different samples of a prompt, give it once, with n (--n)")
     return settings
 
 
-def checked_layout(model: Model, index: int, prompt: Prompt, guidance: Guidance | None, settings: Settings) -> Layout:
-    try:
-        layout = make_layout(model, prompt, settings)
-        check_layout(model, layout, [guidance], settings)
-    except SettingError:
-        raise  # the error is in the settings, not in this prompt
-    except ValueError as error:
-        raise PromptError(index, error) from None
+def checked_layout(
+    model: Model, index: int, prompt: Prompt, row: Any, guidance: Guidance | None, settings: Settings
+) -> Layout:
+    with naming_prompt(index):
+        check_layout(model, layout := make_layout(model, prompt, settings, row), [guidance], settings)
     return layout
 
 
-def _as_prompt_list(given: Any) -> list[Prompt]:
-    prompts = prompts_in(given)
-    if isinstance(prompts, str):
-        return [prompts]
-    if not isinstance(prompts, list):
+def _as_prompt_list(given: Any) -> tuple[list[Prompt], list[Any]]:
+    """The prompts, and their rows."""
+    prompts, rows = prompts_in(given)
+    if not isinstance(prompts, str | list):
         raise ValueError(f"prompts must be a prompt, a list of prompts or a table, not {prompts!r:.80}")
-    if prompts and (is_ids(prompts) or isinstance(prompts[0], Mapping)):
-        return [prompts]
-    return prompts
+    if isinstance(prompts, str) or (prompts and (is_ids(prompts) or isinstance(prompts[0], Mapping))):
+        prompts = [prompts]
+    return prompts, rows or [{}] * len(prompts)
 
 
 def _stream_steps(steps: Iterator[tuple[int, Denoising]]) -> Iterator[Step]:

@@ -2,22 +2,23 @@
 
 import sys
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from acfg.errors import NanError
+from acfg.method.algorithm import predict
 from acfg.method.guidance import Guidance, check_guidance
-from acfg.method.mixing import all_logits
-from acfg.method.planner import predict
-from acfg.method.query import PromptFormat, Query
+from acfg.method.mixing import logit_chunks
+from acfg.method.query import Query, Source
 from acfg.models import Model, check_ids, runner_of
 from acfg.models.foreign import CallableRunner
 from acfg.models.model import grid_of
 from acfg.models.runner import Runner
 from acfg.models.wrapping import checked_config
-from acfg.sampling.prompts import prompt_format_of
+from acfg.sampling.prompts import Layout
 from acfg.settings import check_seed
 from acfg.util import seeds
 from acfg.util.checks import check_integer
@@ -70,17 +71,17 @@ def guided_logits(
         answer = max(int((~is_prompt).sum()), 1)
         progress = (answer - int((row == runner.mask_id).sum())) / answer
         row_seed = seeds.derive(int(seed), row.tolist())
-        prompt_format = _prompt_format(model, row.tolist())._replace(is_known=given is not None)
-        targets = torch.arange(len(row))
-        queries.append(
-            Query(
-                row, is_prompt, targets, [guidance], row_seed, max(progress, 0), prompt_format=prompt_format, grid=grid
-            )
-        )
+        source = _source(model, row.tolist())._replace(is_known=given is not None)
+        queries.append(Query(row, is_prompt, torch.arange(len(row)), row_seed, max(progress, 0), source, grid))
 
-    predictions = [prediction for (prediction,) in predict(runner, queries)]
+    predictions = predict(runner, [(query, guidance) for query in queries])
     tokenizer_size = len(model.tokenizer) if isinstance(model, Model) else sys.maxsize
-    logits = all_logits(runner, predictions, tokenizer_size)
+    logits, starts = None, [0, *accumulate(len(query.ids) for query in queries)]
+    for chunk, found in logit_chunks(runner, predictions, tokenizer_size):
+        logits = found.new_empty(starts[-1], found.shape[1]) if logits is None else logits
+        for piece, rows in zip(chunk, found.split([piece.size for piece in chunk]), strict=True):
+            logits[starts[piece.group] + piece.start : starts[piece.group] + piece.stop] = rows
+    assert logits is not None
     if logits.isnan().any():
         raise NanError
     if attended.all():
@@ -109,11 +110,11 @@ def _as_runner(model: Model | Callable[[Tensor], Any], ids: Tensor, mask_id: int
     return CallableRunner(model, mask_id, ids.device, shift=shift, call_tokens=ids.numel())
 
 
-def _prompt_format(model: Model | Callable[[Tensor], Any], ids: list[int]) -> PromptFormat:
+def _source(model: Model | Callable[[Tensor], Any], ids: list[int]) -> Source:
     if isinstance(model, Model):
-        return prompt_format_of(model, ids, chat=False)
+        return Layout(ids, slice(0)).source(model)
     config = getattr(model, "config", None)
-    return PromptFormat(lead=int(ids[0] in (getattr(config, f"{role}_token_id", None) for role in ("bos", "cls"))))
+    return Source(lead=int(ids[0] in (getattr(config, f"{role}_token_id", None) for role in ("bos", "cls"))))
 
 
 def _as_bool_mask(name: str, flags: Tensor | None, ids: Tensor, default: bool) -> Tensor:

@@ -1,27 +1,33 @@
-"""Records what happens to one canvas, for a trace or for the server's log-probabilities. It never changes a token."""
+"""Records what happens to one canvas, for a trace or for log-probabilities. It never changes a token."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from acfg.method import confidence
 from acfg.method.mixing import GuidedPasses
 from acfg.models import Pass
-from acfg.sampling.candidates import CandidateRequest, candidates_for, valid_logits
+from acfg.sampling.candidates import CandidateRequest, candidates_for, drawing_logits, valid_logits
 from acfg.sampling.prediction import Prediction
 from acfg.sampling.trace import Choice, TraceStep
+from acfg.settings import Settings
 
 
 class TokenLogprobs(NamedTuple):
-    """A token's log-probability under the guided logits of the step that wrote it, before temperature."""
+    """A token's log-probability at the step that wrote it. For the server, it is that before temperature."""
 
     token: int
     logprob: float
     top: list[tuple[int, float]]  # the most likely tokens at its position
+    step: int
+
+
+GIVEN = TokenLogprobs(-1, 0.0, [], 0)  # for a token of an infilled text that no step wrote
 
 
 @dataclass
@@ -30,25 +36,28 @@ class History:
 
     first_ids: list[int]  # before the first step
     span: slice
-    is_traced: bool
-    top_logprobs: int | None  # None keeps no log-probabilities
-    last_step: list[tuple[Prediction, int]] = field(default_factory=list)  # with their seeds; shared by all forks
+    settings: Settings
+    top_logprobs: int | None  # set by the server
+    last_step: list[tuple[Prediction, int, int]] = field(default_factory=list)  # with seed and step; shared by forks
     steps: tuple[TraceStep, ...] = ()
     logprobs: Mapping[int, TokenLogprobs] = field(default_factory=dict)  # by position
     source: Prediction | None = None  # the prediction that the next writes are based on
     rows: Mapping[int, int] = field(default_factory=dict)  # position -> its index in `source`
     unguided: Prediction | None = None  # `source` without guidance, sampled with the same random numbers
 
+    def begin_step(self, p: Prediction, seed: int, _: int, fork: int) -> None:
+        if p._passes:
+            self.source, self.rows = p, {position: row for row, position in enumerate(p.positions.tolist())}
+            if self.settings.trace:
+                self._trace_step(p, p._passes, seed, fork)
+
     @torch.no_grad()
-    def begin_step(self, p: Prediction, seed: int, fork: int) -> None:
-        if (passes := p._passes) is None:
-            return
-        self.source, self.rows = p, {position: row for row, position in enumerate(p.positions.tolist())}
-        if not self.is_traced:
-            return
+    def _trace_step(self, p: Prediction, passes: GuidedPasses, seed: int, fork: int) -> None:
         cond, weak, runner = passes.cond, passes.guiding_step.uncond, passes.cond.runner
-        (found,) = candidates_for(p._model, [CandidateRequest(GuidedPasses(cond), p.positions, p._settings, seed)])
-        self.unguided = Prediction(p._model, p._settings, p._ids, p.positions, None, found)
+        request = CandidateRequest(GuidedPasses(passes.query, cond), p.positions, p._settings, seed)
+        self.unguided = Prediction(
+            p._model, p._settings, p._ids, p.positions, None, *candidates_for(p._model, [request])
+        )
         # Run a separate pass: reading every position in the step's own pass would change what a cache recomputes.
         (rows,) = runner.trunk([Pass(p._ids, torch.arange(len(p._ids)), grid=cond.grid)])
         doubt = torch.cat([confidence.max_doubt(runner.head(part)) for part in rows.split(runner.head_rows)])
@@ -58,54 +67,62 @@ class History:
         answer = confidences[self.span]
         self.steps += (TraceStep(confidences, fmean(answer), min(answer), scale, hidden, [], fork=fork),)
 
-    @torch.no_grad()
     def write(self, ids: Tensor, tokens: dict[int, int], fork: int) -> None:
         """Record that `tokens` (position -> id) are being written. `ids` is the sequence before the write."""
         # Another fork may have a prediction for exactly these ids, as a draft in speculative sampling does.
         same = next((each for each in self.last_step if each[0]._ids.equal(ids)), None)
         if same and not (self.source and self.source._ids.equal(ids)):
             self.begin_step(*same, fork)
-        if self.top_logprobs is not None:
+        if self.settings.logprobs or self.top_logprobs is not None:
             self.logprobs = {**self.logprobs, **{at: self._logprobs(at, token) for at, token in tokens.items()}}
         if self.steps:
             self.steps = (*self.steps[:-1], self._with_writes(self.steps[-1], ids.tolist(), tokens))
-        else:
+        elif self.settings.trace:
             self.first_ids = [tokens.get(at, token) for at, token in enumerate(self.first_ids)]
 
     def _logprobs(self, position: int, token: int) -> TokenLogprobs:
-        if self.source is None or position not in self.rows:
-            return TokenLogprobs(token, 0.0, [])  # the sampler wrote it without a prediction
-        model, row = self.source._model, self.source.logits[self.rows[position], None].log_softmax(-1)
-        allowed = valid_logits(row, model.mask_id, len(model.tokenizer))[0]
-        values, tokens = allowed.topk(min(self.top_logprobs or 0, len(allowed) - 1))
-        return TokenLogprobs(token, float(row[0, token]), list(zip(tokens.tolist(), values.tolist(), strict=True)))
+        p, row, step = self.source, self.rows.get(position), self.last_step[0][2] if self.last_step else 0
+        if p is None or row is None or token == p._model.mask_id:  # the sampler wrote it without a prediction
+            return TokenLogprobs(token, 0.0, [], step)
+        if self.top_logprobs is None:
+            if token == p._rows[row][0]:
+                return TokenLogprobs(token, -float(np.logaddexp(0, p._rows[row][4])), [], step)
+            values = drawing_logits(p.logits[row, None], p._settings, p._model).log_softmax(-1)[0]
+            return TokenLogprobs(token, float(values[token]) if token < len(values) else -np.inf, [], step)
+        values = p.logits[row, None].log_softmax(-1)
+        allowed = valid_logits(values, p._model.mask_id, len(p._model.tokenizer))[0]
+        best, tokens = allowed.topk(min(self.top_logprobs, len(allowed) - 1))
+        return TokenLogprobs(
+            token, float(values[0, token]), list(zip(tokens.tolist(), best.tolist(), strict=True)), step
+        )
 
     def _with_writes(self, step: TraceStep, before: list[int], tokens: dict[int, int]) -> TraceStep:
         p, unguided = self.source, self.unguided
-        assert p and unguided
+        assert p and p._passes and unguided
         mask_id = p._model.mask_id
         changed = {at: token for at, token in tokens.items() if token != before[at]}
         written = {at: token for at, token in changed.items() if token != mask_id}
-        masked = changed.keys() - written.keys()
-        # We know which positions unguided decoding would have written only if the sampler called `choose`.
-        rows = None if p._count is None else unguided.choose(p._count).tolist()
-        unguided_writes = written.keys() if rows is None else {at for at, row in self.rows.items() if row in rows}
+        # Which positions unguided decoding would have written is known only if the sampler wrote those of `choose`.
+        unguided_writes = None if p._passes.is_guided else set(written)
+        if p._choice and {self.rows.get(at) for at in tokens} == set(p._choice[2]):
+            rows = unguided.choose(*p._choice[:2]).tolist()
+            unguided_writes = {at for at, row in self.rows.items() if row in rows}
 
         choices = {choice.position: choice for choice in step.choices}
-        for at in written.keys() | (unguided_writes - choices.keys()):
+        for at in written.keys() | ((unguided_writes or set()) - choices.keys()):
+            is_unguided_write = None if unguided_writes is None else at in unguided_writes
             if (row := self.rows.get(at)) is None:  # the sampler wrote it without a prediction
-                choices[at] = Choice(at, written[at], 1.0, True, written[at], 1.0, True)
+                choices[at] = Choice(at, written[at], 1.0, True, written[at], 1.0, is_unguided_write)
                 continue
             token = written.get(at, int(p.tokens[row]))
             probability = p.confidence[row] if token == p.tokens[row] else p.logits[row].softmax(-1)[token].cpu()
             guided_p, unguided_p = _rounded(torch.stack([probability, unguided.confidence[row]]))
-            choices[at] = Choice(
-                at, token, guided_p, at in written, int(unguided.tokens[row]), unguided_p, at in unguided_writes
-            )
+            other = int(unguided.tokens[row]) if p._passes.is_guided else token
+            choices[at] = Choice(at, token, guided_p, at in written, other, unguided_p, is_unguided_write)
         return replace(
             step,
             choices=[choices[at] for at in sorted(choices)],
-            masked_again=sorted(masked | (set(step.masked_again) - written.keys())),
+            masked_again=sorted((changed.keys() | set(step.masked_again)) - written.keys()),
             replaced=sorted({*step.replaced, *(at for at in written if before[at] != mask_id)}),
         )
 

@@ -16,6 +16,7 @@ from acfg.util.ranks import Ranks
 def generate_in_order(
     model: Model,
     prompts: Sequence[Prompt],
+    rows: Sequence[Any],
     guidance: Guidance | None,
     settings: Settings,
     batch: dict[str, Any],
@@ -33,7 +34,7 @@ def generate_in_order(
                 return
             number, sample = divmod(index, settings.n)
             try:
-                layout = checked_layout(model, number, prompts[number], guidance, settings)
+                layout = checked_layout(model, number, prompts[number], rows[number], guidance, settings)
             except PromptError as error:
                 errors[index] = error
                 return

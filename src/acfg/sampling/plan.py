@@ -10,16 +10,18 @@ import torch
 from torch import Tensor
 
 from acfg.errors import SettingError
-from acfg.method.guidance import Guidance, is_built_in, overrides
+from acfg.method.algorithm import weak_passes
+from acfg.method.guidance import BUILT_IN_MODULE, Guidance
 from acfg.method.options import name_of
-from acfg.method.planner import weak_passes
+from acfg.method.passes import PassQueue
 from acfg.method.query import Query, check_weak, skips_of
 from acfg.models import Model, runner_of
 from acfg.models.blocks import Grid
 from acfg.models.model import check_cacheable
-from acfg.sampling.prompts import Layout, check_suffix, prompt_format_of
+from acfg.sampling.prompts import Layout, check_suffix
 from acfg.sampling.schedule import blockwise_counts, full_attention_counts
 from acfg.settings import EDITING, POST_STEPS, SPEED_BLOCK, SPEEDS, STEP_COUNT_SETTINGS, Settings
+from acfg.util.cells import is_blank
 
 DEFAULTS = Settings()
 
@@ -132,25 +134,27 @@ def check_layout(
     settings_for(model, settings)
     if model.block:
         layout = replace(layout, ids=plan_answer(model, layout, settings).ids)
-    # Skip the guidances that only mask tokens: their input always fits, and a sweep has many of them.
-    for guidance in weak_passes([each for each in guidances if overrides(each, "weaken")]):
+    for guidance in guidances:
+        if guidance and (missing := [name for name in guidance.row_fields if is_blank(layout.row.get(name))]):
+            raise ValueError(f"guidance {name_of(guidance)!r} needs a field named {missing[0]}, which this row lacks")
+    for guidance in weak_passes(list(filter(can_be_tried, guidances))):
         weak_length(model, layout, guidance, settings.cache)
 
 
-def weak_length(model: Model, layout: Layout, guidance: Guidance, cache: str = "none") -> int:
-    """The cost of the unconditional pass in tokens, or 0 if there is none.
+def can_be_tried(guidance: Guidance | None) -> bool:
+    """Whether a built-in `weaken` makes its input, so that it can be called before a run. Masking alone always fits."""
+    return getattr(getattr(guidance, "weaken", None), "__module__", None) == BUILT_IN_MODULE
 
-    A user's guidance may keep state, so it is not called. Its pass is assumed to be as long as the sequence.
-    """
-    if not is_built_in(guidance) or not overrides(guidance, "weaken"):
+
+def weak_length(model: Model, layout: Layout, guidance: Guidance, cache: str = "none") -> int:
+    """The cost of the unconditional pass in tokens, or 0 if there is none. By default, the sequence's length."""
+    if not can_be_tried(guidance):
         return len(layout.ids)
     ids, runner = torch.tensor(layout.ids), runner_of(model)
     given = ids != model.mask_id
-    x = Query(
-        ids, given, (~given).nonzero()[:, 0], [], 0, prompt_format=prompt_format_of(model, layout.ids, layout.chat)
-    )
+    x = Query(ids, given, (~given).nonzero()[:, 0], source=layout.source(model))
     try:
-        weak = guidance.weaken(x.view(x.visible(model.mask_id, guidance.scope), torch.empty(0), runner, ids.device))
+        weak = guidance.weaken(x.view(guidance, PassQueue(runner).conditional_pass(x), {}))
     except ValueError as error:
         error.args = (f"guidance {name_of(guidance)!r}: {error}",)
         raise

@@ -24,10 +24,10 @@ class Prediction:
         ids: Tensor,
         positions: Tensor,
         passes: GuidedPasses | None,  # None if the request had no positions
-        candidates: Tensor,  # [t, 4] token, doubt, rank and entropy
+        candidates: Tensor,  # see `propose`
     ) -> None:
         self._model, self._settings, self._ids, self._passes = model, settings, ids, passes
-        self._count: int | None = None  # the `count` of the last call of `choose`
+        self._choice: tuple[int, Any, list[int]] | None = None  # the last call of `choose`, and its result
         self.positions, self._candidates, self._rows = positions, candidates, candidates.tolist()
 
     @cached_property
@@ -65,7 +65,7 @@ class Prediction:
         selects, plus any edits under `edit_threshold`. `among` limits the choice to some positions."""
         count = as_list(count)  # a 0-d tensor becomes an int
         check_integer("count", count, low=0)
-        self._count, settings, mask_id = count, self._settings, self._model.mask_id
+        settings, mask_id = self._settings, self._model.mask_id
         current, rows = self._ids.take(self.positions).tolist(), self._rows
         keys = self._sort_keys()
         if among is not None:
@@ -79,18 +79,19 @@ class Prediction:
         if settings.edit_threshold is not None:
             limit = _confidence_to_doubt(settings.edit_threshold)
             chosen += [i for _, _, i in keys if current[i] not in (mask_id, rows[i][0]) and rows[i][1] < limit]
+        self._choice = count, among, chosen
         return tensor_of(sorted(chosen))
 
     def _sort_keys(self) -> list[tuple[bool, float, int]]:
         """For each candidate: whether it is a deferred end token, its rank, and its index, which breaks ties."""
         deferred = self._model.tokenizer.end_ids if self._settings.defer_eos else ()
-        return [(token in deferred, rank, i) for i, (token, _, rank, _) in enumerate(self._rows)]
+        return [(token in deferred, rank, i) for i, (token, _, rank, *_) in enumerate(self._rows)]
 
     @torch.no_grad()
     def _logits(self, is_guided: bool = True, tokenizer_size: int | None = None) -> Tensor:
         if self._passes is None:
             return torch.empty(0, self._model._vocabulary, device=self._model.device)
-        passes = self._passes if is_guided else GuidedPasses(self._passes.cond)
+        passes = self._passes if is_guided else GuidedPasses(self._passes.query, self._passes.cond)
         logits = join([chunk for _, chunk in logit_chunks(passes.cond.runner, [passes], tokenizer_size)])
         # Indexing also makes a copy, with which a sampler can take gradients.
         return logits[upload(torch.searchsorted(passes.cond.targets, self.positions), logits.device)]

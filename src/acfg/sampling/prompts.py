@@ -3,13 +3,13 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Any, cast
 
 from acfg.errors import SettingError, TooLongError
 from acfg.method.guidance import Prompt
-from acfg.method.query import PromptFormat
+from acfg.method.query import Source
 from acfg.models import Model, check_fits, check_ids
 from acfg.models.model import capped_length, check_readable, check_vocabulary, encode_text
 from acfg.models.tokenizer import Tokenizer
@@ -23,6 +23,8 @@ class Layout:
     ids: list[int]  # prompt tokens, and the masks to fill
     answer: slice  # the part that the result reports
     chat: bool = False  # whether the prompt went through the chat template
+    prompt: Prompt | None = None  # its text or messages
+    row: Mapping[str, Any] = field(default_factory=dict)  # the fields that a guidance or sampler may read
 
     @classmethod
     def after(
@@ -33,12 +35,13 @@ class Layout:
         return cls([*prompt, *[model.mask_id] * length, *suffix], slice(len(prompt), len(prompt) + length), chat)
 
     def with_length(self, model: Model, length: int) -> "Layout":
-        return self.after(model, self.ids[: self.answer.start], length, self.ids[self.answer.stop :], self.chat)
+        other = self.after(model, self.ids[: self.answer.start], length, self.ids[self.answer.stop :])
+        return replace(self, ids=other.ids, answer=other.answer)
 
-
-def prompt_format_of(model: Model, ids: list[int], chat: bool, scored: bool = False) -> PromptFormat:
-    lead = ids[: model.tokenizer.lead(ids)]
-    return PromptFormat(model, len(lead), chat, partial(_encode_other_prompt, model, lead, chat, scored))
+    def source(self, model: Model, scored: bool = False) -> Source:
+        lead = self.ids[: model.tokenizer.lead(self.ids)]
+        encode = partial(_encode_other_prompt, model, lead, self.chat, scored)
+        return Source(model, len(lead), encode, self.prompt, self.row)
 
 
 def _encode_other_prompt(model: Model, lead: list[int], chat: bool, scored: bool, prompt: Prompt) -> list[int]:
@@ -63,7 +66,7 @@ def _encode_checked(model: Model, prompt: Any) -> list[int]:
     return ids
 
 
-@lru_cache(maxsize=32)  # a negative prompt is encoded at every step
+@lru_cache(maxsize=1024)  # each running sequence encodes its other prompt at every step
 def _encode_json(tokenizer: Tokenizer, prompt: str) -> list[int]:
     value = json.loads(prompt)
     return tokenizer.encode(value) if isinstance(value, str) else tokenizer.encode_chat(value)
@@ -88,9 +91,14 @@ def check_size(prompt: Any) -> None:
         raise TooLongError(f"the input is too long: {size:,} characters exceed acfg's limit of {MAX_PROMPT:,}")
 
 
-def make_layout(model: Model, prompt: Prompt, settings: Settings) -> Layout:
-    prompt, tokenizer = as_list(prompt), model.tokenizer
-    check_size(prompt)
+def make_layout(model: Model, prompt: Prompt, settings: Settings, row: Mapping[str, Any] | None = None) -> Layout:
+    check_size(prompt := as_list(prompt))
+    shown = None if settings.infill or is_ids(prompt) else prompt
+    return replace(_encode_layout(model, prompt, settings), prompt=shown, row=row or {})
+
+
+def _encode_layout(model: Model, prompt: Any, settings: Settings) -> Layout:
+    tokenizer = model.tokenizer
     if settings.infill:
         return _infill_layout(model, prompt)
     if settings.length and settings.length > capped_length(model, settings.length):

@@ -4,19 +4,19 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice, takewhile
-from typing import TypeVar
+from itertools import islice, takewhile
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
-from acfg.method.cost import Cost, tokens_run
-from acfg.method.planner import predict_each
+from acfg.method.algorithm import predict
+from acfg.method.mixing import Cost
 from acfg.method.user_code import collect_errors
 from acfg.models import Model, runner_of
 from acfg.models.memory import free_bytes, should_retry_smaller
 from acfg.models.pool import Pool
 from acfg.sampling.candidates import CandidateRequest, candidates_for
+from acfg.sampling.canvas import Request
 from acfg.sampling.sequence import Denoising
 from acfg.settings import BATCH_TOKENS, CPU_BATCH_SIZE, GPU_BATCH_SIZE, check_batch
 
@@ -134,30 +134,31 @@ class Scheduler:
                 if sequence.loop is None:
                     sequence.resume([])
             active = [sequence for sequence in batch if not (sequence.result or sequence.error)]
-            for sequence, requests, candidates, cost in self._predict(active):
-                sequence.finish_step(requests, candidates, cost)
+            for sequence, results, cost in self._predict(active):
+                sequence.finish_step(results, cost)
         for sequence in batch:
             if sequence.result or sequence.error:
                 self.leave(sequence)
         return batch
 
     @torch.inference_mode()
-    def _predict(self, batch: list[Denoising]) -> list[tuple[Denoising, list[CandidateRequest], list[Tensor], Cost]]:
+    def _predict(self, batch: list[Denoising]) -> list[tuple[Denoising, dict[Request, Any], Cost]]:
         """Run the passes and sample the candidates. No canvas changes, so this can be retried if memory runs out."""
         started, errors = time.perf_counter(), dict[int, BaseException]()
-        queries = [query for sequence in batch for query in sequence.queries(self.pool)]
-        passes = dict(zip(queries, predict_each(self.runner, queries, errors), strict=True))
-        requests = {sequence: sequence.candidate_requests(passes) for sequence in batch}
+        work = [(each, request, query) for each in batch for request, query in each.queries(self.pool).items()]
+        passes = predict(self.runner, [(query, sequence.guidance) for sequence, _, query in work], errors=errors)
         while True:  # if a guidance fails, end its sequences and sample the others again, from the same passes
             for sequence in batch:
                 sequence.error = errors.get(id(sequence.guidance))
-            requests = {sequence: own for sequence, own in requests.items() if not sequence.error}
+            left = [
+                (each, request, own) for (each, request, _), own in zip(work, passes, strict=True) if not each.error
+            ]
             with collect_errors(errors):
-                candidates = iter(candidates_for(self.model, list(chain(*requests.values()))))
+                wanted = [CandidateRequest(own, r.positions, each.settings, r._seed) for each, r, own in left]
+                candidates = candidates_for(self.model, wanted)
                 break
-        seconds_per_token = (time.perf_counter() - started) / max(tokens_run(passes.values()), 1)
-        results = []
-        for sequence, own in requests.items():
-            cost = Cost.of({each.passes for each in own}, seconds_per_token)
-            results.append((sequence, own, list(islice(candidates, len(own))), cost))
-        return results
+        results: dict[Denoising, dict[Request, Any]] = {sequence: {} for sequence in batch if not sequence.error}
+        for (sequence, request, own), rows in zip(left, candidates, strict=True):
+            results[sequence][request] = own, rows
+        seconds_per_token = (time.perf_counter() - started) / max(Cost.of(passes).tokens, 1)
+        return [(each, own, Cost.of([p for p, _ in own.values()], seconds_per_token)) for each, own in results.items()]

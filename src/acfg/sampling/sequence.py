@@ -2,7 +2,7 @@
 
 from collections.abc import Generator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from inspect import isgenerator
 from math import isnan
 from typing import Any
@@ -10,23 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from acfg.errors import NanError
+from acfg.errors import NanError, SettingError
 from acfg.method import user_code
-from acfg.method.cost import Cost
 from acfg.method.guidance import Guidance
-from acfg.method.mixing import GuidedPasses
+from acfg.method.mixing import Cost, GuidedPasses
 from acfg.method.query import Query
 from acfg.models import Model, runner_of
 from acfg.models.pool import Pool
 from acfg.sampling.answer import Settled
 from acfg.sampling.caches import SequenceCaches
-from acfg.sampling.candidates import CandidateRequest
+from acfg.sampling.candidates import COLUMNS
 from acfg.sampling.canvas import Canvas, Request, SharedState
 from acfg.sampling.choosing import DEFAULT, sampler_of
-from acfg.sampling.history import History
+from acfg.sampling.history import GIVEN, History
 from acfg.sampling.plan import Plan, plan_answer
 from acfg.sampling.prediction import Prediction
-from acfg.sampling.prompts import Layout, prompt_format_of
+from acfg.sampling.prompts import Layout
+from acfg.sampling.samplers import speculative
 from acfg.sampling.trace import Trace, make_trace
 from acfg.settings import Settings
 from acfg.util import seeds
@@ -47,6 +47,8 @@ class Generation:
     finish_reason: str  # "stop" or "length"
     passes: int  # function evaluations: two for a guided step
     trace: Trace | None = field(default=None, repr=False, compare=False)  # with trace=True
+    logprobs: list[float] | None = None  # with logprobs=True: of each id, in the distribution that it was drawn from
+    steps: list[int] | None = None  # and the step, from 0, that last wrote it
 
 
 class Denoising:
@@ -63,15 +65,15 @@ class Denoising:
     ) -> None:
         plan = plan or plan_answer(model, layout, settings)
         self.model, self.guidance, self.settings, self.grid = model, guidance, plan.settings, plan.grid
-        self.sampler, self.prompt_format = sampler_of(settings), prompt_format_of(model, layout.ids, layout.chat)
+        self.sampler, self.source = sampler_of(settings), layout.source(model)
         self.seed = seeds.derive(int(settings.seed), layout.ids, sample)
         self.prompt_tokens = len(plan.ids) - plan.ids.count(model.mask_id)
         self.max_steps = STEPS_PER_TOKEN * plan.ids.count(model.mask_id) + EXTRA_STEPS + (settings.steps or 0)
 
-        is_recorded = settings.trace or top_logprobs is not None
-        history = History(plan.ids, layout.answer, settings.trace, top_logprobs) if is_recorded else None
+        is_recorded = settings.trace or settings.logprobs or top_logprobs is not None
+        history = History(plan.ids, layout.answer, settings, top_logprobs) if is_recorded else None
         in_reasoning = bool(settings.stop) and opens_reasoning(plan.ids[: layout.answer.start], model.tokenizer.decode)
-        self.shared = SharedState(model, plan, [], Settled("", [], None), in_reasoning)
+        self.shared = SharedState(model, plan, [], Settled("", [], None), layout.row, in_reasoning)
         self.root = Canvas(self.shared, layout.answer, self.seed, history)
         self.canvas = self.root  # the fork that a stream shows
         self.first_span = layout.answer
@@ -98,56 +100,44 @@ class Denoising:
         """The answer so far, with its masks."""
         return self.canvas._tokens[self.canvas._span]
 
-    def queries(self, pool: Pool) -> list[Query]:
-        """Make one query for each distinct sequence among the requests. `self.query_of` maps requests to queries."""
-        groups: dict[object, list[Request]] = {}
+    def queries(self, pool: Pool) -> dict[Request, Query]:
+        """A query for each request that has positions."""
+        queries, equal = {}, dict[tuple[Any, ...], list[Request]]()
         for request in (request for request in self.requests if len(request.positions)):
-            key = (tuple(self._model_input(request).tolist()), request._progress) if len(self.requests) > 1 else None
-            groups.setdefault(key, []).append(request)
-        self.query_of: dict[Request, Query] = {}
-        for group in groups.values():
-            first, ids = group[0], self._model_input(group[0])
-            wanted = sorted({at for request in group for at in request.positions.tolist()})
-            targets = first.positions if first.positions.tolist() == wanted else tensor_of(wanted)
-            given = first._given[: len(ids)] if self.grid else first._given
-            query = Query(ids, given, targets, [self.guidance], first._seed, first._progress)
-            query.prompt_format, query.grid = self.prompt_format, self.grid
-            self.query_of |= dict.fromkeys(group, query)
-        lengths = {query: len(request.ids) for request, query in self.query_of.items()}
-        queries = list(lengths)
-        self.caches.attach(lengths, pool)
-        if self.settings.reuse_setting and queries:
-            self.caches.apply_approximations(queries[0], self._window())
+            stop = self.grid.stop_of(int(request.positions.max())) if self.grid else None  # the last requested block's
+            equal.setdefault((stop, request.ids[:stop].numpy().tobytes(), request._progress), []).append(request)
+        # Requests on equal tokens get the same targets and seed, so that they share their passes.
+        for (stop, _, _), group in equal.items():
+            ids, given, targets, seed = group[0].ids[:stop], group[0]._given[:stop], group[0].positions, group[0]._seed
+            if self.guidance and self.guidance.predicts_whole_answer:
+                targets = (~given).nonzero()[:, 0]
+            elif targets.tolist() != (wanted := sorted({at for each in group for at in each.positions.tolist()})):
+                targets = tensor_of(wanted)
+            for request in group:
+                x = queries[request] = Query(
+                    ids, given, targets, seed, request._progress, self.source, self.grid, request._state
+                )
+                self.caches.attach(len(queries) - 1, x, len(request.ids), pool)
+                if self.settings.reuse_setting:
+                    self.caches.apply_approximations(x, _window(request))
         return queries
 
-    def _model_input(self, request: Request) -> Tensor:
-        """The ids that the model runs on. For a block diffusion model, they end with the last requested block."""
-        return request.ids[: self.grid.stop_of(int(request.positions.max()))] if self.grid else request.ids
-
-    def _window(self) -> slice:
-        """The span of the blocks that the step's only request predicts."""
-        ((request, query),) = self.query_of.items()
-        spans = [(int(block.positions[0]), int(block.positions[-1]) + 1) for block in request._canvas._blocks]
-        first, last = int(query.targets[0]), int(query.targets[-1])
-        return slice(max(a for a, _ in spans if a <= first), min(b for _, b in spans if b > last))
-
-    def candidate_requests(self, passes: dict[Query, GuidedPasses]) -> list[CandidateRequest]:
-        """Which candidates to sample for each request that has positions. Call this after the queries have run."""
-        if self.settings.reuse_setting and self.query_of:
-            (query,) = self.query_of.values()
-            passes[query] = self.caches.finish_approximate_step(query, passes[query])
-        return [CandidateRequest(passes[x], r.positions, self.settings, r._seed) for r, x in self.query_of.items()]
-
-    def finish_step(self, wanted: list[CandidateRequest], candidates: list[Tensor], cost: Cost) -> None:
+    def finish_step(self, results: dict[Request, tuple[GuidedPasses, Tensor]], cost: Cost) -> None:
         """Send the sampler its predictions. An error ends only this sequence, and is stored in `error`."""
-        self.steps, self.cost = self.steps + 1, self.cost + cost
-        found = {r: (each.passes, rows) for r, each, rows in zip(self.query_of, wanted, candidates, strict=True)}
-        predictions = []
+        self.steps, self.cost, predictions = self.steps + 1, self.cost + cost, []
         for request in self.requests:
-            passes, rows = found.get(request) or (None, torch.empty(0, 4))
+            passes, rows = results.get(request) or (None, torch.empty(0, COLUMNS))
             predictions.append(Prediction(self.model, self.settings, request.ids, request.positions, passes, rows))
-        if any(isnan(doubt) for p in predictions for _, doubt, _, _ in p._rows):
+            if passes:
+                request._canvas._state = passes.state if passes.final_state is None else passes.final_state
+                if self.settings.reuse_setting:
+                    self.caches.finish_approximate_step(passes)
+        if any(isnan(row[1]) for p in predictions for row in p._rows):
             self.error = NanError()
+        elif self.root._state and self.sampler.function is speculative:
+            self.error = SettingError(
+                "sampler speculative predicts ahead, so a guidance cannot use view.state", "sampler"
+            )
         else:
             self.resume(predictions)
 
@@ -173,7 +163,8 @@ class Denoising:
 
     def _record_history(self, predictions: list[Prediction]) -> None:
         if self.root._history:
-            self.root._history.last_step[:] = [(p, r._seed) for p, r in zip(predictions, self.requests, strict=True)]
+            pairs = zip(predictions, self.requests, strict=True)
+            self.root._history.last_step[:] = [(p, request._seed, self.steps - 1) for p, request in pairs]
             for request, each in zip(self.requests, self.root._history.last_step, strict=True):
                 assert request._canvas._history
                 request._canvas._history.begin_step(*each, request._canvas._fork_number)
@@ -208,8 +199,18 @@ class Denoising:
             raise ValueError(f"it left a mask at position {int(canvas.masks[0])}, before the answer's end")
         canvas.commit()
         self.canvas, self.requests, trace = canvas, [], None
-        if (history := canvas._history) and history.is_traced:
+        if (history := canvas._history) and self.settings.trace:
             about = str(self.guidance or "no guidance"), str(self.sampler), canvas._fork_number
             trace = make_trace(self.model, history.first_ids, canvas._span, list(history.steps), *about)
         text, ids, reason = self.shared.committed
         self.result = Generation(text, ids, str(reason), self.cost.passes, trace)
+        if history and self.settings.logprobs:
+            written = [history.logprobs.get(canvas._span.start + i, GIVEN) for i in range(len(ids))]
+            self.result = replace(self.result, logprobs=[x.logprob for x in written], steps=[x.step for x in written])
+
+
+def _window(request: Request) -> slice:
+    """The span of the blocks that the request predicts."""
+    spans = [(int(block.positions[0]), int(block.positions[-1]) + 1) for block in request._canvas._blocks]
+    first, last = min(positions := request.positions.tolist()), max(positions)
+    return slice(max(a for a, _ in spans if a <= first), min(b for _, b in spans if b > last))

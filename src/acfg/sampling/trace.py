@@ -25,7 +25,7 @@ class Choice:
     revealed: bool
     unguided_token: int  # without guidance, from the same state and random numbers
     unguided_confidence: float
-    unguided_revealed: bool
+    unguided_revealed: bool | None  # None if unknown, because the sampler chose its positions without `choose`
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from acfg.method.cost import Cost
+from acfg.method.mixing import Cost
 from acfg.sampling.plan import plan_as_scored
 from acfg.sampling.scheduler import Scheduler
 from acfg.sampling.sequence import Denoising

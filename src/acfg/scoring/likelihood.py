@@ -1,14 +1,14 @@
 """`loglikelihood` and `rolling_loglikelihood`: two thin layers over the scorer."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from itertools import zip_longest
 
-from acfg.errors import PromptError, SettingError
+from acfg.errors import naming_prompt
 from acfg.method.builtin import DEFAULT
 from acfg.method.guidance import Guidance, Prompt, check_guidance
 from acfg.models import Model
 from acfg.sampling.plan import check_layout
-from acfg.scoring.pairs import Pair, encode_pair, rolling_pairs
+from acfg.scoring.pairs import encode_pair, rolling_pairs
 from acfg.scoring.scorer import Likelihood, Scorer, total
 from acfg.settings import BATCH_TOKENS, SAMPLES, Settings
 from acfg.util.checks import check_flag, check_text
@@ -33,7 +33,8 @@ def loglikelihood(
 
     Each side is text or a list of ids (used as they are); a context may also be chat messages. The value is
     exact where an answer of L tokens has 2^L - 1 <= `samples`, and an unbiased estimate otherwise. `suffix` is text
-    that follows every answer: the model sees it, and it is not scored.
+    that follows every answer: the model sees it, and it is not scored. `pairs` may also be a table with an `answer`
+    column. Its `prompt`, `messages` or `question` is the first side, or else its `context`.
 
     A block diffusion model is scored block by block, with `samples` for each. `block` defaults to its trained size.
     """
@@ -41,7 +42,13 @@ def loglikelihood(
     check_flag("chat", chat)
     check_text("suffix", suffix)
     scorer = Scorer(model, [guidance], samples, seed, batch_size, batch_tokens, block=block, exact_cache=exact_cache)
-    encoded = [_encode(model, index, pair, guidance, chat, suffix, block) for index, pair in enumerate(pairs_in(pairs))]
+    encoded = []
+    for index, (pair, row) in enumerate(zip_longest(*pairs_in(pairs))):
+        with naming_prompt(index, "pair"):
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise ValueError(f"each pair is (context, answer), not {pair!r:.80}")
+            encoded.append(encode_pair(model, pair[0], pair[1], chat, suffix, row))
+            check_layout(model, encoded[-1].layout(model), [guidance], Settings(block=block))
     results = dict(scorer.run(sorted(enumerate(encoded), key=lambda tagged: tagged[1].context)))
     return [results[index][0] for index in range(len(encoded))]
 
@@ -64,18 +71,3 @@ def rolling_loglikelihood(
     for index, (part,) in scorer.run((index, pair) for index, pairs in enumerate(windows) for pair in pairs):
         parts[index].append(part)
     return [total(each) for each in parts]
-
-
-def _encode(
-    model: Model, index: int, pair: Any, guidance: Guidance | None, chat: bool, suffix: str, block: int | None
-) -> Pair:
-    try:
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise ValueError(f"each pair is (context, answer), not {pair!r:.80}")
-        encoded = encode_pair(model, pair[0], pair[1], chat, suffix)
-        check_layout(model, encoded.layout(model), [guidance], Settings(block=block))
-        return encoded
-    except SettingError:
-        raise  # the error is in the settings, not in this pair
-    except ValueError as error:
-        raise PromptError(index, error, "pair") from None

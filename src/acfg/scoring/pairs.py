@@ -1,5 +1,7 @@
 """Turns a user's context and answer into the ids that are scored."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -19,20 +21,23 @@ class Pair(NamedTuple):
     suffix: list[int]  # visible and not scored, such as an encoder's closing separator
     salt: int = 0  # pairs with different salts get independent draws. By default it is made from the context
     chat: bool = False  # whether the context went through the chat template
+    prompt: Any = None  # the context's text or messages
+    row: Mapping[str, Any] = {}
 
     @property
     def size(self) -> int:
         return len(self.context) + len(self.answer) + len(self.suffix)
 
     def layout(self, model: Model) -> Layout:
-        return Layout.after(model, self.context, len(self.answer), self.suffix, self.chat)
+        layout = Layout.after(model, self.context, len(self.answer), self.suffix, self.chat)
+        return replace(layout, prompt=self.prompt, row=self.row)
 
-    def frame(self) -> tuple[tuple[int, ...], int, tuple[int, ...]]:
+    def frame(self) -> tuple[Any, ...]:
         """Everything but the answer's tokens. Only pairs for which this is equal can share a forward pass."""
-        return tuple(self.context), len(self.answer), tuple(self.suffix)
+        return tuple(self.context), len(self.answer), tuple(self.suffix), repr(self.row)
 
 
-def encode_pair(model: Model, context: Any, answer: Any, chat: bool = False, suffix: str = "") -> Pair:
+def encode_pair(model: Model, context: Any, answer: Any, chat: bool = False, suffix: str = "", row: Any = None) -> Pair:
     tokenizer, context, answer = model.tokenizer, as_list(context), as_list(answer)
     if not isinstance(answer, str) and not is_ids(answer):
         raise ValueError(f"an answer is text or a list of ids, not {answer!r:.80}")
@@ -68,7 +73,7 @@ def encode_pair(model: Model, context: Any, answer: Any, chat: bool = False, suf
         context_ids = [*tokenizer.prefix, *_encode_context(tokenizer, context.rstrip())]
     else:
         context_ids = pair.context
-    return pair._replace(salt=seeds.derive(context_ids))
+    return pair._replace(salt=seeds.derive(context_ids), prompt=None if is_ids(context) else context, row=row or {})
 
 
 def _encode_jointly(model: Model, context: str, answer: str) -> tuple[list[int], list[int]]:

@@ -5,23 +5,22 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, groupby
+from itertools import chain, groupby, product
 from typing import Any, TypeVar
 
 import torch
 
 from acfg.errors import NanError
+from acfg.method.algorithm import count_passes, predict
 from acfg.method.block_cache import BatchCaches
-from acfg.method.cost import Cost, tokens_run
 from acfg.method.guidance import Guidance
-from acfg.method.mixing import GuidedPasses, logit_chunks
-from acfg.method.planner import count_passes, predict
+from acfg.method.mixing import Cost, GuidedPasses, logit_chunks
 from acfg.method.query import Query
 from acfg.models import Model, runner_of
 from acfg.models.memory import should_retry_smaller
 from acfg.models.model import grid_of
 from acfg.sampling.candidates import valid_logits
-from acfg.sampling.prompts import prompt_format_of
+from acfg.sampling.prompts import Layout
 from acfg.scoring.draws import Draw, estimate, plan_block_draws, plan_draws
 from acfg.scoring.pairs import Pair
 from acfg.settings import BATCH_TOKENS, SAMPLES, check_batch, check_samples, check_seed
@@ -152,7 +151,7 @@ class Scorer:
                 scores = PairScores(tag, pair.answer, [])
                 for block, size, draws in self._blocks(pair):
                     scores.draws += draws
-                    frame = len(pair.answer), tuple(pair.answer[: block.start]), tuple(pair.suffix), pair.chat
+                    frame = len(pair.answer), tuple(pair.answer[: block.start]), pair.frame()[2:], pair.chat
                     for hidden in dict.fromkeys(draw.hidden for draw in draws):
                         noisy = pair.answer[block.start : block.stop]
                         for i in hidden:
@@ -181,30 +180,23 @@ class Scorer:
         targets = len(context) + torch.tensor(noisy.hidden)
         # The seed leaves out the answer's tokens, so that an item's answer choices get the same random re-masking.
         seed = seeds.derive(self.seed, context, noisy.hidden)
-        prompt_format = prompt_format_of(self.model, ids, noisy.pair.chat, scored=True)
-        return Query(
-            torch.tensor(ids),
-            given,
-            targets,
-            self.guidances,
-            seed,
-            noisy.progress,
-            prompt_format=prompt_format,
-            grid=self.grid,
-        )
+        pair = noisy.pair
+        source = Layout(ids, slice(0), pair.chat, pair.prompt, pair.row).source(self.model, scored=True)
+        return Query(torch.tensor(ids), given, targets, seed, noisy.progress, source, self.grid)
 
     @torch.inference_mode()
     def _score(self, batch: list[_Input]) -> None:
         started = time.perf_counter()
         queries = [self._query(noisy) for noisy in batch]
-        predictions = predict(self.runner, queries, self.caches)
+        found, count = predict(self.runner, list(product(queries, self.guidances)), self.caches), len(self.guidances)
+        predictions = [found[start : start + count] for start in range(0, len(found), count)]
         if self.caches:
             self.caches.release(keep=queries[-1])
         log_probs = self._log_probs(batch, predictions)
         if self.greedy:
             self._record_greedy_matches(batch, predictions)
 
-        seconds_per_token = (time.perf_counter() - started) / tokens_run(chain(*predictions))
+        seconds_per_token = (time.perf_counter() - started) / Cost.of(found).tokens
         for noisy, each, by_reader in zip(batch, predictions, log_probs, strict=True):
             for scores, by_guidance in zip(noisy.readers, by_reader, strict=True):
                 scores.log_probs[noisy.hidden] = by_guidance

@@ -77,7 +77,11 @@ def _model_with_optional_fields(name: str, described: dict[str, Any]) -> Any:
 
 GuidanceOptions: Any = _model_with_optional_fields(
     "GuidanceOptions",
-    {name: get_args(each.annotation)[:2] for name, each in OPTIONS.items() if each.default is not each.empty},
+    {
+        name: get_args(each.annotation)[:2]
+        for name, each in OPTIONS.items()
+        if name not in ("negative_prompt", "weak_model")
+    },
 )
 SamplerOptions: Any = _model_with_optional_fields(
     "SamplerOptions", {name: (each.kind, each.help) for name, each in DECLARED.items()}
@@ -101,6 +105,7 @@ class GenerationBody(GuidanceBody, SamplerOptions):
     length: Count | None = Field(None, description="The answer's length, which a diffusion model needs in advance.")
     stop: str | list[str] | None = None
     ignore_eos: bool = Field(False, description="If true, the same as stop_at_eos: false.")
+    context: str | list[str] | None = Field(None, description="For guidance `context`: passages in the prompt.")
     sampler: str | None = Field(None, description="A built-in sampler, or a function given to `acfg serve`.")
     sampler_options: dict[str, bool | int | float | str] | None = Field(None, description="The sampler's options.")
 
@@ -149,7 +154,8 @@ class CompletionBody(GenerationBody):
 
 
 class ScoreBody(GuidanceBody):
-    context: str | list[Message]
+    context: str | list[Message] | list[str]
+    prompt: str | list[Message] | None = Field(None, description="If given, `context` is the passages in it.")
     choices: Annotated[list[str], Field(min_length=1, max_length=MAX_ANSWERS)]
     samples: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = SAMPLES
     chat: bool = False

@@ -126,7 +126,14 @@ class Intake:
 
         Return 0 for other guidances: no other built-in one has an unconditional pass that is longer than the canvas.
         """
-        with _as_bad_request(body, "negative_prompt" if body.negative_prompt is not None else None):
+        at_fault = (
+            "negative_prompt"
+            if isinstance(guidance, NegativePrompt)
+            else "context"
+            if guidance and guidance.row_fields
+            else None
+        )
+        with _as_bad_request(body, at_fault):
             check_layout(self.model, layout, [guidance], settings)
             if not isinstance(guidance, NegativePrompt):
                 return 0
@@ -144,7 +151,8 @@ class Intake:
         with _as_bad_request(body, "messages"):
             check_chat(self.model, self.config.chat, "use /v1/completions")
             top_logprobs = body.top_logprobs if body.logprobs else None
-            return self._build_sequences(body, self._encode_messages(body), guidance, settings, top_logprobs)
+            messages = [message.plain() for message in body.messages]
+            return self._build_sequences(body, self._encode_messages(body), messages, guidance, settings, top_logprobs)
 
     def _encode_messages(self, body: ChatBody) -> list[int]:
         continues, opens_turn = body.continue_final_message, body.add_generation_prompt
@@ -177,8 +185,8 @@ class Intake:
             message = f"logprobs cannot be used with echo: {cause}. For likelihoods, use /v1/score"
             raise ApiError(400, message, "logprobs")
         with _as_bad_request(body, "prompt"):
-            prompts = list(map(self._parse_special_tokens, prompts))
-            return [each for p in prompts for each in self._build_sequences(body, p, guidance, settings, body.logprobs)]
+            pairs = [(p, p if isinstance(p, str) else None) for p in map(self._parse_special_tokens, prompts)]
+            return [each for p in pairs for each in self._build_sequences(body, *p, guidance, settings, body.logprobs)]
 
     def _parse_special_tokens(self, prompt: Any) -> Any:
         """Encode a prompt to which the client has already applied the chat template, if the server allows that."""
@@ -193,7 +201,8 @@ class Intake:
     def pairs(self, body: ScoreBody, guidance: Guidance | None) -> list[Pair]:
         if len(body.choices) > self.max_answers:
             raise ApiError(400, f"a request may score at most {self.max_answers} choices", "choices")
-        context = body.context if isinstance(body.context, str) else [message.plain() for message in body.context]
+        given, row = (body.context, {}) if body.prompt is None else (body.prompt, {"context": body.context})
+        context = given if isinstance(given, str) else [x.plain() if isinstance(x, Message) else x for x in given]
         with _as_bad_request(body):
             check_text("suffix", body.suffix)
             check_suffix(self.model, body.suffix)
@@ -201,7 +210,7 @@ class Intake:
         pairs, settings = [], Settings(block=body.block or self.config.sampler.get("block"))
         for choice in body.choices:
             with _as_bad_request(body, "choices"):
-                pairs.append(pair := encode_pair(self.model, context, choice, body.chat, body.suffix))
+                pairs.append(pair := encode_pair(self.model, context, choice, body.chat, body.suffix, row))
                 _check_token_limit("a choice", len(pair.answer), self.config.max_tokens)
             with _as_bad_request(body, "context"):
                 context_tokens = len(pair.context) + len(self.model.tokenizer.encode(body.suffix))
@@ -219,9 +228,18 @@ class Intake:
             return Scorer(self.model, [guidance], body.samples, seed, batch_tokens=batch_tokens, **options)
 
     def _build_sequences(
-        self, body: GenerationBody, prompt: Any, guidance: Guidance | None, settings: Settings, top_logprobs: int | None
+        self,
+        body: GenerationBody,
+        prompt: Any,
+        text: Any,
+        guidance: Guidance | None,
+        settings: Settings,
+        top_logprobs: int | None,
     ) -> list[Denoising]:
-        shortest = replace(make_layout(self.model, prompt, replace(settings, length=1)), chat=bool(settings.chat))
+        shortest = make_layout(
+            self.model, prompt, replace(settings, length=1), body.model_dump(include={"context"}, exclude_none=True)
+        )
+        shortest = replace(shortest, chat=bool(settings.chat), prompt=text)
         _check_token_limit("the prompt", len(shortest.ids) - 1, self.config.max_prompt_tokens)
         longest_pass = max(len(shortest.ids), self._checked_weak_length(body, shortest, guidance, settings))
         if self.model.block and longest_pass > len(shortest.ids):  # add the masks that fill the last block
@@ -235,7 +253,7 @@ class Intake:
         if prompts * body.n > self.max_answers:
             raise ApiError(400, f"a request may ask for at most {self.max_answers} answers: prompts times n", "n")
         self._check_block_settings(body)
-        requested = body.model_dump(include=body.model_fields_set & Settings.__dataclass_fields__.keys())
+        requested = body.model_dump(include=body.model_fields_set & Settings.__dataclass_fields__.keys() - {"logprobs"})
         if body.ignore_eos:
             requested["stop_at_eos"] = False
         if body.stop is not None:

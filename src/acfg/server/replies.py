@@ -125,7 +125,7 @@ def _chat_logprobs(tokenizer: Tokenizer, tokens: list[TokenLogprobs], start: int
 
     content = [
         entry(token, logprob) | {"top_logprobs": [entry(*each) for each in top]}
-        for token, logprob, top in tokens[start:]
+        for token, logprob, top, _ in tokens[start:]
     ]
     return {"content": content, "refusal": None}
 

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from acfg.util.rows import Row, matching_names
@@ -13,7 +14,7 @@ VALUE_AND_GAP = re.compile(rf"""({STRING}|[\d.\]}})])(\s+(?=['"\d\[{{-]))?""")
 
 
 def is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
+    return value is None or value == [] or (isinstance(value, str) and not value.strip())
 
 
 def without_point_zero(text: str) -> str:
@@ -64,11 +65,44 @@ def is_conversation(value: Any) -> bool:
 
 
 def prompt_field(row: Row) -> str:
-    """The name of the field with the row's prompt: `prompt`, or `messages` if `prompt` is missing or empty."""
-    messages = [name for name in matching_names(row.fields, "messages") if not is_blank(row.fields[name])]
-    if messages and is_blank(row.fields.get("prompt")):
-        return messages[0]
-    return "prompt"
+    """The name of the field with the row's prompt: the first of `prompt`, `messages` and `question` that is filled."""
+    names = (name for kind in ("prompt", "messages", "question") for name in matching_names(row.fields, kind))
+    return next((name for name in names if not is_blank(row.fields[name])), "prompt")
+
+
+def readable_fields(row: Row) -> dict[str, Any]:
+    """The row as a guidance or a sampler sees it: without its answer, and with a cell's list or messages parsed."""
+    fields = {}
+    for name, value in row.fields.items():
+        plain = re.sub(r"[\s-]", "_", name.strip().lower())
+        if plain in ("context", "negative_prompt"):
+            parsed = parse_cell(value)
+            is_texts = plain == "context" and isinstance(parsed, list) and all(isinstance(x, str) for x in parsed)
+            fields[plain] = parsed if is_texts or is_conversation(parsed) else value
+        elif plain != "answer":
+            fields[name] = value
+    return fields
+
+
+def passages_of(fields: Mapping[str, Any]) -> list[str]:
+    context = fields.get("context")
+    return [str(each) for each in (context if isinstance(context, list) else [context]) if not is_blank(each)]
+
+
+def is_shown(text: str, prompt: Any) -> bool:
+    texts = [message.get("content") for message in prompt] if is_conversation(prompt) else [prompt]
+    return any(isinstance(each, str) and text in each for each in texts)
+
+
+def question_prompt(row: Row, question: str) -> str:
+    return "\n\n".join([*passages_of(readable_fields(row)), f"Question: {question}\nAnswer:"])
+
+
+def unseen_fields(row: Row, prompt: Any) -> list[str]:
+    """The names of the fields that neither the model nor a built-in guidance reads."""
+    fields = readable_fields(row)
+    used = [prompt_field(row), *(["context"] if all(is_shown(text, prompt) for text in passages_of(fields)) else [])]
+    return [name for name in fields if name not in (*used, "negative_prompt")]
 
 
 def prompt_of(row: Row) -> Any:
@@ -79,7 +113,9 @@ def prompt_of(row: Row) -> Any:
         raise ValueError(f"{row.where}: the prompt is missing")
     if "role" in str(value) and is_conversation(messages := parse_cell(value)):
         return messages
-    if name != "prompt":
+    if matching_names([name], "question"):
+        return question_prompt(row, value)
+    if not matching_names([name], "prompt"):
         raise ValueError(f"{row.where}: {name} must be a list, each with a role and content, not {value!r:.80}")
     return value
 
@@ -88,4 +124,4 @@ def is_empty_prompt(prompt: Any) -> bool:
     """Whether the prompt is empty, apart from a system message."""
     if is_conversation(prompt):
         return all(is_blank(message.get("content")) for message in prompt if message["role"] != "system")
-    return is_blank(prompt) or prompt == []
+    return is_blank(prompt)

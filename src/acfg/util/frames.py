@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from acfg.util.cells import is_blank, is_empty_prompt, prompt_field, prompt_of
+from acfg.util.cells import is_blank, is_empty_prompt, prompt_of, readable_fields, unseen_fields
 from acfg.util.checks import as_list
 from acfg.util.logs import log
 from acfg.util.rows import Row, as_row, has_names
@@ -61,24 +61,30 @@ def to_json_value(value: Any) -> Any:
     return None if type(value).__name__ in ("NAType", "NaTType") else str(value)
 
 
-def prompts_in(prompts: Any) -> Any:
-    """The prompts of a table. Anything that is not a table is returned as it is."""
+def prompts_in(prompts: Any) -> tuple[Any, list[dict[str, Any]]]:
+    """The prompts of a table, and its rows. Anything that is not a table is returned as it is, without rows."""
     prompts, rows = _as_table("prompts", prompts, ["prompt"])
     if rows is None:
-        return prompts
-    if unused := unused_columns(rows):
-        log.warning(f"not shown to the model: {unused}")
-    return checked_prompts(rows)
+        return prompts, []
+    if unused := unused_columns(rows, prompts := checked_prompts(rows)):
+        log.warning(f"not shown to the model: {', '.join(unused):.200}")
+    return prompts, list(map(readable_fields, rows))
 
 
-def unused_columns(rows: list[Row]) -> str:
-    return ", ".join(sorted({name for row in rows for name in row.fields.keys() - {prompt_field(row)}}))[:200]
+def unused_columns(rows: list[Row], prompts: list[Any]) -> list[str]:
+    return list(dict.fromkeys(name for names in map(unseen_fields, rows, prompts) for name in names))
 
 
-def pairs_in(pairs: Any) -> Any:
-    """The `context` and `answer` of each row of a table. Anything that is not a table is returned as it is."""
-    pairs, rows = _as_table("pairs", pairs, ["context", "answer"])
-    return pairs if rows is None else [(row.fields["context"], row.fields["answer"]) for row in rows]
+def pairs_in(pairs: Any) -> tuple[list[Any], list[dict[str, Any]]]:
+    """The pair in each row of a table, and the rows. Without a prompt or a question, `context` is the prompt."""
+    pairs, rows = _as_table("pairs", pairs, ["answer"])
+    if rows is None:
+        return pairs, []
+    if has_names(list(rows[0].fields), ["prompt"]) if rows else True:
+        return [(prompt_of(row), row.fields["answer"]) for row in rows], list(map(readable_fields, rows))
+    rows = [as_row(*row, ["context"]) for row in rows]
+    others = [{name: value for name, value in readable_fields(row).items() if name != "context"} for row in rows]
+    return [(row.fields["context"], row.fields["answer"]) for row in rows], others
 
 
 def texts_in(texts: Any) -> Any:

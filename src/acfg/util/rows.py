@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from acfg.errors import MissingFieldError
 
-ALTERNATIVE_NAMES = {"prompt": "messages"}  # a row may have `messages` instead of `prompt`
+ALTERNATIVE_NAMES = {"prompt": ("messages", "question")}  # a row may have one of these instead
 
 
 class Row(NamedTuple):
@@ -22,7 +22,7 @@ def as_row(where: str, value: Any, required: Sequence[str]) -> Row:
         if name in fields:
             continue
         matches = matching_names(fields, name)
-        if not matches and name in ALTERNATIVE_NAMES and matching_names(fields, ALTERNATIVE_NAMES[name]):
+        if not matches and has_names(list(fields), [name]):
             continue
         if not matches:
             raise MissingFieldError(f"{where}: no field named {name!r} among {', '.join(fields):.200}")
@@ -38,6 +38,4 @@ def matching_names(names: Iterable[str], wanted: str) -> list[str]:
 
 
 def has_names(names: Sequence[str], required: Sequence[str]) -> bool:
-    return all(
-        matching_names(names, name) or matching_names(names, ALTERNATIVE_NAMES.get(name, name)) for name in required
-    )
+    return all(any(matching_names(names, x) for x in (name, *ALTERNATIVE_NAMES.get(name, ()))) for name in required)

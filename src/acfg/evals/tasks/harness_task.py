@@ -1,7 +1,9 @@
 """A task of lm-evaluation-harness: the harness builds the prompts and grades the answers."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
@@ -15,12 +17,15 @@ from acfg.evals.tasks.harness_loading import load_harness_tasks
 from acfg.evals.tasks.instances import to_request, to_response
 from acfg.evals.tasks.lm_eval_internals import apply_filters, is_truthfulqa_mc2, skip_fewshot_examples
 from acfg.evals.tasks.matching import as_vote, contains_answer, final_answer, leading_letter
-from acfg.evals.tasks.task import Item, Score, Task
+from acfg.evals.tasks.task import Item, Score, Task, digest
 from acfg.evals.user_metrics import code_digest
 from acfg.util.checks import missing_extra
+from acfg.util.frames import to_json_value
 from acfg.util.progress import Progress
+from acfg.util.reads import files_read, watching
 
 UNPARSED = "[invalid]"  # what the harness's filters give when they find no answer
+ANSWER_NAME = re.compile(r"(?i)answer|label|target|gold|correct|solution|explanation|rationale")
 GRADING_PARTS = ("doc_to_target", "process_results", "metric_list", "filter_list")
 CODE_REPLIES = "code replies 2"  # the number rises when replies.py reads a chat reply's code in another way
 
@@ -50,6 +55,11 @@ class HarnessTask(Task):
         self.recipe = recipe
         self.name, self.leaves, self.source, self.spec = name, leaves, source, spec
         self.chats: dict[str, Any] = {}
+        parts = [getattr(leaf.config, part) for leaf in leaves for part in GRADING_PARTS] if spec.include_path else []
+        self.definition = parts and code_digest(parts)
+        # What the task's own functions read while grading is noted under the first of them.
+        metrics = [each["metric"] for each in leaves[0].config.metric_list or ()]
+        self.code = next(filter(callable, [leaves[0].config.process_results, *metrics]), HarnessTask)
         all_items = [(leaf.task_name, index) for leaf in leaves for index in range(len(leaf.eval_docs))]
         self.sizes = {None: SIZES.get(name, len(all_items))}
         kept = {all_items[i] for i in spec.indices_within_limit(len(all_items))}
@@ -94,6 +104,8 @@ class HarnessTask(Task):
                 for instance in instances
                 for sample in range(instance.repeats)
             ]
+            row = _readable_fields(leaf, instances[0], is_users=bool(self.spec.include_path))
+            requests = [replace(request, row=row) for request in requests]
             if not needs_value:  # as for LAMBADA's accuracy, which needs only the greedy match
                 requests = [replace(request, settings=request.settings | {"samples": 0}) for request in requests]
             target, question = leaf.doc_to_target(instances[0].doc), str(leaf.doc_to_text(instances[0].doc))
@@ -138,7 +150,8 @@ class HarnessTask(Task):
         for leaf, instances in by_leaf.items():
             apply_filters(leaf, instances)
         graded = (_grade_item(*self.built[item.id], item.target) for item in self.items)
-        return [sorted(scores, key=lambda score: score.metric != self.recipe.first_metric) for scores in graded]
+        with watching(self.code) if self.definition else nullcontext():
+            return [sorted(scores, key=lambda score: score.metric != self.recipe.first_metric) for scores in graded]
 
     def aggregator(self, metric: str) -> Callable[[list[Any]], float] | None:
         aggregate = next((found for leaf in self.leaves if (found := leaf.aggregation().get(metric))), mean)
@@ -146,11 +159,27 @@ class HarnessTask(Task):
 
     def grader(self, metric: str) -> str:
         if self.spec.include_path:  # the user may have edited the task's files
-            return code_digest([getattr(leaf.config, part) for leaf in self.leaves for part in GRADING_PARTS])
+            return digest([self.definition, files_read(self.code, shares_module=False)])
         return CODE_REPLIES if self.spec.chat and getattr(self.leaves[0], "UNSAFE_CODE", False) else ""
 
     def higher_is_better(self, metric: str) -> bool:
         return not any(leaf.higher_is_better().get(metric) is False for leaf in self.leaves)
+
+
+def _readable_fields(leaf: Any, instance: Any, is_users: bool) -> dict[str, Any]:
+    """The document's fields, without any that may give its answer away. Of a stock task, only those in the prompt."""
+    target = leaf.config.doc_to_target
+    in_target = re.findall(r"\w+", str(target.__code__.co_consts if hasattr(target, "__code__") else target))
+    return {
+        name: to_json_value(value)
+        for name, value in instance.doc.items()
+        if name not in in_target and not ANSWER_NAME.search(name)
+        if is_users
+        or (
+            isinstance(value, str)
+            and any(text in instance.args[0] for text in (value.strip(), json.dumps(value.strip())[1:-1]))
+        )
+    }
 
 
 def _grade_item(leaf: Any, instances: list[Any], target: Any) -> Iterator[Score]:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from acfg.evals.tasks.task import digest
-from acfg.method.reads import digest_of
 from acfg.util.logs import log
+from acfg.util.reads import digest_of
 
 WINDOW = 1024  # tokens, or the model's context if that is shorter
 

@@ -15,8 +15,8 @@ from acfg.evals.tasks.judge import Judge
 from acfg.evals.tasks.task import JUDGE_METRIC, Item, Request, Score, Task
 from acfg.evals.user_metrics import is_user_metric
 from acfg.settings import MAX_SAMPLES
-from acfg.util.cells import prompt_field
-from acfg.util.frames import checked_prompts
+from acfg.util.cells import prompt_field, readable_fields, unseen_fields
+from acfg.util.frames import checked_prompts, unused_columns
 from acfg.util.rows import Row, matching_names
 
 PRESET = {"length": 64}
@@ -27,7 +27,9 @@ def why_not_open_ended(rows: list[Row], spec: Spec) -> str | None:
     if any(matching_names(row.fields, "answer") for row in rows):
         return "some rows have an answer"
     # Another column may hold answers under a wrong name. A judge or a metric function shows that none are expected.
-    if not (spec.judge or is_user_metric(spec.metric)) and any(len(row.fields) > 1 for row in rows):
+    if not (spec.judge or is_user_metric(spec.metric)) and any(
+        set(unseen_fields(row, "")) - {"context"} for row in rows
+    ):
         return "name a --judge, or keep only the prompts"
     return None
 
@@ -42,17 +44,19 @@ class OpenEnded(Task):
         if spec.shots:
             raise SettingError(f"{self.name} has no answers for few-shot examples: set shots to 0", "shots")
         extras = [{name: value for name, value in row.fields.items() if name != prompt_field(row)} for row in rows]
-        self.unused = list(dict.fromkeys(name for fields in extras for name in fields))
+        self.unused = unused_columns(rows, prompts := checked_prompts(rows))
         if self.unused:
             self.remark += f"; not shown to the model: {', '.join(self.unused)}"
-        prompts, settings, self.items = checked_prompts(rows), PRESET | {"seed": spec.seed}, []
+        settings, self.items = PRESET | {"seed": spec.seed}, []
         kept, seen = spec.indices_within_limit(len(rows)), Counter[str]()
         for i, prompt in enumerate(prompts):
             question = prompt if isinstance(prompt, str) else json.dumps(prompt)
             if spec.chat and isinstance(prompt, str):
                 prompt = [{"role": "user", "content": prompt}]
             # Each repeat of a prompt is another sample, apart from those that `n` asks for.
-            request = Request("generation", prompt, settings, sample=seen[question] * MAX_SAMPLES)
+            request = Request(
+                "generation", prompt, settings, sample=seen[question] * MAX_SAMPLES, row=readable_fields(rows[i])
+            )
             seen[question] += 1
             if i in kept:
                 self.items.append(Item(str(i + 1), [request], "", question, None, extras[i]))

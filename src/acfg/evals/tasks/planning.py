@@ -113,7 +113,7 @@ class Planning(Task):
         preset = {"length": self.puzzle.dream_length, **DREAM_SAMPLER} if as_dream else {"length": DIFFUSION_LENGTH}
         prompt = [{"role": "user", "content": text}] if self.spec.chat else text
         settings = preset | {"stop": [self.puzzle.stop], "seed": self.spec.seed}
-        return Request("generation", prompt, settings, bos=not as_dream)
+        return Request("generation", prompt, settings, bos=not as_dream, row={"question": puzzle})
 
     def _load_puzzles(self, level: int) -> list[tuple[str, str]]:
         """The few-shot examples, then the puzzles to score, each with its solution."""

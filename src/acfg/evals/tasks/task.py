@@ -39,6 +39,7 @@ class Request:
     sample: int = 0  # which of several samples of one prompt
     bos: bool = True  # whether the prompt starts with the BOS token
     draws: str | None = None  # seeds a likelihood's draws if the prompt cannot: see `with_independent_draws`
+    row: Mapping[str, Any] | None = None  # the item's fields, without its answer
     whole_reply: bool = False  # whether stop strings are applied only after generation: see replies.py
 
 

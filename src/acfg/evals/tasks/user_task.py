@@ -10,7 +10,17 @@ from acfg.evals.tasks.answer_keys import Key, resolve_answers
 from acfg.evals.tasks.choices import Choices, answer_picks_a_choice, bare_name, choices_of, looks_like_choices, text_of
 from acfg.evals.tasks.matching import final_answer, grade_text, is_worked_solution, listed_labels
 from acfg.evals.tasks.task import Item, Request, Score, Task
-from acfg.util.cells import is_blank, is_conversation, is_empty_prompt, parse_cell, parse_list_or_object, prompt_of
+from acfg.util.cells import (
+    is_blank,
+    is_conversation,
+    is_empty_prompt,
+    parse_cell,
+    parse_list_or_object,
+    prompt_of,
+    question_prompt,
+    readable_fields,
+)
+from acfg.util.frames import unused_columns
 from acfg.util.reading import SHEET_ENDINGS
 from acfg.util.rows import Row
 
@@ -18,7 +28,7 @@ PRESET = {"length": 64, "stop": ["\n\n"]}
 SOLUTION_PRESET = {"length": 256, "stop": ["\n\nQuestion:"]}  # the model may work out its answer too
 LISTS_CHOICES = re.compile(r"(?s)(?<![A-Za-z])A[.):\uff09\u3001].*(?<![A-Za-z])B[.):\uff09\u3001]")
 METADATA = re.compile(
-    r"(?i)(\b|_)(id|index|source|subject|topic|category|type|difficulty|level|split|explanation|notes?)\Z"
+    r"(?i)(\b|_)(id|index|source|subject|topic|category|type|difficulty|level|split|explanation|notes?|context|prompt)\Z"
 )
 TEXT_MATCHING = "matching 2"  # the number rises when matching.py gives other scores
 
@@ -28,7 +38,8 @@ class _Entry(NamedTuple):
     prompt: Any  # text, or chat messages
     choices: Choices
     answers: list[str]  # the right answers, as the file has them
-    fields: dict[str, Any]
+    fields: dict[str, Any]  # its other columns
+    row: Row
 
 
 class UserTask(Task):
@@ -52,7 +63,7 @@ class UserTask(Task):
         if entries[0].choices.texts:
             notation, targets = resolve_answers([Key(e.where, e.answers[0], e.choices) for e in entries])
             self.remark = f"; each answer is a choice's {notation}"
-        self.unused = list(dict.fromkeys(name for entry in entries for name in entry.fields))
+        self.unused = unused_columns([Row("", entry.fields) for entry in entries], [entry.prompt for entry in entries])
         if self.unused:
             self.remark += f"; not shown to the model: {', '.join(self.unused)}"
         _check_no_choices_missed(entries)
@@ -110,6 +121,7 @@ def _read_entry(row: Row, has_lists: bool, plain_names_only: bool) -> _Entry:
         choices,
         [text_of(row, "answer", each) for each in answers],
         {name: value for name, value in row.fields.items() if name not in used},
+        row,
     )
 
 
@@ -133,7 +145,7 @@ def _read_prompt(row: Row) -> tuple[str, Any]:
     kind, name = filled[0], names[filled[0]]
     value = row.fields[name]
     if kind == "question":
-        return name, f"Question: {text_of(row, kind, value)}\nAnswer:"
+        return name, question_prompt(row, text_of(row, kind, value))
     prompt = prompt_of(Row(row.where, {kind: value}))
     if not is_conversation(prompt):
         return name, text_of(row, kind, prompt)
@@ -190,9 +202,9 @@ def _build_requests(entry: _Entry, examples: str, spec: Spec, settings: dict[str
         prompt, text = entry.prompt, str(entry.prompt[-1].get("content") or "")
         opens_turn = prompt[-1]["role"] != "assistant" or not text
     if not entry.choices.texts:
-        return [Request("generation", prompt, settings)]
+        return [Request("generation", prompt, settings, row=readable_fields(entry.row))]
     answers = [_with_leading_space(text, choice, opens_turn) for choice in entry.choices.texts]
-    return [Request("likelihood", prompt, spec.scoring(), answer) for answer in answers]
+    return [Request("likelihood", prompt, spec.scoring(), answer, row=readable_fields(entry.row)) for answer in answers]
 
 
 def _grade_choice(item: Item, answers: list[dict[str, Any]]) -> list[Score]:

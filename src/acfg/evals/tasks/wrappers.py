@@ -11,9 +11,9 @@ from typing import Any
 
 from acfg.evals.tasks.task import RATE_NAMES, Item, Score, Task, digest
 from acfg.evals.user_metrics import code_digest
-from acfg.method.reads import files_read, watching
 from acfg.settings import MAX_SAMPLES
 from acfg.util.checks import as_list
+from acfg.util.reads import files_read, watching
 
 Answers = list[list[dict[str, Any]]]
 
@@ -139,7 +139,13 @@ class WithUserMetrics(_Wrapper):
     def grader(self, metric: str) -> str:
         if metric not in self.functions:
             return super().grader(metric)
-        return digest([self.digests[metric], files_read(self.functions[metric]), self.higher_is_better(metric)])
+        return digest(
+            [
+                self.digests[metric],
+                files_read(self.functions[metric], shares_module=False),
+                self.higher_is_better(metric),
+            ]
+        )
 
 
 def _check_number(name: str, returned: Any) -> float:

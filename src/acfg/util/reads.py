@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, lru_cache
-from hashlib import file_digest
+from hashlib import file_digest, sha256
 from importlib.util import resolve_name, source_from_cache
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from typing import Any
 from acfg.util.checks import is_library_file
 
 Digests = dict[str, str | None]  # by path. None stands for a file that was looked for, and did not exist
+EVENTS = ("open", "os.listdir", "os.scandir")
 SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/")
 _opened: dict[str, dict[str, Digests]] = {}  # by the module and the name of the code
 _current: ContextVar[Digests | None] = ContextVar("current", default=None)
@@ -41,10 +42,12 @@ def _add_hook() -> None:
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event != "open" or (found := _current.get()) is None or isinstance(arguments[0], int):
+    if event not in EVENTS or (found := _current.get()) is None or isinstance(arguments[0], int):
         return
-    path, is_written = os.fsdecode(arguments[0]), arguments[2] & (os.O_WRONLY | os.O_RDWR)
-    if is_written or path.startswith(SYSTEM_FOLDERS) or is_library_file(path):
+    path = os.fsdecode(arguments[0] or ".")
+    is_written = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    is_search_for_a_module = event != "open" and "importlib" in sys._getframe(1).f_code.co_filename
+    if is_written or is_search_for_a_module or path.startswith(SYSTEM_FOLDERS) or is_library_file(path):
         return
     with suppress(ValueError):
         path = source_from_cache(path) if path.endswith(".pyc") else path
@@ -71,14 +74,17 @@ def _folder_of(code: Any) -> str:
     return os.path.dirname(os.path.abspath(_file_of(code))) + os.sep
 
 
-def files_read(code: Any) -> Digests:
+def files_read(code: Any, shares_module: bool = True) -> Digests:
     """The files that `code` has read so far. Those in its folder are named from there, so a project can be copied."""
     module, name = _names(code)
-    by_name, home = _opened.get(module, {}), _folder_of(code)
-    found = {path: digest_of(path) for path in _late_imports(_file_of(code), module, len(sys.modules))}
-    # Other code in the module may have filled a cache that this code uses.
-    found |= {path: old for other in by_name.values() for path, old in other.items() if old == digest_of(path)}
-    found |= by_name.get(name, {})
+    by_name, home = _opened.setdefault(module, {}), _folder_of(code)
+    found = by_name.setdefault(name, {})
+    for path in _late_imports(_file_of(code), module, len(sys.modules)):
+        found.setdefault(path, digest_of(path))
+    if shares_module:  # other code in the module may have filled a cache that this code uses
+        found = {
+            path: old for other in by_name.values() for path, old in other.items() if old == digest_of(path)
+        } | found
     return {path.replace(home, "<code>/", 1) if path.startswith(home) else path: old for path, old in found.items()}
 
 
@@ -140,6 +146,8 @@ def _late_imports(file: str, module: str, modules_loaded: int) -> list[str]:
 
 
 def digest_of(path: str) -> str | None:
+    if os.path.isdir(path):
+        return sha256(repr(sorted(os.listdir(path))).encode()).hexdigest()[:32]
     if not os.path.isfile(path):
         return None
     status = os.stat(path)
