@@ -88,7 +88,9 @@ def still_valid(rows):
             or row["guidance"] != row["guidance_against"]
             or "sampler=" not in row["against"]
         ):
-            yield {name: object if name.startswith("equal_cost") else cell for name, cell in row.items()}
+            # With samplers there are now more comparisons, which raises the number of items that each needs.
+            changed = ("equal_cost", "items_needed") if "sampler=" in row.get("against", "") else "equal_cost"
+            yield {name: object if name.startswith(changed) else cell for name, cell in row.items()}
 
 
 def assert_reports_and_grades(folder):

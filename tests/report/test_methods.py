@@ -228,15 +228,15 @@ def test_the_page_gives_the_length_that_was_used(tmp_path):
         acfg.evaluate(puzzles, "countdown_generated:3", None, limit=1, length=[16, 32])
 
 
-def test_equal_cost_counts_every_unguided_setting_that_ran(model):  # noqa: F811
+def test_equal_cost_counts_every_unguided_setting_that_ran(model, tiny):  # noqa: F811
     def verdicts(*runs, **options):
         return [(c["against"], c["verdict"]) for c in acfg.compare(*runs, **options).at_equal_cost]
 
     cfg = acfg.Method("CFG", acfg.Static(1), steps=2)
     run = acfg.evaluate(model, ROWS, [acfg.Method("plain", steps=[2, 4]), cfg], **GENERATION)
     assert verdicts(run) == verdicts(run, baseline="plain (steps=2)") == [("plain (steps=4)", "cannot tell")]
-    few = acfg.evaluate(model, ROWS, [None, acfg.Static(1)], steps=2, **GENERATION)
-    more = acfg.evaluate(model, ROWS, None, steps=4, **GENERATION)
+    few = acfg.evaluate(tiny, ROWS, [None, acfg.Static(1)], steps=2, **GENERATION)
+    more = acfg.evaluate(tiny, ROWS, None, steps=4, **GENERATION)
     assert (verdicts(few), [verdict for _, verdict in verdicts(few, more)]) == ([], ["cannot tell"])
 
 
@@ -249,10 +249,10 @@ def test_a_method_is_compared_with_the_unguided_one_that_has_its_settings(model)
     )
 
 
-def test_joining_runs_loses_no_setting(model):  # noqa: F811
+def test_joining_runs_loses_no_setting(tiny):
     runs = [
         acfg.evaluate(
-            model, ROWS[:4], [None, "static"], steps=n, per_guidance={"none": {"steps": [n, 2 * n]}}, **GENERATION
+            tiny, ROWS[:4], [None, "static"], steps=n, per_guidance={"none": {"steps": [n, 2 * n]}}, **GENERATION
         )
         for n in (1, 2)
     ]

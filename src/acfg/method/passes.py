@@ -64,7 +64,8 @@ class PassQueue:
         self.known: dict[Hashable, QueuedPass] = {}
 
     def conditional_pass(self, x: Query) -> QueuedPass:
-        key = x.owner, x.grid, x.ids.numpy().tobytes(), x.targets.numpy().tobytes()
+        owner = x if self.caches else x.owner  # then each query has its own cache, which shares equal prefixes
+        key = owner, x.grid, x.ids.numpy().tobytes(), x.targets.numpy().tobytes()
         if key not in self.known:
             cache = self.caches.take(x) if self.caches else x.cond_cache
             cond = QueuedPass(x.ids, x.targets, grid=x.grid, runner=self.runner, targets=x.targets, cache=cache)

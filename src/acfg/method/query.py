@@ -47,9 +47,7 @@ class Query:
     weak_cache: Cache | None = None
     doubts: dict[str, Tensor] | None = None  # measure -> [n], if the sequence keeps them from step to step
     lags: bool = False  # under `weak_lag`: the guidance reads those doubts, and does not wait for the conditional pass
-    reused_step: Any = (
-        None  # under `weak_every`: the earlier `GuidedPasses` whose C - U replaces the unconditional pass
-    )
+    reused_step: Any = None  # under `weak_every`: the earlier step whose C - U replaces the unconditional pass
 
     def visible(self, mask_id: int, scope: str) -> Tensor:
         visible = self.ids != mask_id

@@ -144,7 +144,8 @@ class Study:
             if len(by_grader) > 1:
                 runs = " and ".join(scored[0].run.name for scored in by_grader.values())
                 self.skipped.append(
-                    f"{task}, {metric}: {runs} were graded by different code, judges or numbers of samples. To grade a run as today, use `acfg grade`"
+                    f"{task}, {metric}: {runs} were graded by different code, judges or numbers of samples. "
+                    "To grade a run again, use `acfg grade`"
                 )
             for scored in by_grader.values():
                 if contest := self._tune(metric, scored, tune_random):
