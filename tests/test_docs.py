@@ -92,7 +92,8 @@ def test_python_examples_print_what_the_manual_shows(page, modernbert, capsys, m
     load, namespace = acfg.load, {}
     monkeypatch.setattr("acfg.load", lambda name: modernbert if name == modernbert.name else load(name))
     for code, shown in examples(page, "python"):
-        with serving(load("builtin:puzzles"), "--length", 20) if "openai" in code else nullcontext() as server:
+        served = load("builtin:puzzles") if page.name == "serving.md" else modernbert
+        with serving(served, "--length", 20) if "openai" in code else nullcontext() as server:
             exec(code.replace(":8000", f":{server.port}").replace("unused", KEY) if server else code, namespace)
         assert_prints(capsys.readouterr().out, shown or "")
 
