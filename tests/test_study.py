@@ -55,7 +55,7 @@ def test_no_test_item_was_used_before(items):
 
 
 def spec_in(path):
-    defaults = {flag: default for flag, (_, default) in FLAGS.items()}
+    defaults = {name: flag.default for name, flag in FLAGS.items()}
     return with_identities(Merged(defaults, read_config(path, FLAGS), {}).spec(), "")
 
 

@@ -68,7 +68,9 @@ def test_flags_reach_the_sampler(cli, tiny, tiny_folder):
     status, output, _ = cli("generate", "Hi", "--model", tiny_folder, "--device", "cpu", "--json", *flags.split())
     settings = {"length": 9, "steps": 5, "block": 4, "temperature": 0.7, "top_k": 5, "seed": 3}
     (expected,) = acfg.generate(tiny, "Hi", acfg.RandomRemask(2, 0.3), **settings)
-    assert status == 0 and json.loads(output) | {"trace": None} == {"prompt": "Hi"} | asdict(expected)
+    assert status == 0 and json.loads(output) | dict.fromkeys(["trace", "logprobs", "steps"]) == {
+        "prompt": "Hi"
+    } | asdict(expected)
 
 
 def test_the_command_says_whether_it_applied_the_template(cli, tiny_chat):

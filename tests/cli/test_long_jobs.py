@@ -62,7 +62,7 @@ def test_a_file_cut_anywhere_is_completed_with_only_the_missing_work(generate, o
     for size, kept in {0: 0, 4: 0, third - 2: 2, third - 1: 3, third: 3, third + 50: 3, len(whole): 10}.items():
         out.write_bytes(whole[:size])
         passes.clear()
-        assert generate("--out", out, "-n", 2)[0] == 0
+        assert generate("--out", out, "-n", 2, "--batch-size", 1)[0] == 0  # in a batch, equal passes run once
         assert out.read_bytes() == whole and len(passes) == 2 * (10 - kept)
 
 

@@ -213,7 +213,7 @@ def test_a_config_notes_what_it_cannot_express(cli, tiny, tmp_path):
 
 def study_of(tmp_path, config, **given):
     (tmp_path / "study.yaml").write_text(config)
-    defaults = {name: default for name, (_, default) in FLAGS.items()}
+    defaults = {name: flag.default for name, flag in FLAGS.items()}
     return Merged(defaults, read_config(tmp_path / "study.yaml", FLAGS), given).spec()
 
 

@@ -66,7 +66,7 @@ def test_a_request_cannot_load_a_file_module_or_model(server, own, tiny_folder, 
         ({"guidance": "model", "weak_model": str(tiny_folder)}, "weak_model"),
         ({"guidance": "model", "options": {"model": str(tiny_folder)}}, "options"),
         ({"guidance": "Stride", "options": {"side": "some/file"}}, "options"),
-        ({"guidance": "negative"}, "guidance"),
+        ({"guidance": "negative"}, "negative_prompt"),
         ({"guidance": "negative", "negative_prompt": "x" * 100}, "negative_prompt"),
         ({"guidance": "negative", "negative_prompt": [10**6]}, "negative_prompt"),
     ]:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import acfg
 from acfg.sampling.prompts import make_layout
 from acfg.sampling.sequence import Denoising
-from acfg.server.sharing import FairScheduler
+from acfg.server.engine import FairScheduler
 from acfg.settings import Settings
 
 

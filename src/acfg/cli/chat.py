@@ -4,14 +4,12 @@ import sys
 from contextlib import suppress
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Exit, Option
 
 import acfg
-from acfg.cli import live
+from acfg.cli import building
 from acfg.cli import options as o
-from acfg.cli.guidance import GUIDANCE_MENU, GuidanceFlags
-from acfg.cli.samplers import AUTHORS_FLAG, ONE_SAMPLER, one_sampler, suggest_authors_sampler, with_authors_sampler
-from acfg.cli.terminal import note, print_user_traceback, visible
+from acfg.cli.terminal import LiveAnswer, note, print_user_traceback, visible
 from acfg.errors import PromptError, TooLongError
 from acfg.method.guidance import Guidance
 from acfg.method.options import Menu, accepted, name_of
@@ -25,13 +23,14 @@ HELP = """\
 Ctrl-C stops an answer. End a line with \\ to continue on the next line. Type // to start a message with /."""
 
 
-@o.with_flags(o.MODEL | GUIDANCE_MENU | o.SAMPLER | ONE_SAMPLER | AUTHORS_FLAG)
+@o.with_flags(o.MODEL | o.GUIDANCE_MENU | o.SAMPLER | o.ONE_SAMPLER | o.AUTHORS)
 def chat(
     system: Annotated[str | None, Option(help="A system message.")] = None, chat: o.Chat = None, **flags: Any
 ) -> None:
     """Talk with a chat model, and watch each answer being denoised."""
-    options, menu = o.sampling_settings(flags, **one_sampler(flags)), GuidanceFlags(flags, offers_all=True).menu()
-    model = o.load_model(flags)
+    options = building.sampling_settings(flags, sampler=building.one_sampler(flags))
+    menu, model = building.guidance_menu(flags), building.load_model(flags)
+    note(building.describe(model))
 
     from acfg.models import check_chat
 
@@ -39,13 +38,13 @@ def chat(
     with suppress(ImportError):
         import readline  # noqa: F401 (it gives input() editing and history)
 
-    conversation = Conversation(model, menu, with_authors_sampler(options, flags, model), system)
+    options, advice = building.with_authors_sampler(options, flags, model)
+    conversation = Conversation(model, menu, options, system)
     note(f"{model.name}, {conversation.guidance or 'no guidance'}. /help lists the commands.")
-    suggest_authors_sampler(conversation.options, flags, model)
+    note(advice)
     while True:
         try:
-            if not conversation.handle(_read_message()):
-                return
+            conversation.handle(_read_message())
         except EOFError:
             return print()
         except KeyboardInterrupt:
@@ -76,8 +75,8 @@ class Conversation:
         if system:  # fail now if the chat template does not allow a system message
             model.tokenizer.encode_chat([*self.system_messages, {"role": "user", "content": "Hello"}])
 
-    def handle(self, line: str) -> bool:
-        """Answer a message or run a command. Return whether the chat continues."""
+    def handle(self, line: str) -> None:
+        """Answer a message or run a command."""
         command, _, rest = line.strip().partition(" ")
         if command.startswith("//") or (command and not command.startswith("/")):
             message = line.replace("//", "/", 1) if command.startswith("//") else line
@@ -97,24 +96,21 @@ class Conversation:
             self.turns = []
             note("The conversation is forgotten.")
         elif command in ("/quit", "/exit"):
-            return False
+            raise Exit
         elif command:
             note(HELP if command == "/help" else f"There is no command {command}.\n{HELP}")
-        return True
 
     def _answer(self, turns: list[dict[str, str]], guidance: Guidance | None) -> tuple[str, bool]:
         """Return the answer and whether it is complete. After Ctrl-C, it holds only the text that was already final."""
         from acfg.models.memory import is_out_of_memory
 
+        view = LiveAnswer(self.model)
         try:
-            steps = acfg.stream(self.model, [self.system_messages + turns], guidance, **self.options)
+            view.watch(acfg.stream(self.model, [self.system_messages + turns], guidance, **self.options))
         except PromptError as error:
             if self.turns and isinstance(error.cause, TooLongError):
                 raise ValueError(f"{error.cause} (/clear forgets the conversation)") from None
             raise error.cause from None
-        view = live.LiveAnswer(self.model)
-        try:
-            view.watch(steps)
         except KeyboardInterrupt:
             note("(stopped)")
             return view.text, False

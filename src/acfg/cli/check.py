@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
+from acfg.cli import building
 from acfg.cli import options as o
-from acfg.cli.tables import print_text
-from acfg.cli.terminal import print_json
+from acfg.cli.terminal import print_json, print_text
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,7 +33,7 @@ def check(
     from acfg.selftest.sanity import sanity_checks
 
     unquantized = _unquantized_logits(flags) if flags["quantize"] else None
-    model, results = o.load_model(flags, is_quiet=True), []
+    model, results = building.load_model(flags), []
     info = {"model": model.name, "family": model.family, "dtype": str(model.dtype).removeprefix("torch.")}
     info |= {name: flags[name] for name in ("quantize", "compile", "adapter")} | environment(model)
     if not json:
@@ -45,7 +45,7 @@ def check(
         # Save the speed under every name of this device and dtype, so that --dry-run finds it under any of them.
         devices, dtypes = (flags["device"], model.device.type, str(model.device)), (flags["dtype"], info["dtype"])
         for device, dtype in product(devices, dtypes):
-            key = o.throughput_key(flags | {"device": device, "dtype": dtype})
+            key = building.throughput_key(flags | {"device": device, "dtype": dtype})
             save_throughput(key, measured | {"device_name": info["device_name"]})
         yield from ()
 
@@ -93,7 +93,7 @@ def _unquantized_logits(flags: dict[str, Any]) -> "Tensor | None":
     from acfg.selftest.samples import samples_for
 
     def logits() -> "Tensor":
-        model = o.load_model(flags | {"quantize": None, "compile": False}, is_quiet=True)
+        model = building.load_model(flags | {"quantize": None, "compile": False})
         return target_logits(runner_of(model), samples_for(model, every=1), model.mask_id).cpu()
 
     result = None

@@ -2,16 +2,14 @@
 
 import json
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
 from acfg.cli import options as o
-from acfg.cli.guidance import GUIDANCE_GRID, NULLABLE, NUMBER_OPTIONS, parse_word
-from acfg.cli.samplers import SAMPLER_LIST
 from acfg.evals.spec import PER_TASK
 from acfg.method.options import accepted, find
 from acfg.settings import DECLARED
@@ -22,20 +20,21 @@ MAX_CHARACTERS = 2**20
 MAX_VALUES = 100_000  # YAML aliases can expand a small file into a huge number of values
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 NULLS = ("", "~", "null", "Null", "NULL")
-SAMPLER_KEYS = (*DECLARED, *SAMPLER_LIST)
-METHOD_KEYS = (*SAMPLER_KEYS, *GUIDANCE_GRID)
+SAMPLER_KEYS = (*DECLARED, *o.SAMPLER_LIST)
+METHOD_KEYS = (*SAMPLER_KEYS, *o.GUIDANCE_GRID)
 TASK_KEYS = (*PER_TASK, *METHOD_KEYS, "methods")
 # `depth` is left out, because a user's class may have an argument of that name that is not a float.
-USER_CLASS_KEYS = tuple(name for name in GUIDANCE_GRID if name not in ("guidance", "depth"))
+USER_CLASS_KEYS = tuple(name for name in o.GUIDANCE_GRID if name not in ("guidance", "depth"))
 GUIDANCE_KEYS = (*USER_CLASS_KEYS, "depth", *SAMPLER_KEYS)
-# In these settings a comma separates values, so one number that is written with a comma would become two.
-DECIMAL_COMMA, THOUSANDS_COMMA = r"\d+,\d+", r"\d{1,3},0\d\d"
-COMMA_PATTERNS = {
-    name: DECIMAL_COMMA if kind is float else THOUSANDS_COMMA
-    for name, kind in (NUMBER_OPTIONS | {name: each.kind for name, each in DECLARED.items()}).items()
-    if kind in (int, float)
+NAMED = {  # the keys that list names: what may stand under a name, and what an error calls that
+    "tasks": (TASK_KEYS, "setting of one task"),
+    "guidance": (GUIDANCE_KEYS, "option of a guidance"),
+    "methods": (METHOD_KEYS, "setting of a method"),
+    "sampler": ((), "option of a sampler"),
 }
-COMMA_PATTERNS |= {"seeds": THOUSANDS_COMMA, "option": DECIMAL_COMMA}
+# In a list of numbers a comma separates values, so one number that is written with a comma would become two.
+DECIMAL_COMMA, THOUSANDS_COMMA = r"\d+,\d+", r"\d{1,3},0\d\d"
+COMMA_PATTERNS = {float: DECIMAL_COMMA, int: THOUSANDS_COMMA}
 
 Pairs = dict[str, tuple[yaml.Node, yaml.Node]]  # from a key's text to its key node and value node
 
@@ -84,6 +83,13 @@ class _Reader:
     def error_at(self, node: yaml.Node, cause: object) -> ValueError:
         return ValueError(f"{self.path}, line {node.start_mark.line + 1}: {cause}")
 
+    @contextmanager
+    def located(self, node: yaml.Node) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise self.error_at(node, error) from None
+
     def check_commas(self, name: str, node: yaml.Node, pattern: str) -> None:
         """Refuse a number written with a comma. This needs the source text: YAML splits `[0,5, 1,5]` into four."""
         written = re.sub(r"#.*", "", self.source[node.start_mark.index : node.end_mark.index])
@@ -105,23 +111,18 @@ class _Reader:
             if name not in allowed and allow_options:
                 options.append(self.option(written, value))
                 continue
-            try:
+            with self.located(key):
                 check_choice(noun, name, allowed)
-            except ValueError as error:
-                raise self.error_at(key, error) from None
             if name in settings:
                 raise self.error_at(key, f"{name} is given twice")
-            if _is_null(value) and name in GUIDANCE_GRID and allowed is not self.top_level_keys:
+            if _is_null(value) and name in o.GUIDANCE_GRID and allowed is not self.top_level_keys:
                 raise self.error_at(key, f"{name} has no value")
             settings[name] = None if _is_null(value) else self.value(name, value)
-            if (
-                settings[name] == []
-                and name != "stop"
-                and not (allowed is TASK_KEYS and name in ("guidance", "methods"))
-            ):
+            may_be_empty = name == "stop" or (allowed is TASK_KEYS and name in ("guidance", "methods"))
+            if settings[name] == [] and not may_be_empty:
                 raise self.error_at(key, f"{name} is an empty list")
         if options:
-            settings["option"] = [*(settings.get("option") or ()), *options]
+            settings["option"] = (settings.get("option") or {}) | dict(options)
         return settings
 
     def pairs(self, node: yaml.Node) -> Pairs:
@@ -140,25 +141,21 @@ class _Reader:
         return merged | own
 
     def value(self, name: str, node: yaml.Node) -> Any:
-        if name == "tasks":
-            return self.named(node, TASK_KEYS, "setting of one task")
-        if name == "guidance":
-            return self.named(node, GUIDANCE_KEYS, "option of a guidance")
-        if name == "methods":
-            return self.named(node, METHOD_KEYS, "setting of a method")
-        if name == "sampler":
-            return self.named(node, (), "option of a sampler")
+        if name in NAMED:
+            return self.named(node, *NAMED[name])
         if name in ("option", "sampler_option") and isinstance(node, yaml.MappingNode):
-            return [self.option(key, value) for key, (_, value) in self.pairs(node).items()]
+            return dict(self.option(key, value) for key, (_, value) in self.pairs(node).items())
         if name == "chat_template_kwargs" and isinstance(node, yaml.MappingNode):
             return json.dumps(self.data(node))
         if name == "instruction" and isinstance(node, yaml.MappingNode):
             return [f"{key}={self.text(value, key)}" for key, (_, value) in self.pairs(node).items()]
-        if name in COMMA_PATTERNS:
-            self.check_commas(name, node, COMMA_PATTERNS[name])
-        kind = o.type_of(self.flags[name])
-        if kind == list[str]:
-            return self.texts(node, name)
+        flag = self.flags[name]
+        if (kind := flag.kind) is list or flag.is_list:
+            if pattern := DECIMAL_COMMA if name == "option" else COMMA_PATTERNS.get(kind):
+                self.check_commas(name, node, pattern)
+            texts = self.texts(node, name)
+            with self.located(node):
+                return o.parse(name, flag, texts) if texts else []
         # A list of strings needs quotes around each, because `suffix: [END]` probably means the text "[END]".
         is_list = name in DECLARED and isinstance(node, yaml.SequenceNode)
         if is_list and (kind is bool or all(getattr(part, "style", None) for part in node.value)):
@@ -197,11 +194,12 @@ class _Reader:
                 return (*USER_CLASS_KEYS, *(name for name in shared if name not in accepted(find(reference))))
         return USER_CLASS_KEYS
 
-    def option(self, name: str, node: yaml.Node) -> str:
-        """Format an option as the NAME=VALUE text that `--option` takes."""
-        values = self.data(node)
+    def option(self, name: str, node: yaml.Node) -> tuple[str, list[Any]]:
+        """The Python name and the values of an option of a user's class or of a sampler."""
+        if (values := self.data(node)) == []:
+            raise self.error_at(node, f"{name} is an empty list")
         self.check_commas(name, node, DECIMAL_COMMA)
-        return f"{name}={json.dumps(values if isinstance(values, list) else [values])[1:-1]}"
+        return name.strip().replace("-", "_"), values if isinstance(values, list) else [values]
 
     def data(self, node: yaml.Node) -> Any:
         if isinstance(node, yaml.SequenceNode):
@@ -209,12 +207,12 @@ class _Reader:
         if isinstance(node, yaml.MappingNode):
             return {name: self.data(value) for name, (_, value) in self.pairs(node).items()}
         text = self.text(node, "an option")
-        return text if getattr(node, "style", None) else parse_word(text)  # a quoted value stays a string
+        return text if getattr(node, "style", None) else o.parse_word(text)  # a quoted value stays a string
 
     def texts(self, node: yaml.Node, name: str) -> list[str]:
         if isinstance(node, yaml.SequenceNode):
             return [text for part in node.value for text in self.texts(part, name)]
-        if _is_null(node) and (name in o.SWEEPS or name in NULLABLE):
+        if _is_null(node) and name != "stop" and name in o.NULLABLE:
             return ["none"]
         return [self.text(node, name)]
 

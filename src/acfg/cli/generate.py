@@ -9,48 +9,41 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import acfg
-from acfg.cli import live
+from acfg.cli import building
 from acfg.cli import options as o
 from acfg.cli.answer_file import STAMP, AnswerFile, describe_origin, open_answer_file
-from acfg.cli.guidance import ONE_GUIDANCE, GuidanceFlags
-from acfg.cli.samplers import AUTHORS_FLAG, ONE_SAMPLER, one_sampler, suggest_authors_sampler, with_authors_sampler
-from acfg.cli.terminal import note, print_json, visible
+from acfg.cli.terminal import LiveAnswer, note, print_json, visible
 from acfg.errors import PromptError
 from acfg.settings import Settings
 from acfg.util import ranks
 from acfg.util.cells import readable_fields
-from acfg.util.frames import checked_prompts, unused_columns
+from acfg.util.frames import unused_columns
 from acfg.util.progress import Progress
 from acfg.util.rows import Row
 
 MAX_TRACES = 64
 
 
-@o.with_flags(o.MODEL | ONE_GUIDANCE | o.SAMPLER | ONE_SAMPLER | AUTHORS_FLAG | o.BATCH)
+@o.with_flags(o.MODEL | o.ONE_GUIDANCE | o.SAMPLER | o.ONE_SAMPLER | o.AUTHORS | o.BATCH)
 def generate(
     prompt: Annotated[str | None, Argument(help="The text to answer or continue.  [default: standard input]")] = None,
     input: o.Input = None,
     out: Annotated[Path | None, Option(help="Write the answers to this JSONL file. Run again to resume.")] = None,
     json: o.Json = False,
     trace: Annotated[Path | None, Option(help="Write an HTML page that shows each denoising step.")] = None,
-    logprobs: Annotated[
-        bool, Option("--logprobs", help="Add each token's log-probability and step to the JSON.")
-    ] = False,
+    logprobs: Annotated[bool, Option("--logprobs", help="Add each token's log-probability and step.")] = False,
     infill: Annotated[bool, Option("--infill", help="Fill each [MASK] or [MASK*N] in the prompt.")] = False,
     chat: o.Chat = None,
     n: Annotated[int, Option("--n", "-n", help="Answers for each prompt. Under torchrun, write -n.")] = 1,
     **flags: Any,
 ) -> None:
     """Generate text with a masked diffusion model and guidance."""
-    options = o.sampling_settings(
-        flags, **one_sampler(flags), infill=infill, chat=chat, n=n, trace=bool(trace), logprobs=logprobs
-    )
-    json |= logprobs
-    batch = o.batch_options(flags)
+    own = {"infill": infill, "chat": chat, "n": n, "trace": bool(trace), "logprobs": logprobs}
+    options = building.sampling_settings(flags, sampler=building.one_sampler(flags), **own)
+    batch, json = building.batch_options(flags), json or logprobs
     if ranks.is_launched() and prompt is None and str(input or "-") == "-":
         raise ValueError("under torchrun, use --input FILE: the ranks cannot share standard input")
-    rows = o.read_prompts(prompt, input)
-    prompts = checked_prompts(rows) if input else [rows[0].fields["prompt"]]
+    rows, prompts = building.read_prompts(prompt, input)
     if unused := unused_columns(rows, prompts):
         note(f"Not shown to the model: {', '.join(unused):.200}")
     if trace and out:
@@ -65,27 +58,28 @@ def generate(
 
     if trace and ranks.is_lead():
         check_replaceable(trace)
-    selection, settings = GuidanceFlags(flags), Settings.of(options)
-    sampler_of(settings)  # check the sampler before the model loads
+    sampler = sampler_of(Settings.of(options))  # this checks the sampler before the model loads
     with open_answer_file(out) if out and ranks.is_lead() else nullcontext() as file, ranks.connect() as team:
-        guidance, model = selection.one(), o.load_model(flags, is_quiet=True)
-        uses_template = uses_chat(model, settings)
-        note(_describe(model, guidance, uses_template, chat))
-        settings = Settings.of(options := with_authors_sampler(options, flags, model))
-        suggest_authors_sampler(options, flags, model)
+        guidance, model = building.one_guidance(flags), building.load_model(flags)
+        options, advice = building.with_authors_sampler(options, flags, model)
+        uses_template = uses_chat(model, settings := Settings.of(options))
+        note(f"{_describe(model, guidance, uses_template, chat)}\n{advice}".strip())
         stored, fields = 0, [readable_fields(row) if input else {} for row in rows]
         if out:
             origin = describe_origin(model, guidance, settings, team)
-            stored = team.exchange(file.resume(origin, (guidance, sampler_of(settings)), rows, n) if file else 0)[0]
+            stored = team.exchange(file.resume(origin, (guidance, sampler), rows, n) if file else 0)[0]
         try:
             if n * team.size == 1 and not (input or json or out) and sys.stdout.isatty():
                 steps = acfg.stream(model, prompts, guidance, **batch, **options)
-                result = live.LiveAnswer(model, prefix="" if uses_template or infill else prompts[0]).watch(steps)
+                result = LiveAnswer(model, prefix="" if uses_template or infill else prompts[0]).watch(steps)
                 traces = [result.trace] if result and result.trace else []
             else:
                 results = generate_in_order(model, prompts, fields, guidance, settings, batch, team, start=stored)
-                results = _with_progress(results, stored, len(rows) * n)
-                traces = _write_results(results, rows, n, file, json, one_per_line=bool(input) or n > 1)
+                traces = []
+                for index, result in _with_progress(results, stored, len(rows) * n):
+                    traces += [result.trace] if result.trace else []
+                    if ranks.is_lead():
+                        _write(rows[index // n], result, file, json, one_per_line=bool(input) or n > 1)
         except PromptError as error:
             failure = f"{rows[error.index].where}: {error.cause}" if input else str(error.cause)
             team.exchange(None)  # a failing rank ends the job, so wait until rank 0 has written its answers
@@ -97,37 +91,21 @@ def generate(
         note(f"The trace is in {trace}")
 
 
-def _write_results(
-    results: Iterable[tuple[int, "acfg.Generation"]],
-    rows: list[Row],
-    n: int,
-    file: AnswerFile | None,
-    json: bool,
-    one_per_line: bool,
-) -> list["acfg.Trace"]:
-    """Print the results or append them to the file, and return their traces."""
-    traces = []
-    for index, result in results:
-        row = rows[index // n]
-        if result.trace:
-            traces.append(result.trace)
-        if not ranks.is_lead():
-            continue
-        if file:
-            file.append(row, _output_record(row, result, reserved=STAMP))
-        elif json:
-            print_json(_output_record(row, result))
-        else:
-            text = result.text.replace("\\", "\\\\").replace("\n", "\\n") if one_per_line else result.text
-            print(visible(text), flush=True)
-    return traces
+def _write(row: Row, result: "acfg.Generation", file: AnswerFile | None, json: bool, one_per_line: bool) -> None:
+    if file:
+        file.append(row, _output_record(row, result, reserved=STAMP))
+    elif json:
+        print_json(_output_record(row, result))
+    else:
+        text = result.text.replace("\\", "\\\\").replace("\n", "\\n") if one_per_line else result.text
+        print(visible(text), flush=True)
 
 
 def _describe(model: "acfg.Model", guidance: object, uses_template: bool, chat_flag: bool | None) -> str:
     template = "chat template applied" if uses_template else "no chat template"
     if chat_flag is None and model.tokenizer.is_chat == uses_template:
         template += " (--no-chat overrides)" if uses_template else " (not a chat model; --chat overrides)"
-    return f"{o.describe(model)}; {template}; {guidance or 'no guidance'}"
+    return f"{building.describe(model)}; {template}; {guidance or 'no guidance'}"
 
 
 def _with_progress(results: Iterable[tuple[int, Any]], stored: int, total: int) -> Iterator[tuple[int, Any]]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+from acfg.cli import options as o
 from acfg.settings import DECLARED
 
 MAIN_FLAGS = {
@@ -22,30 +23,19 @@ GROUPS = {
     "Tuning": "tune tune_first tune_only tune_random tune_sampler",
     "Server": "name max_tokens max_prompt_tokens max_body_bytes max_queue drain_seconds log_requests "
     "parse_special_tokens",
-    "Guidance": "scale rho scope measure keep depth negative_prompt weak_model interval final_scale plausibility "
-    "option",
+    "Guidance": " ".join(o.ONE_GUIDANCE),
     "Sampler": "sampler sampler_option authors_sampler",
     "Sampling": "seed",
-    "Approximations": "",
-    "Block diffusion models": "",
-    "Loading": "revision family tokenizer adapter device dtype quantize compile trust_remote_code chat_template_kwargs",
-    "Batches": "batch_size batch_tokens",
-}
-# The placeholder for each flag's value. All other flags get NAME.
-METAVARS = {
-    "N": "seed seeds n limit shots samples rounds port keep batch_size batch_tokens max_tokens max_prompt_tokens "
-    "max_body_bytes max_queue drain_seconds",
-    "X": "scale rho final_scale plausibility tune tolerance depth",
-    "TEXT": "system stop suffix negative_prompt api_key",
-    "PATH": "input out trace config data_dir include_path",
-    "JSON": "chat_template_kwargs",
-    "START,END": "interval",
-    "NAME=VALUE": "option instruction sampler_option",
 }
 for name, declared in DECLARED.items():
-    GROUPS[declared.group] += f" {name}"
-    if declared.kind in (int, float):
-        METAVARS["N" if declared.kind is int else "X"] += f" {name}"
+    GROUPS[declared.group] = f"{GROUPS.get(declared.group, '')} {name}"
+GROUPS |= {"Loading": " ".join(o.MODEL), "Batches": " ".join(o.BATCH)}
+# The placeholder for a flag's value, unless it is a shared flag for a number or a path. The others get NAME.
+METAVARS = {"chat_template_kwargs": "JSON", "interval": "START,END", "tune": "X", "tolerance": "X"}
+METAVARS |= dict.fromkeys(("system", "stop", "suffix", "negative_prompt", "api_key"), "TEXT")
+METAVARS |= dict.fromkeys(("n", "limit", "samples", "rounds", "port", "drain_seconds"), "N")
+METAVARS |= dict.fromkeys(("input", "out", "trace", "data_dir"), "PATH")
+METAVARS |= dict.fromkeys(("option", "instruction", "sampler_option"), "NAME=VALUE")
 LLADA = "--model GSAI-ML/LLaDA-8B-Instruct"
 EXAMPLES = {
     "generate": [
@@ -77,7 +67,7 @@ class GroupedCommand(TyperCommand):
                 formatter.write_dl([(each.name.upper(), each.get_help_record(ctx)[1]) for each in arguments])
         options = {name: each for name, each in parameters.items() if each not in arguments}
         for name, option in options.items():
-            option.metavar = next((value for value, names in METAVARS.items() if name in names.split()), "NAME")
+            option.metavar = option.metavar or METAVARS.get(name, "NAME")
         groups = {"Options": " ".join(options)}
         if self.name in MAIN_FLAGS:
             groups = {"Main options": MAIN_FLAGS[self.name], **GROUPS, "Other": " ".join(options)}

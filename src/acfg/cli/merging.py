@@ -9,11 +9,10 @@ from pathlib import PurePath
 from typing import Any
 
 import acfg
+from acfg.cli import building
 from acfg.cli import options as o
+from acfg.cli.building import option_values
 from acfg.cli.config_file import Named
-from acfg.cli.guidance import option_values, parse_assignments, parse_numbers
-from acfg.cli.samplers import SAMPLER_LIST, build_samplers
-from acfg.cli.terminal import note
 from acfg.evals.keywords import Method, guidance_grid, spec_of
 from acfg.evals.presets import SUITES
 from acfg.evals.records import guidance_record
@@ -24,15 +23,12 @@ from acfg.settings import DECLARED
 
 Flags = Mapping[str, Any]
 Load = Callable[[str], "acfg.Model"]
-RUN_KEYS = ("data_dir", "include_path", "seed", "preset", "allow_unsafe_code", "tune", *TUNING_FLAGS)
+RUN_KEYS = ("data_dir", "include_path", "seed", "preset", "allow_unsafe_code", "tune")
 
 
 class Merged:
     def __init__(self, defaults: Flags, config: Flags, given: Flags) -> None:
-        self.config, self.given = config, dict(given)
-        for name in (name for name in o.SWEEPS if name not in o.REPEATABLE and len(given.get(name, ())) > 1):
-            note(f"--{name.replace('_', '-')} is repeated, so only its last value is used. For a list, use commas")
-            self.given[name] = given[name][-1:]
+        self.config, self.given = config, given
         self.flags = {**defaults, **config, **given}
         if "tune_first" in given and "tune_only" not in given:
             self.flags["tune_only"] = False
@@ -47,7 +43,7 @@ class Merged:
         per_task = {}
         for name, task in self._settings_by_task().items():
             layer = {key: task[key] for key in task if key in PER_TASK and key not in self.given}
-            layer |= self._sampler_settings(without(task, self.given), task, bool(task.keys() & SAMPLER_LIST.keys()))
+            layer |= self._sampler_settings(without(task, self.given), task, bool(task.keys() & o.SAMPLER_LIST))
             own, own_per_guidance = self._guidances(task, load, kinds)
             if task.keys() & {"guidance", "methods"} or option_values(task):
                 layer["guidances"] = own
@@ -64,9 +60,10 @@ class Merged:
             per_task,
             per_guidance,
             instructions=dict(map(_parse_instruction, flags["instruction"] or ())),
-            seeds=parse_numbers("seeds", flags["seeds"] or [], int),
+            seeds=flags["seeds"] or [],
             **{key: general[key] for key in PER_TASK if key in general},
             **{key: flags[key] for key in RUN_KEYS},
+            **{key: bool(flags[key]) for key in TUNING_FLAGS},
         )
 
     def _settings_by_task(self) -> dict[str, Flags]:
@@ -86,11 +83,8 @@ class Merged:
         return by_task
 
     def _sampler_settings(self, flags: Flags, context: Flags, names_sampler: bool) -> Layer:
-        """The sampler's settings among `flags`, parsed. The sampler itself and its options may come from `context`."""
+        """The sampler's settings among `flags`. The sampler itself and its options may come from `context`."""
         settings = {name: value for name, value in flags.items() if name in DECLARED}
-        for name in (name for name in o.SWEEPS if settings.get(name)):
-            parts, kind = o.split(name, settings[name]), DECLARED[name].kind
-            settings[name] = parts if kind is str else parse_numbers(name, parts, kind, allow_none=True)
         samplers = self._samplers({**self.config, **context}) if names_sampler else []
         return settings | ({"sampler": samplers} if samplers else {})
 
@@ -98,14 +92,10 @@ class Merged:
         """A sampler that --sampler names keeps its options from the config, unless --sampler-option gives them."""
         named = flags.get("sampler") or []
         if "sampler" in self.given:
-            named = [
-                each
-                for name in o.split("sampler", self.given["sampler"])
-                for each in _find_again(Named(name, {}), named)
-            ]
-        given = parse_assignments("sampler-option", self.given.get("sampler_option", ()))
-        named = [_overridden(entry, given) for entry in named]
-        return build_samplers({**flags, **self.given, "sampler": named})
+            names = o.split("sampler", self.given["sampler"])
+            named = [each for name in names for each in _find_again(Named(name, {}), named)]
+        named = [_overridden(entry, self.given.get("sampler_option", ())) for entry in named]
+        return building.samplers({**flags, **self.given}, named)
 
     def _entries(self, key: str, task: Flags, default: list[Named]) -> list[Named]:
         """The guidances or methods of a task. The task's settings override those that the run gives to a guidance."""
@@ -124,15 +114,14 @@ class Merged:
 
         def sampling(settings: Flags) -> Layer:
             kept = without(settings, self.given)
-            return self._sampler_settings(kept, {**task, **kept}, bool(kept.keys() & SAMPLER_LIST.keys()))
+            return self._sampler_settings(kept, {**task, **kept}, bool(kept.keys() & o.SAMPLER_LIST.keys()))
 
         def grid(entry: Named, method: Flags) -> list[Listed]:
             kinds.append(kind := find(entry.name))
             check_applicable([kind], list(option_values(entry.settings)))
             layers = self.config, task, method, entry.settings, self.given
-            values = {
-                key: each for layer in layers for key, each in option_values(layer).items() if key in accepted(kind)
-            }
+            values = {key: each for layer in layers for key, each in option_values(layer).items()}
+            values = {key: values[key] for key in accepted(kind) if key in values}
             if "weak_model" in values:
                 if load is None:
                     return [Listed(None, guidance_record(None) | {"guidance": name_of(kind)})]
@@ -151,16 +140,15 @@ class Merged:
             check_applicable([find(entry.name) for entry in entries], list(option_values(settings)))
             if any(sampling(entry.settings) for entry in entries):
                 raise ValueError(f"give the sampler's settings to the method {name}, and not to its guidance")
-            listed.append(
-                Method(name, [each for entry in entries for each in grid(entry, settings)], **sampling(settings))
-            )
+            guidances = [each for entry in entries for each in grid(entry, settings)]
+            listed.append(Method(name, guidances, **sampling(settings)))
         return listed, {name: own for name, own in per_guidance.items() if own}
 
 
 def _overridden(entry: Named, names: Collection[str]) -> Named:
     """The entry without the settings and options that have these names."""
-    options = [text for text in entry.settings.get("option", ()) if not parse_assignments("", [text]).keys() & names]
-    return Named(entry.name, without(entry.settings, names) | ({"option": options} if options else {}))
+    options = without(entry.settings.get("option") or {}, names)
+    return Named(entry.name, without(entry.settings, [*names, "option"]) | ({"option": options} if options else {}))
 
 
 def _find_again(entry: Named, earlier: list[Named]) -> list[Named]:

@@ -1,105 +1,138 @@
-"""The flags that several commands share. A flag that is not given is None, which keeps the library's default."""
+"""Declares the flags that several commands share, and parses their values.
 
-import os
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from inspect import Parameter, signature
+A flag that is not given is None, which keeps the library's default.
+"""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import wraps
+from inspect import Parameter, Signature, signature
+from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, NamedTuple
 
-import yaml
-from typer import Context, Option
+from typer import Option
 
-import acfg
 from acfg import settings as defaults
 from acfg.cli.terminal import note
-from acfg.settings import DECLARED, Settings
-from acfg.util.reading import read_rows, read_text
-from acfg.util.rows import Row
+from acfg.method.options import NAMES, OPTIONS, TEXT_OPTIONS
+from acfg.settings import DECLARED
 
-Flags = dict[str, tuple[Any, Any]]  # from a flag's name to its annotation and default
 LIST_HELP = "Comma-separated, or repeated."
-
 REPEATABLE = ("steps", "cache", "speed")  # for the sampler's other settings, the last flag replaces earlier ones
+NULLABLE = [*DECLARED, *(name for name, each in OPTIONS.items() if each.default is None)]  # `none` turns these off
+CONSTANTS = {"True": True, "False": False, "None": None}
 
 
-def flag(kind: Any, help: str, default: Any = None, name: str = "") -> tuple[Any, Any]:
-    """Declare a flag. `name` replaces the spelling that typer derives, and may hold several, with spaces between."""
-    show_default = default is not False  # "[default: no-tune-first]" would only confuse
-    option = Option(*name.split(), help=help, show_default=show_default)
-    return Annotated[kind | None if default is None else kind, option], default
+class Flag(NamedTuple):
+    kind: Any  # int, float, bool, str, Path, or list for a text that may be repeated
+    help: str
+    default: Any = None
+    names: str = ""  # by default, the Python name with dashes. A flag that is False by default has no --no-NAME
+    is_list: bool = False  # whether it takes several values of its kind, with commas between them
+
+    def parameter(self, name: str) -> Parameter:
+        names = self.names or (spelled(name) if self.default is False else "")
+        metavar = {int: "N", float: "X", Path: "PATH"}.get(self.kind)
+        option = Option(*names.split(), help=self.help, metavar=metavar, show_default=self.kind is not bool)
+        kind = list[str] if self.is_list or self.kind is list else self.kind
+        return Parameter(name, Parameter.KEYWORD_ONLY, default=self.default, annotation=Annotated[kind | None, option])
 
 
-def type_of(declared: tuple[Any, Any]) -> Any:
-    """The type of a flag, without its `| None`."""
-    kind = get_args(declared[0])[0]
-    return get_args(kind)[0] if type(None) in get_args(kind) else kind
+Flags = dict[str, Flag]
 
 
-def given_flags(context: Context, flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags that were typed on the command line."""
-    sources = {name: context.get_parameter_source(name) for name in flags}
-    return {name: flags[name] for name, source in sources.items() if source and source.name == "COMMANDLINE"}
+def spelled(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def with_flags(flags: Flags) -> Callable[[Any], Any]:
-    """A decorator that adds these flags to a command. Their values arrive in the command's `**flags`."""
+    """A decorator that adds these flags to a command. Their parsed values arrive in the command's `**flags`."""
 
     def decorate(command: Any) -> Any:
+        @wraps(command)
+        def run(**values: Any) -> None:
+            for name, flag in flags.items():
+                if flag.is_list and name in DECLARED and name not in REPEATABLE and len(values[name] or ()) > 1:
+                    note(f"{spelled(name)} is repeated, so only its last value is used. For a list, use commas")
+                    values[name] = values[name][-1:]
+                values[name] = None if values[name] in (None, []) else parse(name, flag, values[name])
+            command(**values)
+
         *own, _ = signature(command).parameters.values()
-        shared = [Parameter(name, Parameter.KEYWORD_ONLY, annotation=a, default=d) for name, (a, d) in flags.items()]
-        command.__signature__ = signature(command).replace(parameters=own + shared)
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in own + shared}
-        return command
+        parameters = [*own, *(flag.parameter(name) for name, flag in flags.items())]
+        vars(run)["__signature__"] = Signature(parameters)
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
 
     return decorate
 
 
-def setting_flag(name: str, kind: Any, help: str, default: Any, is_list: bool = False) -> tuple[Any, Any]:
-    """The flag for a sampler's setting or a guidance's option, whose values have the type `kind`."""
-    if kind is bool:
-        return flag(bool, help, name="--{0}/--no-{0}".format(name.replace("_", "-")))
+def _flag_for(name: str, declared: Any, is_list: bool = False) -> Flag:
+    """The flag for a sampler's setting or a guidance's option."""
+    kind = next((kind for kind in (int, float, bool, list) if declared.kind in (kind, kind | None)), str)
+    help, bracket, rest = declared.help.partition("  [")
     if is_list:
-        text, bracket, rest = help.partition("  [")
-        form = "Comma-separated." if name in DECLARED and name not in REPEATABLE else LIST_HELP
-        help = f"{text.rstrip('.')}. {form}{bracket}{rest}"
-    if default not in (None, (), "", Parameter.empty):
-        help += f"  [default: {default}]"
-    return flag(list[str] if is_list or kind is list else kind, help)
+        help = f"{help.rstrip('.')}. {'Comma-separated.' if name in DECLARED and name not in REPEATABLE else LIST_HELP}"
+    if kind is not bool and declared.default not in (None, (), "", Parameter.empty):
+        rest += f"  [default: {declared.default}]"
+    return Flag(kind, help + bracket + rest, is_list=is_list)
 
 
+TEMPLATE_EXAMPLE = """'{"enable_thinking": false}'"""
 MODEL: Flags = {
-    "model": flag(str, f"A folder, a Hugging Face Hub name, or builtin:puzzles.  [default: {defaults.MODEL}]"),
-    "revision": flag(str, "A branch, tag or commit on the Hub."),
-    "tokenizer": flag(str, "Load the tokenizer from this folder or Hub name."),
-    "family": flag(
-        str,
-        "The model family, if the files do not show it: llada2.0 | llada2.1 | mdlm | bd3lm  "
-        "[default: from the model's name]",
-    ),
-    "adapter": flag(str, "A PEFT LoRA adapter to merge into the weights: a folder, a Hub name, or none."),
-    "device": flag(str, "auto | cpu | mps | cuda | cuda:N", "auto"),
-    "dtype": flag(str, " | ".join(defaults.DTYPES), "auto"),
-    "quantize": flag(str, f"Quantize to save memory (w8a8 is also faster): {' | '.join(defaults.QUANTIZATIONS)}"),
-    "compile": flag(bool, "Run the network under torch.compile.", False, "--compile"),
-    "trust_remote_code": flag(
-        bool, "Run the checkpoint's own code, unless acfg has that network.", False, "--trust-remote-code"
-    ),
-    "chat_template_kwargs": flag(str, """Variables for the chat template, such as '{"enable_thinking": false}'."""),
-}
-SEED: Flags = {"seed": flag(int, "The random seed.", 0)}
-SAMPLER: Flags = SEED | {
-    name: setting_flag(name, each.kind, each.help, each.default) for name, each in DECLARED.items()
-}
-# In `acfg eval`, these take lists. A suffix does not, because it may contain commas.
-SWEEPS: Flags = {
-    name: setting_flag(name, each.kind, each.help, each.default, is_list=True)
-    for name, each in DECLARED.items()
-    if each.kind not in (bool, list) and name != "suffix"
+    "model": Flag(str, f"A folder, a Hugging Face Hub name, or builtin:puzzles.  [default: {defaults.MODEL}]"),
+    "revision": Flag(str, "A branch, tag or commit on the Hub."),
+    "family": Flag(str, "Override the variant that the model's name suggests: llada2.0 | llada2.1 | mdlm | bd3lm"),
+    "tokenizer": Flag(str, "Load the tokenizer from this folder or Hub name."),
+    "adapter": Flag(str, "A PEFT LoRA adapter to merge into the weights: a folder, a Hub name, or none."),
+    "device": Flag(str, "auto | cpu | mps | cuda | cuda:N", "auto"),
+    "dtype": Flag(str, " | ".join(defaults.DTYPES), "auto"),
+    "quantize": Flag(str, f"Quantize to save memory (w8a8 is also faster): {' | '.join(defaults.QUANTIZATIONS)}"),
+    "compile": Flag(bool, "Run the network under torch.compile.", False),
+    "trust_remote_code": Flag(bool, "Run the checkpoint's own code, unless acfg has that network.", False),
+    "chat_template_kwargs": Flag(str, f"Variables for the chat template, such as {TEMPLATE_EXAMPLE}."),
 }
 BATCH: Flags = {
-    "batch_size": flag(int, "The maximum number of sequences in a batch."),
-    "batch_tokens": flag(int, "The maximum number of tokens in a batch.", defaults.BATCH_TOKENS),
+    "batch_size": Flag(int, "The maximum number of sequences in a batch."),
+    "batch_tokens": Flag(int, "The maximum number of tokens in a batch.", defaults.BATCH_TOKENS),
+}
+
+SAMPLER: Flags = {"seed": Flag(int, "The random seed.", 0)} | {n: _flag_for(n, each) for n, each in DECLARED.items()}
+# In `acfg eval`, these take lists. A free text, such as a suffix, does not: it may contain commas.
+SWEEPS: Flags = {
+    name: _flag_for(name, each, is_list=True)
+    for name, each in DECLARED.items()
+    if each.kind in (int, float) or each.choices
+}
+_SAMPLERS = f"The denoising loop: {' | '.join(defaults.BUILT_IN_SAMPLERS)} | FILE.py:function"
+ONE_SAMPLER: Flags = {
+    "sampler": Flag(str, f"{_SAMPLERS}  [default: default]"),
+    "sampler_option": Flag(list, "An argument of the sampler, such as particles=8. May be repeated."),
+}
+SAMPLER_LIST: Flags = {
+    "sampler": Flag(list, f"{_SAMPLERS}. {LIST_HELP}  [default: default]"),
+    "sampler_option": Flag(list, "An argument of the sampler, with one value or a list: eta=0,0.1. May be repeated."),
+}
+AUTHORS: Flags = {"authors_sampler": Flag(bool, "Use the sampler settings of LLaDA's or Dream's authors.", False)}
+
+_GUIDANCES = f"{' | '.join(NAMES)} | FILE.py:Class | package.module:Class"
+_REPEATED = {name: Flag(list, f"{OPTIONS[name].help} May be repeated.") for name in (*TEXT_OPTIONS, "interval")}
+ONE_GUIDANCE: Flags = {
+    "guidance": Flag(str, _GUIDANCES, "adaptive"),
+    **{name: _flag_for(name, each) for name, each in OPTIONS.items()},
+    "option": Flag(list, "An argument of your own guidance class. May be repeated."),
+}
+GUIDANCE_MENU: Flags = ONE_GUIDANCE | {
+    "guidance": Flag(list, f"{_GUIDANCES}. {LIST_HELP} The first is the default.  [default: adaptive]"),
+    "weak_model": _REPEATED["weak_model"],
+}
+GUIDANCE_GRID: Flags = {
+    "guidance": Flag(list, f"{_GUIDANCES}. {LIST_HELP}  [default: adaptive]"),
+    **{name: _REPEATED.get(name) or _flag_for(name, each, is_list=True) for name, each in OPTIONS.items()},
+    "option": Flag(list, "An argument of your own guidance, with one value or a list: stride=2,3. May be repeated."),
 }
 
 SAMPLES_HELP = f"Monte Carlo samples (random maskings) for each log-likelihood.  [default: {defaults.SAMPLES}]"
@@ -113,18 +146,15 @@ Chat = Annotated[
 Json = Annotated[bool, Option("--json", help="Print one JSON object per line.")]
 
 
-def sampling_settings(flags: Mapping[str, Any], **more: Any) -> dict[str, Any]:
-    """The sampler's settings among a command's flags, checked before any model loads."""
-    options = {name: flags[name] for name in SAMPLER} | more
-    options = {name: value for name, value in options.items() if value not in (None, [])}
-    Settings.of(options)
-    return options
-
-
-def batch_options(flags: Mapping[str, Any]) -> dict[str, Any]:
-    options = {name: flags[name] for name in BATCH}
-    defaults.check_batch(**options)
-    return options
+def parse(name: str, flag: Flag, value: Any) -> Any:
+    """Parse a flag's texts into numbers, intervals or assignments, if it takes those."""
+    if name in ("option", "sampler_option"):
+        return _parse_assignments(name, value)
+    if name == "interval":
+        return _parse_intervals(value)
+    if not flag.is_list:
+        return value
+    return split(name, value) if flag.kind is str else _parse_numbers(name, value, flag.kind)
 
 
 def split(name: str, texts: str | Sequence[str]) -> list[str]:
@@ -133,65 +163,56 @@ def split(name: str, texts: str | Sequence[str]) -> list[str]:
     for text in [texts] if isinstance(texts, str) else texts:
         parts += [part.strip() for part in text.split(",")]
         if not all(parts):
-            raise ValueError(f"--{name.replace('_', '-')} {text!r} has an empty entry")
+            raise ValueError(f"{spelled(name)} {text!r} has an empty entry")
     return parts
 
 
-def read_prompts(prompt: str | None, path: Path | None) -> list[Row]:
-    """Read the prompts from the command's argument, from a file, or from standard input."""
-    if path is not None:
-        if prompt is not None:
-            raise ValueError("give a prompt or --input, not both")
-        return read_rows(path, ["prompt"])
-    if prompt is None:
-        prompt = "" if sys.stdin.isatty() else read_text(Path("-")).removesuffix("\n")
-        if not prompt:
-            raise ValueError('give a prompt, such as "The history of the city begins", or --input FILE')
-    return [Row("the prompt", {"prompt": prompt})]
-
-
-def model_name(flags: Mapping[str, Any]) -> str:
-    if flags["model"] is not None:
-        return flags["model"]
-    note(
-        f"Using {defaults.MODEL}, a small stand-in. For a real diffusion model, pass\n"
-        "--model GSAI-ML/LLaDA-8B-Instruct or --model Dream-org/Dream-v0-Instruct-7B."
-    )
-    return defaults.MODEL
-
-
-def describe(model: "acfg.Model") -> str:
-    return f"{model.family} on {model.device} in {str(model.dtype).removeprefix('torch.')}"
-
-
-def load_model(flags: Mapping[str, Any], is_quiet: bool = False) -> "acfg.Model":
-    given = template_kwargs(flags)
-
-    from acfg.models.model import check_template_kwargs, with_template_kwargs
-
-    arguments = {name: flags[name] for name in MODEL if name not in ("model", "chat_template_kwargs")}
-    check_template_kwargs(model := with_template_kwargs(acfg.load(model_name(flags), **arguments), given))
-    if not is_quiet:
-        note(describe(model))
-    return model
-
-
-def throughput_key(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags that decide a model's speed. `acfg check` saves its measurement under them."""
-    named = {name: flags[name] for name in ("device", "dtype", "quantize", "compile")}
-    model = flags["model"] or defaults.MODEL
-    return named | {"model": os.path.abspath(model) if os.path.isdir(model) else model}
-
-
-def template_kwargs(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Parse --chat-template-kwargs as YAML, which also accepts JSON whose quotes the shell has removed."""
-    text = flags["chat_template_kwargs"] or "{}"
+def _parse_numbers(name: str, texts: str | Sequence[str], kind: type) -> list[Any]:
+    parts = split(name, texts)
     try:
-        given = yaml.safe_load(text)
-    except (yaml.YAMLError, RecursionError):
-        given = None
-    if not isinstance(given, dict):
-        raise ValueError(
-            f"""--chat-template-kwargs must be JSON, as in '{{"enable_thinking": false}}', not {text!r:.80}"""
-        )
-    return given
+        return [None if name in NULLABLE and part.lower() == "none" else kind(part) for part in parts]
+    except ValueError:
+        wanted = "whole numbers" if kind is int else "numbers"
+        raise ValueError(f"{spelled(name)} must be {wanted} separated by commas, not {','.join(parts)!r}") from None
+
+
+def _parse_intervals(texts: str | Sequence[str]) -> list[list[float] | None]:
+    """Each two numbers are the start and end of one interval, and each `none` is a setting without an interval."""
+    intervals: list[list[float] | None] = []
+    for is_none, group in groupby(_parse_numbers("interval", texts, float), lambda end: end is None):
+        ends = list(group)  # if one is left over, the guidance refuses it and says why
+        intervals += ends if is_none else [ends[i : i + 2] for i in range(0, len(ends), 2)]
+    return intervals
+
+
+def _parse_assignments(flag: str, texts: Sequence[str]) -> dict[str, list[Any]]:
+    """Parse texts such as `stride=2,3` into a list of values for each name."""
+    values: dict[str, list[Any]] = {}
+    for text in texts:
+        name, equals, listed = text.partition("=")
+        if not equals:
+            raise ValueError(f"{spelled(flag)} must be NAME=VALUE, not {text!r}")
+        values.setdefault(name.strip().replace("-", "_"), []).extend(_parse_values(listed))
+    return values
+
+
+def _parse_values(listed: str) -> list[Any]:
+    """Parse values such as `2,0.5,word,"a,b",[1,2]`. A comma inside quotes or brackets separates nothing."""
+    parts, depth = [""], 0
+    for piece in re.findall(r'"(?:[^"\\]|\\.)*"|\\.|.', listed, re.DOTALL):
+        depth = max(depth + (piece in ("(", "[", "{")) - (piece in (")", "]", "}")), 0)
+        if piece == "," and not depth:
+            parts.append("")
+        else:
+            parts[-1] += piece
+    if len(parts) > 1 and not all(map(str.strip, parts)):
+        raise ValueError(f"the values {listed!r:.80} have an empty entry: put a text with a comma in double quotes")
+    return [parse_word(part.strip()) for part in parts]
+
+
+def parse_word(text: str) -> Any:
+    """The JSON value or number that the text spells, or else the text. `007` is text."""
+    for read in (json.loads, float) if not re.match(r"[-+]?0\d|nan\Z", text) else ():
+        with suppress(ValueError):
+            return read(text)
+    return CONSTANTS.get(text, text)

@@ -8,8 +8,7 @@ from typer import Argument, Option
 
 from acfg.api import compare
 from acfg.cli.options import LIST_HELP, TUNE_HELP, split
-from acfg.cli.tables import print_table, print_text
-from acfg.cli.terminal import note, visible
+from acfg.cli.terminal import note, print_table, print_text, visible
 from acfg.report.cautions import cautions
 from acfg.report.report import FORMATS, PLOT_FORMATS, Report, can_compare
 from acfg.report.runs import read_runs

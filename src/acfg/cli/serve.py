@@ -6,48 +6,38 @@ import os
 import signal
 import socket
 from asyncio import CancelledError
-from contextlib import ExitStack
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Annotated, Any
 
 from typer import Option
 
+from acfg.cli import building
 from acfg.cli import options as o
-from acfg.cli.guidance import GUIDANCE_MENU, GuidanceFlags
-from acfg.cli.samplers import AUTHORS_FLAG, SAMPLER_LIST, build_samplers, suggest_authors_sampler, with_authors_sampler
 from acfg.cli.terminal import note
-from acfg.method.options import Menu
 from acfg.server.config import Config
 from acfg.util.checks import check_integer, missing_extra
 
-SEED: o.Flags = {"seed": o.flag(int, "The seed for requests that give none.  [default: random, or 0 at temperature 0]")}
+SEED: o.Flags = {"seed": o.Flag(int, "The seed for requests that give none.  [default: random, or 0 at temperature 0]")}
+CONFIG: o.Flags = {  # each is a field of `Config`
+    "name": o.Flag(str, "The model's name in the API.  [default: same as --model]"),
+    "max_tokens": o.Flag(int, "The longest answer. A request for more gets --length tokens.", Config.max_tokens),
+    "max_prompt_tokens": o.Flag(int, "The maximum prompt length.", Config.max_prompt_tokens),
+    "max_body_bytes": o.Flag(int, "The maximum size of a request.", Config.max_body_bytes),
+    "max_queue": o.Flag(int, "The limit on running and waiting answers.", Config.max_queue),
+    "ignore_tools": o.Flag(bool, "Accept requests with tools, and ignore them.", False),
+    "parse_special_tokens": o.Flag(bool, "Parse special tokens in completion prompts. Otherwise they are text.", False),
+}
 
 
-@o.with_flags(o.MODEL | GUIDANCE_MENU | o.SAMPLER | SAMPLER_LIST | AUTHORS_FLAG | SEED | o.BATCH)
+@o.with_flags(CONFIG | o.MODEL | o.GUIDANCE_MENU | o.SAMPLER | o.SAMPLER_LIST | o.AUTHORS | SEED | o.BATCH)
 def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(help="The port to listen on. 0 picks a free port.")] = 8000,
-    name: Annotated[str | None, Option(help="The model's name in the API.  [default: same as --model]")] = None,
     api_key: Annotated[str | None, Option(envvar="ACFG_API_KEY", help="Require this bearer token.")] = None,
-    max_tokens: Annotated[
-        int, Option(help="The maximum answer length. A request with a larger max_tokens gets --length tokens.")
-    ] = Config.max_tokens,
-    max_prompt_tokens: Annotated[int, Option(help="The maximum prompt length.")] = Config.max_prompt_tokens,
-    max_body_bytes: Annotated[int, Option(help="The maximum size of a request.")] = Config.max_body_bytes,
-    max_queue: Annotated[int, Option(help="The limit on running and waiting answers.")] = Config.max_queue,
     chat: o.Chat = None,
-    ignore_tools: Annotated[
-        bool, Option("--ignore-tools", help="Accept requests with tools, and ignore them.")
-    ] = False,
-    parse_special_tokens: Annotated[
-        bool,
-        Option("--parse-special-tokens", help="Parse special tokens in completion prompts. Otherwise they are text."),
-    ] = False,
     drain_seconds: Annotated[int, Option(help="How long to wait for running requests after SIGTERM.")] = 30,
-    log_requests: Annotated[
-        bool, Option(help="Log each request, without its text.  [default: on]", show_default=False)
-    ] = True,
+    log_requests: Annotated[bool, Option(help="Log each request, without its text.")] = True,
     **flags: Any,
 ) -> None:
     """Serve the model through an OpenAI-compatible API. Guidance and sampler flags set the requests' defaults."""
@@ -55,10 +45,8 @@ def serve(
     check_integer("drain_seconds", drain_seconds, low=0)
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise missing_extra("acfg serve", "FastAPI, uvicorn and prometheus-client", "serve")
-    limits = max_tokens, max_prompt_tokens, max_body_bytes, max_queue
-    selection = GuidanceFlags(flags, offers_all=True)
-    config = Config(name, Menu(), o.sampling_settings(flags), api_key, *limits, chat=chat, ignore_tools=ignore_tools)
-    batch = o.batch_options(flags)
+    options, batch = building.sampling_settings(flags), building.batch_options(flags)
+    config = Config(sampler=options, api_key=api_key, chat=chat, **{name: flags[name] for name in CONFIG})
 
     import uvicorn
 
@@ -67,36 +55,33 @@ def serve(
     from acfg.server.app import create_app
     from acfg.server.engine import Engine
 
-    with ExitStack() as stack:
-        listener = stack.enter_context(_bind(host, port))
-        config = replace(config, menu=selection.menu(), samplers=build_samplers(flags))  # this loads the weak models
-        engine = stack.enter_context(Engine(o.load_model(flags, is_quiet=True), config.max_queue, **batch))
-        sampler = with_authors_sampler(config.sampler, flags, engine.model)
-        config = replace(config, sampler=sampler, parse_special_tokens=parse_special_tokens)
+    with _bind(host, port) as listener:
+        samplers, menu, model = building.samplers(flags), building.guidance_menu(flags), building.load_model(flags)
+        options, advice = building.with_authors_sampler(options, flags, model)
+        engine = Engine(model, config.max_queue, **batch)
+        app = create_app(engine, replace(config, menu=menu, sampler=options, samplers=samplers))
         keep_freed_pages()
-        app = create_app(engine, config)
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             note("Anyone who can reach this address can use the model: set --api-key or ACFG_API_KEY.")
-        options = uvicorn.Config(
-            app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=drain_seconds
+        server = uvicorn.Server(
+            uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=drain_seconds)
         )
-        server = uvicorn.Server(options)
         _set_up_logs(log_requests)
         # After shutting down, uvicorn sends SIGTERM again to the previous handler. With this one, the status is 0.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         url_host = f"[{address}]" if ":" in address else address
-        note(f"Serving {name or engine.model.name} at http://{url_host}:{port}/v1")
-        note(o.describe(engine.model))  # scripts expect the address line first
-        suggest_authors_sampler(config.sampler, flags, engine.model)
-        server.run([listener])
+        note(f"Serving {config.name or model.name} at http://{url_host}:{port}/v1")  # scripts expect this line first
+        note(f"{building.describe(model)}\n{advice}".strip())
+        with engine:
+            server.run([listener])
     if engine.thread.is_alive() or calls_in_progress:  # a normal exit could hang or crash during a step
         note("Exiting although a denoising step is still running.")
         os._exit(0)
 
 
 def _set_up_logs(log_requests: bool) -> None:
-    from acfg.server.monitor import request_log
+    from acfg.server.middleware import request_log
 
     if log_requests:
         handler = logging.StreamHandler()

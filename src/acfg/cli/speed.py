@@ -5,15 +5,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from acfg.cli import building
 from acfg.cli import options as o
-from acfg.cli.guidance import ONE_GUIDANCE, GuidanceFlags
-from acfg.cli.tables import print_table, print_text
-from acfg.cli.terminal import print_json
+from acfg.cli.terminal import note, print_json, print_table, print_text
 from acfg.errors import PromptError
 from acfg.report.tables import Table
-from acfg.settings import ENCODER_LENGTH, SPEED_BLOCK, Settings
+from acfg.settings import ENCODER_LENGTH, SPEED_BLOCK
 from acfg.util.checks import check_integer, check_number
-from acfg.util.frames import checked_prompts
 from acfg.util.progress import Progress
 
 if TYPE_CHECKING:
@@ -21,12 +19,12 @@ if TYPE_CHECKING:
 
 LENGTH = 64  # two blocks are enough to show a cache's speedup, and much faster than the usual length
 SETTINGS = {name: o.SAMPLER[name] for name in ("seed", "temperature", "top_k", "top_p", "order", "stop", "suffix")} | {
-    "length": o.flag(int, f"The answer length in tokens.  [default: {LENGTH}, or {ENCODER_LENGTH} for encoders]"),
-    "block": o.flag(int, f"Fill the answer in blocks of this size.  [default: {SPEED_BLOCK}, or as trained]"),
+    "length": o.Flag(int, f"The answer length in tokens.  [default: {LENGTH}, or {ENCODER_LENGTH} for encoders]"),
+    "block": o.Flag(int, f"Fill the answer in blocks of this size.  [default: {SPEED_BLOCK}, or as trained]"),
 }
 
 
-@o.with_flags(o.MODEL | ONE_GUIDANCE | SETTINGS | o.BATCH)
+@o.with_flags(o.MODEL | o.ONE_GUIDANCE | SETTINGS | o.BATCH)
 def speed(
     prompt: Annotated[str | None, Argument(help="A typical prompt of yours.  [default: standard input]")] = None,
     input: o.Input = None,
@@ -41,14 +39,13 @@ def speed(
     check_integer("limit", limit)
     check_integer("rounds", rounds)
     check_number("tolerance", tolerance)
-    options = {name: flags[name] for name in SETTINGS if flags[name] not in (None, [])} | {"chat": chat}
-    Settings.of(options)
-    batch, rows = o.batch_options(flags), o.read_prompts(prompt, input)[:limit]
-    prompts = checked_prompts(rows) if input else [rows[0].fields["prompt"]]
+    options, batch = building.sampling_settings(flags, chat=chat), building.batch_options(flags)
+    rows, prompts = building.read_prompts(prompt, input, limit)
 
     from acfg.sampling.frontier import measure, recommend
 
-    guidance, model = GuidanceFlags(flags).one(), o.load_model(flags)
+    guidance, model = building.one_guidance(flags), building.load_model(flags)
+    note(building.describe(model))
     options.setdefault("length", min(model.default_length, LENGTH))
     options.setdefault("block", model.block or SPEED_BLOCK)
     try:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from inspect import Parameter, signature
 from itertools import product
 from math import prod
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from acfg.errors import GuidanceError, SettingError
 from acfg.method.builtin import BUILT_IN, Adaptive
@@ -35,16 +35,24 @@ def parameters(kind: Kind) -> dict[str, Parameter]:
     return found
 
 
+class Option(NamedTuple):
+    """An option of a built-in guidance. Each is a flag of the command, and a field of the server's requests."""
+
+    kind: Any
+    help: str
+    default: Any
+
+
 def _flag_name(parameter: Parameter) -> str:
+    """The name in a built-in option's annotation, as in `Annotated[type, help, name]`, or else the parameter's own."""
     is_built_in_option = any(parameter.annotation is option.annotation for option in _BUILT_IN_PARAMETERS)
-    if is_built_in_option and len(get_args(parameter.annotation)) == 3:
-        return get_args(parameter.annotation)[2]
-    return parameter.name
+    parts = get_args(parameter.annotation)
+    return parts[2] if is_built_in_option and len(parts) == 3 else parameter.name
 
 
 _BUILT_IN_PARAMETERS = [each for kind in (Adaptive, *BUILT_IN.values()) for each in parameters(kind).values()]
-# Each is a flag of the command, and a field of the server's requests.
-OPTIONS = {_flag_name(parameter): parameter for parameter in _BUILT_IN_PARAMETERS}
+OPTIONS = {_flag_name(p): Option._make((*get_args(p.annotation)[:2], p.default)) for p in _BUILT_IN_PARAMETERS}
+TEXT_OPTIONS = ("negative_prompt", "weak_model")  # a flag or a request gives these as text, which may hold commas
 
 
 def accepted(kind: Kind) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -12,7 +12,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import StreamingResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
@@ -22,13 +22,11 @@ from acfg.sampling.sequence import Denoising
 from acfg.server.bodies import ChatBody, CompletionBody, GenerationBody, GuidanceBody, ScoreBody
 from acfg.server.config import Config
 from acfg.server.engine import Engine, Job, Update
-from acfg.server.errors import ApiError, json_response
-from acfg.server.guard import Guard
 from acfg.server.intake import Intake, prompts_of
-from acfg.server.monitor import CLIENT_DISCONNECTED, Metrics, Monitor
-from acfg.server.replies import Reply
+from acfg.server.middleware import CLIENT_DISCONNECTED, Guard, Monitor
+from acfg.server.replies import ApiError, Reply, json_response
 from acfg.settings import VERSION
-from acfg.util.reasoning import opens_reasoning
+from acfg.util.reasoning import opens_reasoning, split_reasoning
 
 ERROR_RESPONSE = {"description": "An `error` with a `message`, and the `param` that caused it."}
 ERROR_STATUSES = {MemoryError: 400, TooLongError: 400, ConnectionError: CLIENT_DISCONNECTED}
@@ -39,17 +37,15 @@ _watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks onl
 def create_app(engine: Engine, config: Config) -> FastAPI:
     # The documentation pages are off, because they load scripts from other sites.
     app = FastAPI(title="acfg", version=VERSION, docs_url=None, redoc_url=None, responses={"4XX": ERROR_RESPONSE})
-    intake, metrics = Intake(engine.model, config), Metrics(engine)
+    intake, tokenizer, registry = Intake(engine.model, config), engine.model.tokenizer, CollectorRegistry()
     for kind in (ApiError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     model_card = {"id": intake.name, "object": "model", "created": int(time.time()), "owned_by": "acfg"}
 
     async def answer(request: Request, body: GenerationBody, sequences: list[Denoising], echoes: list[str]) -> Response:
         prompt_tokens = sum(sequence.prompt_tokens for sequence in sequences[:: body.n])
-        reply = Reply(intake.name, engine.model.tokenizer, isinstance(body, ChatBody), prompt_tokens, echoes)
-        if isinstance(body, ChatBody) and (body.separate_reasoning or not body.include_reasoning):
-            prompt = sequences[0].root.ids[: sequences[0].first_span.start].tolist()
-            reply.separate_reasoning(opens_reasoning(prompt, engine.model.tokenizer.decode), body.include_reasoning)
+        split = _reasoning_splitter(body, sequences[0])
+        reply = Reply(intake.name, tokenizer, isinstance(body, ChatBody), prompt_tokens, echoes, split)
         updates = _submit(engine, request, body, len(sequences), sequences=sequences, stream=body.stream)
         request.state.usage = lambda: {  # counts the work done, even if the client did not read the reply
             "prompt_tokens": prompt_tokens,
@@ -63,24 +59,21 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request, body: ChatBody) -> Response:
-        sequences = await run_in_threadpool(intake.for_request(body).chat, body)
+        sequences = await run_in_threadpool(intake.chat, body)
         return await answer(request, body, sequences, [""] * body.n)
 
     @app.post("/v1/completions")
     async def complete(request: Request, body: CompletionBody) -> Response:
         sequences = await run_in_threadpool(intake.completion, body)
-        texts = [p if isinstance(p, str) else engine.model.tokenizer.decode(p) for p in prompts_of(body)]
+        texts = [p if isinstance(p, str) else tokenizer.decode(p) for p in prompts_of(body)]
         echoes = [text if body.echo else "" for text in texts for _ in range(body.n)]
         return await answer(request, body, sequences, echoes)
 
     @app.post("/v1/score")
     async def score(request: Request, body: ScoreBody) -> Response:
-        request_intake = intake.for_request(body)
-        guidance = await run_in_threadpool(request_intake.guidance, body)
-        pairs = await run_in_threadpool(request_intake.pairs, body, guidance)
-        scorer = request_intake.scorer(body, guidance, min(engine.scheduler.batch_tokens, SCORING_BATCH_TOKENS))
-        batches = scorer.batches(enumerate(pairs))
-        updates = _submit(engine, request, body, len(pairs), batches=batches)
+        batch_tokens = min(engine.scheduler.batch_tokens, SCORING_BATCH_TOKENS)
+        guidance, batches = await run_in_threadpool(intake.score, body, batch_tokens)
+        updates = _submit(engine, request, body, len(body.choices), batches=batches)
         results = {update.answer: update.result async for update in updates}
         request.state.usage = lambda: {"passes": sum(result.passes for result in results.values())}
         data = []
@@ -105,13 +98,25 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
 
     @app.get("/metrics")
     async def prometheus_metrics() -> Response:
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     app.add_middleware(Guard, config=config)
-    app.add_middleware(
-        Monitor, metrics=metrics, routes=[route.path for route in app.routes if isinstance(route, Route)]
-    )
+    routes = [route.path for route in app.routes if isinstance(route, Route)]
+    app.add_middleware(Monitor, engine=engine, registry=registry, routes=routes)
     return app
+
+
+def _reasoning_splitter(body: GenerationBody, sequence: Denoising) -> Callable[[str, bool], tuple[str, str]]:
+    if not isinstance(body, ChatBody) or (body.include_reasoning and not body.separate_reasoning):
+        return lambda text, _: ("", text)
+    prompt = sequence.root.ids[: sequence.first_span.start].tolist()
+    is_open = opens_reasoning(prompt, sequence.model.tokenizer.decode)
+
+    def split(text: str, is_final: bool) -> tuple[str, str]:
+        reasoning, content = split_reasoning(text, is_open, is_final)
+        return reasoning if body.include_reasoning else "", content
+
+    return split
 
 
 def _submit(engine: Engine, request: Request, body: GuidanceBody, answers: int, **work: Any) -> AsyncIterator[Update]:

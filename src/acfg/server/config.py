@@ -12,13 +12,7 @@ if TYPE_CHECKING:
 
 MAX_ANSWERS = 128  # per request: prompts times n, or the number of choices to score
 MAX_SAMPLES = 1024
-MAX_SCORED_TOKENS = 2**22  # the choices' tokens times samples. All of them are planned before scoring starts
-BODY_TIMEOUT_SECONDS = 60
-MAX_POST_STEPS = 64
-MAX_STEPS_PER_TOKEN = 4  # a sampler other than the default may take this many steps times --max-tokens
-MAX_STOPS = 16
 MAX_TOP_LOGPROBS = 20
-MAX_STOP_LENGTH = 256
 
 
 @dataclass(frozen=True)

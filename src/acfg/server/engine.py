@@ -2,7 +2,8 @@
 
 import ctypes
 import time
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from threading import Condition, Thread
@@ -16,8 +17,8 @@ from acfg.models import Model
 from acfg.models.memory import is_out_of_memory
 from acfg.sampling.answer import ids_within
 from acfg.sampling.history import TokenLogprobs
+from acfg.sampling.scheduler import Scheduler
 from acfg.sampling.sequence import Denoising
-from acfg.server.sharing import FairScheduler
 from acfg.util.logs import log
 
 STUCK_CALL_SECONDS = 10  # the server reports "stuck" if one call of a user's code takes longer than this
@@ -41,20 +42,8 @@ class Job:
     sequences: list[Denoising] = field(default_factory=list)
     batches: Iterator[list[tuple[int, list[Any]]]] | None = None
     stream: bool = False
-    is_started: bool = False
+    last_turn: int | None = None  # the step at which it started, or was last scored
     is_cancelled: bool = False  # any thread may set this
-
-
-def _stop_openmp_workers() -> None:
-    """Stop the OpenMP threads that loaded the model. With more threads than cores, OpenMP is slow to wake them."""
-    with suppress(OSError, AttributeError):
-        ctypes.CDLL("libgomp.so.1").omp_pause_resource_all(1)  # a soft pause
-
-
-def _time_call(run: Callable[[], None]) -> float:
-    started = time.perf_counter()
-    run()
-    return time.perf_counter() - started
 
 
 def _final_logprobs(sequence: Denoising) -> list[TokenLogprobs] | None:
@@ -77,13 +66,14 @@ class Engine:
         self.owners: dict[Denoising, tuple[Job, int]] = {}
         self.steps, self.is_broken = 0, False
         self.step_started: float | None = None
-        self.scoring_turns = 0
-        self.seconds_until_scoring = 0.0  # after a scoring batch, denoising gets as much time as that batch took
+        self.next_scoring = 0.0  # the time from which the next scoring batch may run
         self.changed, self.is_stopping = Condition(), False
         self.thread = Thread(target=self._run, name="engine", daemon=True)
 
     def __enter__(self) -> Self:
-        _stop_openmp_workers()
+        # Pause the OpenMP threads that loaded the model. With more threads than cores, OpenMP is slow to wake them.
+        with suppress(OSError, AttributeError):
+            ctypes.CDLL("libgomp.so.1").omp_pause_resource_all(1)
         self.thread.start()
         return self
 
@@ -133,16 +123,16 @@ class Engine:
         for job in list(self.jobs):
             if job.is_cancelled:
                 self._remove_job(job)
-            elif not job.is_started:
-                job.is_started = True
+            elif job.last_turn is None:
+                job.last_turn = self.steps
                 self.owners |= {sequence: (job, i) for i, sequence in enumerate(job.sequences)}
                 self.scheduler.waiting.extend(job.sequences)
         if self.owners:
-            self.seconds_until_scoring -= _time_call(self._denoise)
-        scoring = [job for job in list(self.jobs) if job.batches]
-        if scoring and (self.seconds_until_scoring <= 0 or not self.owners):
-            self.scoring_turns += 1
-            self.seconds_until_scoring = _time_call(lambda: self._score(scoring[self.scoring_turns % len(scoring)]))
+            self._denoise()
+        scoring, now = [job for job in list(self.jobs) if job.batches], time.monotonic()
+        if scoring and (now >= self.next_scoring or not self.owners):
+            self._score(min(scoring, key=lambda job: job.last_turn or 0))
+            self.next_scoring = 2 * time.monotonic() - now  # denoising now gets as much time as that batch took
         self.steps += 1
         # An idle server frees its KV cache, unless CUDA graphs were recorded with the cache's addresses.
         if not self.jobs and not self.scheduler.runner.persistent_pool:
@@ -166,6 +156,7 @@ class Engine:
                 self._deliver(job, Update(index, text, sequence.result, _final_logprobs(sequence)))
 
     def _score(self, job: Job) -> None:
+        job.last_turn = self.steps + 1
         try:
             for index, (likelihood,) in next(job.batches or iter(())):
                 self._deliver(job, Update(index, "", likelihood))
@@ -206,3 +197,70 @@ class Engine:
                 self.scheduler.leave(sequence)
         with self.changed:
             self.jobs.remove(job)
+
+
+class FairScheduler(Scheduler):
+    """Shares the steps fairly between requests, however many answers each asks for.
+
+    After a request with n sequences takes a step, it skips at least the next n - 1 if other requests can use them.
+    No sequence is evicted, because rebuilding an approximate KV cache would change its tokens. So more sequences may
+    hold a KV cache than fit in one step.
+    """
+
+    def __init__(self, model: Model, request_of: Callable[[Denoising], Hashable], **batch: Any) -> None:
+        super().__init__(model, **batch)
+        self.request_of = request_of
+        self.clock = 0
+        self.next_turn: dict[Hashable, int] = {}  # the clock time of each running request's next step
+
+    def _admit(self) -> None:
+        if not self.running:
+            self.cache_limit = None
+        while candidate := self._next_to_admit():
+            # Move this request to the back of the queue, so that requests take turns at the free slots.
+            request = self.request_of(candidate)
+            self.waiting.remove(candidate)
+            self.waiting = deque(sorted(self.waiting, key=lambda sequence: self.request_of(sequence) == request))
+            self.running.append(candidate)
+
+    def _next_to_admit(self) -> Denoising | None:
+        """Choose a waiting sequence, preferring the request with the fewest running sequences.
+
+        Each request gets its share of the slots, even when all are in use.
+        """
+        running, waiting = self._group_by_request(self.running), self._group_by_request(self.waiting)
+        for request in sorted(waiting, key=lambda request: len(running.get(request, ()))):
+            active, candidate = running.get(request, []), waiting[request][0]
+            is_below_share = len(active) < self.batch_size // len({*running, request})
+            deserves_slot = is_below_share and (not active or self._fits_a_step([*active, candidate]))
+            if self._has_room([candidate]) or (deserves_slot and self._fits_the_cache([candidate])):
+                return candidate
+            if not active:
+                break  # reserve the next free slot for this request
+        return None
+
+    def _group_by_request(self, sequences: Iterable[Denoising]) -> dict[Hashable, list[Denoising]]:
+        requests: dict[Hashable, list[Denoising]] = {}
+        for sequence in sequences:
+            requests.setdefault(self.request_of(sequence), []).append(sequence)
+        return requests
+
+    def _next_batch(self) -> list[Denoising]:
+        requests = self._group_by_request(self.running)
+        self.next_turn = {request: self.next_turn.get(request, self.clock) for request in requests}
+        first, *others = sorted(requests, key=self.next_turn.__getitem__)
+        self.clock = max(self.clock, self.next_turn[first])
+        chosen, batch = [first], list(requests[first])
+        for request in others:  # add the requests whose turn comes before the first request's next turn
+            is_due = self.next_turn[request] < self.clock + len(requests[first])
+            if is_due and self._fits_a_step(batch + requests[request]):
+                chosen.append(request)
+                batch += requests[request]
+        tokens = {request: sum(sequence.tokens for sequence in sequences) for request, sequences in requests.items()}
+        for request in chosen:
+            # A request with long sequences waits longer. A single sequence never does, so single ones stay batched.
+            count, by_tokens = len(requests[request]), tokens[request] // min(tokens.values())
+            wait = max(count, by_tokens) if count > 1 else 1
+            self.next_turn[request] = max(self.next_turn[request], self.clock) + wait
+        self.clock += 1
+        return batch

@@ -7,6 +7,7 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
+from acfg import settings as groups
 from acfg.errors import SettingError, TooLongError
 from acfg.method import user_code
 from acfg.method.builtin import NegativePrompt
@@ -18,31 +19,19 @@ from acfg.sampling.choosing import DEFAULT, Sampler, check_applicable, choose, n
 from acfg.sampling.plan import check_layout, settings_for, weak_length
 from acfg.sampling.prompts import Layout, check_size, check_suffix, make_layout
 from acfg.sampling.sequence import Denoising
-from acfg.scoring.pairs import Pair, encode_pair
+from acfg.scoring.pairs import encode_pair
 from acfg.scoring.scorer import Scorer
-from acfg.server.bodies import ChatBody, CompletionBody, GenerationBody, GuidanceBody, Message, ScoreBody
-from acfg.server.config import (
-    MAX_ANSWERS,
-    MAX_POST_STEPS,
-    MAX_SCORED_TOKENS,
-    MAX_STEPS_PER_TOKEN,
-    MAX_STOP_LENGTH,
-    MAX_STOPS,
-    Config,
-)
-from acfg.server.errors import ApiError
-from acfg.settings import (
-    APPROXIMATIONS,
-    BUILT_IN_SAMPLERS,
-    CACHES_SUPPORTING,
-    EDITING,
-    PARALLEL_RULES,
-    STEP_COUNT_SETTINGS,
-    Settings,
-)
+from acfg.server.bodies import ChatBody, CompletionBody, GenerationBody, GuidanceBody, ScoreBody, plain
+from acfg.server.config import MAX_ANSWERS, Config
+from acfg.server.replies import ApiError
+from acfg.settings import BUILT_IN_SAMPLERS, Settings
 from acfg.util.checks import check_choice, check_text, is_ids
 from acfg.util.logs import warn_once
 
+MAX_SCORED_TOKENS = 2**22  # the choices' tokens times samples. All of them are planned before scoring starts
+MAX_POST_STEPS = 64
+MAX_STEPS_PER_TOKEN = 4  # a sampler other than the default may take this many steps times --max-tokens
+MAX_STOPS, MAX_STOP_LENGTH = 16, 256
 SPECIAL_TOKEN_WARNING = (
     "a completion's prompt contains a special token, which is read as plain text. If clients apply the chat template "
     "themselves, start the server with --parse-special-tokens"
@@ -66,39 +55,117 @@ class Intake:
         self.model, self.config, self.name = copy(model), config, config.name or model.name
         self.model._weak_prompt_limit = config.max_prompt_tokens
         self.max_answers = min(MAX_ANSWERS, config.max_queue)
-        for weak in config.menu.values.get("weak_model", ()):
+        self.weak_models = {weak.name: weak for weak in config.menu.values.get("weak_model", ())}
+        for weak in self.weak_models.values():
             check_same_vocabulary(model, weak)
         self.samplers = {name: choose(name, {}) for name in BUILT_IN_SAMPLERS}
         for sampler in reversed(config.samplers):  # if a sampler is listed twice, its first options win
             self.samplers[name_of(sampler.function)] = sampler
         settings_for(model, Settings.of(config.sampler))  # raises at start-up if the defaults are invalid
 
-    def for_request(self, body: ChatBody | ScoreBody) -> "Intake":
-        """A copy whose model uses the request's chat template variables."""
-        other, variables = copy(self), body.chat_template_kwargs or {}
-        if isinstance(body, ChatBody) and (effort := body.reasoning_effort):
-            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
-        with _as_bad_request(body):
-            other.model = with_template_kwargs(self.model, variables)
-        return other
-
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):
             raise ApiError(404, f"this server has {self.name!r}, not {name!r:.200}", "model", "model_not_found")
 
-    def guidance(self, body: GuidanceBody) -> Guidance | None:
+    def chat(self, body: ChatBody) -> list[Denoising]:
+        variables = body.chat_template_kwargs or {}
+        if effort := body.reasoning_effort:
+            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
+        with _as_bad_request(body):
+            model = with_template_kwargs(self.model, variables)
+            guidance, settings = self._guidance(body), self._settings(body, chat=True, prompts=1)
+        self._check_chat_fields(body)
+        continues, opens_turn, messages = body.continue_final_message, body.add_generation_prompt, plain(body.messages)
+        if continues is None and opens_turn is not None:
+            continues = False
+        with _as_bad_request(body, "messages"):
+            check_chat(model, self.config.chat, "use /v1/completions")
+            check_size(messages)
+            ids = model.tokenizer.encode_chat(
+                messages, continue_final_message=continues, add_generation_prompt=opens_turn is not False
+            )
+            return self._sequences(model, body, ids, guidance, settings)
+
+    def _check_chat_fields(self, body: ChatBody) -> None:
+        for tools, choice in (("tools", "tool_choice"), ("functions", "function_call")):
+            if getattr(body, choice) not in ("none", "auto"):
+                raise ApiError(400, f"{choice}: acfg cannot call tools, so this must be none or auto", choice)
+            if getattr(body, tools) and getattr(body, choice) == "auto" and not self.config.ignore_tools:
+                advice = f"set {choice} to none, or start the server with --ignore-tools"
+                raise ApiError(400, f"{tools}: acfg cannot call tools. For a reply without them, {advice}", tools)
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        if body.logprobs and not body.include_reasoning:
+            raise ApiError(400, "logprobs would show the reasoning, which include_reasoning leaves out", "logprobs")
+        if body.continue_final_message and body.add_generation_prompt:
+            message = "continue_final_message and add_generation_prompt cannot both be true"
+            raise ApiError(400, message, "add_generation_prompt")
+
+    def completion(self, body: CompletionBody) -> list[Denoising]:
+        prompts = prompts_of(body)
+        with _as_bad_request(body):
+            guidance, settings = self._guidance(body), self._settings(body, chat=False, prompts=len(prompts))
+        if body.echo and body.logprobs is not None:
+            cause = "a diffusion model has no left-to-right log-probabilities for a prompt"
+            message = f"logprobs cannot be used with echo: {cause}. For likelihoods, use /v1/score"
+            raise ApiError(400, message, "logprobs")
+        with _as_bad_request(body, "prompt"):
+            prompts = [self._parse_special_tokens(prompt) for prompt in prompts]
+            return [each for p in prompts for each in self._sequences(self.model, body, p, guidance, settings)]
+
+    def _parse_special_tokens(self, prompt: Any) -> Any:
+        """Encode a prompt to which the client has already applied the chat template, if the server allows that."""
+        if not isinstance(prompt, str) or not self.model.tokenizer.contains_special_token(prompt):
+            return prompt
+        if not self.config.parse_special_tokens:
+            warn_once(SPECIAL_TOKEN_WARNING)
+            return prompt
+        check_size(prompt)
+        return self.model.tokenizer.encode_with_specials(prompt)
+
+    def score(self, body: ScoreBody, batch_tokens: int) -> tuple[Guidance | None, Iterator[Any]]:
+        """The request's guidance, and an iterator that scores one batch at a time."""
+        if len(body.choices) > self.max_answers:
+            raise ApiError(400, f"a request may score at most {self.max_answers} choices", "choices")
+        with _as_bad_request(body):
+            model, guidance = with_template_kwargs(self.model, body.chat_template_kwargs), self._guidance(body)
+            check_text("suffix", body.suffix)
+            check_suffix(model, body.suffix)
+        self._check_block_settings(body)
+        context, row = (body.context, {}) if body.prompt is None else (body.prompt, {"context": body.context})
+        defaults = self.config.sampler if model.block else {}
+        pairs, block = [], body.block or defaults.get("block")
+        for choice in body.choices:
+            with _as_bad_request(body, "choices"):
+                pairs.append(pair := encode_pair(model, plain(context), choice, body.chat, body.suffix, row))
+                _check_token_limit("a choice", len(pair.answer), self.config.max_tokens)
+            with _as_bad_request(body, "context"):
+                context_tokens = len(pair.context) + len(model.tokenizer.encode(body.suffix))
+                _check_token_limit("the context", context_tokens, self.config.max_prompt_tokens)
+                self._longest_pass(model, body, pair.layout(model), guidance, Settings(block=block))
+        if sum(len(pair.answer) for pair in pairs) * body.samples > MAX_SCORED_TOKENS:
+            raise ApiError(400, f"the choices' tokens times samples may be at most {MAX_SCORED_TOKENS:,}", "samples")
+        options = {"batch_tokens": batch_tokens, "block": block, "exact_cache": defaults.get("exact_cache", True)}
+        with _as_bad_request(body):
+            scorer = Scorer(model, [guidance], body.samples, self._choose_seed(body, is_sampled=False), **options)
+        return guidance, scorer.batches(enumerate(pairs))
+
+    def _guidance(self, body: GuidanceBody) -> Guidance | None:
         self.check_name(body.model)
         chosen = {name: value for name in OPTIONS if (value := getattr(body, name)) is not None}
-        if isinstance(body.negative_prompt, list):
-            chosen["negative_prompt"] = [x.plain() if isinstance(x, Message) else x for x in body.negative_prompt]
+        if body.negative_prompt is not None:
+            chosen["negative_prompt"] = plain(body.negative_prompt)
         if body.weak_model is not None:
-            chosen["weak_model"] = self._find_weak_model(body.weak_model)
+            if body.weak_model not in self.weak_models:
+                message = f"weak_model must be one that this server was started with: {[*self.weak_models]}"
+                raise ApiError(400, message, "weak_model")
+            chosen["weak_model"] = self.weak_models[body.weak_model]
         for name, value in (body.options or {}).items():
             # A string could name a file or a model to load, so only strings given to `acfg serve` are allowed.
             if isinstance(value, str) and value not in self.config.menu.values.get(name, ()):
                 raise ApiError(400, f"options.{name:.80} must be a number, or text that this server lists", "options")
         try:
-            with _as_bad_request(body), user_code.track_call():  # this runs the constructor of a user's class
+            with user_code.track_call():  # this runs the constructor of a user's class
                 return self.config.menu.build(body.guidance, (body.options or {}) | chosen)
         except SystemExit:
             raise ApiError(500, "the guidance's constructor raised SystemExit") from None
@@ -113,143 +180,41 @@ class Intake:
             if (getattr(body, name, None) or 0) > limit:
                 raise ApiError(400, f"{name} is above this server's limit of {limit}", name)
 
-    def _find_weak_model(self, name: str) -> Model:
-        offered = {model.name: model for model in self.config.menu.values.get("weak_model", ())}
-        if name not in offered:
-            raise ApiError(400, f"weak_model must be one that this server was started with: {[*offered]}", "weak_model")
-        return offered[name]
-
-    def _checked_weak_length(
-        self, body: GuidanceBody, layout: Layout, guidance: Guidance | None, settings: Settings
+    def _longest_pass(
+        self, model: Model, body: GuidanceBody, layout: Layout, guidance: Guidance | None, settings: Settings
     ) -> int:
-        """Validate the layout, and return the length of a negative prompt's unconditional pass.
-
-        Return 0 for other guidances: no other built-in one has an unconditional pass that is longer than the canvas.
-        """
-        at_fault = (
-            "negative_prompt"
-            if isinstance(guidance, NegativePrompt)
-            else "context"
-            if guidance and guidance.row_fields
-            else None
-        )
-        with _as_bad_request(body, at_fault):
-            check_layout(self.model, layout, [guidance], settings)
-            if not isinstance(guidance, NegativePrompt):
-                return 0
-            tokens, rest = weak_length(self.model, layout, guidance), len(layout.ids) - layout.answer.start
+        """Validate the layout. Of the built-in guidances, only a negative prompt makes a pass that is longer."""
+        if not isinstance(guidance, NegativePrompt):
+            with _as_bad_request(body, "context" if guidance and guidance.row_fields else None):
+                check_layout(model, layout, [guidance], settings)
+            return len(layout.ids)
+        with _as_bad_request(body, "negative_prompt"):
+            check_layout(model, layout, [guidance], settings)
+            tokens, rest = weak_length(model, layout, guidance), len(layout.ids) - layout.answer.start
             _check_token_limit("the negative prompt", tokens - rest, self.config.max_prompt_tokens)
-            return tokens
+        return max(tokens, len(layout.ids))
 
-    def chat(self, body: ChatBody) -> list[Denoising]:
-        guidance, settings = self.guidance(body), self._build_settings(body, chat=True, prompts=1)
-        self._check_tools(body)
-        if body.top_logprobs and not body.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        if body.logprobs and not body.include_reasoning:
-            raise ApiError(400, "logprobs would show the reasoning, which include_reasoning leaves out", "logprobs")
-        with _as_bad_request(body, "messages"):
-            check_chat(self.model, self.config.chat, "use /v1/completions")
-            top_logprobs = body.top_logprobs if body.logprobs else None
-            messages = [message.plain() for message in body.messages]
-            return self._build_sequences(body, self._encode_messages(body), messages, guidance, settings, top_logprobs)
-
-    def _encode_messages(self, body: ChatBody) -> list[int]:
-        continues, opens_turn = body.continue_final_message, body.add_generation_prompt
-        if continues and opens_turn:
-            raise ApiError(
-                400, "continue_final_message and add_generation_prompt cannot both be true", "add_generation_prompt"
-            )
-        if continues is None and opens_turn is not None:
-            continues = False
-        check_size(messages := [message.plain() for message in body.messages])
-        return self.model.tokenizer.encode_chat(
-            messages, continue_final_message=continues, add_generation_prompt=opens_turn is not False
-        )
-
-    def _check_tools(self, body: ChatBody) -> None:
-        for tools_field, choice_field in (("tools", "tool_choice"), ("functions", "function_call")):
-            if getattr(body, choice_field) not in ("none", "auto"):
-                message = f"{choice_field}: acfg cannot call tools, so this must be none or auto"
-                raise ApiError(400, message, choice_field)
-            if getattr(body, tools_field) and getattr(body, choice_field) == "auto" and not self.config.ignore_tools:
-                advice = f"set {choice_field} to none, or start the server with --ignore-tools"
-                message = f"{tools_field}: acfg cannot call tools. For a reply without them, {advice}"
-                raise ApiError(400, message, tools_field)
-
-    def completion(self, body: CompletionBody) -> list[Denoising]:
-        prompts = prompts_of(body)
-        guidance, settings = self.guidance(body), self._build_settings(body, chat=False, prompts=len(prompts))
-        if body.echo and body.logprobs is not None:
-            cause = "a diffusion model has no left-to-right log-probabilities for a prompt"
-            message = f"logprobs cannot be used with echo: {cause}. For likelihoods, use /v1/score"
-            raise ApiError(400, message, "logprobs")
-        with _as_bad_request(body, "prompt"):
-            pairs = [(p, p if isinstance(p, str) else None) for p in map(self._parse_special_tokens, prompts)]
-            return [each for p in pairs for each in self._build_sequences(body, *p, guidance, settings, body.logprobs)]
-
-    def _parse_special_tokens(self, prompt: Any) -> Any:
-        """Encode a prompt to which the client has already applied the chat template, if the server allows that."""
-        if not isinstance(prompt, str) or not self.model.tokenizer.contains_special_token(prompt):
-            return prompt
-        if not self.config.parse_special_tokens:
-            warn_once(SPECIAL_TOKEN_WARNING)
-            return prompt
-        check_size(prompt)
-        return self.model.tokenizer.encode_with_specials(prompt)
-
-    def pairs(self, body: ScoreBody, guidance: Guidance | None) -> list[Pair]:
-        if len(body.choices) > self.max_answers:
-            raise ApiError(400, f"a request may score at most {self.max_answers} choices", "choices")
-        given, row = (body.context, {}) if body.prompt is None else (body.prompt, {"context": body.context})
-        context = given if isinstance(given, str) else [x.plain() if isinstance(x, Message) else x for x in given]
-        with _as_bad_request(body):
-            check_text("suffix", body.suffix)
-            check_suffix(self.model, body.suffix)
-        self._check_block_settings(body)
-        pairs, settings = [], Settings(block=body.block or self.config.sampler.get("block"))
-        for choice in body.choices:
-            with _as_bad_request(body, "choices"):
-                pairs.append(pair := encode_pair(self.model, context, choice, body.chat, body.suffix, row))
-                _check_token_limit("a choice", len(pair.answer), self.config.max_tokens)
-            with _as_bad_request(body, "context"):
-                context_tokens = len(pair.context) + len(self.model.tokenizer.encode(body.suffix))
-                _check_token_limit("the context", context_tokens, self.config.max_prompt_tokens)
-            self._checked_weak_length(body, pair.layout(self.model), guidance, settings)
-        if sum(len(pair.answer) for pair in pairs) * body.samples > MAX_SCORED_TOKENS:
-            raise ApiError(400, f"the choices' tokens times samples may be at most {MAX_SCORED_TOKENS:,}", "samples")
-        return pairs
-
-    def scorer(self, body: ScoreBody, guidance: Guidance | None, batch_tokens: int) -> Scorer:
-        defaults = self.config.sampler if self.model.block else {}
-        seed = self._choose_seed(body, is_sampled=False)
-        options = {"block": body.block or defaults.get("block"), "exact_cache": defaults.get("exact_cache", True)}
-        with _as_bad_request(body):
-            return Scorer(self.model, [guidance], body.samples, seed, batch_tokens=batch_tokens, **options)
-
-    def _build_sequences(
-        self,
-        body: GenerationBody,
-        prompt: Any,
-        text: Any,
-        guidance: Guidance | None,
-        settings: Settings,
-        top_logprobs: int | None,
+    def _sequences(
+        self, model: Model, body: ChatBody | CompletionBody, prompt: Any, guidance: Guidance | None, settings: Settings
     ) -> list[Denoising]:
-        shortest = make_layout(
-            self.model, prompt, replace(settings, length=1), body.model_dump(include={"context"}, exclude_none=True)
-        )
-        shortest = replace(shortest, chat=bool(settings.chat), prompt=text)
+        """The sequences for one prompt. A chat's prompt is the ids of its messages."""
+        row = body.model_dump(include={"context"}, exclude_none=True)
+        shortest = make_layout(model, prompt, replace(settings, length=1), row)
+        if isinstance(body, ChatBody):
+            shortest = replace(shortest, chat=True, prompt=plain(body.messages))
+            top_logprobs = body.top_logprobs if body.logprobs else None
+        else:
+            top_logprobs = body.logprobs
         _check_token_limit("the prompt", len(shortest.ids) - 1, self.config.max_prompt_tokens)
-        longest_pass = max(len(shortest.ids), self._checked_weak_length(body, shortest, guidance, settings))
-        if self.model.block and longest_pass > len(shortest.ids):  # add the masks that fill the last block
-            longest_pass = min(longest_pass + (settings.block or self.model.block) - 1, self.model.max_length)
-        settings = replace(settings, length=self._choose_length(body, room=self.model.max_length - longest_pass + 1))
-        layout = shortest.with_length(self.model, settings.length or 0)
-        self._checked_weak_length(body, layout, guidance, settings)
-        return [Denoising(self.model, layout, guidance, settings, k, None, top_logprobs) for k in range(settings.n)]
+        longest_pass = self._longest_pass(model, body, shortest, guidance, settings)
+        if model.block and longest_pass > len(shortest.ids):  # add the masks that fill the last block
+            longest_pass = min(longest_pass + (settings.block or model.block) - 1, model.max_length)
+        length = self._choose_length(body, room=model.max_length - longest_pass + 1)
+        layout, settings = shortest.with_length(model, length), replace(settings, length=length)
+        self._longest_pass(model, body, layout, guidance, settings)
+        return [Denoising(model, layout, guidance, settings, k, None, top_logprobs) for k in range(settings.n)]
 
-    def _build_settings(self, body: GenerationBody, chat: bool, prompts: int) -> Settings:
+    def _settings(self, body: GenerationBody, chat: bool, prompts: int) -> Settings:
         if prompts * body.n > self.max_answers:
             raise ApiError(400, f"a request may ask for at most {self.max_answers} answers: prompts times n", "n")
         self._check_block_settings(body)
@@ -262,30 +227,31 @@ class Intake:
                 raise ApiError(400, f"stop allows at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters", "stop")
             if chat and self.config.chat:  # keep the server's stop strings, which end a plain-text template's turns
                 requested["stop"] += self.config.sampler.get("stop", [])
-        # A request's `speed` overrides the server's approximations, and its `cache` the server's cache options.
-        overridden = APPROXIMATIONS if "speed" in requested else CACHES_SUPPORTING if "cache" in requested else ()
-        defaults = {name: value for name, value in self.config.sampler.items() if name not in overridden}
-        scheduled, parallel = requested.keys() & {"steps", "schedule"}, requested.keys() & set(PARALLEL_RULES)
-        if requested.keys() & set(STEP_COUNT_SETTINGS):
-            others = STEP_COUNT_SETTINGS if "edit_threshold" in requested else (*STEP_COUNT_SETTINGS, *EDITING)
-            defaults = {name: value for name, value in defaults.items() if name not in others}
+        options = self._defaults_beside(set(requested)) | requested | {"chat": chat}
+        options["seed"] = self._choose_seed(body, is_sampled=bool(options.get("temperature")))
+        settings = Settings.of(options | {"sampler": self._choose_sampler(body), "sampler_options": None})
+        settings_for(self.model, settings)
+        # The default sampler skips steps that would unmask nothing. Other samplers may run every step.
+        limit = max(MAX_STEPS_PER_TOKEN * self.config.max_tokens, self.config.sampler.get("steps", 0))
+        if sampler_of(settings) is not DEFAULT and (settings.steps or 0) > limit:
+            raise SettingError(f"steps is above this server's limit of {limit}", "steps")
+        return settings
+
+    def _defaults_beside(self, requested: set[str]) -> dict[str, Any]:
+        """The server's settings, without those that the requested ones replace."""
+        replaced = set(groups.APPROXIMATIONS if "speed" in requested else ())
+        if "cache" in requested:
+            replaced.update(groups.CACHES_SUPPORTING)
+        if requested.intersection(groups.STEP_COUNT_SETTINGS):
+            replaced.update(groups.STEP_COUNT_SETTINGS, () if "edit_threshold" in requested else groups.EDITING)
+        defaults = {name: value for name, value in self.config.sampler.items() if name not in replaced}
+        scheduled, parallel = requested & {"steps", "schedule"}, requested.intersection(groups.PARALLEL_RULES)
         if self.model.block and parallel <= {"threshold"}:  # a block model can combine threshold and steps
             scheduled = set()
         if scheduled and parallel:
-            message = f"{min(scheduled)} does not apply with {min(parallel)}, which replaces it"
-            raise ApiError(400, message, min(scheduled))
-        if scheduled or parallel:
-            defaults |= dict.fromkeys(PARALLEL_RULES)
-        options = defaults | requested | {"chat": chat}
-        options["seed"] = self._choose_seed(body, is_sampled=bool(options.get("temperature")))
-        with _as_bad_request(body):
-            settings = Settings.of(options | {"sampler": self._choose_sampler(body), "sampler_options": None})
-            settings_for(self.model, settings)
-            # The default sampler skips steps that would unmask nothing. Other samplers may run every step.
-            limit = max(MAX_STEPS_PER_TOKEN * self.config.max_tokens, self.config.sampler.get("steps", 0))
-            if sampler_of(settings) is not DEFAULT and (settings.steps or 0) > limit:
-                raise SettingError(f"steps is above this server's limit of {limit}", "steps")
-        return settings
+            name = min(scheduled)
+            raise ApiError(400, f"{name} does not apply with {min(parallel)}, which replaces it", name)
+        return defaults | dict.fromkeys(groups.PARALLEL_RULES if scheduled or parallel else ())
 
     def _choose_sampler(self, body: GenerationBody) -> Sampler:
         """Choose a built-in sampler or one given to `acfg serve`. A request can never load code."""

@@ -1,58 +1,66 @@
-"""Formats complete and streamed replies as OpenAI's API does."""
+"""Formats errors, complete replies and streamed replies as OpenAI's API does."""
 
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
 from secrets import token_hex
 from typing import Any
+
+from starlette.responses import Response
 
 from acfg.models.tokenizer import Tokenizer
 from acfg.sampling.history import TokenLogprobs
 from acfg.server.engine import Update
-from acfg.server.errors import ApiError
-from acfg.util.reasoning import split_reasoning
 
 MIN_LOGPROB = -9999.0  # OpenAI's replacement for minus infinity, which JSON cannot represent
+ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = ERROR_TYPES.get(status, "invalid_request_error")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    def response(self) -> Response:
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status)
+        return json_response(self.body, self.status, headers)
+
+
+def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    # json.dumps escapes to ASCII. A message may quote half of a surrogate pair, which UTF-8 cannot encode.
+    return Response(json.dumps(content), status, headers, media_type="application/json")
+
+
+@dataclass
 class Reply:
-    def __init__(self, model: str, tokenizer: Tokenizer, is_chat: bool, prompt_tokens: int, echoes: list[str]) -> None:
-        """`echoes` holds the text to put before each answer: its prompt if `echo` is set, else an empty string."""
-        self.tokenizer, self.is_chat, self.prompt_tokens, self.echoes = tokenizer, is_chat, prompt_tokens, echoes
-        self.header: dict[str, Any] = {
-            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{token_hex(12)}",
-            "object": "chat.completion" if is_chat else "text_completion",
-            "created": int(time.time()),
-            "model": model,
-        }
-        self.results: dict[int, Any] = {}
-        self.separates_reasoning = self.is_open = self.shows_reasoning = False
+    model: str
+    tokenizer: Tokenizer
+    is_chat: bool
+    prompt_tokens: int
+    echoes: list[str]  # the text to put before each answer: its prompt if `echo` is set, else ""
+    split: Callable[[str, bool], tuple[str, str]]  # from a text, and whether it is final, to reasoning and content
+    results: dict[int, Any] = field(default_factory=dict)
 
-    def separate_reasoning(self, is_open: bool, is_shown: bool) -> None:
-        """Return reasoning in a field of its own, if at all. `is_open` means that the prompt ends with `<think>`."""
-        self.separates_reasoning, self.is_open, self.shows_reasoning = True, is_open, is_shown
-
-    def _split_reasoning(self, text: str, is_final: bool) -> tuple[str, str]:
-        if not self.separates_reasoning:
-            return "", text
-        reasoning, text = split_reasoning(text, self.is_open, is_final)
-        return reasoning if self.shows_reasoning else "", text
+    def _header(self, chat_object: str) -> dict[str, Any]:
+        prefix, kind = ("chatcmpl", chat_object) if self.is_chat else ("cmpl", "text_completion")
+        return {"id": f"{prefix}-{token_hex(12)}", "object": kind, "created": int(time.time()), "model": self.model}
 
     async def whole(self, updates: AsyncIterator[Update]) -> dict[str, Any]:
         finished, choices = [update async for update in updates], []
         self.results = {update.answer: update.result for update in finished}
         for index, _, result, tokens in sorted(finished, key=lambda update: update.answer):
-            reasoning, text = self._split_reasoning(self.echoes[index] + result.text, is_final=True)
+            reasoning, text = self.split(self.echoes[index] + result.text, True)
             message = {"role": "assistant", "content": text, "refusal": None} | _reasoning_fields(reasoning)
             content = {"message": message} if self.is_chat else {"text": text}
-            logprobs = await self._format_logprobs(tokens, 0)
-            choices.append(_choice(index, content, result, logprobs))
-        return self.header | {"choices": choices, "usage": self._usage()}
+            choices.append(_choice(index, content, result, await self._format_logprobs(tokens, 0)))
+        return self._header("chat.completion") | {"choices": choices, "usage": self._usage()}
 
     async def events(self, updates: AsyncIterator[Update], include_usage: bool) -> AsyncIterator[str]:
-        header = self.header | ({"object": "chat.completion.chunk"} if self.is_chat else {})
-        header |= {"usage": None} if include_usage else {}
+        header = self._header("chat.completion.chunk") | ({"usage": None} if include_usage else {})
 
         def chunk(index: int, delta: dict[str, str], result: Any = None, logprobs: Any = None) -> str:
             content = {"delta": delta} if self.is_chat else {"text": delta.get("content", "")}
@@ -65,7 +73,7 @@ class Reply:
         sent = [(0, 0, 0)] * len(self.echoes)
         try:
             async for index, text, result, tokens in updates:
-                reasoning, text = self._split_reasoning(text, is_final=bool(result))
+                reasoning, text = self.split(text, bool(result))
                 sent_reasoning, sent_content, sent_tokens = sent[index]
                 available = len(reasoning), len(text), len(tokens or ())
                 if available > sent[index]:
@@ -117,11 +125,8 @@ def _chat_logprobs(tokenizer: Tokenizer, tokens: list[TokenLogprobs], start: int
     """Format the log-probabilities of the tokens from `start` on, for /v1/chat/completions."""
 
     def entry(token: int, logprob: float) -> dict[str, Any]:
-        return {
-            "token": tokenizer.piece(token),
-            "logprob": max(logprob, MIN_LOGPROB),
-            "bytes": [*tokenizer.piece_bytes(token)],
-        }
+        text, data = tokenizer.piece(token), tokenizer.piece_bytes(token)
+        return {"token": text, "logprob": max(logprob, MIN_LOGPROB), "bytes": list(data)}
 
     content = [
         entry(token, logprob) | {"top_logprobs": [entry(*each) for each in top]}
