@@ -1,5 +1,6 @@
 """Shared defaults and limits, and the sampler's settings. `acfg --help` reads this file, so it imports no torch."""
 
+import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -24,6 +25,7 @@ BATCH_TOKENS = 16384
 CPU_BATCH_SIZE = 8
 GPU_BATCH_SIZE = 32
 MAX_PROMPT = 1_000_000  # characters
+MAX_CONSTRAINT = 100_000  # characters of a schema or pattern
 MAX_GRID = 10_000  # settings in one evaluation
 MAX_STEPS = 100_000
 MAX_TEMPERATURE = 1000
@@ -74,9 +76,12 @@ class Declared(NamedTuple):
     high: float = math.inf
     choices: Sequence[str] = ()
 
-    def check(self, name: str, value: Any) -> None:
+    def checked(self, name: str, value: Any) -> Any:
+        """The value in the form that runs store."""
         if value is None and self.default is None:
-            return
+            return None
+        if name == "json_schema":
+            value = _schema_text(value)
         if self.choices:
             check_choice(name, value, self.choices)
         elif self.kind is int:
@@ -87,6 +92,20 @@ class Declared(NamedTuple):
             check_flag(name, value)
         elif self.kind is str:
             check_text(name, value)
+        return value if self.kind is list else self.kind(value)
+
+
+def _schema_text(schema: Any) -> str:
+    """Text keeps the order of the properties, which is that of the answer, in every hash and stored file."""
+    try:
+        parsed = json.loads(schema) if isinstance(schema, str) else schema
+        if isinstance(parsed, Mapping):
+            return json.dumps(parsed, allow_nan=False)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise SettingError(f"json_schema is not JSON: {error}", "json_schema") from None
+    raise SettingError(
+        f"json_schema must be a dict, such as Model.model_json_schema(), not {schema!r:.80}", "json_schema"
+    )
 
 
 def setting(kind: type, default: Any, group: str, help: str, **limits: Any) -> Any:
@@ -151,6 +170,8 @@ class Settings:
     min_reveal: int | None = setting(int, None, BLOCKS, "With editing: the fewest tokens a step.", high=MAX_STEPS)
     exact_cache: bool = setting(bool, True, BLOCKS, "Cache finished blocks. Results do not change.  [default: on]")
     stop: Sequence[str] = setting(list, (), SAMPLING, "End the answer before this text. May be repeated.")
+    json_schema: str | None = setting(str, None, SAMPLING, "A file with a JSON schema, which every answer matches.")
+    regex: str | None = setting(str, None, SAMPLING, "A Python regular expression, which every answer matches in full.")
     sampler_options: Mapping[str, Any] | None = None
     # These belong to one call of `generate`. In an evaluation, each task sets them.
     seed: int = 0
@@ -164,6 +185,13 @@ class Settings:
     @property
     def is_random(self) -> bool:
         return bool(self.temperature) or self.order == "random"
+
+    @property
+    def constraint(self) -> tuple[str, str] | None:
+        """The name and the text of the setting that every answer must match."""
+        if self.json_schema is not None:
+            return "json_schema", self.json_schema
+        return None if self.regex is None else ("regex", self.regex)
 
     @property
     def reuse_setting(self) -> str | None:
@@ -193,7 +221,7 @@ class Settings:
 
     def _check_values(self) -> None:
         for name, declared in DECLARED.items():
-            declared.check(name, getattr(self, name))
+            object.__setattr__(self, name, declared.checked(name, getattr(self, name)))
         for name in ("infill", "trace", "logprobs", *(() if self.chat is None else ("chat",))):
             check_flag(name, getattr(self, name))
         check_seed(self.seed)
@@ -212,12 +240,19 @@ class Settings:
         for group, effect in (
             (PARALLEL_RULES, "which tokens a step unmasks"),
             (STEP_COUNT_SETTINGS, "how many steps a block has"),
+            (("json_schema", "regex"), "the form of the answer"),
         ):
             names = [name for name in group if getattr(self, name) is not None]
             if len(names) > 1:
                 raise SettingError(f"give one of {' and '.join(names)}: each decides {effect}", names[-1])
+        if self.constraint:
+            name, text = self.constraint
+            if len(text) > MAX_CONSTRAINT:
+                raise SettingError(f"{name} has {len(text):,} characters, and the limit is {MAX_CONSTRAINT:,}", name)
+            if not self.stop_at_eos:
+                raise SettingError(f"{name} needs stop_at_eos, since an end token follows the match", "stop_at_eos")
         if self.infill:
-            for name in ("length", "stop", "chat", "suffix"):
+            for name in ("length", "stop", "chat", "suffix", "json_schema", "regex"):
                 if getattr(self, name):
                     raise SettingError(f"{name} does not apply to infill, which fills only the masks in the text", name)
 

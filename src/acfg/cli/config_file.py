@@ -145,7 +145,7 @@ class _Reader:
             return self.named(node, *NAMED[name])
         if name in ("option", "sampler_option") and isinstance(node, yaml.MappingNode):
             return dict(self.option(key, value) for key, (_, value) in self.pairs(node).items())
-        if name == "chat_template_kwargs" and isinstance(node, yaml.MappingNode):
+        if name in ("chat_template_kwargs", "json_schema") and isinstance(node, yaml.MappingNode):
             return json.dumps(self.data(node))
         if name == "instruction" and isinstance(node, yaml.MappingNode):
             return [f"{key}={self.text(value, key)}" for key, (_, value) in self.pairs(node).items()]
@@ -161,6 +161,9 @@ class _Reader:
         if is_list and (kind is bool or all(getattr(part, "style", None) for part in node.value)):
             return [self.value(name, part) for part in node.value]
         text = self.text(node, name)
+        if name == "json_schema":
+            with self.located(node):
+                return o.parse(name, flag, text)
         try:
             return BOOLEANS[text.lower()] if kind is bool else kind(text)
         except (KeyError, ValueError):

@@ -19,6 +19,7 @@ from acfg import settings as defaults
 from acfg.cli.terminal import note
 from acfg.method.options import NAMES, OPTIONS, TEXT_OPTIONS
 from acfg.settings import DECLARED
+from acfg.util.reading import read_json
 
 LIST_HELP = "Comma-separated, or repeated."
 REPEATABLE = ("steps", "cache", "speed")  # for the sampler's other settings, the last flag replaces earlier ones
@@ -150,6 +151,8 @@ def parse(name: str, flag: Flag, value: Any) -> Any:
     """Parse a flag's texts into numbers, intervals or assignments, if it takes those."""
     if name in ("option", "sampler_option"):
         return _parse_assignments(name, value)
+    if name == "json_schema":
+        return value if value.lstrip().startswith("{") else json.dumps(read_json(Path(value)))
     if name == "interval":
         return _parse_intervals(value)
     if not flag.is_list:

@@ -282,8 +282,7 @@ def _typed(name: str, value: Any) -> Any:
         return list(Settings(stop=value).stop)
     if name not in DECLARED:
         return value
-    DECLARED[name].check(name, value)
-    return None if value is None else DECLARED[name].kind(value)
+    return DECLARED[name].checked(name, value)
 
 
 def selected_metric(spec: Spec) -> str | None:

@@ -84,10 +84,16 @@ class GuidedPasses:
             guided = self._mix(cond, cond - difference[upload(self.indices_in_reused_step, cond.device)])
         elif self.is_mix_only:
             guided = self._mix(cond, None)
-        if tokenizer_size and self.guidance and self.guidance.plausibility:
+        if not tokenizer_size:
+            return guided
+        cut = guided
+        if self.guidance and self.guidance.plausibility:
             implausible = _implausible(cond, self.guidance.plausibility, self.cond.runner.mask_id, tokenizer_size)
-            guided = guided.masked_fill(implausible, -inf)
-        return guided
+            cut = guided.masked_fill(implausible, -inf)
+        if (forbidden := self.query.forbidden_tokens(slice(None), cond.device)) is not None:
+            for wider in (guided, cond):  # the constraint wins over a cut, or a `mix`, that leaves it no token
+                cut = wider.where((cut.isneginf() | forbidden).all(-1, keepdim=True), cut)
+        return cut
 
     def _mix(self, cond: Tensor, weak: Tensor | None) -> Tensor:
         assert self.guidance

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from acfg.constraints.constraint import Constraint
 from acfg.errors import GuidanceError, TooLongError
 from acfg.method.cache import Cache
 from acfg.method.guidance import CANNOT_SKIP_LAYERS, Guidance, Prompt, View, Weak, traits
@@ -42,6 +43,10 @@ class Query:
     source: Source = Source()  # noqa: RUF009 (a tuple)
     grid: Grid | None = None  # a block diffusion model's blocks
     state: dict[Any, Any] = field(default_factory=dict)  # the guidance's, after the last step
+    constraint: Constraint | None = None
+    forbidden: Tensor | None = (
+        None  # [t, classes] bool: the constraint's token classes that cannot stand at each target
+    )
     owner: object = None  # of the caches and doubts below. Only its queries can share a pass that uses them
     cond_cache: Cache | None = None
     weak_cache: Cache | None = None
@@ -54,6 +59,12 @@ class Query:
         if scope != "all":
             visible &= self.given == (scope == "prompt")
         return visible.nonzero()[:, 0]
+
+    def forbidden_tokens(self, rows: slice, device: torch.device) -> Tensor | None:
+        """[rows, V] bool, or None without a constraint."""
+        if self.constraint is None or self.forbidden is None:
+            return None
+        return self.constraint.forbidden_tokens(self.forbidden[rows], device)
 
     def known_given(self) -> Tensor:
         if not self.source.is_known:

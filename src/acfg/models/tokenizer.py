@@ -134,6 +134,18 @@ class Tokenizer:
             return text.encode()
         return bytes.fromhex(name[3:5]) if re.fullmatch("<0x..>", name) else bytes(map(CHAR_TO_BYTE.__getitem__, name))
 
+    def writable_pieces(self, size: int) -> tuple[list[bytes], dict[int, bytes]]:
+        """The bytes that each id below `size` adds to an answer, and those that differ if it is the first token."""
+        lead, ids = self.encode("a"), range(min(size, len(self)))
+        skipped, start = self._specials.keys() | self.end_ids | self.turn_ids, len(self.decode(lead))
+        later, alone = (self._backend.decode_batch([[*before, i] for i in ids], False) for before in (lead, []))
+        pieces, firsts = [b""] * size, {}
+        for i in (i for i in ids if i not in skipped):
+            pieces[i] = self.piece_bytes(i) if "\ufffd" in later[i] else later[i][start:].encode()
+            if alone[i] != later[i][start:]:
+                firsts[i] = alone[i].encode()
+        return pieces, firsts
+
     def encode_chat(self, messages: Messages, **variables: Any) -> list[int]:
         """The ids of a chat prompt. If the last message is the assistant's, the prompt continues that message."""
         return self._encode_rendered(self.render_prompt(messages, **variables))

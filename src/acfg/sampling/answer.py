@@ -31,6 +31,8 @@ def settle(ids: list[int], tokenizer: Tokenizer, settings: Settings, in_reasonin
     reason: str | None = "length"
     if length < len(ids):
         reason = "stop" if ids[length] in ends else None
+    if settings.constraint:  # no stop string may cut a match
+        return _cut_at_stop(ids[:length], tokenizer.decode, (), (), reason, False)[0]
     markers = end_texts(tokenizer, settings)
     plain, _ = _cut_at_stop(ids[:length], tokenizer.decode, settings.stop, markers, reason, in_reasoning)
     stops = _special_stops(tokenizer, settings)

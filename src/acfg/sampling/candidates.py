@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -41,7 +41,11 @@ def candidates_for(model: Model, requests: Sequence[CandidateRequest]) -> list[T
         for run, own in zip(runs, logits.split([sum(piece.size for piece in run) for run in runs]), strict=True):
             settings = requests[run[0].group].settings
             rngs = [(piece.size, rng_of(piece.group)) for piece in run] if settings.is_random else []
-            proposals.append(propose(own, settings, runner.mask_id, tokenizer_size, rngs, softmax))
+            forbidden = None
+            if settings.constraint:
+                queries = [(requests[piece.group].passes.query, slice(piece.start, piece.stop)) for piece in run]
+                forbidden = join([cast(Tensor, x.forbidden_tokens(rows, own.device)) for x, rows in queries])
+            proposals.append(propose(own, settings, runner.mask_id, tokenizer_size, rngs, softmax, forbidden))
         pieces += chunk
 
     fetched = join(proposals).cpu() if proposals else torch.empty(0, COLUMNS)  # the host waits for the device
@@ -57,19 +61,28 @@ def _select_rows(positions: Tensor, targets: Tensor, rows: Tensor) -> Tensor:
 
 
 def _sampling_key(settings: Settings) -> tuple[object, ...]:
-    rules = settings.is_parallel, settings.entropy_bound is None, settings.logprobs
+    rules = settings.is_parallel, settings.entropy_bound is None, settings.logprobs, settings.constraint is None
     return settings.temperature, settings.top_k, settings.top_p, settings.order, settings.schedule, *rules
 
 
 def propose(
-    logits: Tensor, settings: Settings, mask_id: int, tokenizer_size: int, rngs: Generators = (), softmax: str = "plain"
+    logits: Tensor,
+    settings: Settings,
+    mask_id: int,
+    tokenizer_size: int,
+    rngs: Generators = (),
+    softmax: str = "plain",
+    forbidden: Tensor | None = None,
 ) -> Tensor:
     """Sample a token for each row of `logits` [rows, V]. The result is one tensor, for a single transfer.
 
     Its columns are the token, its doubt, its rank by `order` (the lowest is unmasked first), the position's entropy
     (0 without `entropy_bound`), and its doubt in the distribution that it was drawn from (only with `logprobs`).
+    `forbidden` [rows, V] has the tokens that a constraint excludes.
     """
     drawn_from, allowed = logits, valid_logits(logits, mask_id, tokenizer_size)
+    if forbidden is not None:
+        drawn_from = allowed.masked_fill_(forbidden[:, : allowed.shape[1]], -torch.inf)
     if settings.temperature:
         # The Gumbel-max trick, unlike an inverse CDF, gives the same token when rounding moves the logits a little.
         noise = _fill_random(torch.empty_like(allowed), Tensor.exponential_, rngs)
@@ -78,14 +91,10 @@ def propose(
         allowed = torch.sub(drawn_from, noise.log_(), out=noise)
     tokens = allowed.argmax(-1)
 
-    if settings.schedule == "dream" and not settings.is_parallel:
-        logits = _apply_filters(logits, settings)
-    elif settings.temperature and softmax != "plain":
-        logits = (
-            _apply_filters(logits, settings)
-            if softmax == "filtered"
-            else _apply_temperature(logits, settings.temperature)
-        )
+    # Under a constraint, a confidence stays the model's own. Otherwise positions with few choices, such as the last,
+    # would be filled first, and would stretch the answer to the full length.
+    if forbidden is None:
+        logits = _confidence_logits(logits, settings, softmax)
     doubt = confidence.token_doubt(logits, tokens)
     if settings.order == "confidence":
         rank = doubt
@@ -98,6 +107,14 @@ def propose(
     entropy = torch.zeros_like(doubt) if settings.entropy_bound is None else confidence.entropy_doubt(logits)
     drawn = confidence.token_doubt(drawn_from, tokens) if settings.logprobs and drawn_from is not logits else doubt
     return torch.stack([tokens.float(), doubt, rank, entropy, drawn], dim=1)  # float32 holds ids up to 2^24 exactly
+
+
+def _confidence_logits(logits: Tensor, settings: Settings, softmax: str) -> Tensor:
+    if (settings.schedule == "dream" and not settings.is_parallel) or (settings.temperature and softmax == "filtered"):
+        return _apply_filters(logits, settings)
+    if settings.temperature and softmax == "tempered":
+        return _apply_temperature(logits, settings.temperature)
+    return logits
 
 
 def drawing_logits(logits: Tensor, settings: Settings, model: Model) -> Tensor:

@@ -1,6 +1,6 @@
 """What a sampler works on: one prompt with its answer. docs/own-sampler.md describes the interface."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +15,7 @@ from acfg.models.model import check_vocabulary
 from acfg.sampling.answer import Settled, settle
 from acfg.sampling.history import History, TokenLogprobs
 from acfg.sampling.plan import Block, Plan, plan_blocks
+from acfg.sampling.prediction import Prediction
 from acfg.util import seeds
 from acfg.util.batching import tensor_of
 from acfg.util.checks import as_list, is_ids
@@ -46,6 +47,7 @@ class SharedState:
     row: Mapping[str, Any]
     starts_in_reasoning: bool  # whether the prompt ends with `<think>`; only checked if there are stop strings
     committed_logprobs: Mapping[int, TokenLogprobs] | None = None  # by position, if they were requested
+    predictions: Sequence[Prediction] = ()  # of the last step, if there is a constraint
     forks: int = 0  # the number of forks made so far
     calls: int = 0  # calls of canvas methods since the last step
 
@@ -132,7 +134,10 @@ class Canvas:
         return Request(self._ids, wanted, self, self._given, progress, seed, self._state)
 
     def write(self, positions: Any, tokens: Any) -> None:
-        """Write tokens at answer positions (tensors, lists or ints). You may write a mask, or replace a token."""
+        """Write tokens at answer positions (tensors, lists or ints). You may write a mask, or replace a token.
+
+        Under a schema or pattern, a candidate that conflicts with a better one is drawn again. Other conflicts raise.
+        """
         self._check_use()
         places, values = self._checked_positions(positions), _as_integers("tokens", tokens)
         values = values * len(places) if len(values) == 1 else values
@@ -140,13 +145,15 @@ class Canvas:
             raise ValueError(f"write got {len(places)} positions and {len(values)} tokens")
         check_vocabulary(self._shared.model, values)
         self._check_not_committed(min(places, default=len(self._tokens)))
+        written, redrawn = dict(zip(places, values, strict=True)), {}
+        if not self._can_match(self._tokens_with(written)):
+            redrawn = self._redraw_conflicts(written)
+            written |= {at: int(row[0]) for at, row in redrawn.items()}
         if self._history:
-            self._history.write(self._ids, dict(zip(places, values, strict=True)), self._fork_number)
-        if places:
-            changed = list(self._tokens)
-            for at, token in zip(places, values, strict=True):
-                changed[at] = token
-            self._set_ids(changed, self._ids.index_put((tensor_of(places),), tensor_of(values)))
+            self._history.write(self._ids, written, redrawn, self._fork_number)
+        if written:
+            ids = self._ids.index_put((tensor_of(list(written)),), tensor_of(list(written.values())))
+            self._set_ids(self._tokens_with(written), ids)
 
     def insert(self, position: Any, count: Any) -> None:
         """Insert `count` masks before `position`. Later tokens move right."""
@@ -168,6 +175,8 @@ class Canvas:
         self._given = with_gap(self._given, False)
         self._span = slice(span.start, max(span.stop, position) + count)
         self._inserts += ((position, count),)
+        if not self._can_match(self._tokens):
+            raise ValueError(f"after the insert at {position}, no answer matches the schema or pattern")
         answer = (~self._given).nonzero()[:, 0].tolist()
         self._set_blocks(plan_blocks(self._shared.model, answer, self._span, self.settings, self._shared.plan.grid))
         if self._history:
@@ -193,6 +202,43 @@ class Canvas:
         shared.committed = self._settled()
         if self._history and self._history.top_logprobs is not None:
             shared.committed_logprobs = self._history.logprobs
+
+    def _tokens_with(self, written: Mapping[int, int]) -> list[int]:
+        tokens = list(self._tokens)
+        for at, token in written.items():
+            tokens[at] = token
+        return tokens
+
+    def _can_match(self, tokens: list[int]) -> bool:
+        constraint = self._shared.plan.constraint
+        return constraint is None or constraint.can_match(tokens[self._span])
+
+    def _forbidden(self, tokens: list[int], positions: Tensor) -> Tensor:
+        """[t, classes]. A position beyond the answer only completes a block, and takes end tokens like the last."""
+        assert self._shared.plan.constraint
+        classes = self._shared.plan.constraint.forbidden_classes(tokens[self._span])
+        return classes[(positions - self._span.start).clamp_(max=len(classes) - 1)]
+
+    def _redraw_conflicts(self, written: Mapping[int, int]) -> dict[int, list[float]]:
+        """Each candidate fits alone. Take them best first, and return a new one for each that no longer fits."""
+        constraint, redrawn = self._shared.plan.constraint, {}
+        assert constraint
+        candidates: dict[int, tuple[Any, Prediction, int]] = {}  # by position: the rank, the prediction and its row
+        for p in sorted(self._shared.predictions, key=lambda p: p._ids.equal(self._ids)):  # this fork's own wins
+            for key, at, row in zip(p._sort_keys(), p.positions.tolist(), p._rows, strict=True):
+                if written.get(at) == row[0]:
+                    candidates[at] = key, p, key[-1]
+        tokens = self._tokens_with({at: token for at, token in written.items() if at not in candidates})
+        if not self._can_match(tokens):
+            shown = {at: self.tokenizer.piece(token) for at, token in written.items() if at not in candidates}
+            raise ValueError(f"after writing {shown!r:.120}, no answer matches the {constraint.name}")
+        for at, (_, p, row) in sorted(candidates.items(), key=lambda each: each[1][0]):
+            tokens[at] = written[at]
+            if not self._can_match(tokens):
+                forbidden = constraint.forbidden_tokens(self._forbidden(tokens, tensor_of([at])), p._model.device)
+                redrawn[at] = p._redraw(row, forbidden)
+                tokens[at] = int(redrawn[at][0])
+        return redrawn
 
     def _set_ids(self, tokens: list[int], ids: Tensor) -> None:
         """Store the ids both as a list and as a tensor. Reading a few values is much faster from a list."""

@@ -67,26 +67,29 @@ class History:
         answer = confidences[self.span]
         self.steps += (TraceStep(confidences, fmean(answer), min(answer), scale, hidden, [], fork=fork),)
 
-    def write(self, ids: Tensor, tokens: dict[int, int], fork: int) -> None:
-        """Record that `tokens` (position -> id) are being written. `ids` is the sequence before the write."""
+    def write(self, ids: Tensor, tokens: dict[int, int], redrawn: Mapping[int, list[float]], fork: int) -> None:
+        """Record that `tokens` (position -> id) are being written on `ids`. `redrawn` has any replaced candidates."""
         # Another fork may have a prediction for exactly these ids, as a draft in speculative sampling does.
         same = next((each for each in self.last_step if each[0]._ids.equal(ids)), None)
         if same and not (self.source and self.source._ids.equal(ids)):
             self.begin_step(*same, fork)
         if self.settings.logprobs or self.top_logprobs is not None:
-            self.logprobs = {**self.logprobs, **{at: self._logprobs(at, token) for at, token in tokens.items()}}
+            self.logprobs = {
+                **self.logprobs,
+                **{at: self._logprobs(at, token, redrawn.get(at)) for at, token in tokens.items()},
+            }
         if self.steps:
             self.steps = (*self.steps[:-1], self._with_writes(self.steps[-1], ids.tolist(), tokens))
         elif self.settings.trace:
             self.first_ids = [tokens.get(at, token) for at, token in enumerate(self.first_ids)]
 
-    def _logprobs(self, position: int, token: int) -> TokenLogprobs:
+    def _logprobs(self, position: int, token: int, redrawn: list[float] | None) -> TokenLogprobs:
         p, row, step = self.source, self.rows.get(position), self.last_step[0][2] if self.last_step else 0
         if p is None or row is None or token == p._model.mask_id:  # the sampler wrote it without a prediction
             return TokenLogprobs(token, 0.0, [], step)
         if self.top_logprobs is None:
-            if token == p._rows[row][0]:
-                return TokenLogprobs(token, -float(np.logaddexp(0, p._rows[row][4])), [], step)
+            if token == (candidate := redrawn or p._rows[row])[0]:
+                return TokenLogprobs(token, -float(np.logaddexp(0, candidate[4])), [], step)
             values = drawing_logits(p.logits[row, None], p._settings, p._model).log_softmax(-1)[0]
             return TokenLogprobs(token, float(values[token]) if token < len(values) else -np.inf, [], step)
         values = p.logits[row, None].log_softmax(-1)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from acfg.constraints.constraint import Constraint, constraint_for
 from acfg.errors import SettingError
 from acfg.method.algorithm import weak_passes
 from acfg.method.guidance import BUILT_IN_MODULE, Guidance
@@ -22,6 +23,7 @@ from acfg.sampling.prompts import Layout, check_suffix
 from acfg.sampling.schedule import blockwise_counts, full_attention_counts
 from acfg.settings import EDITING, POST_STEPS, SPEED_BLOCK, SPEEDS, STEP_COUNT_SETTINGS, Settings
 from acfg.util.cells import is_blank
+from acfg.util.reasoning import opens_reasoning
 
 DEFAULTS = Settings()
 
@@ -43,6 +45,7 @@ class Plan(NamedTuple):
     ids: list[int]  # the layout's ids, plus any masks that complete the last block
     blocks: list[Block]
     grid: Grid | None = None
+    constraint: Constraint | None = None
 
 
 def settings_for(model: Model, settings: Settings) -> Settings:
@@ -68,9 +71,7 @@ def settings_for(model: Model, settings: Settings) -> Settings:
         defaults["threshold"] = blockwise.threshold
     is_preset = settings.threshold == SPEEDS[settings.speed].get("threshold") and not settings.threshold_given
     if blockwise.threshold and settings.threshold and is_preset:
-        defaults["threshold"] = min(
-            settings.threshold, blockwise.threshold
-        )  # a preset is never slower than the default
+        defaults["threshold"] = min(settings.threshold, blockwise.threshold)  # a preset is never the slower one
     if all(getattr(settings, name) is None for name in STEP_COUNT_SETTINGS):
         defaults["edit_threshold"] = blockwise.edit_threshold
     settings = replace(settings, **defaults)
@@ -97,7 +98,21 @@ def plan_answer(model: Model, layout: Layout, settings: Settings) -> Plan:
         if not settings.infill and not blockwise.counts_from_answer:
             ids = _complete_last_block(model, ids, grid)
     answer = [position for position, token in enumerate(ids) if token == model.mask_id]
-    return Plan(settings, ids, plan_blocks(model, answer, layout.answer, settings, grid), grid)
+    blocks = plan_blocks(model, answer, layout.answer, settings, grid)
+    return Plan(settings, ids, blocks, grid, _checked_constraint(model, layout, settings))
+
+
+def _checked_constraint(model: Model, layout: Layout, settings: Settings) -> Constraint | None:
+    if settings.constraint is None:
+        return None
+    constraint = constraint_for(model, settings.constraint)
+    constraint.check_length(layout.answer.stop - layout.answer.start)
+    if opens_reasoning(layout.ids[: layout.answer.start], model.tokenizer.decode):
+        cause = (
+            "the prompt opens <think>, so it would constrain the reasoning. Set the template's enable_thinking to false"
+        )
+        raise SettingError(f"{constraint.name} is refused: {cause}", constraint.name)
+    return constraint
 
 
 def plan_blocks(model: Model, answer: list[int], span: slice, settings: Settings, grid: Grid | None) -> list[Block]:
@@ -132,7 +147,7 @@ def check_layout(
 ) -> None:
     """Raise before any forward pass if the settings or a guidance cannot run on this layout."""
     settings_for(model, settings)
-    if model.block:
+    if model.block or settings.constraint:
         layout = replace(layout, ids=plan_answer(model, layout, settings).ids)
     for guidance in guidances:
         if guidance and (missing := [name for name in guidance.row_fields if is_blank(layout.row.get(name))]):

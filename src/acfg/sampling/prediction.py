@@ -9,7 +9,9 @@ from torch import Tensor
 
 from acfg.method.mixing import GuidedPasses, logit_chunks
 from acfg.models import Model
+from acfg.sampling.candidates import propose
 from acfg.settings import Settings
+from acfg.util import seeds
 from acfg.util.batching import join, tensor_of, upload
 from acfg.util.checks import as_list, check_integer
 
@@ -81,6 +83,20 @@ class Prediction:
             chosen += [i for _, _, i in keys if current[i] not in (mask_id, rows[i][0]) and rows[i][1] < limit]
         self._choice = count, among, chosen
         return tensor_of(sorted(chosen))
+
+    def _redraw(self, row: int, forbidden: Tensor) -> list[float]:
+        """Another candidate for this row, without the tokens in `forbidden` [1, V]."""
+        assert self._passes
+        model, wider = self._model, (lambda: self.logits, lambda: self._uncut, lambda: self.unguided)
+        logits = next(own for read in wider if not ((own := read()[row, None]).isneginf() | forbidden).all())
+        rng = seeds.generator(seeds.derive(self._passes.query.seed, int(self.positions[row])), "redraw", logits.device)
+        return propose(logits, self._settings, model.mask_id, len(model.tokenizer), [(1, rng)], forbidden=forbidden)[
+            0
+        ].tolist()
+
+    @cached_property
+    def _uncut(self) -> Tensor:
+        return self._logits()
 
     def _sort_keys(self) -> list[tuple[bool, float, int]]:
         """For each candidate: whether it is a deferred end token, its rank, and its index, which breaks ties."""

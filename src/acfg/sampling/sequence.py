@@ -117,6 +117,8 @@ class Denoising:
                 x = queries[request] = Query(
                     ids, given, targets, seed, request._progress, self.source, self.grid, request._state
                 )
+                if constraint := self.shared.plan.constraint:
+                    x.constraint, x.forbidden = constraint, request._canvas._forbidden(request.ids.tolist(), targets)
                 self.caches.attach(len(queries) - 1, x, len(request.ids), pool)
                 if self.settings.reuse_setting:
                     self.caches.apply_approximations(x, _window(request))
@@ -144,6 +146,7 @@ class Denoising:
     def resume(self, predictions: list[Prediction]) -> None:
         """Run the sampler up to its next requests, or its end. The first call starts it."""
         self.shared.calls, root_ids = 0, self.root.ids
+        self.shared.predictions = predictions if self.settings.constraint else ()
         try:
             self._record_history(predictions)
             with self._sampler_error_context():
@@ -198,7 +201,7 @@ class Denoising:
         if not canvas.is_finished:
             raise ValueError(f"it left a mask at position {int(canvas.masks[0])}, before the answer's end")
         canvas.commit()
-        self.canvas, self.requests, trace = canvas, [], None
+        self.canvas, self.requests, self.shared.predictions, trace = canvas, [], (), None
         if (history := canvas._history) and self.settings.trace:
             about = str(self.guidance or "no guidance"), str(self.sampler), canvas._fork_number
             trace = make_trace(self.model, history.first_ids, canvas._span, list(history.steps), *about)

@@ -108,6 +108,16 @@ class GuidanceBody(GuidanceOptions):
     options: Options | None = Field(None, description="A guidance class's options.")
 
 
+class NamedSchema(StrictModel):
+    IGNORED: ClassVar = ignored("name description strict")  # the schema is always enforced
+    value: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(StrictModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
 class GenerationBody(GuidanceBody, SamplerOptions):
     IGNORED: ClassVar = (
         ignored("user metadata request_id cache_salt keep_alive spaces_between_special_tokens")
@@ -117,7 +127,6 @@ class GenerationBody(GuidanceBody, SamplerOptions):
         | ignored("stop_token_ids bad_words", [])
         | ignored("logit_bias extra_body", {})
         | ignored("skip_special_tokens", True)
-        | ignored("response_format", {"type": "text"})
         | {"top_k": (0, -1), "max_tokens": (-1,), "stop": ("",)}  # supported fields; these values mean the default
     )
     stream: bool = False
@@ -128,6 +137,8 @@ class GenerationBody(GuidanceBody, SamplerOptions):
     stop: str | list[str] | None = None
     ignore_eos: bool = Field(False, description="If true, the same as stop_at_eos: false.")
     context: str | list[str] | None = Field(None, description="For guidance `context`: passages in the prompt.")
+    response_format: ResponseFormat | None = None
+    json_schema: dict[str, Any] | None = Field(None, description="A JSON schema, which every answer matches.")
     sampler: str | None = Field(None, description="A built-in sampler, or a function given to `acfg serve`.")
     sampler_options: Options | None = Field(None, description="The sampler's options.")
 

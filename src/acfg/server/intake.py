@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from acfg import settings as groups
+from acfg.constraints.constraint import constraint_for, is_compiled
 from acfg.errors import SettingError, TooLongError
 from acfg.method import user_code
 from acfg.method.builtin import NegativePrompt
@@ -44,8 +45,9 @@ def _as_bad_request(body: GuidanceBody, param: str | None = None) -> Iterator[No
     try:
         yield
     except ValueError as error:
-        if param is None and isinstance(error, SettingError) and error.setting in body.model_fields_set:
-            param = error.setting
+        if param is None and isinstance(error, SettingError):
+            names = error.setting, *(["response_format"] if error.setting == "json_schema" else [])
+            param = next((name for name in names if name in body.model_fields_set), None)
         code = "context_length_exceeded" if isinstance(error, TooLongError) else None
         raise ApiError(400, str(error), param, code) from None
 
@@ -61,7 +63,9 @@ class Intake:
         self.samplers = {name: choose(name, {}) for name in BUILT_IN_SAMPLERS}
         for sampler in reversed(config.samplers):  # if a sampler is listed twice, its first options win
             self.samplers[name_of(sampler.function)] = sampler
-        settings_for(model, Settings.of(config.sampler))  # raises at start-up if the defaults are invalid
+        defaults = settings_for(model, Settings.of(config.sampler))  # raises at start-up if they are invalid
+        if defaults.constraint:
+            constraint_for(model, defaults.constraint)
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):
@@ -206,7 +210,8 @@ class Intake:
         else:
             top_logprobs = body.logprobs
         _check_token_limit("the prompt", len(shortest.ids) - 1, self.config.max_prompt_tokens)
-        longest_pass = self._longest_pass(model, body, shortest, guidance, settings)
+        unconstrained = replace(settings, json_schema=None, regex=None)  # since no match fits in one token
+        longest_pass = self._longest_pass(model, body, shortest, guidance, unconstrained)
         if model.block and longest_pass > len(shortest.ids):  # add the masks that fill the last block
             longest_pass = min(longest_pass + (settings.block or model.block) - 1, model.max_length)
         length = self._choose_length(body, room=model.max_length - longest_pass + 1)
@@ -219,6 +224,7 @@ class Intake:
             raise ApiError(400, f"a request may ask for at most {self.max_answers} answers: prompts times n", "n")
         self._check_block_settings(body)
         requested = body.model_dump(include=body.model_fields_set & Settings.__dataclass_fields__.keys() - {"logprobs"})
+        requested |= self._requested_constraint(body)
         if body.ignore_eos:
             requested["stop_at_eos"] = False
         if body.stop is not None:
@@ -231,11 +237,33 @@ class Intake:
         options["seed"] = self._choose_seed(body, is_sampled=bool(options.get("temperature")))
         settings = Settings.of(options | {"sampler": self._choose_sampler(body), "sampler_options": None})
         settings_for(self.model, settings)
+        if settings.constraint:
+            constraint_for(self.model, settings.constraint)
         # The default sampler skips steps that would unmask nothing. Other samplers may run every step.
         limit = max(MAX_STEPS_PER_TOKEN * self.config.max_tokens, self.config.sampler.get("steps", 0))
         if sampler_of(settings) is not DEFAULT and (settings.steps or 0) > limit:
             raise SettingError(f"steps is above this server's limit of {limit}", "steps")
         return settings
+
+    def _requested_constraint(self, body: GenerationBody) -> dict[str, Any]:
+        """The request's schema or pattern, which replaces the server's."""
+        schema, wanted = body.json_schema, body.response_format
+        if wanted and wanted.type != "text":
+            if schema is not None or (wanted.type == "json_schema") != bool(wanted.json_schema):
+                raise ApiError(
+                    400, "response_format takes one json_schema, with the type json_schema", "response_format"
+                )
+            schema = wanted.json_schema.value if wanted.json_schema else {"type": "object"}
+        return (
+            {"json_schema": schema, "regex": body.regex}
+            if wanted or schema is not None or body.regex is not None
+            else {}
+        )
+
+    def must_compile(self, body: GenerationBody) -> bool:
+        with _as_bad_request(body):
+            source = Settings(**self._requested_constraint(body)).constraint
+        return source is not None and not is_compiled(self.model, source)
 
     def _defaults_beside(self, requested: set[str]) -> dict[str, Any]:
         """The server's settings, without those that the requested ones replace."""

@@ -44,7 +44,7 @@ def smc(
             for i, p in zip(active, predictions, strict=True):
                 chosen = p.choose(block.count(step - 1), among=forks[i].masks_in(block.positions))
                 forks[i].write(p.positions[chosen], p.tokens[chosen])
-                log_probs[i] -= F.softplus(p.doubt[chosen]).sum()
+                log_probs[i] += _log_prob(p, chosen, forks[i].ids[p.positions[chosen]])
             if not may_resample:
                 continue
 
@@ -55,6 +55,13 @@ def smc(
                 drawn = torch.multinomial(weights, particles, replacement=True, generator=x.rng)
                 forks, log_probs, last_scores = [forks[i].fork() for i in drawn], log_probs[drawn], scores[drawn]
     return forks[(_rewards(reward, forks, {}) if reward else log_probs).argmax()]
+
+
+def _log_prob(p: Prediction, chosen: torch.Tensor, written: torch.Tensor) -> torch.Tensor:
+    if written.equal(p.tokens[chosen]):
+        return -F.softplus(p.doubt[chosen]).sum()
+    # A constraint replaced a candidate, perhaps by one that the plausibility cut had excluded.
+    return p.logits[chosen].cpu().log_softmax(-1).gather(1, written[:, None]).clamp(min=-1e4).sum()
 
 
 def _rewards(reward: Callable[..., float], forks: list[Canvas], predictions: dict[int, Prediction]) -> torch.Tensor:
