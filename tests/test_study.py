@@ -18,7 +18,7 @@ from acfg.evals.identity import with_identities
 from acfg.evals.records import settings_record
 from acfg.evals.spec import Spec
 from acfg.evals.tasks.building import build_tasks
-from acfg.report.paper import paper_figure
+from acfg.report.scores import paper_figure
 from tests.support import regraded, results_of, write_rows
 
 STUDY = Path(__file__).parent.parent / "study"

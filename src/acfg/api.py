@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 from acfg.evals.keywords import Method, spec_of
 from acfg.evals.labels import guidance_label
 from acfg.evals.records import guidance_record
+from acfg.evals.spec import without
 from acfg.evals.store import RunFolder, read_items
 from acfg.evals.tasks.building import build_tasks
 from acfg.method.guidance import Guidance
 from acfg.method.options import name_of
-from acfg.report import formats
+from acfg.report import tables
 from acfg.report.report import Report, summary
 from acfg.report.runs import read_runs
 from acfg.settings import BATCH_TOKENS, SAMPLES
@@ -60,10 +61,10 @@ class Run:
         return summary(self._stored._replace(path=self._current_path()))
 
     def __repr__(self) -> str:
-        return formats.plain(*self._summary)
+        return tables.plain(*self._summary)
 
     def _repr_html_(self) -> str:
-        return formats.html(*self._summary)
+        return tables.html(*self._summary)
 
 
 def evaluate(
@@ -110,6 +111,7 @@ def evaluate(
     `n` is the number of samples for each item. `judge` names a causal language model that scores open-ended text.
     `metric` names the only metric to report, or gives functions from a prompt and a text to a number.
     """
+    given = without(locals(), ("model", "out", "chat_template_kwargs", "batch_size", "batch_tokens"))  # for the spec
     from acfg.evals import run
     from acfg.evals.answering import Answerer
     from acfg.models import runner_of
@@ -118,33 +120,9 @@ def evaluate(
     runner_of(model)
     model = with_template_kwargs(model, chat_template_kwargs)
     check_template_kwargs(model)
-    spec = spec_of(
-        tasks,
-        guidances,
-        sampler,
-        per_task,
-        per_guidance,
-        data_dir=None if data_dir is None else os.fspath(data_dir),
-        include_path=None if include_path is None else os.fspath(include_path),
-        limit=limit,
-        shots=shots,
-        samples=None if samples == SAMPLES else samples,
-        seed=seed,
-        chat=chat,
-        system=system,
-        seeds=as_list(seeds),
-        metric=metric,
-        n=None if n == 1 else n,
-        judge=None if judge is None else os.fspath(judge),
-        tune=tune,
-        tune_first=tune_first,
-        tune_only=tune_only,
-        tune_random=tune_random,
-        tune_sampler=tune_sampler,
-        preset=preset,
-        instructions=instructions or {},
-        allow_unsafe_code=allow_unsafe_code,
-    )
+    given |= {"samples": None if samples == SAMPLES else samples, "n": None if n == 1 else n}
+    given |= {"seeds": as_list(seeds), "instructions": instructions or {}}
+    spec = spec_of(**given)
     temporary = TemporaryDirectory(prefix="acfg-run-") if out is None else None
     folder = RunFolder(Path(temporary.name if temporary else out or "").expanduser())
     folder.check_writable()

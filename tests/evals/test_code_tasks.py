@@ -14,7 +14,7 @@ import pytest
 import acfg
 from acfg.evals.replies import grade_replies
 from acfg.evals.spec import Spec
-from acfg.evals.tasks import code, ifeval
+from acfg.evals.tasks import lm_eval_internals
 from tests.support import asset, reciting, resolved, results_of, write_rows
 
 HUMANEVAL = {"prompt": "def one():\n", "test": "def check(f):\n    assert f() == 1", "entry_point": "one"}
@@ -81,7 +81,9 @@ def graded(task, *texts):
 
 def test_eval_and_grade_run_code_only_with_allow_unsafe_code(cli, tiny_folder, data, tmp_path, monkeypatch, caplog):
     run, ran = tmp_path / "run", []
-    monkeypatch.setattr(code, "run_programs", lambda programs: ran.extend(programs) or [False] * len(programs))
+    monkeypatch.setattr(
+        lm_eval_internals, "run_programs", lambda programs: ran.extend(programs) or [False] * len(programs)
+    )
     flags = ["--tasks", "humaneval,mbpp,ifeval", "--data-dir", data, "--out", run, "--length", 2, "--shots", 0]
     status, _, errors = cli("eval", *flags, "--model", tmp_path / "no-model")
     assert status == 2 and "--allow-unsafe-code" in errors and not ran
@@ -193,7 +195,7 @@ def test_ifeval_is_deterministic(tmp_path):
 
 
 def test_ifeval_names_a_missing_package(data, monkeypatch):
-    monkeypatch.setattr(ifeval, "find_spec", lambda name: None if name == "langdetect" else True)
+    monkeypatch.setattr(lm_eval_internals, "find_spec", lambda name: None if name == "langdetect" else True)
     with pytest.raises(ValueError, match=r'IFEval needs langdetect: .*"acfg\[eval\]"'):
         task_of("ifeval", data)
 

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, PreTrainedT
 import acfg
 from acfg.evals.spec import Spec
 from acfg.evals.tasks.building import build_tasks
-from acfg.evals.tasks.judge import Judge
+from acfg.evals.tasks.open_ended import Judge
 from tests.made_up import write_benchmarks
 from tests.support import edit_json, items_of, results_of
 
@@ -80,7 +80,7 @@ def test_the_first_of_n_samples_is_reused_and_greedy_ones_give_no_pass_at_k(cli,
 
 def test_the_judge_scores_the_text_alone_as_transformers_does(judge):
     ours = Judge(str(judge))
-    model, tokenizer = ours.load()
+    model, tokenizer = ours.loaded
     ids = torch.tensor([[tokenizer.eos_token_id, *ours.encode("One two")]])
     labels = ids.where(torch.arange(ids.shape[1]) > len(ours.encode("One")), -100)
     loss, count = ours.loss("One", " two")

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import acfg
 from acfg.evals.keywords import named_tasks
 from acfg.evals.spec import Spec
-from acfg.evals.tasks.splits import read_splits
+from acfg.evals.tasks.harness_loading import read_splits
 from tests.support import items_of, resolved, results_of, write_rows
 
 QUIZ = [
@@ -184,15 +184,15 @@ def test_a_data_folder_of_spreadsheets_gives_the_same_items(made_up_benchmarks, 
 def test_the_hubs_shards_are_one_split_and_none_may_be_missing(tmp_path):
     for i in range(2):
         pd.DataFrame({"q": [i]}).to_parquet(tmp_path / f"test-0000{i}-of-00002.parquet")
-    assert read_splits(tmp_path, [], bool) == {"test": [{"q": 0}, {"q": 1}]}
+    assert read_splits(tmp_path, []) == {"test": [{"q": 0}, {"q": 1}]}
     (tmp_path / "test-00000-of-00002.parquet").unlink()
     with pytest.raises(ValueError, match="holds 1 files of the test split, which has 2"):
-        read_splits(tmp_path, [], bool)
+        read_splits(tmp_path, [])
 
 
 def test_another_tasks_sheet_gets_its_lists_and_indices_back(tmp_path):
     (tmp_path / "test.csv").write_text("q;choices;label\n7;['a', 'b'];1.0\n")
-    assert read_splits(tmp_path, [], bool) == {"test": [{"q": "7", "choices": ["a", "b"], "label": 1}]}
+    assert read_splits(tmp_path, []) == {"test": [{"q": "7", "choices": ["a", "b"], "label": 1}]}
 
 
 CITIES = ["Rome", "Oslo", "Bern", "Riga"]

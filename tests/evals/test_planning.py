@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from acfg.evals.spec import Spec
-from acfg.evals.tasks import countdown, download, sudoku
+from acfg.evals.tasks import countdown, planning, sudoku
 from acfg.evals.tasks.planning import PUZZLES, Planning
 from tests.support import asset, resolved
 
@@ -75,7 +75,7 @@ def test_every_gold_answer_passes_and_every_corrupted_one_fails(kind):
     puzzle, rng = PUZZLES[kind], random.Random(0)
     for level in puzzle.levels:
         content = asset(f"data/planning/{puzzle.file.format(level)}").read_bytes()
-        assert sha256(content).hexdigest() == download.CHECKSUMS[puzzle.file.format(level)]
+        assert sha256(content).hexdigest() == planning.CHECKSUMS[puzzle.file.format(level)]
         rows = [json.loads(line) for line in content.splitlines()]
         assert len(rows) == 8 + puzzle.size
         for row in rows:
@@ -137,8 +137,8 @@ def server(tmp_path, monkeypatch):
         site.paths, site.content = [], "".join(json.dumps({"input": p, "output": s}) + "\n" for p, s in rows).encode()
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(download, "BASE_URL", f"http://127.0.0.1:{site.server_port}/data")
-        monkeypatch.setitem(download.CHECKSUMS, "cd3_test.jsonl", sha256(site.content).hexdigest())
+        monkeypatch.setattr(planning, "BASE_URL", f"http://127.0.0.1:{site.server_port}/data")
+        monkeypatch.setitem(planning.CHECKSUMS, "cd3_test.jsonl", sha256(site.content).hexdigest())
         threading.Thread(target=site.serve_forever, args=[0.01], daemon=True).start()
         yield site
         site.shutdown()
@@ -149,12 +149,12 @@ def test_files_download_once_and_again_if_the_copy_is_damaged(server, tmp_path):
         assert len(Planning("countdown:3", Spec()).items) == 2
     assert server.paths == ["/data/cd3_test.jsonl"]
     (tmp_path / "acfg/cd3_test.jsonl").write_text("damaged")
-    assert download.fetch("cd3_test.jsonl").read_bytes() == server.content
+    assert planning.fetch("cd3_test.jsonl").read_bytes() == server.content
 
 
 @pytest.mark.parametrize(("content", "cause"), [(b"changed", "checksum"), (b"", "404.*planning_generated")])
 def test_a_bad_download_is_refused_and_not_kept(server, tmp_path, content, cause):
     server.content = content
     with pytest.raises(ValueError, match=cause):
-        download.fetch("cd3_test.jsonl")
+        planning.fetch("cd3_test.jsonl")
     assert not list(tmp_path.rglob("*.jsonl"))

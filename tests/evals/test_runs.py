@@ -15,8 +15,8 @@ from scipy import stats
 
 import acfg
 from acfg.evals.answering import Answerer
-from acfg.evals.intervals import summarize
 from acfg.evals.spec import Spec
+from acfg.evals.stats import summarize
 from acfg.evals.store import RunFolder
 from acfg.evals.tasks.planning import Planning
 from acfg.evals.tasks.task import Request
@@ -114,7 +114,7 @@ def test_stored_work_is_reused_only_where_nothing_differs(cli, copy, tmp_path, m
     weights = load_file(copy / "model.safetensors")
     save_file(weights | {"model.transformer.ln_f.weight": torch.ones(32)}, copy / "model.safetensors")
     assert computed() == 10
-    for module in ("run", "keys"):
+    for module in ("run", "records"):
         monkeypatch.setattr(f"acfg.evals.{module}.revision_of", lambda *_: 99)
     assert computed() == 10
     earliest = min(out.glob("earlier/*"))

@@ -1,4 +1,4 @@
-"""The fast ways to compute keys and sizes at the start of a run agree with the plain ones."""
+"""The keys and the rough sizes that the start of a run computes."""
 
 import pytest
 from hypothesis import given
@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 import acfg
 from acfg.evals.answering import Answerer
 from acfg.evals.checking import Checker
-from acfg.evals.keys import Keys, request_fields, run_fields
-from acfg.evals.records import guidance_record
+from acfg.evals.records import Keys, guidance_record
 from acfg.evals.tasks.task import Request, digest
 from acfg.method.options import grid
 
@@ -25,9 +24,14 @@ def test_a_key_is_the_digest_of_its_fields(prompt, answer, is_chat, revision, qu
     manifest = {"revision": revision, "model": {"fingerprint": "f", "dtype": "float32", "quantize": quantize}}
     prompt = [{"role": "user", "content": prompt}] if is_chat else prompt
     request = Request("likelihood" if answer else "generation", prompt, {"seed": 1, "samples": 2}, answer, draws=answer)
-    whole = [run_fields(manifest, record) | request_fields(request, revision) for record in RECORDS]
-    expected = [digest({name: value for name, value in each.items() if value is not None}) for each in whole]
-    assert Keys(manifest, RECORDS).of(request) == expected
+    for record in RECORDS:
+        fields = {name: record[name] for name in ("guidance", "scale", "rho", "scope", "measure", "interval")}
+        fields |= {"final_scale": record["final_scale"], "model": "f", "dtype": "float32", "quantize": quantize}
+        fields |= {"guidance_source": record["source"], "guidance_fingerprint": record["fingerprint"]}
+        fields |= {"kind": request.kind, "prompt": prompt, "settings": request.settings, "answer": answer}
+        fields |= {"revision": revision if answer else 1, "draws": answer if revision == 2 else None}
+        fields |= {"greedy": False, "sample": 0, "bos": True}
+        assert Keys(manifest, record).of(request) == digest({name: v for name, v in fields.items() if v is not None})
 
 
 @given(TEXTS, TEXTS.filter(str.strip))

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import acfg
-from acfg.report import paired, verdicts
+from acfg.evals import stats
+from acfg.report import verdicts
 from acfg.report.study import Study
 from tests.report.simulated import cell
 
@@ -40,7 +41,7 @@ def test_a_guidance_that_only_equals_more_compute_rarely_wins(unguided, guided, 
         study = study_of(rng, *abilities, items=120, tune_sampler=tune_sampler)
         wins += any(c.verdict == "better" for c in study.at_equal_cost)
         helps += any(c.verdict == "better" and c.is_of_guidance_alone for c in study.comparisons)
-    assert wins / runs <= paired.ALPHA
+    assert wins / runs <= stats.ALPHA
     assert tune_sampler or helps / runs > 0.9  # at the same steps, its gain is real
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import acfg
-from acfg.report.curves import cost_curves, score_against_cost
+from acfg.report.plots import cost_curves, score_against_cost
 from tests.made_up import write_benchmarks
 from tests.report.test_report import browser, opened, read_csv  # noqa: F401
 from tests.support import edit_json, results_of, scripted, write_rows

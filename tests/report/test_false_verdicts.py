@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import acfg
-from acfg.evals.intervals import summarize
+from acfg.evals import stats
 from acfg.evals.records import item_unit
+from acfg.evals.stats import summarize
 from acfg.evals.tasks.task import Item, Request, with_independent_draws
-from acfg.report import paired
 from tests.support import counting, scripted, write_rows
 
 MASK = 257
@@ -37,7 +37,7 @@ def test_no_guidance_does_not_beat_itself_under_another_seed(likes_a, prompt, co
     ends = [f"{i:02}" for i in range(30)]
     rows = [TIED | {"prompt": prompt.format(end), "choices": [c + end for c in TIED["choices"]]} for end in ends]
     runs = [acfg.evaluate(likes_a, rows * copies, None, samples=2, seed=seed) for seed in range(10)]
-    assert verdict_rate(list(combinations(runs, 2))) <= paired.ALPHA
+    assert verdict_rate(list(combinations(runs, 2))) <= stats.ALPHA
     assert {(row["n"], row["units"]) for run in runs for row in run.rows} == {(30 * copies, 30)}
 
 
@@ -66,7 +66,7 @@ def test_repeats_do_not_narrow_the_intervals_of_other_metrics():
 
 
 def test_a_few_differing_items_among_many_ties_give_no_verdict():
-    assert paired.compare([0.9] * 5 + [0.5] * 995, [0.1] * 5 + [0.5] * 995).p == 1 / 16  # the t-test gives 0.025
+    assert stats.compare([0.9] * 5 + [0.5] * 995, [0.1] * 5 + [0.5] * 995).p == 1 / 16  # the t-test gives 0.025
 
 
 def test_an_items_candidates_share_draws_though_their_prompts_differ(tiny, monkeypatch):

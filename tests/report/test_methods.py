@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 import acfg
-from acfg.report import curves, plots
+from acfg.report import plots
 from tests.report.test_fair_comparisons import GENERATION, ROWS, model  # noqa: F401
 from tests.report.test_report import browser, opened  # noqa: F401
 from tests.support import counting, regraded, results_of, write_rows
@@ -61,7 +61,7 @@ def test_each_method_is_tuned_by_itself_and_has_its_row_verdict_and_curve(model)
     ]
     assert table_of(report) == {"plain": "100.0", "CFG": "100.0", "Mine": "0.0↓"}
     (contest,) = report.study.contests
-    drawn = curves.cost_curves(contest, contest.cells, list(contest.cells[0].offsets), "passes")
+    drawn = plots.cost_curves(contest, contest.cells, list(contest.cells[0].offsets), "passes")
     assert {name: [p.is_chosen for p in own] for name, own in drawn.items()} == {
         "plain": [False, True],
         "CFG": [False, True],

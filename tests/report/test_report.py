@@ -9,9 +9,8 @@ from contextlib import contextmanager
 import pytest
 
 import acfg
-from acfg.report import formats
-from acfg.report.paper import paper_figure
-from acfg.report.tables import Table
+from acfg.report.scores import paper_figure
+from acfg.report.tables import Table, latex, markdown, spreadsheet
 from tests.support import counting, edit_json, items_of, random_ids, results_of, write_rows
 
 HOSTILE = '=1+1 </script><script>window.ran=1</script><img src=x onerror="window.ran=1"> $x^2$ 50% a_b & \\input{c} |'
@@ -95,9 +94,9 @@ def test_special_characters_are_escaped_in_every_format(cli, evaluate, browser):
 
 def test_cells_with_markup_are_escaped():
     table = Table("t", ["a"], [["[x](y) *z* _w_ `v`\nu"]])
-    assert r"| [x]\(y) \*z\* \_w\_ \`v\` u |" in formats.markdown([table])
-    assert "\n{}[x]" in formats.latex([table])
-    assert formats.spreadsheet([{"a": "-1+2", "b": -1.5, "c": " @x"}]).split("\r\n")[1] == "'-1+2,-1.5,' @x"
+    assert r"| [x]\(y) \*z\* \_w\_ \`v\` u |" in markdown([table])
+    assert "\n{}[x]" in latex([table])
+    assert spreadsheet([{"a": "-1+2", "b": -1.5, "c": " @x"}]).split("\r\n")[1] == "'-1+2,-1.5,' @x"
 
 
 def test_matching_runs_are_merged_and_other_runs_list_their_differences(cli, evaluate, browser):

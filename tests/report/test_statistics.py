@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import acfg
-from acfg.evals.intervals import summarize
+from acfg.evals import stats
+from acfg.evals.stats import summarize
 from acfg.method.options import grid
-from acfg.report import paired
 from acfg.report.study import Study
 from tests.report.simulated import cell
 
@@ -30,14 +30,14 @@ def cells(scores, grid=GRID, **more):
 )
 def test_the_interval_of_a_difference_in_rates_covers(n, gain, loss):
     rng = np.random.default_rng(0)
-    results = [paired.compare(*flips(rng, n, gain, loss)) for _ in range(600)]
+    results = [stats.compare(*flips(rng, n, gain, loss)) for _ in range(600)]
     assert 0.93 <= np.mean([r.low <= gain - loss <= r.high for r in results]) <= 0.995
 
 
 def test_the_interval_of_a_continuous_difference_covers():
     rng = np.random.default_rng(0)
     bases = rng.beta(0.5, 0.5, (600, 100))  # piled at both ends, like TruthfulQA's
-    results = [paired.compare((base ** rng.uniform(0.5, 1.5, 100)).tolist(), base.tolist()) for base in bases]
+    results = [stats.compare((base ** rng.uniform(0.5, 1.5, 100)).tolist(), base.tolist()) for base in bases]
     many = rng.beta(0.5, 0.5, 2_000_000)
     truth = np.mean(many ** rng.uniform(0.5, 1.5, len(many)) - many)
     assert {r.test for r in results} == {"paired t"}
@@ -53,8 +53,8 @@ def test_false_verdicts_are_rare_with_a_tuning_split_and_common_without(continuo
         study = Study(cells(scores), tune=0.3)
         fair += any(comparison.verdict != "cannot tell" for comparison in study.comparisons)
         covered += [comparison.result.low <= 0 <= comparison.result.high for comparison in study.comparisons]
-        naive += paired.compare(scores[1 + scores[1:].mean(1).argmax()].tolist(), scores[0].tolist()).p <= 0.05
-    assert fair / runs <= paired.ALPHA < naive / runs and np.mean(covered) >= 0.935
+        naive += stats.compare(scores[1 + scores[1:].mean(1).argmax()].tolist(), scores[0].tolist()).p <= 0.05
+    assert fair / runs <= stats.ALPHA < naive / runs and np.mean(covered) >= 0.935
 
 
 def test_a_real_effect_is_found_at_its_setting():
@@ -80,9 +80,9 @@ def test_the_verdict_is_reversed_if_lower_is_better():
 
 
 def test_the_items_needed_give_the_stated_power():
-    seen = paired.compare([1] * 12 + [0] * 88, [0] * 12 + [1] * 7 + [0] * 81)
-    needed, rng = paired.items_needed(seen, comparisons=1), np.random.default_rng(3)
-    assert 0.72 <= np.mean([paired.compare(*flips(rng, needed, 0.12, 0.07)).p <= 0.05 for _ in range(400)]) <= 0.88
+    seen = stats.compare([1] * 12 + [0] * 88, [0] * 12 + [1] * 7 + [0] * 81)
+    needed, rng = stats.items_needed(seen, comparisons=1), np.random.default_rng(3)
+    assert 0.72 <= np.mean([stats.compare(*flips(rng, needed, 0.12, 0.07)).p <= 0.05 for _ in range(400)]) <= 0.88
 
 
 def distinct_2(texts):
@@ -108,7 +108,7 @@ def test_an_interval_does_not_cross_zero_if_no_score_does():
 
 
 def test_known_values():
-    assert paired.compare([1] * 9 + [0], [0] * 9 + [1]).p == pytest.approx(2 * 11 / 1024)
-    assert paired.holm([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02])
-    same = paired.compare([0.3, 0.6], [0.3, 0.6])
-    assert (same.p, same.low, paired.items_needed(same, 1)) == (1, None, None)
+    assert stats.compare([1] * 9 + [0], [0] * 9 + [1]).p == pytest.approx(2 * 11 / 1024)
+    assert stats.holm([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02])
+    same = stats.compare([0.3, 0.6], [0.3, 0.6])
+    assert (same.p, same.low, stats.items_needed(same, 1)) == (1, None, None)

@@ -9,10 +9,10 @@ from typer import Argument, Option
 from acfg.api import compare
 from acfg.cli.options import LIST_HELP, TUNE_HELP, split
 from acfg.cli.terminal import note, print_table, print_text, visible
-from acfg.report.cautions import cautions
 from acfg.report.report import FORMATS, PLOT_FORMATS, Report, can_compare
 from acfg.report.runs import read_runs
-from acfg.report.tables import Table, run_tables
+from acfg.report.scores import cautions, run_tables
+from acfg.report.tables import Table
 from acfg.settings import TUNE
 from acfg.util.checks import check_choice
 

@@ -1,13 +1,11 @@
 """Runs the model on requests. Each answer is plain data, and is yielded as soon as it is ready."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
 from itertools import chain
-from typing import Any
 
 from acfg.evals.arms import BLOCK_SCORING
-from acfg.evals.records import cost_record, generation_record, likelihood_record
+from acfg.evals.records import Record
 from acfg.evals.tasks.task import Request
 from acfg.method.guidance import Guidance
 from acfg.method.mixing import Cost
@@ -27,18 +25,16 @@ from acfg.util.batching import pack
 from acfg.util.reasoning import opens_reasoning
 
 GREEDY_BATCH = 32  # how many likelihood requests are decoded together for their greedy match
-# A request's index, and a dict from guidance indices to its answers.
-Answered = tuple[int, dict[int, dict[str, Any]]]
+Answered = tuple[int, dict[int, Record]]  # a request's index, and its answers by the guidance's index
+Guidances = Sequence[Guidance | None]
 
 
 class Answerer:
     def __init__(self, model: Model, batch_size: int | None = None, batch_tokens: int = BATCH_TOKENS) -> None:
         check_batch(batch_size, batch_tokens)
         self.model, self.batch = model, (batch_size, batch_tokens)
-        # Most of a task's prompts end with the same token, and its answers begin with few different ones.
-        self._drops_space = lru_cache(maxsize=1024)(partial(_drops_space, model.tokenizer.decode))
 
-    def answer(self, requests: Sequence[Request], guidances: Sequence[Guidance | None]) -> Iterator[Answered]:
+    def answer(self, requests: Sequence[Request], guidances: Guidances) -> Iterator[Answered]:
         groups: dict[object, dict[int, Request]] = {}
         for index, request in enumerate(requests):
             # Likelihood requests are grouped by their settings. The scheduler can batch any generation settings.
@@ -52,7 +48,7 @@ class Answerer:
             answer = self._score if first.settings["samples"] else self._match_greedily
             yield from answer(group, self.scorer(first, guidances))
 
-    def scorer(self, request: Request, guidances: Sequence[Guidance | None]) -> Scorer:
+    def scorer(self, request: Request, guidances: Guidances) -> Scorer:
         settings = request.settings
         block_settings = {name: settings[name] for name in BLOCK_SCORING if name in settings}
         samples = settings["samples"] or 1  # 0 samples means that only the greedy match is wanted
@@ -82,38 +78,36 @@ class Answerer:
         pair = encode_pair(self.model, request.prompt, request.answer, suffix=suffix, row=request.row)
         return [pair if request.draws is None else pair._replace(salt=seeds.derive(request.draws))]
 
-    def _generate(self, requests: dict[int, Request], guidances: Sequence[Guidance | None]) -> Iterator[Answered]:
+    def _generate(self, requests: dict[int, Request], guidances: Guidances) -> Iterator[Answered]:
         # A request's guidances run together, to share forward passes. With a KV cache they cannot share any, and
         # running them separately gives more accurate timings.
         cached = bool(self.model.block) or any("cache" in request.settings for request in requests.values())
-        indices = list(range(len(guidances)))
+        indices, tokenizer = list(range(len(guidances))), self.model.tokenizer
         groups = [[g] for g in indices] if cached else [indices]
 
-        def sequences(group: list[int]) -> Iterator[tuple[tuple[int, int, bool, bool], Denoising]]:
+        def sequences(group: list[int]) -> Iterator[tuple[tuple[int, int, Record], Denoising]]:
             for index, request in requests.items():
-                layout, settings, is_whole, in_reasoning = self._prepare_generation(request)
+                layout, settings = self.layout(request), _settings(request)
+                in_reasoning = opens_reasoning(layout.ids[: layout.answer.start], tokenizer.decode)
+                facts = {"whole_reply": request.whole_reply or in_reasoning}
+                facts |= {"starts_in_reasoning": True} if in_reasoning else {}
+                if facts["whole_reply"]:  # a reply's text leaves out special tokens, so only the sampler stops at those
+                    settings = replace(settings, stop=list(filter(tokenizer.contains_special_token, settings.stop)))
                 for g in group:
-                    sequence = Denoising(self.model, layout, guidances[g], settings, request.sample)
-                    yield (index, g, is_whole, in_reasoning), sequence
+                    yield (index, g, facts), Denoising(self.model, layout, guidances[g], settings, request.sample)
 
         for group in groups:
-            for (index, g, is_whole, in_reasoning), sequence in self._make_scheduler(len(group)).run(sequences(group)):
-                if sequence.result:
-                    before = sequence.root.ids[: sequence.first_span.start][-1:].tolist()
-                    follows_space = self._drops_space(tuple(before), tuple(sequence.result.ids[:1]))
-                    yield index, {g: generation_record(sequence, is_whole, in_reasoning, follows_space)}
-
-    def _prepare_generation(self, request: Request) -> tuple[Layout, Settings, bool, bool]:
-        """The layout, the settings, whether to generate the whole reply, and whether the prompt opens reasoning."""
-        layout, settings, tokenizer = self.layout(request), _settings(request), self.model.tokenizer
-        in_reasoning = opens_reasoning(layout.ids[: layout.answer.start], tokenizer.decode)
-        is_whole = request.whole_reply or in_reasoning
-        if is_whole:
-            # A reply's text leaves out special tokens, so only the sampler can stop at those.
-            settings = replace(
-                settings, stop=[stop for stop in settings.stop if tokenizer.contains_special_token(stop)]
-            )
-        return layout, settings, is_whole, in_reasoning
+            for (index, g, facts), sequence in self._make_scheduler(len(group)).run(sequences(group)):
+                if result := sequence.result:
+                    following = sequence.answer_ids[len(result.ids) :][:1]
+                    at_string = result.finish_reason == "stop" and tokenizer.end_ids.isdisjoint(following)
+                    answer: Record = {"text": result.text, "finish_reason": result.finish_reason}
+                    answer |= {"stop_string": at_string, "tokens": len(result.ids), **facts}
+                    # WordPiece drops the space before an answer's first token, if the answer is decoded alone.
+                    before, first = sequence.root.ids[: sequence.first_span.start][-1:].tolist(), result.ids[:1]
+                    if tokenizer.decode([*before, *first]) == f"{tokenizer.decode(before)} {tokenizer.decode(first)}":
+                        answer["follows_space"] = True
+                    yield index, {g: answer | _cost_record(sequence.cost)}
 
     def _make_scheduler(self, guidances: int) -> Scheduler:
         """A scheduler whose default batch has room for all guidances of each prompt, so that they can share passes."""
@@ -126,7 +120,7 @@ class Answerer:
             pairs = [self.pairs(requests[index])[0] for index in batch]
             all_matches = greedy_matches(self._make_scheduler(len(scorer.guidances)), pairs, scorer)
             for index, pair, matches in zip(batch, pairs, all_matches, strict=True):
-                records = [{"greedy": m.matched, "tokens": len(pair.answer)} | cost_record(m.cost) for m in matches]
+                records = [{"greedy": m.matched, "tokens": len(pair.answer)} | _cost_record(m.cost) for m in matches]
                 yield index, dict(enumerate(records))
 
     def _score(self, requests: dict[int, Request], scorer: Scorer) -> Iterator[Answered]:
@@ -140,12 +134,13 @@ class Answerer:
         def finish(index: int, matches: Sequence[Match] = ()) -> Answered:
             windows, answers = parts.pop(index), {}
             for g in range(len(scorer.guidances)):
-                answers[g] = likelihood_record(total([scores.likelihood(g) for scores in windows]))
+                result = total([scores.likelihood(g) for scores in windows])
+                answers[g] = {"value": result.value, "stderr": result.stderr, "tokens": result.tokens}
                 cost = sum((scores.cost(g) for scores in windows), Cost())
                 if matches:
                     answers[g]["greedy"] = matches[g].matched
                     cost += matches[g].cost
-                answers[g] |= cost_record(cost)
+                answers[g] |= _cost_record(cost)
             return index, answers
 
         def decode(indices: list[int]) -> Iterator[Answered]:
@@ -170,9 +165,8 @@ class Answerer:
         yield from map(finish, list(parts))  # empty texts, which have no window
 
 
-def _drops_space(decode: Callable[[list[int]], str], before: tuple[int, ...], first: tuple[int, ...]) -> bool:
-    """Whether decoding an answer alone drops the space between the token before it and its first, as WordPiece does."""
-    return decode([*before, *first]) == f"{decode([*before])} {decode([*first])}"
+def _cost_record(cost: Cost) -> Record:
+    return {"passes": cost.passes, "network_tokens": cost.tokens, "seconds": cost.seconds, "guided": cost.guided}
 
 
 def _settings(request: Request) -> Settings:

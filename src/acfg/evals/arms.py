@@ -12,7 +12,7 @@ from acfg.errors import SettingError
 from acfg.evals.labels import MethodName
 from acfg.evals.records import Record, arm_id, guidance_record
 from acfg.evals.spec import Layer, Listed, Sampling, Spec, naming
-from acfg.evals.tasks.task import Request, Task, digest
+from acfg.evals.tasks.task import Request, Task, digest, group_by
 from acfg.method.guidance import Guidance
 from acfg.settings import MAX_SAMPLES, Settings, repeats_preset_threshold, with_speed
 
@@ -47,13 +47,8 @@ def expand(spec: Spec, tasks: Sequence[Task], block: int | None, fit: Callable[[
             if (fitted := fit(resolved)) is None:
                 continue
             for listed in guidances if task.is_guided else [Listed(None, guidance_record(None))]:
-                record = {
-                    "task": task.name,
-                    **listed.record,
-                    "sampler": fitted.variant or None,
-                    "method": listed.method,
-                }
-                arms.append(Arm(fitted, listed.guidance, record))
+                record = {"task": task.name, **listed.record, "sampler": fitted.variant or None}
+                arms.append(Arm(fitted, listed.guidance, record | {"method": listed.method}))
     name_arms([arm.record for arm in arms], spec.tune_sampler)
     return arms
 
@@ -123,10 +118,9 @@ def name_arms(records: Sequence[Record], tune_sampler: bool) -> None:
 def check_arms(arms: Sequence[Arm], spec: Spec) -> None:
     """Refuse a run whose scores would not mean what they say."""
     for name, own in by_name(arms).items():
-        labels: dict[str, set[str]] = {}  # by the task's entry
-        for arm in own:
-            labels.setdefault(arm.task.entry, set()).add(digest(arm.record["sampler"]))
-        if spec.tune_sampler and len(set(map(frozenset, labels.values()))) > 1:
+        by_entry = group_by(own, lambda arm: arm.task.entry).values()
+        lists = {frozenset(digest(arm.record["sampler"]) for arm in each) for each in by_entry}
+        if spec.tune_sampler and len(lists) > 1:
             raise ValueError(f"the levels of {name} are tuned together: give them the same lists, or separate runs")
         if all(arm.has_equal_samples for arm in own):
             raise SettingError(f"{name}: greedy decoding makes all n samples the same. Give a temperature above 0", "n")
@@ -140,15 +134,9 @@ def check_arms(arms: Sequence[Arm], spec: Spec) -> None:
 
 def by_task(arms: Sequence[Arm]) -> dict[Task, list[Arm]]:
     """Group the arms that have the same requests."""
-    groups: dict[Task, list[Arm]] = {}
-    for arm in arms:
-        groups.setdefault(arm.task, []).append(arm)
-    return groups
+    return group_by(arms, lambda arm: arm.task)
 
 
 def by_name(arms: Sequence[Arm]) -> dict[str, list[Arm]]:
     """Group the arms that are tuned and compared together. A puzzle's levels have one name."""
-    groups: dict[str, list[Arm]] = {}
-    for arm in arms:
-        groups.setdefault(arm.task.name, []).append(arm)
-    return groups
+    return group_by(arms, lambda arm: arm.task.name)

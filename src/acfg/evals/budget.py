@@ -1,7 +1,6 @@
 """Counts the forward passes and tokens that answering will take, from the tokenizer and the data alone.
 
-`estimate_run` is for `--dry-run`: it tokenizes every prompt and lists every input, which is exact but slow.
-`rough_tokens` is fast enough for the start of every run, where it drives the progress bar and the split over ranks.
+`estimate_run` is for `--dry-run`. It tokenizes every prompt and lists every input, which is exact but slow.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,7 +9,7 @@ from functools import cache
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
-from acfg.evals.answering import Answerer
+from acfg.evals.answering import Answerer, Guidances
 from acfg.evals.arms import Arm, by_task
 from acfg.evals.checking import Checker
 from acfg.evals.labels import sampler_label
@@ -18,13 +17,10 @@ from acfg.evals.spec import Spec
 from acfg.evals.tasks.task import Request, Task, naming_item
 from acfg.evals.tuning import tuning_ids
 from acfg.method.algorithm import count_passes, weak_passes
-from acfg.method.guidance import Guidance, is_built_in
+from acfg.method.guidance import is_built_in
 from acfg.sampling.plan import Plan, plan_answer, plan_as_scored, weak_length
 from acfg.sampling.prompts import Layout
-from acfg.scoring.draws import count_draws
 from acfg.settings import Settings
-
-Guidances = Sequence[Guidance | None]
 
 
 class Budget(NamedTuple):
@@ -49,28 +45,12 @@ def first_setting_of_each(arms: Sequence[Arm]) -> Guidances:
     return [*{arm.record["method"]: arm.guidance for arm in reversed(arms)}.values()]
 
 
-def rough_tokens(checker: Checker, requests: Sequence[Request], guidances: Guidances) -> Iterator[int]:
-    """Check each of one item's requests, and yield about how many tokens its conditional passes take."""
-    counted: set[str] = set()  # the prompts of one-token choices, such as MMLU's letters, which share one input
-    for request in requests:
-        tokens, settings = 0, request.settings
-        for size, answer_size in checker.sizes(request, guidances):
-            if request.kind == "generation":
-                tokens += size * min(settings.get("steps") or answer_size, answer_size)
-            elif answer_size > 1:
-                tokens += size * count_draws(answer_size, settings["samples"] or 1)
-            elif str(request.prompt) not in counted:
-                counted.add(str(request.prompt))
-                tokens += size
-        yield tokens
-
-
 def rough_test_tokens(answerer: Answerer, test: Task, arms: Sequence[Arm]) -> int:
     """Check the test items, and return about how many tokens they will take once tuning has chosen the settings."""
     checker, guidances, tokens = Checker(answerer), [arm.guidance for arm in arms], 0
     for item in test.items:
         with naming_item(test, item):
-            tokens += sum(rough_tokens(checker, item.requests, guidances))
+            tokens += sum(checker.rough_tokens(item.requests, guidances))
     return tokens * passes_per_input(arms[0].task.items[0].requests[0].kind, first_setting_of_each(arms))
 
 
@@ -88,9 +68,7 @@ def estimate_run(answerer: Answerer, arms: Sequence[Arm], spec: Spec) -> Iterato
 
 def estimate(answerer: Answerer, task: Task, guidances: Guidances) -> Budget:
     guidances = guidances if task.items and task.is_guided else [None]
-    weak_groups = cache(
-        lambda kind, at: [weak_passes(together, at) for together in _groups_sharing_inputs(kind, guidances)]
-    )
+    weak_groups = cache(lambda kind, at: [weak_passes(each, at) for each in _groups_sharing_inputs(kind, guidances)])
     passes = tokens = 0
     for item in task.items:
         with naming_item(task, item):

@@ -10,33 +10,25 @@ import yaml
 from acfg.evals.old_folders import config_notes, upgrade_manifest
 from acfg.evals.presets import PRESETS
 from acfg.evals.records import Record, read_spec
-from acfg.evals.spec import PER_TASK, TUNING_FLAGS, Spec, without
-from acfg.evals.user_metrics import IN_MEMORY
+from acfg.evals.spec import IN_MEMORY, OF_METHODS, PER_TASK, TUNING_FLAGS, Spec, without
+from acfg.evals.tasks.task import group_by
 from acfg.method.builtin import BUILT_IN
 from acfg.method.guidance import CONTROLS
 from acfg.method.options import OPTIONS, accepted, parameters
 from acfg.util.writing import visible
+
+AS_STORED = ("data_dir", "include_path", *PER_TASK, "seed", "seeds", "tune", *TUNING_FLAGS)
 
 
 class _Quoted(str):
     """A string that is written in quotes. A config's list of suffixes is read as a list only if each is quoted."""
 
 
-class _Dumper(yaml.SafeDumper):
-    pass
-
-
-_Dumper.add_representer(_Quoted, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, '"'))
+yaml.SafeDumper.add_representer(_Quoted, lambda out, text: out.represent_scalar("tag:yaml.org,2002:str", text, '"'))
 
 
 def config_text(manifest: Record) -> str:
-    config, notes = config_of(manifest)
-    comments = "".join(f"# {visible(' '.join(note.split()))}\n" for note in notes)
-    return comments + yaml.dump(config, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=120)
-
-
-def config_of(manifest: Record) -> tuple[Record, list[str]]:
-    """The config, keyed by the flags' Python names, and notes on the parts of the run that a config cannot express."""
+    """The config, keyed by the flags' Python names, with comments on what a config cannot express."""
     settings, model = upgrade_manifest(manifest)["settings"], manifest["model"]
     spec = read_spec(settings)
     loading = manifest.get("loading", {"model": {"model": model["name"]}, "classes": {}, "opaque": []})
@@ -49,9 +41,7 @@ def config_of(manifest: Record) -> tuple[Record, list[str]]:
         return layer | ({"sampler": list(map(_sampler_entry, found))} if found else {})
 
     def listed(own: Spec) -> Record:
-        by_method: dict[str | None, list[Record]] = {}
-        for each in own.guidances:
-            by_method.setdefault(each.method, []).append(each.record)
+        by_method = group_by((each.record for each in own.guidances), lambda record: record.get("method"))
         samplers = {name: with_samplers(layer) for name, layer in own.per_guidance.items()}
         guidances = _guidance_entries(by_method.pop(None, []), loading["classes"], samplers)
         methods = {
@@ -62,9 +52,9 @@ def config_of(manifest: Record) -> tuple[Record, list[str]]:
         return {"guidance": guidances} | ({"methods": methods} if methods else {})
 
     layers = {name: spec.per_task.get(name, {}) for name in (*spec.tasks, *spec.per_task)}
-    per_task = {name: with_samplers(without(layer, ("per_guidance", "methods"))) for name, layer in layers.items()}
+    per_task = {name: with_samplers(without(layer, OF_METHODS)) for name, layer in layers.items()}
     # A config gives a guidance or a method its sampler settings only where it lists it.
-    is_shared = not spec.guidances_of and not any({"per_guidance", "methods"} & each.keys() for each in layers.values())
+    is_shared = not spec.guidances_of and not any(each.keys() & OF_METHODS for each in layers.values())
     for name in () if is_shared else spec.entries():
         per_task[name] = per_task.get(name, {}) | listed(spec.for_task(name))
     config = {
@@ -72,10 +62,7 @@ def config_of(manifest: Record) -> tuple[Record, list[str]]:
         **loading["model"],
         "revision": model["commit"],
         **{name: model.get(name) for name in ("dtype", "adapter", "quantize", "chat_template_kwargs")},
-        **{
-            name: settings.get(name)
-            for name in ("data_dir", "include_path", *PER_TASK, "seed", "seeds", "tune", *TUNING_FLAGS)
-        },
+        **{name: settings.get(name) for name in AS_STORED},
         "preset": None if spec.preset == "paper" else spec.preset,
         "chat": None if spec.chat == PRESETS[spec.preset].chat else spec.chat,
         "instruction": spec.instructions or None,
@@ -85,7 +72,9 @@ def config_of(manifest: Record) -> tuple[Record, list[str]]:
         "tasks": [{name: each} if each else name for name, each in per_task.items()],
     }
     notes = [*_notes(spec, loading, model["name"]), *config_notes(manifest)]
-    return {name: value for name, value in config.items() if value is not None}, notes
+    comments = "".join(f"# {visible(' '.join(note.split()))}\n" for note in notes)
+    config = {name: value for name, value in config.items() if value is not None}
+    return comments + yaml.safe_dump(config, sort_keys=False, default_flow_style=None, width=120)
 
 
 def _notes(spec: Spec, loading: Record, model: str) -> Iterator[str]:

@@ -85,9 +85,8 @@ def _list_guidances(given: Any, inherited: Layer) -> tuple[list[Listed], dict[st
             raise SettingError(f"two methods are named {each.name}: rename one", "methods")
         options = without(each.settings, [*SAMPLER_KEYS, "sampler_options"])
         methods[each.name] = _with_samplers(without(each.settings, options), inherited)
-        listed += [
-            one._replace(method=each.name) for part in _as_list(each.guidance) for one in _guidances(part, options)
-        ]
+        for part in _as_list(each.guidance):
+            listed += [one._replace(method=each.name) for one in _guidances(part, options)]
     return listed, methods
 
 
@@ -112,10 +111,8 @@ def _guidances(given: Any, options: Layer) -> list[Listed]:
 
 
 def guidance_grid(name: str, values: dict[str, list[Any]]) -> list[Listed]:
-    guidances = grid([name], values)
-    return [
-        Listed(each, guidance_record(each), None, type(each) is Static and "scale" not in values) for each in guidances
-    ]
+    has_no_scale = "scale" not in values
+    return [Listed(g, guidance_record(g), None, has_no_scale and type(g) is Static) for g in grid([name], values)]
 
 
 def _by_name(setting: str, given: Any) -> dict[str, Layer]:
@@ -178,11 +175,7 @@ def _lacks_answers(value: Any) -> bool:
     """Whether the value is a dict of columns with no `answer`. Each column would be mistaken for a task of prompts."""
     if not _is_dict_of_tasks(value) or len(value) < 2:
         return False
-    columns = [
-        value[key]
-        for name in PROMPT_COLUMNS
-        for key in matching_names((key for key in value if isinstance(key, str)), name)
-    ]
+    columns = [column for name, column in value.items() if str(name).strip().lower() in PROMPT_COLUMNS]
     return any(isinstance(column, list | tuple) and not any(map(_is_row, column)) for column in columns)
 
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from acfg.evals.tasks import task
-from acfg.evals.tasks.task import RATE_NAMES, digest
+from acfg.evals.spec import without
+from acfg.evals.tasks.task import RATE_NAMES, digest, metric_label
 from acfg.method.guidance import CONTROLS
 from acfg.method.options import OPTIONS
 from acfg.settings import BUILT_IN_SAMPLERS
@@ -72,7 +72,7 @@ def _with_details(name: str, *details: str) -> str:
 
 
 def _settings_label(arm: Mapping[str, Any]) -> str:
-    return sampler_label({name: value for name, value in (arm["sampler"] or {}).items() if name != "sampler"})
+    return sampler_label(without(arm["sampler"] or {}, ["sampler"]))
 
 
 def guidance_label(row: Mapping[str, Any], variant: str = "") -> str:
@@ -102,26 +102,15 @@ def _format_option(value: Any) -> str:
 
 
 def sampler_label(sampler: Mapping[str, Any] | None) -> str:
-    return " ".join(f"{name}={_format_sampler_setting(name, value)}" for name, value in (sampler or {}).items())
-
-
-def _format_sampler_setting(name: str, value: Any) -> str:
-    if value is None:
-        return "none"
-    return str(value) if name == "sampler" else _format_option(value)
+    words = []
+    for name, value in (sampler or {}).items():
+        words.append(f"{name}={'none' if value is None else value if name == 'sampler' else _format_option(value)}")
+    return " ".join(words)
 
 
 def as_text(value: Any) -> str:
     """A string as it is, and any other value as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def metric_label(row: Mapping[str, Any]) -> str:
-    return task.metric_label(row["metric"], row["filter"])
-
-
-def task_label(row: Mapping[str, Any]) -> str:
-    return row["task"] if row["level"] is None else f"{row['task']}:{row['level']}"
 
 
 def percent_metrics(rows: Iterable[Mapping[str, Any]]) -> set[tuple[str, str]]:

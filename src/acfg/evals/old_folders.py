@@ -1,14 +1,22 @@
 """Brings what earlier releases stored to today's form, in memory. No other module knows how old a folder is."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from acfg.evals.arms import name_arms
-from acfg.evals.keys import Keys
-from acfg.evals.records import GUIDANCE_KEYS, INDEPENDENT_DRAWS, WIDER_NEAR, Record, arm_id, read_spec, unit_digest
+from acfg.evals.records import (
+    GUIDANCE_KEYS,
+    INDEPENDENT_DRAWS,
+    WIDER_NEAR,
+    Keys,
+    Record,
+    arm_id,
+    read_spec,
+    unit_digest,
+)
 from acfg.evals.replies import ended_at_stop_string
 from acfg.evals.spec import Spec, without
 from acfg.evals.tasks.planning import puzzle_of
@@ -150,24 +158,20 @@ def precedence(answer: Record) -> int:
     return 1 + answer["whole_reply"] if "whole_reply" in answer else 0
 
 
-def find_keys(keys: Keys, stored: Mapping[str, Record], request: Request) -> list[str]:
-    """The request's keys, or older ones whose answers are still valid."""
+def find_key(keys: Keys, stored: Mapping[str, Record], request: Request) -> str:
+    """The request's key, or an older one whose answer is still valid."""
     from acfg.scoring.draws import is_enumerated
 
-    found, bare = keys.of(request), replace(request, row=None)
-    if all(key in stored for key in found):
-        return found
+    if (key := keys.of(request)) in stored:
+        return key
+    bare = replace(request, row=None)
     # Before version 0.4, no code could read a row, and no answer had `guided`.
-    for g, older in enumerate(keys.with_fields_of(bare) if any(keys.reads_row(request)) else ()):
-        is_valid = (
-            older in stored and stored[older].get("guided") is None and keys.guidances[g]["guidance"] != "negative"
-        )
-        found[g] = older if is_valid and found[g] not in stored else found[g]
+    older = keys.of(bare) if keys.reads_row(request) and keys.name != "negative" else key
+    if older in stored and stored[older].get("guided") is None:
+        return older
     # A likelihood of revision 1 stays valid if it used no random draws.
-    for g, older in enumerate(keys.at(bare, revision=1) if request.kind == "likelihood" else ()):
-        is_valid = older in stored and is_enumerated(stored[older]["tokens"], request.settings["samples"])
-        found[g] = older if is_valid and found[g] not in stored else found[g]
-    return found
+    older = keys.of(bare, revision=1) if request.kind == "likelihood" else key
+    return older if older in stored and is_enumerated(stored[older]["tokens"], request.settings["samples"]) else key
 
 
 def _stopped_in_reasoning(answer: Record) -> bool:
@@ -177,37 +181,20 @@ def _stopped_in_reasoning(answer: Record) -> bool:
     return bool(answer["text"].strip()) and not without_reasoning(answer["text"]).strip()
 
 
-def reuse_facts(answer: Record, ends: Sequence[str]) -> Record:
-    """The facts about a stored answer that `is_outdated` needs. `ends` are the texts that can end a turn."""
-    facts = {
-        "tokens": answer["tokens"],
-        "guided": answer.get("guided"),
-        "is_from_first_release": "network_tokens" not in answer,
-    }
-    if "text" not in answer:
-        return facts
-    return facts | {
-        "predates_turn_ends": "stop_string" not in answer,
-        "ended_at_stop_string": ended_at_stop_string(answer),
-        "stopped_in_reasoning": _stopped_in_reasoning(answer),
-        "ends_inside": [end for end in ends if "whole_reply" not in answer and end in answer["text"]],
-    }
-
-
-def is_outdated(facts: Record, request: Request, model: "Model") -> bool:
+def is_outdated(answer: Record, request: Request, model: "Model") -> bool:
     """Whether a correction may have changed a stored answer, which must then be computed again."""
     from acfg.sampling.answer import end_texts, ends_at_special_tokens
 
-    if facts["is_from_first_release"] and model.dtype.itemsize < 4:  # its LM head rounded the logits
+    if "network_tokens" not in answer and model.dtype.itemsize < 4:  # the first release's LM head rounded the logits
         return True
     if request.kind != "generation":
         return False
-    is_cut = facts["stopped_in_reasoning"] or (facts["ended_at_stop_string"] and request.whole_reply)
+    is_cut = _stopped_in_reasoning(answer) or (ended_at_stop_string(answer) and request.whole_reply)
     if is_cut and request.settings.get("stop"):
         return True
-    if not (facts["predates_turn_ends"] or facts["ends_inside"]):
+    if "whole_reply" in answer:  # those before it may have run past the end of their turn
         return False
     settings = Settings(chat=not isinstance(request.prompt, str), **request.settings)
-    if facts["predates_turn_ends"] and ends_at_special_tokens(model.tokenizer, settings):
+    if "stop_string" not in answer and ends_at_special_tokens(model.tokenizer, settings):
         return True
-    return any(end in end_texts(model.tokenizer, settings) for end in facts["ends_inside"])
+    return any(end in answer["text"] for end in end_texts(model.tokenizer, settings))

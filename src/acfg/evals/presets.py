@@ -28,9 +28,8 @@ PAPER_BENCHMARKS = {
 }
 # The benchmarks' full sizes. Results on fewer rows are marked as a subset.
 SIZES = {"humaneval": 164, "ifeval": 541, "lambada_openai": 5153, "sciq": 1000, "mbpp": 500, "gsm8k_cot": 1319}
-SIZES |= {"humaneval_instruct": 164, "mbpp_instruct": 500} | {
-    name: each.size for name, each in PAPER_BENCHMARKS.items()
-}
+SIZES |= {"humaneval_instruct": 164, "mbpp_instruct": 500}
+SIZES |= {name: each.size for name, each in PAPER_BENCHMARKS.items()}
 SUITES = {
     "general": list(PAPER_BENCHMARKS)[:6],
     "reasoning": list(PAPER_BENCHMARKS)[6:],

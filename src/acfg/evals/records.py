@@ -1,6 +1,6 @@
-"""The run folder's format, version 1: every JSON key that is stored. keys.py lists the fields that are hashed.
+"""The run folder's format, version 1: the JSON keys that are stored, and the fields that an answer's key hashes.
 
-The keys are written out, so that renaming Python code cannot change the format. Add keys, but never rename one.
+The names are written out, so that renaming Python code cannot change the format. Add names, but never change one.
 docs/formats.md describes them.
 """
 
@@ -12,17 +12,12 @@ from enum import Enum
 from numbers import Integral, Real
 from os.path import commonprefix
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from acfg.evals.spec import Listed, Spec
-from acfg.evals.tasks.task import Item, Score, Task, digest
+from acfg.evals.tasks.task import Item, Request, Score, Task, digest
 from acfg.method.guidance import Guidance
 from acfg.method.options import name_of, options_of
-
-if TYPE_CHECKING:
-    from acfg.method.mixing import Cost
-    from acfg.sampling.sequence import Denoising
-    from acfg.scoring.scorer import Likelihood
 
 Record = dict[str, Any]
 FORMAT_VERSION = 1
@@ -49,11 +44,9 @@ def to_json(value: Any, indent: int | None = None) -> str:
 
 def item_unit(item: Item) -> str:
     """An id that all repeats of a question share, whatever their case, spacing, few-shot examples or choice order."""
-    return unit_digest(
-        _normalize(item.question) + (f" #{item.repeat}" if item.repeat else ""),
-        [(request.prompt, request.answer) for request in item.requests],
-        item.requests[0].kind == "rolling",
-    )
+    question = _normalize(item.question) + (f" #{item.repeat}" if item.repeat else "")
+    pairs = [(request.prompt, request.answer) for request in item.requests]
+    return unit_digest(question, pairs, is_rolling=item.requests[0].kind == "rolling")
 
 
 def item_name(item: Item) -> str:
@@ -147,14 +140,8 @@ def read_spec(settings: Record) -> Spec:
 def task_record(task: Task, cuts: dict[str, int], length: int | None) -> Record:
     """`length` is the length of the answers, if the model's is shorter than the settings say."""
     requests = [request for item in task.items for request in item.requests]
-    optional = {
-        "sampler": task.variant,
-        "metrics": task.metrics,
-        "cuts": cuts,
-        "grading": task.grading,
-        "unused": list(task.unused),
-        "length": length,
-    }
+    optional: Record = {"sampler": task.variant, "metrics": task.metrics, "cuts": cuts, "grading": task.grading}
+    optional |= {"unused": list(task.unused), "length": length}
     return {
         "task": task.name,
         "kind": task.kind,
@@ -164,31 +151,6 @@ def task_record(task: Task, cuts: dict[str, int], length: int | None) -> Record:
         "settings": list({digest(request.settings): request.settings for request in requests}.values()),
         "prompts": digest([digest([request.prompt, request.answer]) for request in requests]),
     } | {key: value for key, value in optional.items() if value}
-
-
-def generation_record(
-    sequence: "Denoising", whole_reply: bool, starts_in_reasoning: bool, follows_space: bool
-) -> Record:
-    result = sequence.result
-    assert result
-    following = sequence.answer_ids[len(result.ids) :][:1]
-    return {
-        "text": result.text,
-        "finish_reason": result.finish_reason,
-        "stop_string": result.finish_reason == "stop" and sequence.model.tokenizer.end_ids.isdisjoint(following),
-        "tokens": len(result.ids),
-        "whole_reply": whole_reply,
-        **({"starts_in_reasoning": True} if starts_in_reasoning else {}),
-        **({"follows_space": True} if follows_space else {}),
-    } | cost_record(sequence.cost)
-
-
-def likelihood_record(result: "Likelihood") -> Record:
-    return {"value": result.value, "stderr": result.stderr, "tokens": result.tokens}
-
-
-def cost_record(cost: "Cost") -> Record:
-    return {"passes": cost.passes, "network_tokens": cost.tokens, "seconds": cost.seconds, "guided": cost.guided}
 
 
 def item_record(item: Item, answers: list[Record], as_read: list[Record], scores: list[Score]) -> Record:
@@ -223,13 +185,8 @@ def item_record(item: Item, answers: list[Record], as_read: list[Record], scores
 INDEPENDENT_DRAWS, WIDER_NEAR, SMC_REWARD = 2, 3, 4
 
 
-def revision_of(
-    settings: Mapping[str, Any], is_guided: bool, family: str, block: int | None, latest: int = SMC_REWARD
-) -> int:
-    """The revision of an answer with these settings, on a model of this family and block length.
-
-    `latest` is the revision of the version that wrote it.
-    """
+def revision_of(settings: Record, is_guided: bool, family: str, block: int | None, latest: int = SMC_REWARD) -> int:
+    """The revision of an answer with these settings on this model. `latest` is that of the version that wrote it."""
     if latest >= SMC_REWARD and re.match(r"smc\((?!every=0,).*\breward=", str(settings.get("sampler"))):
         return SMC_REWARD
     if settings.get("speed", "exact") != "exact":
@@ -238,3 +195,43 @@ def revision_of(
         return INDEPENDENT_DRAWS
     has_longer_default = settings.get("lookback") is None and family == "ModernBERT"  # for its sliding window
     return WIDER_NEAR if is_guided or has_longer_default else INDEPENDENT_DRAWS
+
+
+class Keys:
+    """The keys of one guidance's answers. Each is a digest of all that the answer depends on, and must not change."""
+
+    def __init__(self, manifest: Record, guidance: Record) -> None:
+        self.revision, self.model, self.name = manifest["revision"], manifest["model"], guidance["guidance"]
+        self.fields = {key: guidance.get(key) for key in GUIDANCE_KEYS} | {
+            "guidance_source": guidance.get("source"),
+            "guidance_fingerprint": guidance.get("fingerprint"),
+            "model": self.model["fingerprint"],
+            **{name: self.model.get(name) for name in ("dtype", "quantize", "chat_template_kwargs")},
+        }
+
+    def reads_row(self, request: Request) -> bool:
+        """Whether the answer may depend on the item's row, which is then a part of its key."""
+        if not request.row:
+            return False
+        is_users_code = bool(self.fields["guidance_source"]) or "@" in request.settings.get("sampler", "")
+        return is_users_code or self.name == "context" or (self.name == "negative" and "negative_prompt" in request.row)
+
+    def of(self, request: Request, revision: int | None = None) -> str:
+        if (revision := revision or self.revision) > INDEPENDENT_DRAWS:
+            model = self.model["family"], self.model.get("block")
+            revision = revision_of(request.settings, self.name != "none", *model, revision)
+        fields = self.fields | {
+            # Revision 2 changed only likelihoods, so other requests keep their keys from revision 1.
+            "revision": 1 if revision == INDEPENDENT_DRAWS and request.kind != "likelihood" else revision,
+            "draws": request.draws if revision >= INDEPENDENT_DRAWS else None,
+            "input_row": digest(to_json(request.row)) if self.reads_row(request) else None,
+            "kind": request.kind,
+            "prompt": request.prompt,
+            "settings": request.settings,
+            "answer": request.answer,
+            "greedy": request.greedy,
+            "sample": request.sample,
+            "bos": request.bos,
+        }
+        # None is left out, so that adding a field does not change old keys.
+        return digest({name: value for name, value in fields.items() if value is not None})

@@ -133,7 +133,8 @@ def grade_replies(task: Task, stored: list[list[Answer]]) -> tuple[list[list[Ans
 
 
 def _may_be_better(task: Task, uncut: Score, score: Score) -> bool:
+    metric = task.metric(score.metric)
     if not (isinstance(uncut.value, Real) and isinstance(score.value, Real)):
-        return task.aggregator(score.metric) is not None  # with a metric such as BLEU, one item has no score to compare
-    gain = (float(uncut.value) - float(score.value)) * (1 if task.higher_is_better(score.metric) else -1)
+        return metric.aggregate is not None  # with a metric such as BLEU, one item has no score to compare
+    gain = (float(uncut.value) - float(score.value)) * (1 if metric.higher_is_better else -1)
     return gain > 0 or (uncut.unparsed and score.is_zero)

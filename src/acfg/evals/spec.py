@@ -3,8 +3,10 @@
 A run stores it under `settings`. arms.py expands it.
 """
 
+import os
 import random
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -15,8 +17,8 @@ from typing import Any, NamedTuple
 
 from acfg.errors import SettingError
 from acfg.evals.presets import PRESETS, SUITES, Recipe
-from acfg.evals.user_metrics import is_user_metric, stored_metric
 from acfg.method.guidance import Guidance
+from acfg.method.importing import reference_to
 from acfg.settings import (
     CACHES_SUPPORTING,
     DECLARED,
@@ -33,8 +35,11 @@ from acfg.util.reading import TABLE_ENDINGS
 
 Layer = dict[str, Any]  # settings by name. A list is a sweep
 PER_TASK = ("limit", "shots", "samples", "chat", "system", "metric", "n", "judge")  # and the sampler's settings
+OF_METHODS = ("per_guidance", "methods")  # these hold sampler settings, by a guidance's or a method's name
 TUNING_FLAGS = ("tune_first", "tune_only", "tune_random", "tune_sampler")
 BOUNDS = {"limit": (1,), "shots": (0,), "samples": (1, MAX_SAMPLES), "n": (1, MAX_SAMPLES)}
+REFERENCE = re.compile(r"(.+\.py|[\w.]+):\w+")  # to a metric's function
+IN_MEMORY = "python:"  # in place of the file, for a function that cannot be imported
 
 
 class Listed(NamedTuple):
@@ -99,7 +104,7 @@ class Spec:
             check_tune(self.tune)
         for name in TUNING_FLAGS:
             check_flag(name, getattr(self, name))
-        stored = {name: _stored(name, getattr(self, name)) for name in (*PER_TASK, "per_guidance", "methods")}
+        stored = {name: _stored(name, getattr(self, name)) for name in (*PER_TASK, *OF_METHODS)}
         stored["chat"] = PRESETS[self.preset].chat if self.chat is None else self.chat
         stored["sampler"] = _stored_sampler(self.sampler)
         stored["seeds"] = [int(seed) for seed in dict.fromkeys(self.seeds)]
@@ -112,9 +117,7 @@ class Spec:
         for task, layer in self.per_task.items():
             with naming(task):
                 for name in layer:
-                    check_choice(
-                        "setting of one task", name, [*PER_TASK, "preset", "per_guidance", "methods", *SAMPLER_KEYS]
-                    )
+                    check_choice("setting of one task", name, [*PER_TASK, "preset", *OF_METHODS, *SAMPLER_KEYS])
                 general = {name: _stored(name, value) for name, value in layer.items()}
                 stored["per_task"][self.absolute_name(task)] = general | _stored_sampler(sampler_part(layer))
         vars(self).update(stored)
@@ -145,12 +148,9 @@ class Spec:
         own = {name: value for each in names for name, value in self.per_task.get(each, {}).items()}
         # A task's own settings also override those that the run gives to a guidance.
         inherited = {name: without(layer, own) for name, layer in self.per_guidance.items()}
-        listed = next(
-            (self.guidances_of[each] for each in reversed(names) if each in self.guidances_of), self.guidances
-        )
-        general: Layer = {"per_guidance": inherited, "shots": self.shots, "samples": self.samples} | without(
-            own, SAMPLER_KEYS
-        )
+        listed = [self.guidances, *(self.guidances_of[each] for each in names if each in self.guidances_of)][-1]
+        general: Layer = {"per_guidance": inherited, "shots": self.shots, "samples": self.samples}
+        general |= without(own, SAMPLER_KEYS)
         for name in ("shots", "samples"):
             general[name] = getattr(recipe, name) if general[name] is None else general[name]
         sampler = {**recipe.sampler, **self.sampler, **sampler_part(own)}
@@ -159,15 +159,10 @@ class Spec:
 
     def samplings(self) -> list[Sampling]:
         """For the spec of one task: every combination of sampler settings that some guidance runs under."""
-
-        def own_settings(listed: Listed) -> Layer:
-            return (
-                self.methods.get(listed.method, {})
-                if listed.method
-                else self.per_guidance.get(listed.record["guidance"], {})
-            )
-
-        layers = [own_settings(listed) for listed in self.guidances]
+        layers = [
+            self.methods.get(each.method, {}) if each.method else self.per_guidance.get(each.record["guidance"], {})
+            for each in self.guidances
+        ]
         check_grid_size(sum(prod(len(v) for v in _lists(self.sampler | layer).values()) for layer in layers))
         found: dict[str, tuple[Layer, Layer, set[int]]] = {}
         for layer in sorted({repr(layer): layer for layer in layers}.values(), key=bool):
@@ -178,17 +173,11 @@ class Spec:
             Sampling(label, sampler, [self.guidances[i] for i in sorted(own)]) for label, sampler, own in found.values()
         ]
 
-    def layers(self) -> list[Layer]:
-        """The settings of the run, and those of each of its tasks, guidances and methods."""
-        run = {name: getattr(self, name) for name in (*PER_TASK, "per_guidance", "methods")} | self.sampler
-        outer = [run, *self.per_task.values()]
-        return outer + [
-            each for layer in outer for key in ("per_guidance", "methods") for each in layer.get(key, {}).values()
-        ]
-
     def values_of(self, name: str) -> list[Any]:
-        """Every value that any layer gives to one setting."""
-        given = [layer[name] for layer in self.layers() if layer.get(name) is not None]
+        """Every value that one setting has in the run, or in any of its tasks, guidances and methods."""
+        layers = [{key: getattr(self, key) for key in (*PER_TASK, *OF_METHODS)} | self.sampler, *self.per_task.values()]
+        layers += [each for layer in layers for key in OF_METHODS for each in layer.get(key, {}).values()]
+        given = [layer[name] for layer in layers if layer.get(name) is not None]
         return [one for each in given for one in (each if isinstance(each, list) else [each])]
 
     @property
@@ -198,6 +187,10 @@ class Spec:
     def indices_within_limit(self, count: int) -> set[int]:
         """The first `limit` indices of a fixed shuffle, so a larger limit includes the items of a smaller one."""
         return set(random.Random(self.items_seed).sample(range(count), count)[: self.limit])
+
+    def framed(self, prompt: Any) -> Any:
+        """With `chat`, a text becomes a user's message."""
+        return [{"role": "user", "content": prompt}] if self.chat and isinstance(prompt, str) else prompt
 
     def scoring(self) -> Layer:
         return {"samples": self.samples or SAMPLES, "seed": self.seed}
@@ -237,10 +230,8 @@ def _combinations(given: Layer, own: Layer) -> Iterator[tuple[Layer, Layer]]:
             if "cache" in lists and sampler["cache"] not in caches and set(caches) & set(lists["cache"]):
                 sampler.pop(name, None)
         Settings.of(sampler)
-        yield (
-            {name: sampler[name] for name in SAMPLER_KEYS if name in sampler and (name in lists or name in own)},
-            sampler,
-        )
+        label = {name: sampler[name] for name in SAMPLER_KEYS if name in sampler and (name in lists or name in own)}
+        yield label, sampler
 
 
 def _stored(name: str, given: Any) -> Any:
@@ -254,11 +245,11 @@ def _stored(name: str, given: Any) -> Any:
     elif name == "system":
         check_text(name, given)
     elif name == "metric":
-        return stored_metric(given)
+        return _stored_metric(given)
     elif name == "judge":
-        check_text(name, given := str(given) if isinstance(given, Path) else given)
+        check_text(name, given := os.fspath(given) if isinstance(given, os.PathLike) else given)
         return abspath(expanduser(given)) if isdir(expanduser(given)) else given
-    elif name in ("per_guidance", "methods"):
+    elif name in OF_METHODS:
         return {owner: _stored_sampler(layer) for owner, layer in given.items() if layer}
     return given
 
@@ -286,6 +277,38 @@ def _typed(name: str, value: Any) -> Any:
     return None if value is None else DECLARED[name].kind(value)
 
 
-def selected_metric(spec: Spec) -> str | None:
-    """The name of the only metric to report. None for a user's functions, which add to the task's metrics."""
-    return None if is_user_metric(spec.metric) else spec.metric
+class Functions(str):
+    """Functions, as a string of their comma-separated references. A run stores only the string."""
+
+    functions: list[Callable[..., Any]]
+
+    def __deepcopy__(self, memo: object) -> "Functions":
+        return self
+
+
+def is_user_metric(metric: str | None) -> bool:
+    """Whether `metric` names the user's functions, which add to the task's metrics, and not one of those."""
+    return metric is not None and all(REFERENCE.fullmatch(part.strip()) for part in metric.split(","))
+
+
+def _stored_metric(given: Any) -> str:
+    if isinstance(given, Functions):
+        return given
+    listed = list(given) if isinstance(given, list | tuple) else [given]
+    if listed and all(map(callable, listed)):
+        stored = Functions(",".join(reference_to(each) or IN_MEMORY + _name_of(each) for each in listed))
+        stored.functions = listed
+        return stored
+    check_text("metric", given)
+    if not is_user_metric(given):
+        return str(given)
+    # Absolute paths, so that grading works from any working directory.
+    parts = [part.strip().rpartition(":") for part in given.split(",")]
+    return ",".join(
+        f"{abspath(expanduser(source)) if source.endswith('.py') else source}:{name}" for source, _, name in parts
+    )
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    function = getattr(function, "func", function)  # as in functools.partial
+    return re.sub(r"\W", "", getattr(function, "__name__", type(function).__name__))

@@ -8,11 +8,11 @@ from statistics import fmean
 from typing import Generic, TypeVar
 
 from acfg.evals.arms import Arm, by_name
-from acfg.evals.labels import MethodName, metric_label
+from acfg.evals.labels import MethodName
 from acfg.evals.old_folders import stored_unit
 from acfg.evals.records import Record, item_name, item_unit, stored_name
 from acfg.evals.spec import Spec
-from acfg.evals.tasks.task import SECONDARY_METRICS, digest
+from acfg.evals.tasks.task import SECONDARY_METRICS, digest, group_by, metric_label
 from acfg.settings import TUNE
 
 EQUAL_COST = 1.1  # two settings have equal cost if neither costs more than this times the other
@@ -95,9 +95,7 @@ class Tuning(Generic[S]):
 
     def __init__(self, arms: Sequence[S], metric: str, items: set[str], direction: int, tune_random: bool) -> None:
         """`direction` is 1 if a higher score is better, and else -1."""
-        self.grids: dict[MethodName, list[S]] = {}
-        for each in arms:
-            self.grids.setdefault(each.method, []).append(each)
+        self.grids = group_by(arms, lambda each: each.method)
         self.score: dict[S, float] = {}  # signed, so that higher is better
         self.is_possible = True
         for grid in self.grids.values():
@@ -141,9 +139,8 @@ def rivals(ours: S, costs: dict[S, float], score: Callable[[S], float]) -> tuple
     equal = [each for each in cheaper if cost <= EQUAL_COST * costs[each]]
     dearer = [each for each in unguided if costs[each] > EQUAL_COST * cost]
     least = min(map(costs.__getitem__, dearer), default=0)
-    return cheaper, max(
-        equal or (each for each in dearer if costs[each] <= EQUAL_COST * least), key=score, default=None
-    )
+    matching = equal or [each for each in dearer if costs[each] <= EQUAL_COST * least]
+    return cheaper, max(matching, key=score, default=None)
 
 
 def is_about_variety(metric: str, kind: str) -> bool:

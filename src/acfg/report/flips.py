@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from os.path import commonprefix
 from typing import Any
 
-from acfg.evals.labels import as_text, metric_label
+from acfg.evals.labels import as_text
 from acfg.evals.records import Record
-from acfg.evals.tasks.task import digest
+from acfg.evals.tasks.task import digest, metric_label
 from acfg.report.runs import Cell
 from acfg.report.study import Comparison
 

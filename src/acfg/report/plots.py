@@ -5,17 +5,24 @@ import math
 import re
 import textwrap
 from base64 import b64encode
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from statistics import fmean
 from typing import Any, NamedTuple
 from warnings import catch_warnings
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.lines import Line2D
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, PercentFormatter, StrMethodFormatter
 
-from acfg.report.runs import group_by
-from acfg.report.study import Comparison, Study
+from acfg.evals.labels import MethodName
+from acfg.evals.records import Record
+from acfg.evals.stats import summarize
+from acfg.evals.tasks.task import group_by, metric_label
+from acfg.evals.tuning import common_items
+from acfg.report.runs import Cell
+from acfg.report.study import Comparison, Contest, Study
 
 COLOURS = {"better": "#15803d", "worse": "#c2410c"}
 GREY = "#566070"
@@ -30,11 +37,15 @@ STYLE: Any = {
     "axes.titleweight": "bold",
     "axes.spines.top": False,
     "axes.spines.right": False,
+    "legend.frameon": False,
+    "legend.loc": "upper center",
 }
 METADATA_WITHOUT_DATE = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 PANEL_WIDTH = 4.0  # inches: legible on a phone, and as one column of a paper
 MAX_COLUMNS = 3
-MAX_ROWS = 20  # comparisons in one panel
+MAX_ROWS = 20  # comparisons in one panel, or lines in a plot of the levels
+MARKERS = "osD^vPX<>*hp"  # a legend says which setting each stands for, since labels beside the points would overlap
+MAX_CURVES = 12  # in the legend
 
 
 class Panel(NamedTuple):
@@ -67,9 +78,8 @@ def wrapped(label: str, width: int = 44) -> str:
 def differences(study: Study) -> list[Panel]:
     """For each task and metric, a panel of methods against each other. Then panels of a method's other settings."""
     panels = []
-    for (is_setting, _), group in sorted(
-        group_by(study.comparisons, lambda c: (c.role == "setting", c.contest)).items(), key=lambda each: each[0][0]
-    ):
+    ordered = sorted(study.comparisons, key=lambda c: c.role == "setting")
+    for (is_setting, _), group in group_by(ordered, lambda c: (c.role == "setting", c.contest)).items():
         clearest = set(sorted(group, key=lambda c: c.result.p)[:MAX_ROWS])
         shown = sorted((c for c in group if c in clearest), key=lambda c: c.role != "baseline")
         title = group[0].ours.task + (": effect of the settings" if is_setting else "")
@@ -103,18 +113,131 @@ def _draw_differences(comparisons: list[Comparison], labels: list[str], title: s
     axes.spines["left"].set_visible(False)
 
 
-def levels(title: str, lines: dict[str, list[dict[str, Any]]]) -> Panel:
-    """Plot the score at each puzzle level. `lines` maps each setting's label to its rows of results."""
+def levels(study: Study) -> list[Panel]:
+    """For each puzzle and metric, the chosen settings' scores at each level."""
+    not_chosen = {cell for each, grid in study.grids for cell in grid if cell is not each.tuned.chosen[cell.method]}
+    charts: dict[str, dict[str, list[Record]]] = {}  # by title and setting
+    for cell in (cell for cell in study.cells if len(cell.levels) > 1 and cell not in not_chosen):
+        for row in sorted((row for row in cell.rows if row["metric"] in cell.rates), key=lambda row: row["level"]):
+            charts.setdefault(f"{cell.task}, {metric_label(row)}", {}).setdefault(cell.title, []).append(row)
+    shown = [(title, lines) for title, lines in charts.items() if len(lines) <= MAX_ROWS]
+    return [Panel(2.7 + 0.2 * len(lines), partial(_draw_levels, title, lines)) for title, lines in shown]
+
+
+def _draw_levels(title: str, lines: dict[str, list[Record]], axes: Any) -> None:
+    for i, (label, rows) in enumerate(lines.items()):
+        x = [row["level"] + 0.3 * (i / len(lines) - 0.5) for row in rows]  # shifted, so that bars do not overlap
+        errors = [[abs(row[end] - row["value"]) for row in rows] for end in ("low", "high")]
+        axes.errorbar(x, [row["value"] for row in rows], errors, marker="o", ms=4, elinewidth=0.8, label=wrapped(label))
+    ticks = sorted({row["level"] for rows in lines.values() for row in rows})
+    axes.set(xticks=ticks, xlabel="level", title=wrapped(title))
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.legend(bbox_to_anchor=(0.5, -0.22), fontsize=8)
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+    interval: tuple[float | None, float | None]
+    label: str
+    is_on_curve: bool = True
+    is_chosen: bool = True
+
+
+Curves = dict[str, list[Point]]  # by method
+
+
+def score_against_cost(study: Study) -> list[Panel]:
+    panels = []
+    for contest in (each for each in study.contests if each.chosen):
+        for title, cells in _by_model(contest.cells):
+            unit, cost = "passes", "function evaluations"
+            if all(cell.per_item("network_tokens") for cell in cells):
+                unit, cost = "network_tokens", "tokens through the network"
+            items = contest.test_items(*cells) or common_items(cells, contest.metric)
+            if len(cells) > 1 and items:
+                score = contest.metric + (", %" if contest.is_rate else "")
+                score += " (lower is better)" if contest.direction < 0 else ""
+                title += f", {len(items)} tuning items" if items[0] in contest.tuning_items else f", {len(items)} items"
+                labels = {"xlabel": f"{cost}, per item", "ylabel": score, "xscale": "log"}
+                panels.append(_panel(cost_curves(contest, cells, items, unit), title, contest.direction < 0, **labels))
+    return panels
+
+
+def cost_curves(contest: Contest, cells: Sequence[Cell], items: list[str], unit: str) -> Curves:
+    """Each curve goes through a method's sampler settings, with its best guidance setting for each."""
+    chosen, curves = set(contest.tuned.chosen.values()), Curves()
+    ranked = sorted(cells, key=lambda cell: (cell in chosen, contest.tuned.score[cell]))
+    best = set({_curve_and_setting(cell): cell for cell in ranked}.values())
+    for cell in cells:
+        estimate = summarize([cell.scores[contest.metric][item] for item in items])
+        value, low, high = (x if x is None or not contest.is_rate else 100 * x for x in estimate)
+        name, setting = _curve_and_setting(cell)
+        point = Point(cell.per_item(unit) or 0, value or 0, (low, high), setting, cell in best, cell in chosen)
+        curves.setdefault(name, []).append(point)
+    return curves
+
+
+def _curve_and_setting(cell: Cell) -> tuple[str, str]:
+    alone = MethodName.of(cell.arm | {"is_named": False})
+    function, bracket, options = ("", "", alone.sampler) if cell.method.given else alone.sampler.partition("(")
+    name = cell.method._replace(sampler=function, settings="")
+    return str(name), f"{options.removesuffix(')') if bracket else options} {alone.settings}".strip()
+
+
+def perplexity_against_entropy(study: Study) -> list[Panel]:
+    """Any guidance can lower perplexity by lowering entropy, so one is better only if its whole curve is lower."""
+    panels = []
+    judged = [cell for cell in study.cells if {"gen_ppl", "entropy"} <= cell.graders.keys()]
+    for of_task in group_by(judged, lambda cell: (cell.task, cell.graders["gen_ppl"])).values():
+        for title, cells in _by_model(of_task):
+            curves: Curves = {}
+            for cell in cells:
+                row, (name, setting) = next(r for r in cell.rows if r["metric"] == "gen_ppl"), _curve_and_setting(cell)
+                label = setting if row["scale"] is None else f"w={row['scale']:g} {setting}".strip()
+                if row["value"] is not None:
+                    x = fmean(cell.scores["entropy"].values())
+                    curves.setdefault(name, []).append(Point(x, row["value"], (row["low"], row["high"]), label))
+            score = "gen_ppl (lower is better)"
+            panels.append(_panel(curves, title, is_inverted=False, xlabel="entropy, nats", ylabel=score, yscale="log"))
+    return panels
+
+
+def _by_model(cells: Sequence[Cell]) -> Iterator[tuple[str, list[Cell]]]:
+    """Group one task's cells by model, with a title for each group."""
+    groups = group_by(cells, lambda cell: cell.model).values()
+    return ((own[0].task + (f" in {own[0].run.name}" if len(groups) > 1 else ""), own) for own in groups)
+
+
+def _panel(curves: Curves, title: str, is_inverted: bool, **axes_settings: str) -> Panel:
+    """A plot with one curve for each method, and one point for each setting."""
+    labels = list(dict.fromkeys(point.label for points in curves.values() for point in points))
+    markers = dict(zip(labels, MARKERS, strict=False)) if 1 < len(labels) <= len(MARKERS) else {}
+    colours = {name: GREY if name == "none" else f"C{i % 10}" for i, name in enumerate(curves)}
+    legend = [Line2D([], [], color=colours[name], label=wrapped(name, 28)) for name in list(curves)[:MAX_CURVES]]
+    for label, marker in markers.items():
+        legend.append(Line2D([], [], color="black", ls="", marker=marker, ms=5, label=wrapped(label or "default", 28)))
+    lines = sum(str(entry.get_label()).count("\n") + 1 for entry in legend)
 
     def draw(axes: Any) -> None:
-        for i, (label, rows) in enumerate(lines.items()):
-            x = [row["level"] + 0.3 * (i / len(lines) - 0.5) for row in rows]  # shifted, so that bars do not overlap
-            errors = [[abs(row[end] - row["value"]) for row in rows] for end in ("low", "high")]
-            values = [row["value"] for row in rows]
-            axes.errorbar(x, values, errors, marker="o", ms=4, elinewidth=0.8, label=wrapped(label))
-        ticks = sorted({row["level"] for rows in lines.values() for row in rows})
-        axes.set(xticks=ticks, xlabel="level", title=wrapped(title))
-        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        axes.legend(frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.22), fontsize=8)
+        for name, points in curves.items():
+            on_curve = sorted(point[:2] for point in points if point.is_on_curve)
+            axes.plot(*zip(*on_curve, strict=True), color=colours[name], lw=1.2)
+            by_look = group_by(points, lambda point: (markers.get(point.label, "o"), point.is_chosen))
+            for (marker, is_chosen), own in by_look.items():
+                fill = colours[name] if is_chosen else "white"
+                axes.plot(*zip(*(p[:2] for p in own), strict=True), marker, color=colours[name], mfc=fill, ms=5)
+            if bars := [(p.x, *p.interval) for p in points if p.is_on_curve and None not in p.interval]:
+                axes.vlines(*zip(*bars, strict=True), color=colours[name], linewidth=1, alpha=0.4)
+        axes.set(title=wrapped(title), **axes_settings)
+        axes.margins(x=0.08)
+        for axis in (axis for axis in (axes.xaxis, axes.yaxis) if axis.get_scale() == "log"):
+            low, high = axis.get_view_interval()
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5)) if high > 4 * low else MaxNLocator(4))
+            axis.set_major_formatter(StrMethodFormatter("{x:,.6g}"))
+            axis.set_minor_locator(NullLocator())
+        if is_inverted:
+            axes.invert_yaxis()  # so that up is better in every panel
+        axes.legend(handles=legend, bbox_to_anchor=(0.45, -0.22), ncols=2, fontsize=7.5)
 
-    return Panel(2.7 + 0.2 * len(lines), draw)
+    return Panel(2.9 + 0.09 * lines, draw)

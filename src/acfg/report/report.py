@@ -2,38 +2,41 @@
 
 import json
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
+from acfg.evals.config_export import config_text
+from acfg.evals.labels import sampler_label
 from acfg.evals.old_folders import OLD_REPEATS
-from acfg.evals.records import GUIDANCE_KEYS
-from acfg.evals.report_files import unedited_report_files, write_report_files
-from acfg.report import formats, tables
-from acfg.report.cautions import cautions
-from acfg.report.pairing import find_baseline
-from acfg.report.paper import paper_figure
+from acfg.evals.records import GUIDANCE_KEYS, Record
+from acfg.evals.store import unedited_report_files, write_report_files
+from acfg.pages import render
+from acfg.report import verdicts
+from acfg.report.flips import flipped_items
+from acfg.report.paper_tables import build_grid, main_tables
 from acfg.report.runs import StoredRun, read_cells, read_runs
+from acfg.report.scores import cautions, difference_tables, paper_figure, run_tables
+from acfg.report.study import Comparison, Study, find_baseline
+from acfg.report.tables import Table, html, is_number, latex, markdown, plain, spreadsheet
 from acfg.settings import TUNE, check_tune
 from acfg.util.checks import check_choice, missing_extra
 
-if TYPE_CHECKING:
-    from acfg.report.grids import Grid
-    from acfg.report.study import Comparison
-
 FORMATS = ("markdown", "latex", "csv", "paper-markdown", "paper-latex")
 PLOT_FORMATS = ("pdf", "svg")
+MAX_FLIPS = 10  # won items that the page shows for each comparison, and as many lost items
 
 
 def can_compare() -> bool:
     return all(map(find_spec, ("scipy", "matplotlib")))
 
 
-def summary(run: StoredRun) -> tuple[list[tables.Table], list[str]]:
+def summary(run: StoredRun) -> tuple[list[Table], list[str]]:
     """A run's tables, and the paragraphs before them. Verdicts are included if the `eval` extra is installed."""
     if not can_compare():
-        return tables.run_tables(run), cautions([run])
+        return run_tables(run), cautions([run])
     report = Report([run.path])
     return report.verdicts + report.scores, [report.answer, *report.cautions]
 
@@ -58,22 +61,19 @@ class Report:
         self.runs, self.keep_alive = read_runs(paths), keep_alive
         if not can_compare():
             raise missing_extra("comparing guidances", "SciPy and Matplotlib", "eval")
-        from acfg.report import verdicts
-        from acfg.report.study import Study
-
         cells = read_cells(self.runs)
         baselines = [] if baseline is None else find_baseline(baseline, cells)
         self.study = Study(cells, _tuning_fraction(self.runs, tune), baselines, across_models)
         given = {"--tune": tune, "--baseline": baseline}
         self.flags = [f"{name}={value}" for name, value in given.items() if value] + ["--across-models"] * across_models
-        self.scores = [table for run in self.runs for table in tables.run_tables(run, named=len(self.runs) > 1)]
+        self.scores = [table for run in self.runs for table in run_tables(run, named=len(self.runs) > 1)]
         if old := dict.fromkeys(cell.run.name for cell in cells if OLD_REPEATS in cell.flaws):
             self.scores[0].notes.append(OLD_REPEATS.format(", ".join(old)))
-        self.verdicts = tables.difference_tables(self.runs) + verdicts.study_tables(self.study)
-        self.headline = verdicts.headline(self.study)
-        self.answer = " ".join(f"{': '.join(filter(None, sentence))}." for sentence in self.headline)
+        self.verdicts = difference_tables(self.runs) + verdicts.study_tables(self.study)
+        headline = verdicts.headline(self.study)
+        self.answer = " ".join(f"{': '.join(filter(None, sentence))}." for sentence in headline)
+        self.findings = " ".join(f"{finding}." for finding, _ in headline if finding)  # the answer without its details
         self.cautions = verdicts.outdated_runs(self.study) + cautions(self.runs)
-        self.models = list(dict.fromkeys(run.results["model"]["name"] for run in self.runs))
         at_equal_cost = {(c.contest, c.ours): c for c in self.study.at_equal_cost}
         self.comparisons = [
             _comparison_record(c, at_equal_cost.get((c.contest, c.ours)) if c.role == "baseline" else None)
@@ -82,57 +82,57 @@ class Report:
         self.at_equal_cost = [_comparison_record(c, c) for c in self.study.at_equal_cost]
 
     def __repr__(self) -> str:
-        return formats.plain(self.verdicts, [self.answer, *self.cautions])
+        return plain(self.verdicts, [self.answer, *self.cautions])
 
     def _repr_html_(self) -> str:
-        return formats.html(self.verdicts, [self.answer, *self.cautions])
+        return html(self.verdicts, [self.answer, *self.cautions])
 
     def text(self, format: str = "markdown") -> str:
         """The report as `markdown` or `latex`, a paper's tables as `paper-markdown` or `paper-latex`, or the scores as
         `csv`."""
         check_choice("format", format, FORMATS)
         if format == "csv":
-            return formats.spreadsheet(self._score_records())
+            return spreadsheet(self._score_records())
         if format == "markdown":
-            return formats.markdown(self.verdicts + self.scores, [self.answer, *self.cautions])
+            return markdown(self.verdicts + self.scores, [self.answer, *self.cautions])
         if format == "latex":
-            return formats.latex(self.verdicts + self.scores)
-        for_paper = self._main_tables() + [grid.table() for grid in self._grids()]
-        return formats.markdown(for_paper) if format == "paper-markdown" else formats.latex(for_paper)
+            return latex(self.verdicts + self.scores)
+        for_paper = main_tables(self.study) + [build_grid(*each).table() for each in self.study.grids]
+        return markdown(for_paper) if format == "paper-markdown" else latex(for_paper)
 
     def write(self, folder: str | os.PathLike[str], plots: str | Sequence[str] = ()) -> list[str]:
         """Write the files of `acfg report`, and return their names. `plots` is `pdf`, `svg` or both."""
-        from acfg.report.flips import flipped_items
-        from acfg.report.page import report_page
+        from acfg.report import plots as drawing  # this needs Matplotlib
 
-        folder = Path(folder)
-        comparisons = list(zip(self.study.comparisons, self.comparisons, strict=True))
-        parts: dict[str, Any] = {
-            "models": self.models,
-            "answer": self.answer,
-            "cautions": self.cautions,
-            "grids": self._grids(),
+        folder, asked = Path(folder), [plots] if isinstance(plots, str) else list(plots)
+        for format in asked:
+            check_choice("format of the plots", format, PLOT_FORMATS)
+        # Plots that are already in the folder are redrawn too, so that they match the new tables.
+        asked += [path.suffix[1:] for path in unedited_report_files(folder)]
+        panels = {
+            "differences": drawing.differences(self.study),
+            "cost": drawing.score_against_cost(self.study),
+            "entropy": drawing.perplexity_against_entropy(self.study),
         }
-        main = self._main_tables()
-        parts["findings"] = " ".join(f"{finding}." for finding, _ in self.headline if finding)
-        parts["for_paper"] = {"LaTeX": formats.latex(main), "Markdown": formats.markdown(main)}
+        contents = {}
+        for name, format in product(panels, PLOT_FORMATS):
+            if panels[name] and format in asked:
+                contents[f"report-{name}.{format}"] = drawing.figure(panels[name], format)
+        panels["levels"] = drawing.levels(self.study)
         texts = {
-            "report.html": report_page(
-                self.runs, self.study, self.flags, leading=main + self.verdicts, rest=self.scores, **parts
-            ),
+            "report.html": self._page({name: list(map(drawing.data_url, own)) for name, own in panels.items()}),
             "report.md": self.text("markdown"),
             "report.tex": self.text("latex"),
             "report-paper.md": self.text("paper-markdown"),
             "report-paper.tex": self.text("paper-latex"),
             "report.csv": self.text("csv"),
-            "report-comparisons.csv": formats.spreadsheet(record for _, record in comparisons),
-            "report-flipped.csv": formats.spreadsheet(
+            "report-comparisons.csv": spreadsheet(self.comparisons),
+            "report-flipped.csv": spreadsheet(
                 {name: record[name] for name in ("task", "metric", "setting", "against")} | item
-                for comparison, record in comparisons
+                for comparison, record in zip(self.study.comparisons, self.comparisons, strict=True)
                 for item in flipped_items(comparison)
             ),
         }
-        contents = self._plot_files(folder, [plots] if isinstance(plots, str) else plots)
         for name, text in texts.items():
             # Without a byte-order mark, Excel garbles non-ASCII text.
             encoding = "utf-8-sig" if name.endswith(".csv") and not text.isascii() else "utf-8"
@@ -140,36 +140,26 @@ class Report:
         write_report_files(folder, contents)
         return sorted(contents)
 
-    def _main_tables(self) -> list[tables.Table]:
-        from acfg.report.main_table import main_tables
+    def _page(self, images: dict[str, list[str]]) -> str:
+        """report.html: the tables of the other formats, plus plots, flipped items and how to repeat the run."""
+        names = [run.path.resolve().name for run in self.runs]  # labels, and so a baseline's, may hold these
+        folders = [f"again/{name}" + (f"-{i}" if names.count(name) > 1 else "") for i, name in enumerate(names, 1)]
+        main = main_tables(self.study)
+        return render(
+            "report.html",
+            **{name: getattr(self, name) for name in ("runs", "findings", "answer", "cautions", "verdicts", "scores")},
+            images=images,
+            main=main,
+            for_paper={"LaTeX": latex(main), "Markdown": markdown(main)},
+            grids=[build_grid(*each) for each in self.study.grids],
+            flips=[(c, list(flipped_items(c, MAX_FLIPS))) for c in self.study.comparisons],
+            repeats=list(map(_how_to_repeat, self.runs, folders)),
+            command=shlex.join(["acfg", "report", *folders, *self.flags]),
+            shown=MAX_FLIPS,
+            is_number=is_number,
+        )
 
-        return main_tables(self.study)
-
-    def _grids(self) -> list["Grid"]:
-        from acfg.report.grids import build_grid
-
-        return [build_grid(contest, grid) for contest, grid in self.study.grids]
-
-    def _plot_files(self, folder: Path, asked: Sequence[str]) -> dict[str, bytes]:
-        from acfg.report import curves, plots
-
-        for format in asked:
-            check_choice("format of the plots", format, PLOT_FORMATS)
-        # Plots that are already in the folder are redrawn too, so that they match the new tables.
-        existing = {path.suffix[1:] for path in unedited_report_files(folder)}
-        panels = {
-            "differences": plots.differences(self.study),
-            "cost": curves.score_against_cost(self.study),
-            "entropy": curves.perplexity_against_entropy(self.study),
-        }
-        return {
-            f"report-{name}.{format}": plots.figure(plot_panels, format)
-            for name, plot_panels in panels.items()
-            for format in PLOT_FORMATS
-            if plot_panels and format in (*asked, *existing)
-        }
-
-    def _score_records(self) -> Iterator[dict[str, Any]]:
+    def _score_records(self) -> Iterator[Record]:
         names = ("task", "level", "metric", "filter", *GUIDANCE_KEYS, "value", "low", "high", "n", "total", "subset")
         for run in self.runs:
             for row in run.results["rows"]:
@@ -185,7 +175,7 @@ class Report:
                 }
 
 
-def _comparison_record(c: "Comparison", equal_cost: "Comparison | None") -> dict[str, Any]:
+def _comparison_record(c: Comparison, equal_cost: Comparison | None) -> Record:
     return {
         "task": c.ours.task,
         "metric": c.metric,
@@ -210,9 +200,9 @@ def _comparison_record(c: "Comparison", equal_cost: "Comparison | None") -> dict
         "benchmark_items": c.ours.total,
         "difference_by_seed": json.dumps(c.by_seed) if c.by_seed else None,
         "equal_cost_against": equal_cost and equal_cost.theirs.label,
-        **{
-            f"equal_cost_{key}": equal_cost and getattr(equal_cost.result, key) for key in ("difference", "low", "high")
-        },
+        "equal_cost_difference": equal_cost and equal_cost.result.difference,
+        "equal_cost_low": equal_cost and equal_cost.result.low,
+        "equal_cost_high": equal_cost and equal_cost.result.high,
         "equal_cost_p_corrected": equal_cost and equal_cost.p,
         "equal_cost_verdict": equal_cost and equal_cost.verdict,
         "method": str(c.ours.method),
@@ -228,3 +218,24 @@ def _tuning_fraction(runs: Sequence[StoredRun], asked: float | None) -> float:
         if (own.get("tune_first") or own.get("tune_only")) and asked not in (None, share):
             raise ValueError(f"{run.name} was already tuned with tune={share}, so tune cannot be {asked}")
     return asked or next((own["tune"] for own in settings if "tune" in own), TUNE)
+
+
+def _how_to_repeat(run: StoredRun, folder: str) -> Record:
+    model, environment = run.results["model"], run.results.get("environment", {})
+    versions = ", ".join(f"{name} {version}" for name, version in environment.get("versions", {}).items() if version)
+    rows = [
+        ["model", ", ".join(f"{name} {value}" for name, value in model.items() if value)],
+        ["device", f"{environment.get('device')} ({environment.get('device_name')})"],
+        ["versions", versions],
+    ]
+    for task in run.results["tasks"]:
+        used = (each | ({"length": task["length"]} if "length" in task else {}) for each in task["settings"])
+        settings = "; ".join(json.dumps(each, ensure_ascii=False) for each in used)
+        protocol = f"{task['items']:,} items, {task['shots']} shots, data from {task['source']}, settings {settings}"
+        rows.append([f"{task['task']} {sampler_label(task.get('sampler'))}".strip(), protocol])
+    return {
+        "table": Table(f"How to repeat {run.name}", ["", ""], rows),
+        "file": (file := f"{folder.replace('/', '-')}.yaml"),
+        "command": shlex.join(["acfg", "eval", "--config", file, "--out", folder]),
+        "config": config_text(run.results),
+    }

@@ -1,20 +1,20 @@
-"""Reads run folders into cells (the scores of one arm), and finds how runs differ."""
+"""Reads run folders into cells (the scores of one arm), and finds which runs can be compared as one."""
 
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from acfg.evals.labels import MethodName, arm_title, guidance_label, metric_label, percent_metrics, sampler_label
-from acfg.evals.old_folders import OLD_REPLIES, SHARED_DRAWS, flaws_of, upgrade_manifest, upgrade_results
+from acfg.evals.labels import MethodName, arm_title, guidance_label, percent_metrics, sampler_label
+from acfg.evals.old_folders import OLD_REPLIES, SHARED_DRAWS, flaws_of, upgrade_results
 from acfg.evals.records import INDEPENDENT_DRAWS, Record, revision_of
 from acfg.evals.spec import without
-from acfg.evals.store import ITEMS, MANIFEST, RESULTS, RunFolder, read_items
-from acfg.evals.tasks.task import digest
+from acfg.evals.store import ITEMS, RESULTS, RunFolder, read_items
+from acfg.evals.tasks.task import digest, group_by, metric_label
 from acfg.evals.tuning import Scores
-from acfg.settings import APPROXIMATIONS, SAMPLER_KEYS, TUNE
+from acfg.settings import APPROXIMATIONS, SAMPLER_KEYS
 from acfg.util.reading import read_json
 from acfg.util.reads import agree
 
@@ -44,34 +44,18 @@ class Cell(Scores):
     family: str = ""  # the first run with the same model, prompts, graders and settings, except those that are swept
     rivals_family: str = ""  # the same, with any sampler settings
 
-    @property
-    def task(self) -> str:
-        return self.arm["task"]
-
-    @property
-    def model(self) -> str:
-        return self.run.results["model"]["fingerprint"]
-
-    @property
-    def kind(self) -> str:
-        return self.parts[0]["kind"] if self.parts else ""
-
-    @property
-    def levels(self) -> set[int]:
-        return {row["level"] for row in self.rows if row["level"] is not None}
-
-    @cached_property
-    def graders(self) -> dict[str, str]:
-        return {metric_label(row): row["grader"] for row in self.rows}
+    def __post_init__(self) -> None:
+        self.task: str = self.arm["task"]
+        self.model: str = self.run.results["model"]["fingerprint"]
+        self.kind: str = self.parts[0]["kind"] if self.parts else ""
+        self.levels = {row["level"] for row in self.rows if row["level"] is not None}
+        self.graders = {metric_label(row): row["grader"] for row in self.rows}
+        self.used = [each for part in self.parts for each in part["settings"]]  # the settings of its requests
+        self.settings = frozenset(map(digest, self.used))
 
     @cached_property
     def has_only_tuning_items(self) -> bool:
         return self.tuning == set(self.offsets)
-
-    @cached_property
-    def settings(self) -> frozenset[str]:
-        """Digests of the sampler settings of its requests."""
-        return frozenset(digest(each) for part in self.parts for each in part["settings"])
 
     @cached_property
     def name(self) -> str:
@@ -107,13 +91,6 @@ def cost_ratio(ours: Cell, theirs: Cell) -> float | None:
         if (our_cost := ours.per_item(unit)) is not None and (their_cost := theirs.per_item(unit)):
             return our_cost / their_cost
     return None
-
-
-def group_by(things: Any, key: Any) -> dict[Any, list[Any]]:
-    groups: dict[Any, list[Any]] = {}
-    for each in things:
-        groups.setdefault(key(each), []).append(each)
-    return groups
 
 
 def read_runs(paths: Sequence[Path]) -> list[StoredRun]:
@@ -153,7 +130,7 @@ def read_cells(runs: Sequence[StoredRun]) -> list[Cell]:
 def _join_runs(cells: list[Cell]) -> dict[Cell, str]:
     """Label one task's cells as if one run had made them. Returns the run's name for those that still need it."""
     swept = list(dict.fromkeys(name for cell in cells for name in cell.arm["sampler"] or ()))
-    if len({each.get("sampler") for cell in cells for part in cell.parts for each in part["settings"]}) > 1:
+    if len({each.get("sampler") for cell in cells for each in cell.used}) > 1:
         swept = list(dict.fromkeys([*swept, "sampler"]))
     ignored = {*swept, *(APPROXIMATIONS if "speed" in swept else ())}
     families, wider = _families(cells, ignored), _families(cells, {*SAMPLER_KEYS, "seed", "threshold_given"})
@@ -165,7 +142,7 @@ def _join_runs(cells: list[Cell]) -> dict[Cell, str]:
         if first.run is not cell.run and not cell.arm["is_named"]:
             cell.arm = cell.arm | {name: first.arm[name] for name in ("sampler", "sampler_name")}
         elif swept and not any(arm["sampler"] for arm in cell.run.arms.values()) and cell.is_generation:
-            used = {name: cell.parts[0]["settings"][0].get(name) for name in swept}
+            used = {name: cell.used[0].get(name) for name in swept}
             sampler = used.pop("sampler", None) or ""
             label = used | ({"sampler": sampler} if sampler else {})
             cell.arm = cell.arm | {"sampler": label or None, "sampler_name": sampler.rsplit("@", 1)[0]}
@@ -180,15 +157,12 @@ def _join_runs(cells: list[Cell]) -> dict[Cell, str]:
 def _families(cells: list[Cell], ignored: Collection[str]) -> dict[str, str]:
     """For each run, the first run that differs from it only in the `ignored` settings."""
     firsts = [own[0] for own in group_by(cells, lambda cell: cell.run.name).values()]
-    return {
-        c.run.name: next(x for x in firsts if x is c or _have_same_protocol(c, x, ignored)).run.name for c in firsts
-    }
+    found = {c: next(other for other in firsts if other is c or _have_same_protocol(c, other, ignored)) for c in firsts}
+    return {cell.run.name: first.run.name for cell, first in found.items()}
 
 
 def _are_one_setting(ours: Cell, theirs: Cell) -> bool:
-    one, other = (
-        [cell.arm["fingerprint"], cell.settings, (cell.arm["sampler"] or {}).get("sampler")] for cell in (ours, theirs)
-    )
+    one, other = ([c.arm["fingerprint"], c.settings, (c.arm["sampler"] or {}).get("sampler")] for c in (ours, theirs))
     return one == other and agree(ours.cost.get("reads", {}), theirs.cost.get("reads", {}))
 
 
@@ -196,21 +170,16 @@ def _have_same_protocol(ours: Cell, theirs: Cell, ignored: Collection[str]) -> b
     """Whether two cells come from the same model, requests and graders, on the items that both have."""
 
     def protocol(cell: Cell) -> list[Any]:
-        model, used = cell.run.results["model"], [each for part in cell.parts for each in part["settings"]]
-        arguments = True, model["family"], model.get("block")
-        latest = max(revision_of(each, *arguments) for each in used or [{}])
+        model = cell.run.results["model"]
+        latest = max(revision_of(each, True, model["family"], model.get("block")) for each in cell.used or [{}])
         is_outdated = max(cell.run.results["revision"], INDEPENDENT_DRAWS) < latest or SHARED_DRAWS in cell.flaws
         loaded = [model.get(name) for name in ("fingerprint", "dtype", "quantize", "chat_template_kwargs")]
         samples = [part.get("grading", {}).get("n") for part in cell.parts[:1]]
-        return [*loaded, is_outdated, {digest(without(each, ignored)) for each in used}, samples]
+        return [*loaded, is_outdated, {digest(without(each, ignored)) for each in cell.used}, samples]
 
-    has_items_in_common = bool(ours.prompts.keys() & theirs.prompts.keys())
-    return (
-        protocol(ours) == protocol(theirs)
-        and has_items_in_common
-        and all(theirs.prompts.get(item, prompt) == prompt for item, prompt in ours.prompts.items())
-        and agree(ours.graders, theirs.graders)
-    )
+    shared = ours.prompts.keys() & theirs.prompts.keys()
+    has_same_prompts = bool(shared) and all(ours.prompts[item] == theirs.prompts[item] for item in shared)
+    return has_same_prompts and protocol(ours) == protocol(theirs) and agree(ours.graders, theirs.graders)
 
 
 def _read_run(run: StoredRun) -> list[Cell]:
@@ -221,11 +190,8 @@ def _read_run(run: StoredRun) -> list[Cell]:
         totals = {(row["task"], row["level"]): row["total"] for row in results["rows"]}
         for cost in results["costs"]:
             arm, total = run.arms[cost["arm"]], sum(n for (task, _), n in totals.items() if task == cost["task"])
-            own: Record = {
-                "parts": parts.get((arm["task"], digest(arm["sampler"])), []),
-                "rows": rows.get(arm["arm"], []),
-            }
-            cells[arm["arm"]] = Cell(arm, MethodName.of(arm), run=run, cost=cost, total=total, **own)
+            own, scores = parts.get((arm["task"], digest(arm["sampler"])), []), rows.get(arm["arm"], [])
+            cells[arm["arm"]] = Cell(arm, MethodName.of(arm), run=run, cost=cost, parts=own, rows=scores, total=total)
         means = {name: {metric_label(row) for row in cell.rows if row["is_mean"]} for name, cell in cells.items()}
         for offset, record in read_items(run.path):
             cell = cells[record["arm"]]
@@ -244,49 +210,3 @@ def _read_run(run: StoredRun) -> list[Cell]:
     if results["costs"] and not (cells and all(cell.offsets for cell in cells.values())):
         raise ValueError(f"{run.path / ITEMS} is missing or damaged: run `acfg grade` to rebuild it")
     return list(cells.values())
-
-
-def count_earlier_settings(run: StoredRun) -> int:
-    """How many other guidance settings were run in this folder before."""
-    before = [upgrade_manifest(read_json(path))["settings"] for path in run.path.glob(f"earlier/*/{MANIFEST}")]
-    now = run.results["settings"]
-
-    def split_settings(settings: dict[str, Any]) -> list[Any]:
-        task_limits = {task: each["limit"] for task, each in settings.get("per_task", {}).items() if "limit" in each}
-        return [settings.get("tune", TUNE), settings["limit"], settings["seed"], task_limits]
-
-    # An earlier run on only the same tuning items has not seen the test items, so it does not count.
-    has_test_split = now.get("tune_first") or now.get("tune_only")
-    counted = [
-        each
-        for each in before
-        if not (has_test_split and each.get("tune_only") and split_settings(each) == split_settings(now))
-    ]
-    labels = {guidance_label(guidance) for settings in counted for guidance in settings.get("guidances", [])}
-    return len(labels - {"none", *map(guidance_label, run.results["settings"]["guidances"])})
-
-
-def differences(runs: Sequence[StoredRun]) -> dict[str, list[Any]]:
-    """Everything except guidance that differs between the runs, with each run's value."""
-    flat = []
-    for run in runs:
-        parts = {name: run.results.get(name) for name in ("model", "settings", "environment", "revision")}
-        parts["settings"] = {
-            name: value
-            for name, value in run.results["settings"].items()
-            if name not in ("guidances", "guidances_of", "methods", "rows")
-        }
-        prompts: dict[str, Any] = {}
-        for part in run.results["tasks"]:
-            prompts.setdefault(part["task"], []).append(part["prompts"][:8])
-        flat.append(dict(_flatten(parts | {"prompts": prompts})))
-    table = {name: [each.get(name) for each in flat] for name in dict.fromkeys(name for each in flat for name in each)}
-    return {name: values for name, values in table.items() if any(value != values[0] for value in values)}
-
-
-def _flatten(content: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in content.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
-from acfg.evals import tuning
-from acfg.evals.labels import MethodName, metric_label
+from acfg.evals import stats, tuning
+from acfg.evals.labels import MethodName, arm_title, guidance_label, sampler_label
 from acfg.evals.old_folders import OLD_REPLIES, SHARED_DRAWS
-from acfg.evals.tasks.task import JUDGE_METRIC
+from acfg.evals.tasks.task import JUDGE_METRIC, group_by, metric_label
 from acfg.evals.tuning import EQUAL_COST, Tuning, common_items
-from acfg.report import paired
-from acfg.report.pairing import pairs
-from acfg.report.runs import Cell, cost_ratio, group_by
+from acfg.report.runs import Cell, cost_ratio
+from acfg.util.checks import check_choice
 
 NOT_GUIDED = "no step guided"
+CONTROLS = ("static", "random")  # A-CFG is compared with these, and every other method with A-CFG
 
 
 @dataclass(eq=False)
@@ -43,38 +43,25 @@ class Contest:
         return [item for item in common_items(cells, self.metric) if item not in self.tuning_items]
 
 
-@dataclass(eq=False)
 class Comparison:
-    """A paired test of one setting (`ours`) against another (`theirs`)."""
+    """A paired test of one setting (`ours`) against another (`theirs`), on the test items that both have."""
 
-    contest: Contest
-    ours: Cell
-    theirs: Cell
-    role: str = "baseline"  # see `Pair`
-    p: float = 1.0  # corrected for all the comparisons of its table
-    items_needed: int | None = None
-
-    def __post_init__(self) -> None:
-        self.metric, self.is_rate = self.contest.metric, self.contest.is_rate
-        self.items = self.contest.test_items(self.ours, self.theirs)
-
-    @cached_property
-    def result(self) -> paired.Paired:
-        return paired.compare(*([cell.scores[self.metric][i] for i in self.items] for cell in (self.ours, self.theirs)))
-
-    @property
-    def gain(self) -> float:
-        return self.result.difference * self.contest.direction
-
-    @property
-    def outdated(self) -> list[tuple[Cell, str]]:
-        """The cells whose answers come from an earlier release and could show a false difference, with their flaw."""
-        flaws = [SHARED_DRAWS] if self.ours.run is self.theirs.run else [SHARED_DRAWS, OLD_REPLIES]
-        return [(cell, flaw) for cell in (self.ours, self.theirs) for flaw in flaws if flaw in cell.flaws]
+    def __init__(self, contest: Contest, ours: Cell, theirs: Cell, role: str = "baseline") -> None:
+        """The `role` of `theirs` is "baseline", "other" method, or the same method in another "setting" or run."""
+        self.contest, self.ours, self.theirs, self.role = contest, ours, theirs, role
+        self.metric, self.is_rate, self.items = contest.metric, contest.is_rate, contest.test_items(ours, theirs)
+        scores = [[cell.scores[self.metric][item] for item in self.items] for cell in (ours, theirs)]
+        self.result, self.means = stats.compare(*scores), list(map(fmean, scores))
+        self.gain, self.cost = self.result.difference * contest.direction, cost_ratio(ours, theirs)
+        self.p = 1.0  # corrected for all the comparisons of its table
+        self.items_needed: int | None = None
+        # The cells whose answers come from an earlier release and could show a false difference, with their flaw.
+        flaws = [SHARED_DRAWS] if ours.run is theirs.run else [SHARED_DRAWS, OLD_REPLIES]
+        self.outdated = [(cell, flaw) for cell in (ours, theirs) for flaw in flaws if flaw in cell.flaws]
 
     @property
     def verdict(self) -> str:
-        if self.p <= paired.ALPHA and not self.outdated:
+        if self.p <= stats.ALPHA and not self.outdated:
             return "better" if self.gain > 0 else "worse"
         never_acted = self.ours.guidance != "none" == self.theirs.guidance and self.ours.cost.get("guided") == 0
         return NOT_GUIDED if never_acted else "cannot tell"
@@ -85,14 +72,6 @@ class Comparison:
         ours, offered = self.ours, self.contest.tuned.grids[self.theirs.method]
         has_same_settings = any((cell.family, cell.settings) == (ours.family, ours.settings) for cell in offered)
         return ours.guidance != "none" == self.theirs.guidance and has_same_settings
-
-    @property
-    def means(self) -> list[float]:
-        return [cell.mean(self.metric, self.items) for cell in (self.ours, self.theirs)]
-
-    @property
-    def cost(self) -> float | None:
-        return cost_ratio(self.ours, self.theirs)
 
     @property
     def by_seed(self) -> dict[int, float]:
@@ -122,16 +101,16 @@ class Study:
         self.contests = [each for own in group_by(cells, lambda c: c.task).values() for each in self._contests(own)]
         self.grids = [(each, grid) for each in self.contests for grid in each.tuned.grids.values() if len(grid) > 1]
         self.comparisons = [each for contest in self.contests for each in self._compare(contest, across_models)]
-        for c, p in zip(self.comparisons, paired.holm([c.result.p for c in self.comparisons]), strict=True):
+        for c, p in zip(self.comparisons, stats.holm([c.result.p for c in self.comparisons]), strict=True):
             c.p = p
-            if c.verdict == "cannot tell" and p > paired.ALPHA:
+            if c.verdict == "cannot tell" and p > stats.ALPHA:
                 test_fraction = 1 - tune if c.contest.tuning_items else 1
-                c.items_needed = paired.items_needed(c.result, len(self.comparisons), test_fraction)
+                c.items_needed = stats.items_needed(c.result, len(self.comparisons), test_fraction)
         self.too_costly: dict[Cell, None] = {}  # the settings whose cost no unguided one reached
         tests = [each for contest in self.contests for each in self._at_equal_cost(contest)]
         # These answer another question, so they have their own correction. It never overrules the first one.
         first = {(c.contest, frozenset((c.ours, c.theirs))): c.p for c in self.comparisons}
-        for c, p in zip(tests, paired.holm([c.p for c in tests]), strict=True):
+        for c, p in zip(tests, stats.holm([c.p for c in tests]), strict=True):
             c.p = max(p, first.get((c.contest, frozenset((c.ours, c.theirs))), 0))
         self.at_equal_cost = [c for c in tests if c.ours not in self.too_costly or c.verdict == "worse"]
 
@@ -171,14 +150,11 @@ class Study:
         shared = [name for name in first.scores if all(name in cell.scores for cell in cells)]
         by = tuning.tuning_metric(metric, shared, first.kind)
         tuned = Tuning(cells, by, items, directions[by], tune_random)
-        if not tuned.is_possible or any(
-            not stored_splits and items >= set(common_items(grid, metric)) for grid in grids
-        ):
+        has_no_test_items = not stored_splits and any(items >= set(common_items(grid, metric)) for grid in grids)
+        if has_no_test_items or not tuned.is_possible:
             self.skipped.append(f"{task}, {metric}: too few items to split into tuning items and test items")
             return None
-        for method, named in group_by(
-            (cell for cell in self.baselines if cell in tuned.score), lambda c: c.method
-        ).items():
+        for method, named in group_by((c for c in self.baselines if c in tuned.score), lambda c: c.method).items():
             tuned.chosen[method] = max(named, key=tuned.score.__getitem__)
         return Contest(task, metric, directions[metric], cells, items, tuned)
 
@@ -190,14 +166,13 @@ class Study:
         for ours, theirs, role in pairs(list(contest.chosen.values()), self.baselines, across_models):
             if not self.baselines and ours.is_plain and theirs.is_plain and not ours.method.given:
                 role = "setting"
-            if not (comparison := Comparison(contest, ours, theirs, role)).items:
-                self.skipped.append(f"{task}, {metric}: {ours.title} and {theirs.title} have no items in common")
+            both = f"{ours.title} and {theirs.title}"
+            if not contest.test_items(ours, theirs):
+                self.skipped.append(f"{task}, {metric}: {both} have no items in common")
                 continue
             if unpaired := (ours.scores[metric].keys() ^ theirs.scores[metric].keys()) - contest.tuning_items:
-                self.skipped.append(
-                    f"{task}: {len(unpaired)} items that only one of {ours.title} and {theirs.title} has"
-                )
-            yield comparison
+                self.skipped.append(f"{task}: {len(unpaired)} items that only one of {both} has")
+            yield Comparison(contest, ours, theirs, role)
 
     def _at_equal_cost(self, contest: Contest) -> Iterator[Comparison]:
         """Compare each method with the unguided settings of the same model and prompts, given their cost."""
@@ -223,18 +198,15 @@ def _contenders(contest: Contest, costs: dict[Cell, float]) -> Iterator[Cell]:
     for method, grid in contest.tuned.grids.items():
         if (chosen := contest.tuned.chosen[method]).is_plain or chosen not in costs:
             continue
-        found = [chosen]
+        found, offered = [chosen], [cost for c, cost in costs.items() if c.guidance == "none" and c.method != method]
         for cell in sorted((each for each in grid if each in costs), key=contest.tuned.score.__getitem__, reverse=True):
-            if not any(_is_equal(costs[cell], costs[other]) for other in found) and any(
-                other.guidance == "none" and other.method != method and _is_equal(costs[cell], cost)
-                for other, cost in costs.items()
-            ):
+            if _has_equal(costs[cell], offered) and not _has_equal(costs[cell], [costs[other] for other in found]):
                 found.append(cell)
         yield from found
 
 
-def _is_equal(cost: float, other: float) -> bool:
-    return max(cost, other) <= EQUAL_COST * min(cost, other)
+def _has_equal(cost: float, others: list[float]) -> bool:
+    return any(max(cost, other) <= EQUAL_COST * min(cost, other) for other in others)
 
 
 def _test_at_equal_cost(contest: Contest, ours: Cell, cheaper: list[Cell], matching: Cell | None) -> Comparison:
@@ -248,3 +220,104 @@ def _test_at_equal_cost(contest: Contest, ours: Cell, cheaper: list[Cell], match
     for each in both:
         each.p = each.result.p if each.gain > 0 else 1
     return max(both, key=lambda each: each.p)
+
+
+def find_baseline(label: str, cells: Sequence[Cell]) -> list[Cell]:
+    """The cells that a printed label names."""
+    wanted = " ".join(label.split()).removesuffix(" (as adaptive)")
+    matches = [cell for cell in cells if wanted in _labels(cell) or wanted.rpartition(":")[2] == cell.guidance]
+    if not matches:
+        labels = [each for cell in cells for each in (cell.guidance, cell.name, cell.title)]
+        check_choice("baseline", wanted, list(dict.fromkeys(labels)))
+    if all(cell.has_only_tuning_items for cell in matches) and not all(cell.has_only_tuning_items for cell in cells):
+        raise ValueError(f"the baseline {label} ran only on the tuning items: name a setting that tuning chose")
+    return [cell for cell in matches if cell.method.given == wanted] or matches
+
+
+def _labels(cell: Cell) -> set[str]:
+    """All the labels under which a report may print this cell. A single run's table does not show the run's name."""
+    labels = {cell.label, guidance_label(cell.arm), guidance_label(cell.arm, sampler_label(cell.arm["sampler"]))}
+    for origin in ("", cell.method.origin):
+        alone = MethodName.of(cell.arm, origin=origin)
+        names = alone, alone._replace(settings=""), cell.method._replace(origin=origin)
+        labels |= {arm_title(cell.arm, origin), *map(str, names), *(name.for_paper for name in names)}
+    return {" ".join(label.split()) for label in labels}
+
+
+class _Partners:
+    """One model's chosen settings, by guidance and sampler, and then by their run and other settings."""
+
+    def __init__(self, cells: Sequence[Cell]) -> None:
+        self.cells: dict[tuple[str, str], dict[tuple[str, str], Cell]] = {}
+        for cell in cells:
+            self.cells.setdefault((cell.guidance, cell.sampler), {}).setdefault(_group(cell), cell)
+
+    def beside(self, cell: Cell, guidance: str, sampler: str) -> Cell | None:
+        return self.cells.get((guidance, sampler), {}).get(_group(cell))
+
+    def nearest(self, cell: Cell, guidance: str, sampler: str = "") -> Cell | None:
+        """Prefer the same group, the same run, the same sampler settings, and the highest cost that is no higher."""
+
+        def similarity(other: Cell) -> tuple[bool, bool, float, bool]:
+            cost = cost_ratio(other, cell) or 0
+            # On a likelihood task, a method with another sampler only repeats the plain one.
+            is_plain = "sampler" not in other.run.results["settings"].get("methods", {}).get(other.method.given, {})
+            return other.family == cell.family, other.settings == cell.settings, cost * (cost <= EQUAL_COST), is_plain
+
+        candidates = self.cells.get((guidance, sampler), {}).values()
+        return self.beside(cell, guidance, sampler) or max(candidates, key=similarity, default=None)
+
+    def baseline(self, cell: Cell, guidance: str) -> Cell | None:
+        """The nearest cell with this guidance: under the default sampler, or else under the first that ran."""
+        if (guidance, "") in self.cells:
+            return self.nearest(cell, guidance)
+        return self.nearest(cell, guidance, next((sampler for name, sampler in self.cells if name == guidance), ""))
+
+
+def _group(cell: Cell) -> tuple[str, str]:
+    return cell.method.origin, cell.method.given or cell.method.settings
+
+
+def pairs(cells: Sequence[Cell], baselines: Sequence[Cell], across_models: bool) -> Iterator[tuple[Cell, Cell, str]]:
+    """Pairs of one task's chosen settings, each with the role of the second. No two are compared twice."""
+    seen, named = set(), set(baselines)
+    for peers in group_by(cells, lambda cell: across_models or _model_of(cell)).values():
+        offered = peers
+        if baselines:  # on a task that the label's sampler settings do not affect, its guidance stands for it
+            offered = [c for c in peers if c in named] or [c for c in peers if c.guidance == baselines[0].guidance]
+        partners = _Partners(offered)
+        for cell in peers:
+            wanted = _against_named(cell, partners) if baselines else _against_defaults(cell, partners)
+            for other, role in wanted:
+                if other and other is not cell and (both := frozenset((cell, other))) not in seen:
+                    seen.add(both)
+                    yield cell, other, role
+
+
+def _against_named(cell: Cell, partners: _Partners) -> Iterator[tuple[Cell | None, str]]:
+    for guidance in dict.fromkeys(guidance for guidance, _ in partners.cells):
+        other = partners.beside(cell, guidance, cell.sampler)
+        yield other if other and other is not cell else partners.baseline(cell, guidance), "baseline"
+
+
+def _against_defaults(cell: Cell, partners: _Partners) -> Iterator[tuple[Cell | None, str]]:
+    """No guidance and A-CFG, and the same method in its first setting."""
+    guidance, sampler, is_named = cell.guidance, cell.sampler, bool(cell.method.given)
+    yield (baseline := partners.baseline(cell, "none")), "baseline"
+    if guidance != "none":
+        yield partners.nearest(cell, "none", sampler), "other"  # what the guidance adds to its sampler
+    for control in CONTROLS if guidance == "adaptive" and not is_named else ():
+        yield partners.beside(cell, control, sampler), "other"
+    if baseline is not cell and (is_named or guidance not in CONTROLS):
+        is_own = guidance not in ("none", "adaptive")
+        yield (is_own and partners.nearest(cell, "adaptive", sampler)) or partners.nearest(cell, "adaptive"), "other"
+    first = next(iter(partners.cells[guidance, sampler].values()))
+    if is_named:
+        yield first, "baseline" if cell.is_plain and cell.is_generation else "other"
+    yield first, "setting"
+
+
+def _model_of(cell: Cell) -> str:
+    """Wrapped models match by name, since a callable has no hash."""
+    results = cell.run.results
+    return cell.model if results.get("loading", {}).get("model", True) else results["model"]["name"]

@@ -1,27 +1,30 @@
-"""The Table class, and the tables of a run's scores and costs. Cells are text, so that any format can render them."""
+"""A table of texts, and its forms as plain text, HTML, Markdown, LaTeX and CSV. Each escapes its special characters."""
 
+import csv
+import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from acfg.evals.labels import (
-    arm_title,
-    as_text,
-    format_score,
-    metric_label,
-    percent_metrics,
-    task_label,
-)
-from acfg.report import paper
-from acfg.report.runs import StoredRun, count_earlier_settings, differences
+from acfg.pages import render
+from acfg.util.writing import visible
 
-Row = dict[str, Any]
-SHARED_TIMING_NOTE = (
-    "~ Estimated from token counts, because these settings ran together. To time a setting, run it alone."
-)
-MAX_SETTING_COLUMNS = 3  # with more settings, each gets a row instead of a column
+# The special characters of GitHub's Markdown. An underscore inside a word and a bracket outside a link are harmless.
+MARKDOWN_SPECIAL = re.compile(r"[\\`*<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[:]")
+LATEX_ESCAPES = {character: f"\\{character}" for character in "#$%&_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "†": r"$^{\dagger}$",
+    "↑": r"$^{\uparrow}$",
+    "↓": r"$^{\downarrow}$",
+    "×": r"$\times$",  # noqa: RUF001
+}
 
 
 class Bold(str):
@@ -40,13 +43,15 @@ class Table:
     numeric_from: int | None = None  # the first right-aligned column
     has_remarks: bool = False  # whether the last column is prose, which a terminal prints under its row
 
+    @property
+    def alignment(self) -> str:
+        """For each column, l or r."""
+        return ("l" * (self.numeric_from or len(self.header))).ljust(len(self.header), "r")
+
     def groups(self) -> Iterator[tuple[str, list[list[str]]]]:
         """Group the rows by their first `grouped` cells. Yield a heading made of those cells, and the other cells."""
         for shared, rows in groupby(self.rows, lambda row: row[: self.grouped]):
-            words = [
-                f"{cell} {name}" if is_number(cell) and i else cell
-                for i, (name, cell) in enumerate(zip(self.header, shared, strict=False))
-            ]
+            words = [f"{cell} {self.header[i]}" if i and is_number(cell) else cell for i, cell in enumerate(shared)]
             yield ", ".join(words), [row[self.grouped :] for row in rows]
 
 
@@ -55,103 +60,70 @@ def is_number(text: str) -> bool:
     return bool(re.match(r"(seeds: )?[-+~]?\d", text))
 
 
-def run_tables(run: StoredRun, named: bool = False) -> list[Table]:
-    """A run's table of scores (a row for each task, a column for each setting) and its table of costs."""
-    results, rates = run.results, percent_metrics(run.results["rows"])
-    name = f"{run.name}, {results['model']['name']}" if named else results["model"]["name"]
-
-    titles = {name: arm_title(arm) for name, arm in run.arms.items()}
-
-    def describe(row: Row) -> list[str]:
-        return [
-            task_label(row),
-            metric_label(row),
-            f"{row['n']} of {row['total']}*" if row["subset"] else str(row["n"]),
-        ]
-
-    def score(row: Row) -> str:
-        is_rate = (row["task"], metric_label(row)) in rates
-        lines = [format_score(is_rate, row["value"], row["low"], row["high"])]
-        lines.append(", ".join(f"{row[kind]} {kind}" for kind in ("empty", "unparsed") if row[kind]))
-        if row.get("cut_off"):
-            lines.append(f"{row['cut_off']} wrong at full length")
-        if seeds := [value for value in (row.get("by_seed") or {}).values() if value is not None]:
-            ends = (format_score(is_rate, end) for end in (min(seeds), max(seeds)))
-            lines.append("seeds: {} to {}".format(*ends))
-        if paper_score := paper.paper_figure(results, row):
-            lines.append(f"paper: {paper_score}")
-            if row["low"] is not None:
-                is_inside = round(100 * row["low"], 1) <= paper_score <= round(100 * row["high"], 1)
-                lines[-1] += f", {'inside' if is_inside else 'outside'} our interval"
-        return "\n".join(filter(None, lines))
-
-    # Settings that ran only on the tuning items are shown in the grids instead.
-    rows = [row for row in results["rows"] if not row.get("tuning_only")] or results["rows"]
-    lines: dict[tuple[str, ...], dict[str, str]] = {}
-    for row in rows:
-        lines.setdefault(tuple(describe(row)), {})[titles[row["arm"]]] = score(row)
-    scores = _pivot(f"{name}: scores with 95% intervals", ["task", "metric", "items"], lines)
-    if any(row["subset"] for row in rows):
-        scores.notes.append("* A subset of the benchmark: not comparable with scores on the full benchmark.")
-    if any(row.get("cut_off") for row in rows):
-        scores.notes.append(
-            "Wrong at full length: wrong answers that used the whole answer length, and may be cut off."
-        )
-    if repeated := dict.fromkeys(row["task"] for row in rows if row.get("units", row["n"]) < row["n"]):
-        scores.notes.append(f"Questions repeat in {', '.join(repeated)}. Intervals and tests count each question once.")
-    shortened: dict[str, dict[int | None, int]] = {}
-    for row in (row for row in rows if row.get("shortened")):
-        shortened.setdefault(row["task"], {})[row["level"]] = row["shortened"]
-    for task, levels in shortened.items():
-        scores.notes.append(f"{task}: {sum(levels.values()):,} prompts lost their earliest examples, to fit the model.")
-    if any(paper.paper_figure(results, row) for row in rows):
-        scores.notes.append(paper.NOTE)
-    for task, columns in {part["task"]: part["unused"] for part in results["tasks"] if "unused" in part}.items():
-        scores.notes.append(f"{task}: the model was not shown the columns {', '.join(columns)}.")
-    ran = {(row["task"], row["method"], row["arm"]) for row in results["rows"]}
-    if len({each[:2] for each in ran}) < len(ran):
-        scores.notes.append("These include the tuning items, so the best score is optimistic. Report the test score.")
-    if earlier := count_earlier_settings(run):
-        settings = "setting" if earlier == 1 else "settings"
-        scores.notes.append(
-            f"{earlier} other {settings} ran in this folder before. If you chose among them, the score is optimistic."
-        )
-    if skipped := results.get("skipped"):
-        scores.notes.append(f"Not run, since the data is gated and could not be downloaded: {', '.join(skipped)}.")
-    if ungraded := dict.fromkeys(row["task"] for row in results["ungraded"]):
-        scores.notes.append(f"Not graded under every guidance: {', '.join(ungraded)}.")
-    if any(row["metric"] == "gen_ppl" for row in rows):
-        scores.notes.append(
-            "gen_ppl depends on the judge, the prompts and the length: do not compare it with a paper's."
-        )
-    shown = {row["arm"] for row in rows}
-    return [scores, _cost_table([cost for cost in results["costs"] if cost["arm"] in shown], titles)]
+def _one_line(text: str) -> str:
+    return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text)
 
 
-def _cost_table(costs: list[Row], titles: dict[str, str]) -> Table:
-    rows = []
-    for cost in costs:
-        tokens = "" if cost.get("network_tokens") is None else f"{cost['network_tokens']:,}"
-        speed = f"{'~' if cost['together'] else ''}{cost['tokens'] / max(cost['seconds'], 1e-9):,.1f}"
-        rows.append([cost["task"], titles[cost["arm"]], f"{cost['passes']:,}", tokens, speed])
-    header = ["task", "setting", "function evaluations", "tokens through the network", "answer tokens a second"]
-    notes = [SHARED_TIMING_NOTE] if any(cost["together"] for cost in costs) else []
-    return Table("Cost of each setting, if run alone", header, rows, notes, grouped=1)
+def plain(tables: Sequence[Table], lead: Sequence[str] = ()) -> str:
+    lines = [f"{visible(paragraph)}\n" for paragraph in lead]
+    for table in tables:
+        rows = [[visible(_one_line(cell)) for cell in row] for row in (table.header, *table.rows)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        aligned = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines += [visible(table.title), *aligned, *map(visible, table.notes), ""]
+    return "\n".join(lines).rstrip()
 
 
-def _pivot(title: str, header: list[str], lines: dict[tuple[str, ...], dict[str, str]]) -> Table:
-    """A table with a column for each setting, or with a row for each if there are many settings."""
-    columns = list(dict.fromkeys(name for cells in lines.values() for name in cells))
-    if len(columns) > MAX_SETTING_COLUMNS:
-        long = [[*line, name, text] for line, cells in lines.items() for name, text in cells.items()]
-        return Table(title, [*header, "setting", "result"], long, grouped=len(header))
-    wide = [[*line, *(cells.get(name, "") for name in columns)] for line, cells in lines.items()]
-    return Table(title, header + [name.replace(" ", "\n", 1) for name in columns], wide)
+def html(tables: Sequence[Table], lead: Sequence[str] = ()) -> str:
+    return render("tables.html", tables=tables, lead=lead)
 
 
-def difference_tables(runs: Sequence[StoredRun]) -> list[Table]:
-    rows = [
-        [name, *("-" if value is None else as_text(value) for value in values)]
-        for name, values in differences(runs).items()
-    ]
-    return [Table("The runs differ in more than guidance", ["", *(run.name for run in runs)], rows)] if rows else []
+def markdown(tables: Sequence[Table], lead: Sequence[str] = ()) -> str:
+    def escape(cell: str) -> str:
+        escaped = MARKDOWN_SPECIAL.sub(r"\\\g<0>", _one_line(cell))
+        return f"**{escaped}**" if isinstance(cell, Bold) else escaped
+
+    def line(cells: Iterable[str]) -> str:
+        return f"| {' | '.join(cells)} |"
+
+    blocks = list(map(escape, lead))
+    for table in tables:
+        rule = ["---:" if side == "r" else "---" for side in table.alignment]
+        lines = [map(escape, table.header), rule, *(map(escape, row) for row in table.rows)]
+        blocks += [f"## {escape(table.title)}", "\n".join(map(line, lines)), *map(escape, table.notes)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def latex(tables: Sequence[Table]) -> str:
+    def escape(cell: str) -> str:
+        escaped = _one_line(cell).translate(str.maketrans(LATEX_ESCAPES))
+        escaped = re.sub(r"(?<![\w-])-(?=\d)", "$-$", escaped)  # a minus, not a hyphen
+        return rf"\textbf{{{escaped}}}" if isinstance(cell, Bold) else escaped
+
+    def line(cells: list[str]) -> str:
+        # LaTeX would read a leading [ or * as an argument of the previous row's line break.
+        guard = "{}" if cells[0].lstrip().startswith(("[", "*")) else ""
+        # Arrows get zero width, so that the numbers stay aligned.
+        escaped = [re.sub(r"\$\^\S+?arrow\}\$", r"\\rlap{\g<0>}", escape(cell)) for cell in cells]
+        return guard + " & ".join(escaped) + r" \\"
+
+    lines = [r"% Needs \usepackage{adjustbox,booktabs}"]
+    for table in tables:
+        caption = " ".join(map(escape, [table.title.rstrip("?") + ("?" if "?" in table.title else "."), *table.notes]))
+        lines += ["", r"\begin{table*}", r"\centering", rf"\caption{{{caption}}}"]
+        lines += [r"\begin{adjustbox}{max width=\textwidth, max totalheight=0.85\textheight}"]
+        lines += [rf"\begin{{tabular}}{{{table.alignment}}}", r"\toprule", line(table.header), r"\midrule"]
+        lines += [*map(line, table.rows), r"\bottomrule", r"\end{tabular}", r"\end{adjustbox}", r"\end{table*}"]
+    return "\n".join(lines) + "\n"
+
+
+def spreadsheet(records: Iterable[dict[str, Any]]) -> str:
+    """Render records as CSV. Text that a spreadsheet would read as a formula gets a leading apostrophe."""
+
+    def cell(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and re.match(r"[\t\r]|\s*[=+\-@]", value) else value
+
+    records, output = list(records), io.StringIO()
+    names = list(dict.fromkeys(name for record in records for name in record))
+    csv.writer(output).writerows([names, *([cell(record.get(name)) for name in names] for record in records)])
+    return output.getvalue()

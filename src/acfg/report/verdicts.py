@@ -2,21 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from acfg.evals.intervals import summarize
 from acfg.evals.labels import format_score
-from acfg.evals.tasks.task import JUDGE_METRIC, SECONDARY_METRICS
+from acfg.evals.stats import summarize
+from acfg.evals.tasks.task import JUDGE_METRIC, SECONDARY_METRICS, group_by
 from acfg.evals.tuning import common_items, is_about_variety
-from acfg.report.runs import Cell, group_by
+from acfg.report.runs import Cell
 from acfg.report.study import NOT_GUIDED, Comparison, Contest, Study
 from acfg.report.tables import Table
 
-PAIRED_NOTE = (
-    "Each difference is measured on the same items for both settings, and has a 95% interval. "
-    "A verdict needs p of at most 0.05 after {}."
-)
-ITEMS_NEEDED = (
-    "Items needed: how many items would detect a difference of this size (at least 1 point, or 0.01) with 80% power."
-)
 EQUAL_COST_NOTE = (
     "A method wins only if it beats the best unguided setting that costs at most 1.1 times as much, and an unguided "
     "setting that costs as much or more. It loses if a setting that costs no more is better. Each row shows the "
@@ -43,11 +36,8 @@ def headline(study: Study) -> list[Sentence]:
     if idle := dict.fromkeys(c.ours.name for c in main if c.verdict == NOT_GUIDED):
         sentences.append((f"No step was guided by {_join_names(idle)}", "it predicts as no guidance does"))
     sentences += _equal_cost_sentences(study)
-    against_acfg = [
-        c
-        for c in of_quality
-        if c.role == "other" and c.theirs.guidance == "adaptive" and c.ours.model == c.theirs.model
-    ]
+    of_one_model = [c for c in of_quality if c.ours.model == c.theirs.model]
+    against_acfg = [c for c in of_one_model if c.role == "other" and c.theirs.guidance == "adaptive"]
     for verdict in ("better", "worse") if guided or others else ():
         if by_name := group_by((c for c in against_acfg if c.verdict == verdict), lambda c: c.ours.name):
             places = (f"{name} on {_join_names(_task_names(own))}" for name, own in by_name.items())
@@ -159,62 +149,49 @@ def _join_names(names: Iterable[str]) -> str:
 def study_tables(study: Study) -> list[Table]:
     header = ["task", "metric", "items", "method", "against", "scores", "difference", "won/lost", "p (Holm)"]
     header += ["cost", "verdict", "remark"]
-    tables, notes = [], _notes(study)
-    if study.too_costly:
-        names = _join_names(dict.fromkeys(cell.name for cell in study.too_costly))
-        notes.append(f"No unguided setting costs as much as {names}. For a verdict at equal cost, {WHAT_TO_ADD}.")
+    tables, notes = [], list(_notes(study))
     if study.comparisons or study.skipped:
-        rows = [_comparison_row(c, c.ours.name, c.theirs.name, _remark(c)) for c in study.comparisons]
+        rows = [_comparison_row(c) for c in study.comparisons]
         tables.append(Table("Does guidance help?", header, rows, notes, grouped=3, has_remarks=True))
-    if rows := [
-        _comparison_row(c, _title(c.ours), _title(c.theirs), AT_EQUAL_COST.get(c.verdict, _remark(c)))
-        for c in study.at_equal_cost
-    ]:
-        tables.append(
-            Table("Does it help at equal cost?", header, rows, [EQUAL_COST_NOTE], grouped=3, has_remarks=True)
-        )
+    if rows := [_comparison_row(c, at_equal_cost=True) for c in study.at_equal_cost]:
+        notes = [EQUAL_COST_NOTE]
+        tables.append(Table("Does it help at equal cost?", header, rows, notes, grouped=3, has_remarks=True))
     if rows := [_tuning_row(contest, grid) for contest, grid in study.grids]:
         header = ["task", "metric", "tuning/test items", "chosen", "settings tried", "tuning score", "test score"]
         header += ["best setting on all items"] if max(map(len, rows)) > len(header) else []
         notes = ["The tuning score is optimistic, because those items chose the setting. Report the test score."]
-        tables.append(
-            Table("Tuning", header, [row + [""] * (len(header) - len(row)) for row in rows], notes, grouped=3)
-        )
+        rows = [row + [""] * (len(header) - len(row)) for row in rows]
+        tables.append(Table("Tuning", header, rows, notes, grouped=3))
     return tables
 
 
-def _title(cell: Cell) -> str:
-    """A name from the user does not show which of its settings this is."""
-    return cell.title if cell.method.given else cell.name
-
-
-def _notes(study: Study) -> list[str]:
-    notes = []
-    if study.comparisons:
-        notes += [PAIRED_NOTE.format(holm_note(study.comparisons)), _cost_note(study.comparisons)]
-    if any(c.items_needed for c in study.comparisons):
-        notes.append(ITEMS_NEEDED)
-    if study.grids and study.comparisons:
-        notes.append("Test items are the items that were not used for tuning.")
-    if any(c.by_seed for c in study.comparisons):
-        notes.append("An item's score is its mean over the seeds. `seeds` gives the range of the differences by seed.")
-    return notes + [f"Not compared: {reason}." for reason in dict.fromkeys(study.skipped)]
+def _notes(study: Study) -> Iterator[str]:
+    if comparisons := study.comparisons:
+        paired = "Each difference is measured on the same items for both settings, and has a 95% interval."
+        yield f"{paired} A verdict needs p of at most 0.05 after {holm_note(comparisons)}."
+        cost = "Cost is the ratio of the numbers of tokens that the two settings send through the network."
+        if any(cell.cost.get("network_tokens") is None for c in comparisons for cell in (c.ours, c.theirs)):
+            cost += " If a run did not count those, it is the ratio of function evaluations."
+        yield cost
+    if any(c.items_needed for c in comparisons):
+        size = "of this size (at least 1 point, or 0.01)"
+        yield f"Items needed: how many items would detect a difference {size} with 80% power."
+    if study.grids and comparisons:
+        yield "Test items are the items that were not used for tuning."
+    if any(c.by_seed for c in comparisons):
+        yield "An item's score is its mean over the seeds. `seeds` gives the range of the differences by seed."
+    yield from (f"Not compared: {reason}." for reason in dict.fromkeys(study.skipped))
+    if study.too_costly:
+        names = _join_names(dict.fromkeys(cell.name for cell in study.too_costly))
+        yield f"No unguided setting costs as much as {names}. For a verdict at equal cost, {WHAT_TO_ADD}."
 
 
 def holm_note(comparisons: Sequence[Comparison]) -> str:
     return f"Holm's correction for {len(comparisons)} comparison{'s' if len(comparisons) > 1 else ''}"
 
 
-def _cost_note(comparisons: Sequence[Comparison]) -> str:
-    note = "Cost is the ratio of the numbers of tokens that the two settings send through the network."
-    if any(cell.cost.get("network_tokens") is None for c in comparisons for cell in (c.ours, c.theirs)):
-        note += " If a run did not count those, it is the ratio of function evaluations."
-    return note
-
-
-def _comparison_row(c: Comparison, ours: str, theirs: str, remark: str) -> list[str]:
-    result, levels = c.result, sorted(c.ours.levels & c.theirs.levels)
-    task = c.ours.task
+def _comparison_row(c: Comparison, at_equal_cost: bool = False) -> list[str]:
+    task, levels = c.ours.task, sorted(c.ours.levels & c.theirs.levels)
     if len(levels) > 1:
         task += f", {len(levels)} levels pooled"
     elif levels:
@@ -226,16 +203,16 @@ def _comparison_row(c: Comparison, ours: str, theirs: str, remark: str) -> list[
     return [
         task,
         c.metric,
-        f"{result.n} test" if c.contest.tuning_items else str(result.n),
-        ours,
-        theirs,
+        f"{c.result.n} test" if c.contest.tuning_items else str(c.result.n),
+        # At equal cost a method has several rows, and a name from the user does not show the setting.
+        *(cell.title if at_equal_cost and cell.method.given else cell.name for cell in (c.ours, c.theirs)),
         " vs ".join(format_score(c.is_rate, mean) for mean in c.means),
         difference,
         f"{len(c.flipped(won=True))}/{len(c.flipped(won=False))}",
         f"{c.p:.2g}",
         "" if c.cost is None else f"{c.cost:.2f}x",
         c.verdict,
-        remark,
+        AT_EQUAL_COST.get(c.verdict, _remark(c)) if at_equal_cost else _remark(c),
     ]
 
 

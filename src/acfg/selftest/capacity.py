@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from acfg.evals.tasks.download import cache_folder
+from acfg.evals.tasks.planning import cache_folder
 from acfg.evals.tasks.task import digest
 from acfg.models import Model, runner_of
 from acfg.models.memory import free_bytes

@@ -9,20 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from acfg.errors import GatedError, MissingFieldError, SettingError
-from acfg.evals.spec import Spec, is_file_task
-from acfg.evals.tasks.judge import Judge
-from acfg.evals.tasks.open_ended import OpenEnded, why_not_open_ended
+from acfg.evals.spec import Spec, is_file_task, is_user_metric
+from acfg.evals.tasks.open_ended import Judge, OpenEnded, why_not_open_ended
 from acfg.evals.tasks.planning import PUZZLES, Planning, puzzle_of
-from acfg.evals.tasks.task import (
-    JUDGE_METRIC,
-    SECONDARY_METRICS,
-    Request,
-    Task,
-    with_independent_draws,
-)
+from acfg.evals.tasks.task import JUDGE_METRIC, SECONDARY_METRICS, Request, Task, with_independent_draws
 from acfg.evals.tasks.user_task import UserTask
 from acfg.evals.tasks.wrappers import Sampled, Seeded, WithUserMetrics
-from acfg.evals.user_metrics import is_user_metric, load_metric_functions
 from acfg.util.checks import check_choice, missing_extra
 from acfg.util.logs import log
 from acfg.util.reading import read_rows
@@ -48,8 +40,13 @@ def build_tasks(spec: Spec, judges_on: Any = None, skipped: Collection[str] = ()
     for entry, names in entries.items():
         if entry in skipped:
             continue
+        own = spec.for_task(entry)
         try:
-            tasks += _build_for_seeds(entry, spec.for_task(entry), judge_of)
+            if not spec.seeds:
+                tasks += _build_task(entry, own, judge_of)
+                continue
+            built = [_build_task(entry, replace(own, seed=seed, item_seed=own.seed), judge_of) for seed in own.seeds]
+            tasks += [Seeded(dict(zip(own.seeds, each, strict=True))) for each in zip(*built, strict=True)]
         except GatedError as error:
             if entry in spec.tasks:  # the user named this task, and not only its suite
                 raise
@@ -61,16 +58,9 @@ def build_tasks(spec: Spec, judges_on: Any = None, skipped: Collection[str] = ()
     if spec.judge and not judges:
         raise SettingError("a judge scores a file of prompts without answers, and none is among the tasks", "judge")
     for name in filter(None, judges) if judges_on else ():
-        judge_of(name).load()
+        _ = judge_of(name).loaded
     _select_metrics(tasks, spec)
     return tasks
-
-
-def _build_for_seeds(entry: str, spec: Spec, judge_of: Callable[[str], Judge]) -> list[Task]:
-    if not spec.seeds:
-        return _build_task(entry, spec, judge_of)
-    by_seed = [_build_task(entry, replace(spec, seed=seed, item_seed=spec.seed), judge_of) for seed in spec.seeds]
-    return [Seeded(dict(zip(spec.seeds, each, strict=True))) for each in zip(*by_seed, strict=True)]
 
 
 def _build_task(entry: str, spec: Spec, judge_of: Callable[[str], Judge]) -> list[Task]:
@@ -85,53 +75,45 @@ def _build_task(entry: str, spec: Spec, judge_of: Callable[[str], Judge]) -> lis
         from acfg.evals.tasks.harness_task import build_harness_tasks
 
         tasks = build_harness_tasks(entry, spec)
-    for task in tasks:
-        task.entry = entry
-    return [_apply_spec(task, spec) for task in tasks]
+    return [_apply_spec(task, entry, spec) for task in tasks]
+
+
+def _apply_spec(task: Task, entry: str, spec: Spec) -> Task:
+    requests = [[_with_system(request, spec.system) for request in item.requests] for item in task.items]
+    seeded = zip(task.items, with_independent_draws(requests), strict=True)
+    task.entry, task.items = entry, [replace(item, requests=own) for item, own in seeded]
+    if task.is_generation and spec.metric and is_user_metric(spec.metric):
+        task = WithUserMetrics(task, spec.metric)
+    if task.is_generation and spec.n and spec.n > 1:
+        task = Sampled(task, spec.n)
+    if task.kind == "open" and spec.judge:
+        task.grading = {**task.grading, "judge": spec.judge}
+    return task
 
 
 def _build_user_task(entry: str, spec: Spec, judge_of: Callable[[str], Judge]) -> Task:
     """A task from a file or from rows in memory. It is open-ended if it has prompts and no answers."""
+
+    def read(required: str) -> list[Row]:
+        if entry in spec.rows:
+            return [as_row(f"{entry}, row {i}", row, [required]) for i, row in enumerate(spec.rows[entry], 1)]
+        return read_rows(Path(entry), [required])
+
     rows: list[Row] = []
     try:
-        rows = _read_task_rows(entry, spec, "prompt")
+        why_not_open = why_not_open_ended(rows := read("prompt"), spec)
     except ValueError as error:  # the rows may have a `question` instead
-        why_not_open: str | None = str(error)
-    else:
-        why_not_open = why_not_open_ended(rows, spec)
+        why_not_open = str(error)
     if why_not_open is None:
         return OpenEnded(entry, rows, spec, judge_of(spec.judge) if spec.judge else None)
     try:
         if rows and has_names(list(rows[0].fields), ["answer"]):
             rows = [as_row(*row, ["answer"]) for row in rows]
         else:  # the reader finds a table's header by a column's name, so the first attempt may have missed it
-            rows = _read_task_rows(entry, spec, "answer")
+            rows = read("answer")
     except MissingFieldError as error:
         raise ValueError(f"{error}. If it is meant to be open-ended: {why_not_open}") from None
     return UserTask(entry, rows, spec)
-
-
-def _read_task_rows(entry: str, spec: Spec, required: str) -> list[Row]:
-    if entry in spec.rows:
-        return [as_row(f"{entry}, row {i}", row, [required]) for i, row in enumerate(spec.rows[entry], 1)]
-    return read_rows(Path(entry), [required])
-
-
-def _apply_spec(task: Task, spec: Spec) -> Task:
-    requests_by_item = [[_with_system(request, spec.system) for request in item.requests] for item in task.items]
-    task.items = [
-        replace(item, requests=requests)
-        for item, requests in zip(task.items, with_independent_draws(requests_by_item), strict=True)
-    ]
-    if task.is_generation and spec.metric and is_user_metric(spec.metric):
-        task = WithUserMetrics(task, load_metric_functions(spec.metric))
-        task.grading = {"metric": spec.metric}
-    if task.is_generation and spec.n and spec.n > 1:
-        task = Sampled(task, spec.n)
-        task.grading = {**task.grading, "n": spec.n}
-    if task.kind == "open" and spec.judge:
-        task.grading = {**task.grading, "judge": spec.judge}
-    return task
 
 
 def _with_system(request: Request, system: str | None) -> Request:

@@ -1,7 +1,7 @@
 """Loads lm-evaluation-harness's own tasks, with their data from the Hub or a folder."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,18 +12,13 @@ from lm_eval.tasks import TaskManager
 
 from acfg.errors import GatedError
 from acfg.evals.presets import GPQA_ACCESS, PAPER_BENCHMARKS, SUITES
-from acfg.evals.tasks.code import code_config
-from acfg.evals.tasks.ifeval import ifeval_config
-from acfg.evals.tasks.lm_eval_internals import (
-    CODE_FOLDERS,
-    IFEVAL_FOLDERS,
-    TASKS_FOLDER,
-    Factory,
-    examples_other_than,
-    process_splits_once,
-)
-from acfg.evals.tasks.splits import read_splits
+from acfg.evals.tasks.lm_eval_internals import TASKS_FOLDER, Factory, examples_other_than, process_splits_once
+from acfg.evals.tasks.task import group_by
+from acfg.util.cells import is_blank, parse_cell, parse_list_or_object, without_point_zero
 from acfg.util.checks import check_choice
+from acfg.util.logs import log
+from acfg.util.reading import SHEET_ENDINGS, read_rows, tables_in
+from acfg.util.rows import Row
 
 GPQA_COLUMNS = ["Question", "Correct Answer", "Incorrect Answer 1", "Incorrect Answer 2", "Incorrect Answer 3"]
 SCIQ_COLUMNS = ["question", "distractor1", "distractor2", "distractor3", "correct_answer", "support"]
@@ -45,8 +40,18 @@ LOCAL: dict[tuple[str, str | None], tuple[str, list[str]]] = {
     ("evalplus/mbppplus", None): ("mbpp_plus", ["prompt", "test_list"]),
     ("google/IFEval", None): ("ifeval", ["key", "prompt", "instruction_id_list", "kwargs"]),
 }
-# Tasks in these folders use the network when their code is imported. Each function loads them without it.
-OFFLINE_LOADERS = dict.fromkeys(CODE_FOLDERS, code_config) | dict.fromkeys(IFEVAL_FOLDERS, ifeval_config)
+CHOICES = ("choices", "endings", "mc1_targets", "mc2_targets")
+LIST_ITEM_TYPES = {"test_list": str, "instruction_id_list": str, "kwargs": dict}
+STRUCTURED = (*CHOICES, *LIST_ITEM_TYPES)
+LABELS: dict[str, tuple[str, type, list[str]]] = {
+    "piqa": ("label", int, list("01")),
+    "mmlu": ("answer", int, list("0123")),
+    "hellaswag": ("label", str, list("0123")),
+    "winogrande": ("answer", str, list("12")),
+}
+UNLABELLED_TEST = ("piqa", "hellaswag", "winogrande")  # the Hub's test split has no labels, and no task reads it
+MAY_BE_EMPTY = ("ctx_b", "support", "test_setup_code")
+SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})(-\w+)?")  # as the Hub names its files
 
 
 def load_harness_tasks(
@@ -59,8 +64,7 @@ def load_harness_tasks(
         check_choice("task", name, names, hint="`lm-eval ls tasks` lists the harness's tasks")
     source = _Source(name, data_dir)
     try:
-        factory = Factory(_task_class(source), OFFLINE_LOADERS)
-        built = factory.build(manager.task_index[name], registry=manager.task_index)
+        built = Factory(_task_class(source)).build(manager.task_index[name], registry=manager.task_index)
         loaded = manager.load(built)
         for task in loaded["tasks"].values():
             process_splits_once(task)
@@ -106,13 +110,13 @@ class _Source:
     def __init__(self, task: str, data_dir: str | Path | None) -> None:
         self.task, self.data_dir, self.where = task, data_dir, "the Hub"
         self.first_dataset: tuple[str, str | None] | None = None  # the data set that the task's folder is used for
-        self.read = cache(_read_splits)  # MMLU's 57 tasks share their files
+        self.read = cache(read_splits)  # MMLU's 57 tasks share their files
 
     def _task_folder(self, path: str, name: str | None) -> str:
         """The folder for a data set: the task's name, with a subfolder if a group reads several data sets."""
-        if not self.data_dir or not Path(self.data_dir, self.task).is_dir():
+        if not self._has_folder(self.task):
             return self.task
-        if name and Path(self.data_dir, self.task, name).is_dir():
+        if name and self._has_folder(f"{self.task}/{name}"):
             return f"{self.task}/{name}"
         self.first_dataset = self.first_dataset or (path, name)
         if self.first_dataset != (path, name):
@@ -200,5 +204,84 @@ class _Splits(dict[str, Any]):
         raise _MissingSplit(f"{Path(self.folder, split)}.jsonl is missing")
 
 
-def _read_splits(folder: Path, columns: tuple[str, ...]) -> dict[str, list[dict[str, Any]]]:
-    return read_splits(folder, columns, lambda subject: f"mmlu_{subject}" in _manager_for("mmlu", None).task_index)
+def read_splits(folder: Path, columns: Sequence[str]) -> dict[str, list[dict[str, Any]]]:
+    """Each split's rows, with the types that they have on the Hub. Only a known benchmark has required `columns`."""
+    splits = {}
+    for split, files in _files_by_split(folder).items():
+        if columns and split == "test" and folder.name in UNLABELLED_TEST:
+            continue
+        read = [row for file in files for row in read_rows(file, columns)]
+        if columns:
+            rows = [_restore_types(row, folder.name, columns) for row in read]
+        elif files[0].suffix.lower() in SHEET_ENDINGS:
+            rows = _guess_types([row.fields for row in read])
+        else:
+            rows = [row.fields for row in read]
+        # The data set takes its columns from the first row, so each row must have them all.
+        names = list(dict.fromkeys(name for row in rows for name in row))
+        splits[split] = [dict.fromkeys(names) | row for row in rows]
+    return splits
+
+
+def _files_by_split(folder: Path) -> dict[str, list[Path]]:
+    tables = tables_in(folder)
+    splits = {name: [path] for name, path in tables.items() if not SHARD.fullmatch(name)}
+    for split, shards in group_by(filter(None, map(SHARD.fullmatch, tables)), lambda shard: shard[1]).items():
+        files, count = [tables[shard[0]] for shard in shards], int(shards[0][3])
+        if split in splits:
+            raise ValueError(f"{splits[split][0]} and {files[0].name} are the same split: keep one")
+        if [int(shard[2]) for shard in shards] != list(range(count)):
+            raise ValueError(f"{folder} holds {len(files)} files of the {split} split, which has {count}")
+        splits[split] = files
+    return splits
+
+
+def _restore_types(row: Row, benchmark: str, columns: Sequence[str]) -> dict[str, Any]:
+    """Check a known benchmark's row, and restore its lists and labels, which a spreadsheet stores as text."""
+    listed = [name for name in row.fields if name.lower() in STRUCTURED]
+    fields = row.fields | {name.lower(): parse_list_or_object(row, name) for name in listed}
+    if benchmark == "mmlu":
+        fields["subject"] = "_".join(str(fields["subject"]).lower().split())
+        if f"mmlu_{fields['subject']}" not in _manager_for("mmlu", None).task_index:
+            raise ValueError(f"{row.where}: {row.fields['subject']!r:.80} is not one of MMLU's subjects")
+    if benchmark in LABELS:
+        name, kind, allowed = LABELS[benchmark]
+        if (label := without_point_zero(str(fields[name]).strip())) not in allowed:
+            raise ValueError(f"{row.where}: {name} must be one of {', '.join(allowed)}, not {fields[name]!r:.80}")
+        fields[name] = kind(label)
+    for name in (name for name in columns if name in LIST_ITEM_TYPES):
+        value, kind = fields[name], LIST_ITEM_TYPES[name]
+        if not value or not isinstance(value, list) or not all(isinstance(each, kind) for each in value):
+            noun = "texts" if kind is str else "objects"
+            raise ValueError(f"{row.where}: {name} must be a list of one or more {noun}, not {value!r:.80}")
+    if benchmark == "mbpp" and len(fields["test_list"]) < 3:
+        raise ValueError(f"{row.where}: test_list must hold three tests, not {len(fields['test_list'])}")
+    if benchmark == "ifeval":
+        if len(fields["kwargs"]) != len(fields["instruction_id_list"]):
+            raise ValueError(f"{row.where}: kwargs must hold one object for each entry of instruction_id_list")
+        fields["kwargs"] = [{key: _int_if_whole(value) for key, value in each.items()} for each in fields["kwargs"]]
+    for name in columns:
+        if name in MAY_BE_EMPTY:
+            fields[name] = fields[name] or ""
+        elif fields[name] is None:  # a template would print it as "None"
+            raise ValueError(f"{row.where}: {name} is missing")
+        elif is_blank(fields[name]):
+            log.warning(f"{row.where}: {name} is empty, but the row is still used")
+    return fields
+
+
+def _int_if_whole(value: Any) -> Any:
+    """Turn 2.0 into 2. pandas writes integers as floats in a column with nulls, and IFEval uses them as indices."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _guess_types(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Restore the lists and integer labels in an unknown task's spreadsheet, where every cell is text."""
+    lists = [name for name in (*CHOICES, "options") if all(name in row for row in rows)]
+    rows = [row | {name: parse_cell(row[name]) for name in (*lists, *LIST_ITEM_TYPES) if name in row} for row in rows]
+    for name in ("label", "gold", "answer") if lists else ("label", "gold"):
+        cells = [without_point_zero(row.get(name, "").strip()) for row in rows]
+        is_text = bool(lists) and all(row.get(name, "") in row[lists[0]] for row in rows)
+        if not is_text and all(re.fullmatch(r"\d", cell) for cell in cells):
+            rows = [row | {name: int(cell)} for row, cell in zip(rows, cells, strict=True)]
+    return rows

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
@@ -12,13 +12,12 @@ from lm_eval.api.metrics import mean
 from lm_eval.defaults import DEFAULT_OTHER_SEED
 
 from acfg.evals.presets import PAPER_BENCHMARKS, SIZES, Recipe
-from acfg.evals.spec import Spec, selected_metric
+from acfg.evals.spec import Spec, is_user_metric
 from acfg.evals.tasks.harness_loading import load_harness_tasks
-from acfg.evals.tasks.instances import to_request, to_response
 from acfg.evals.tasks.lm_eval_internals import apply_filters, is_truthfulqa_mc2, skip_fewshot_examples
 from acfg.evals.tasks.matching import as_vote, contains_answer, final_answer, leading_letter
-from acfg.evals.tasks.task import Item, Score, Task, digest
-from acfg.evals.user_metrics import code_digest
+from acfg.evals.tasks.task import Answers, Item, Metric, Request, Score, Task, code_digest, digest
+from acfg.settings import DIFFUSION_LENGTH
 from acfg.util.checks import missing_extra
 from acfg.util.frames import to_json_value
 from acfg.util.progress import Progress
@@ -28,6 +27,9 @@ UNPARSED = "[invalid]"  # what the harness's filters give when they find no answ
 ANSWER_NAME = re.compile(r"(?i)answer|label|target|gold|correct|solution|explanation|rationale")
 GRADING_PARTS = ("doc_to_target", "process_results", "metric_list", "filter_list")
 CODE_REPLIES = "code replies 2"  # the number rises when replies.py reads a chat reply's code in another way
+LENGTH_KEYS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens", "max_length")
+# Settings of autoregressive decoding, with the values at which they have no effect.
+NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "skip_special_tokens": True}
 
 
 def build_harness_tasks(name: str, spec: Spec) -> list[Task]:
@@ -52,8 +54,7 @@ class HarnessTask(Task):
     kind = "stock"
 
     def __init__(self, name: str, leaves: list[Any], source: str, spec: Spec, recipe: Recipe) -> None:
-        self.recipe = recipe
-        self.name, self.leaves, self.source, self.spec = name, leaves, source, spec
+        self.name, self.leaves, self.source, self.spec, self.recipe = name, leaves, source, spec, recipe
         self.chats: dict[str, Any] = {}
         parts = [getattr(leaf.config, part) for leaf in leaves for part in GRADING_PARTS] if spec.include_path else []
         self.definition = parts and code_digest(parts)
@@ -70,15 +71,12 @@ class HarnessTask(Task):
             for leaf in leaves:
                 self.shots = self._set_shots(leaf)
                 try:
-                    for _ in self._add_items(leaf, kept):
-                        progress.show(
-                            f"{name}: {len(self.items)} of {len(kept)} prompts built", len(self.items) / len(kept)
-                        )
-                # The harness raises AssertionError, and a task's own code can raise anything.
-                except Exception as error:
-                    raise ValueError(
-                        f"task {leaf.task_name} could not build its {self.shots}-shot prompts: {error}"
-                    ) from error
+                    for done, item in enumerate(self._build_items(leaf, kept), len(self.items) + 1):
+                        self.items.append(item)
+                        progress.show(f"{name}: {done} of {len(kept)} prompts built", done / len(kept))
+                except Exception as error:  # the harness raises AssertionError, and a task's code can raise anything
+                    cause = f"could not build its {self.shots}-shot prompts: {error}"
+                    raise ValueError(f"task {leaf.task_name} {cause}") from error
 
     def _set_shots(self, leaf: Any) -> int:
         shots = leaf.config.num_fewshot
@@ -89,44 +87,31 @@ class HarnessTask(Task):
         leaf.set_fewshot_seed(DEFAULT_OTHER_SEED + self.spec.seed)
         return shots
 
-    def _add_items(self, leaf: Any, kept: set[tuple[str, int]]) -> Iterator[None]:
-        """Build the items of one harness task. Yields after each item, for the progress bar."""
-        greedy, needs_value = None, True
+    def _build_items(self, leaf: Any, kept: set[tuple[str, int]]) -> Iterator[Item]:
+        greedy, needs_value, metric = None, True, self.spec.metric
         for index, instances in self._instances(leaf, kept):
             if greedy is None:
                 greedy = _affects_score(leaf, instances, {"greedy": True})
                 # With several choices the likelihoods are always needed, since their differences decide the score.
-                is_single_match = greedy and len(instances) == 1
-                if is_single_match and selected_metric(self.spec):
-                    needs_value = _affects_score(leaf, instances, {"value": -2.0}, selected_metric(self.spec))
-            requests = [
-                to_request(instance, self.spec, self.chats, greedy, sample)
-                for instance in instances
-                for sample in range(instance.repeats)
-            ]
+                if greedy and len(instances) == 1 and metric and not is_user_metric(metric):
+                    needs_value = _affects_score(leaf, instances, {"value": -2.0}, metric)
+            requests = [to_request(i, self.spec, self.chats, greedy, k) for i in instances for k in range(i.repeats)]
             row = _readable_fields(leaf, instances[0], is_users=bool(self.spec.include_path))
-            requests = [replace(request, row=row) for request in requests]
-            if not needs_value:  # as for LAMBADA's accuracy, which needs only the greedy match
-                requests = [replace(request, settings=request.settings | {"samples": 0}) for request in requests]
+            no_samples = {} if needs_value else {"samples": 0}  # LAMBADA's accuracy needs only the greedy match
+            requests = [replace(each, row=row, settings=each.settings | no_samples) for each in requests]
             target, question = leaf.doc_to_target(instances[0].doc), str(leaf.doc_to_text(instances[0].doc))
-            preamble = str(leaf.config.description or "")
-            self.items.append(Item(f"{leaf.task_name}/{index}", requests, target, question, preamble=preamble))
-            self.built[self.items[-1].id] = leaf, instances
-            yield
+            self.built[name := f"{leaf.task_name}/{index}"] = leaf, instances
+            yield Item(name, requests, target, question, preamble=str(leaf.config.description or ""))
 
     def _instances(self, leaf: Any, kept: set[tuple[str, int]]) -> Iterator[tuple[int, list[Any]]]:
-        chat = {
-            "apply_chat_template": self.spec.chat,
-            "chat_template": self._store_chat if self.spec.chat else None,
-        }
+        chat = {"apply_chat_template": self.spec.chat, "chat_template": self._store_chat if self.spec.chat else None}
         for index, doc in enumerate(leaf.eval_docs):
             if (leaf.task_name, index) in kept:
                 context = leaf.fewshot_context(
                     doc, self.shots, fewshot_as_multiturn=self.spec.chat, gen_prefix=leaf.doc_to_prefix(doc), **chat
                 )
-                built = leaf.construct_requests(
-                    doc, context, metadata=(leaf.task_name, index, leaf.config.repeats), **chat
-                )
+                metadata = leaf.task_name, index, leaf.config.repeats
+                built = leaf.construct_requests(doc, context, metadata=metadata, **chat)
                 yield index, built if isinstance(built, list) else [built]
             elif self.shots:
                 # The few-shot sampler has state. Advance it, so that a limited run has the full run's prompts.
@@ -137,13 +122,16 @@ class HarnessTask(Task):
         self.chats[key := json.dumps(messages)] = messages
         return key
 
-    def grade(self, answers: list[list[dict[str, Any]]]) -> list[list[Score]]:
+    def grade(self, answers: Answers) -> list[list[Score]]:
         by_leaf: dict[Any, list[Any]] = {}
         for item, stored in zip(self.items, answers, strict=True):
             leaf, instances = self.built[item.id]
             if self.recipe.reads_letter:
                 stored = [answer | {"text": leading_letter(answer["text"]) or answer["text"]} for answer in stored]
-            remaining = iter(_avoid_underflow(leaf, stored))
+            if is_truthfulqa_mc2(leaf):  # it divides exp(value) by the sum, which is 0 / 0 for unlikely answers
+                best = max(answer["value"] for answer in stored)
+                stored = [answer | {"value": answer["value"] - best} for answer in stored]
+            remaining = iter(stored)
             for instance in instances:
                 instance.resps = [to_response(instance.request_type, next(remaining)) for _ in range(instance.repeats)]
             by_leaf.setdefault(leaf, []).extend(instances)
@@ -153,33 +141,26 @@ class HarnessTask(Task):
         with watching(self.code) if self.definition else nullcontext():
             return [sorted(scores, key=lambda score: score.metric != self.recipe.first_metric) for scores in graded]
 
-    def aggregator(self, metric: str) -> Callable[[list[Any]], float] | None:
-        aggregate = next((found for leaf in self.leaves if (found := leaf.aggregation().get(metric))), mean)
-        return None if aggregate is mean else aggregate
-
-    def grader(self, metric: str) -> str:
+    def metric(self, name: str) -> Metric:
+        aggregate = next((found for leaf in self.leaves if (found := leaf.aggregation().get(name))), mean)
+        higher_is_better = not any(leaf.higher_is_better().get(name) is False for leaf in self.leaves)
+        grader = CODE_REPLIES if self.spec.chat and getattr(self.leaves[0], "UNSAFE_CODE", False) else ""
         if self.spec.include_path:  # the user may have edited the task's files
-            return digest([self.definition, files_read(self.code, shares_module=False)])
-        return CODE_REPLIES if self.spec.chat and getattr(self.leaves[0], "UNSAFE_CODE", False) else ""
-
-    def higher_is_better(self, metric: str) -> bool:
-        return not any(leaf.higher_is_better().get(metric) is False for leaf in self.leaves)
+            grader = digest([self.definition, files_read(self.code, shares_module=False)])
+        return Metric(None if aggregate is mean else aggregate, higher_is_better, grader)
 
 
 def _readable_fields(leaf: Any, instance: Any, is_users: bool) -> dict[str, Any]:
     """The document's fields, without any that may give its answer away. Of a stock task, only those in the prompt."""
     target = leaf.config.doc_to_target
     in_target = re.findall(r"\w+", str(target.__code__.co_consts if hasattr(target, "__code__") else target))
-    return {
-        name: to_json_value(value)
-        for name, value in instance.doc.items()
-        if name not in in_target and not ANSWER_NAME.search(name)
-        if is_users
-        or (
-            isinstance(value, str)
-            and any(text in instance.args[0] for text in (value.strip(), json.dumps(value.strip())[1:-1]))
-        )
-    }
+    fields = {name: v for name, v in instance.doc.items() if name not in in_target and not ANSWER_NAME.search(name)}
+
+    def is_in_prompt(text: Any) -> bool:  # a chat's prompt is JSON here
+        forms = (text.strip(), json.dumps(text.strip())[1:-1]) if isinstance(text, str) else ()
+        return any(form in instance.args[0] for form in forms)
+
+    return {name: to_json_value(value) for name, value in fields.items() if is_users or is_in_prompt(value)}
 
 
 def _grade_item(leaf: Any, instances: list[Any], target: Any) -> Iterator[Score]:
@@ -211,9 +192,36 @@ def _affects_score(leaf: Any, instances: list[Any], change: dict[str, Any], metr
     return scores(answer) != scores(answer | change)
 
 
-def _avoid_underflow(leaf: Any, stored: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Shift TruthfulQA's log-likelihoods. It divides exp(value) by the sum, which is 0 / 0 for unlikely answers."""
-    if not is_truthfulqa_mc2(leaf):
-        return stored
-    best = max(answer["value"] for answer in stored)
-    return [answer | {"value": answer["value"] - best} for answer in stored]
+def to_request(instance: Any, spec: Spec, chats: dict[str, Any], greedy: bool, sample: int = 0) -> Request:
+    """`chats` maps the contexts that came from a chat template back to their messages."""
+    context, *rest = instance.args
+    if instance.request_type == "loglikelihood_rolling":
+        return Request("rolling", context, spec.scoring())
+    prompt = chats.get(context, context)
+    if instance.request_type == "loglikelihood":
+        return Request("likelihood", prompt, spec.scoring(), answer=rest[0], greedy=greedy)
+    return Request("generation", prompt, _sampler_settings(dict(rest[0])) | {"seed": spec.seed}, sample=sample)
+
+
+def to_response(request_type: str, answer: dict[str, Any]) -> Any:
+    if request_type == "loglikelihood":
+        return answer.get("value", 0.0), answer.get("greedy", False)
+    return answer["text" if request_type == "generate_until" else "value"]
+
+
+def _sampler_settings(arguments: dict[str, Any]) -> dict[str, Any]:
+    until = arguments.pop("until", None) or []
+    lengths = [int(length) for key in LENGTH_KEYS if (length := arguments.pop(key, None))]
+    settings: dict[str, Any] = {
+        "length": [*lengths, DIFFUSION_LENGTH][0],
+        "stop": [until] if isinstance(until, str) else [s for s in until if s],
+    }
+    do_sample = arguments.pop("do_sample", None)
+    temperature = float(arguments.pop("temperature", 1 if do_sample else 0))
+    filters = {name: value for name in ("top_k", "top_p") if (value := arguments.pop(name, None)) and value > 0}
+    if temperature and do_sample is not False:
+        settings |= {"temperature": temperature, **filters}
+    for name, value in arguments.items():
+        if value not in (None, NEUTRAL.get(name)):
+            raise ValueError(f"the task asks for generation with {name}={value!r}, which acfg does not support")
+    return settings

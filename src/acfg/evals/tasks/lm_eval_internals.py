@@ -5,17 +5,25 @@ This module needs lm-eval, so the core must not import it until a harness task i
 """
 
 import io
+import math
+import os
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
 from functools import lru_cache, partial
+from importlib.util import find_spec
 from pathlib import Path
+from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 import lm_eval.tasks
+from lm_eval.api.task import ConfigurableTask
+
+from acfg.util.checks import missing_extra
+from acfg.util.programs import run_programs
 
 try:
     from lm_eval.tasks._factory import TaskFactory
@@ -32,6 +40,7 @@ TASKS_FOLDER = Path(lm_eval.tasks.__file__).parent
 CODE_FOLDERS = ("humaneval", "humaneval_infilling", "mbpp")
 IFEVAL_FOLDERS = ("ifeval", "leaderboard/ifeval")  # leaderboard/ifeval imports ifeval's checks
 SHUFFLE_SEED = 42  # the seed with which the harness shuffles GPQA's choices
+NO_PUNKT = "IFEval splits sentences with NLTK's data, which is missing: run `python -m nltk.downloader punkt_tab`"
 LoadConfig = Callable[[], dict[str, Any]]
 
 # The harness compiles a template again for each row and few-shot example, which takes most of the time of a prompt.
@@ -39,20 +48,19 @@ templates.from_string = lru_cache(maxsize=1024)(templates.from_string)
 
 
 class Factory(TaskFactory):
-    """Builds the harness's tasks as subclasses of `base`.
+    """Builds the harness's tasks as subclasses of `base`."""
 
-    `loaders` maps a folder of the harness's tasks to a function that wraps the loading of their configs.
-    """
-
-    def __init__(self, base: type, loaders: Mapping[str, Callable[[LoadConfig], dict[str, Any]]]) -> None:
+    def __init__(self, base: type) -> None:
         super().__init__()
-        self.base, self.loaders = base, loaders
+        self.base = base
 
     def _load_full_config(self, entry: Any, overrides: Any = None) -> Any:
         load = partial(super()._load_full_config, entry, overrides)
         # An unresolved `!function` is a path, so this also finds a user's task that includes one of the harness's.
         config_text = str(load_yaml(entry.yaml_path, resolve_func=False)) if entry.yaml_path else ""
-        for folder, loader in self.loaders.items():
+        # Tasks in these folders use the network when their code is imported. Each loader avoids that.
+        loaders = dict.fromkeys(CODE_FOLDERS, _code_config) | dict.fromkeys(IFEVAL_FOLDERS, _ifeval_config)
+        for folder, loader in loaders.items():
             if repr(str(TASKS_FOLDER.resolve() / folder / "utils."))[1:-1] in config_text:
                 return loader(load)
         return load()
@@ -77,9 +85,8 @@ def process_splits_once(task: Any) -> None:
 
     The harness processes a split again at each access, and GPQA's processing shuffles the choices.
     """
-    configs: list[Any] = [
-        c for c in (task.config, getattr(task, "fewshot_cfg", None)) if getattr(c, "process_docs", None)
-    ]
+    configs: list[Any] = [task.config, getattr(task, "fewshot_cfg", None)]
+    configs = [config for config in configs if getattr(config, "process_docs", None)]
     processed: dict[tuple[int, int], Any] = {}
 
     def once(process: Callable[[Any], Any], split: Any) -> Any:
@@ -157,11 +164,13 @@ def is_truthfulqa_mc2(task: Any) -> bool:
     return getattr(task.config.process_results, "__name__", None) == "process_results_mc2"
 
 
-def load_with_code_metric(load: LoadConfig, compute: Callable[..., Any]) -> dict[str, Any]:
-    """Load the config of a code task, with `compute` in place of the Hub's `code_eval` metric.
+def _code_config(load: LoadConfig) -> dict[str, Any]:
+    """Load the config of HumanEval or MBPP, with our own runner in place of the Hub's `code_eval` metric.
 
     `load` imports the task's utils.py, which downloads that metric through `evaluate` and runs it once as a test.
     """
+    if os.name != "posix":
+        raise ValueError("running the code that a model writes needs Linux or macOS: on Windows, use WSL")
     metric = SimpleNamespace(compute=lambda **_: None)  # the test runs nothing
     # The patched modules are kept out of `sys.modules`, so that the harness keeps its metric when it is used alone.
     names = ["evaluate", *(f"lm_eval.tasks.{folder}.utils" for folder in CODE_FOLDERS)]
@@ -173,39 +182,78 @@ def load_with_code_metric(load: LoadConfig, compute: Callable[..., Any]) -> dict
         for name in names:
             sys.modules.pop(name, None)
         sys.modules.update(originals)
-    metric.compute = compute
-    return config
-
-
-def add_first_word_filter(config: dict[str, Any]) -> None:
-    """Add a corrected copy of mbpp_instruct's filter, if the config has that filter.
-
-    The original puts a code fence right before the answer, and then drops `def` as if it named the fence's language.
-    """
+    metric.compute = _code_eval
+    # mbpp_instruct's filter puts a code fence right before the answer, and then drops `def` as if it named the fence's
+    # language. A corrected copy goes first, because averages over tasks use each task's first filter.
     for each in list(config.get("filter_list") or ()):
         if each["name"] == "extract_code" and (extract := each["filter"][0].get("filter_fn")):
             step = {"function": "custom", "filter_fn": partial(_extract_after_newline, extract)}
-            # It goes first, because averages over tasks use each task's first filter.
             config["filter_list"].insert(0, {"name": "keep_first_word", "filter": [step]})
+    return {"class": CodeTask} | config | {"unsafe_code": True}
 
 
 def _extract_after_newline(extract: Callable[..., Any], responses: list[list[str]], docs: list[Any]) -> Any:
     return extract([[f"\n{text}" for text in texts] for texts in responses], docs)
 
 
-def load_without_nltk_download(load: LoadConfig) -> dict[str, Any]:
+class CodeTask(ConfigurableTask):
+    def doc_to_target(self, doc: Any, *args: Any, **options: Any) -> Any:
+        """The tests, after MBPP's set-up code. The harness leaves that code out, and then every answer fails."""
+        target = super().doc_to_target(doc, *args, **options)
+        setup = None if "is_fewshot" in doc else doc.get("test_setup_code")
+        return f"{setup}\n{target}" if setup else target
+
+    def apply_filters(self) -> None:
+        """Also run all programs now, in parallel. The metric runs one item at a time, and gets the cached results."""
+        super().apply_filters()
+        programs = []
+        for instance in self.instances:
+            for kept in instance.filtered_resps.values():
+                programs += _programs([kept] if isinstance(kept, str) else kept, self.doc_to_target(instance.doc))
+        run_programs(programs)
+
+
+def _programs(candidates: list[str], tests: str) -> list[str]:
+    return [f"{candidate}\n{tests}" for candidate in candidates]
+
+
+def _code_eval(references: list[str], predictions: list[list[str]], k: list[int]) -> tuple[dict[str, float], None]:
+    verdicts = [run_programs(_programs(*item)) for item in zip(predictions, references, strict=True)]
+    fewest = min(map(len, verdicts))
+    return {f"pass@{size}": fmean(_pass_at(size, each) for each in verdicts) for size in k if size <= fewest}, None
+
+
+def _pass_at(k: int, verdicts: list[bool]) -> float:
+    """The chance that k of the samples, drawn without replacement, do not all fail."""
+    return 1 - math.comb(verdicts.count(False), k) / math.comb(len(verdicts), k)
+
+
+def _ifeval_config(load: LoadConfig) -> dict[str, Any]:
     """Load IFEval's config. That imports its checks, which would download NLTK's data and print a message."""
+    if missing := [name for name in ("langdetect", "immutabledict", "nltk") if find_spec(name) is None]:
+        raise missing_extra("IFEval", " and ".join(missing), "eval")
     with patch("nltk.download"), redirect_stdout(io.StringIO()):
-        return load()
+        # The harness's target is the placeholder 0, and we would search the answers for it. So it is replaced.
+        return {"class": IFEvalTask} | load() | {"doc_to_target": "instruction_id_list"}
 
 
-@contextmanager
-def deterministic_ifeval(prompt: str) -> Iterator[None]:
-    checks = "lm_eval.tasks.ifeval.instructions"
-    rng = random.Random(prompt)  # a check picks a random value for an argument that is missing or invalid
-    patches: dict[str, Any] = {f"{checks}.random": rng, f"{checks}_util.random": rng}
-    patches["langdetect.DetectorFactory.seed"] = 0
-    with ExitStack() as stack:
-        for name, value in patches.items():
-            stack.enter_context(patch(name, value))
-        yield
+class IFEvalTask(ConfigurableTask):
+    def __init__(self, config: Any = None) -> None:
+        super().__init__(config=config)
+        for index, doc in enumerate(self.eval_docs):
+            try:
+                self.process_results(doc, ["A."])  # so that a bad row is found before the model has answered
+            except (LookupError, TypeError, ValueError) as error:
+                if "punkt" in str(error):
+                    raise ValueError(NO_PUNKT) from None
+                raise ValueError(
+                    f"task {self.config.task}, row {index + 1} (key {doc.get('key')}): its instruction_id_list and "
+                    f"kwargs are not valid IFEval instructions ({error!r:.200})"
+                ) from error
+
+    def process_results(self, doc: Any, results: list[str]) -> Any:
+        """Give the same verdicts every time. A check picks a random value for an argument that it cannot use."""
+        checks, rng = "lm_eval.tasks.ifeval.instructions", random.Random(doc["prompt"])
+        seeded = patch("langdetect.DetectorFactory.seed", 0)
+        with patch(f"{checks}.random", rng), patch(f"{checks}_util.random", rng), seeded:
+            return super().process_results(doc, results)

@@ -4,22 +4,91 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
+from functools import cached_property
 from itertools import pairwise
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
 from acfg.errors import SettingError
-from acfg.evals.spec import Spec
-from acfg.evals.tasks.judge import Judge
-from acfg.evals.tasks.task import JUDGE_METRIC, Item, Request, Score, Task
-from acfg.evals.user_metrics import is_user_metric
+from acfg.evals.spec import Spec, is_user_metric, without
+from acfg.evals.tasks.task import JUDGE_METRIC, Answers, Item, Metric, Request, Score, Task, digest
 from acfg.settings import MAX_SAMPLES
 from acfg.util.cells import prompt_field, readable_fields, unseen_fields
 from acfg.util.frames import checked_prompts, unused_columns
+from acfg.util.logs import log
+from acfg.util.reads import digest_of
 from acfg.util.rows import Row, matching_names
 
+WINDOW = 1024  # tokens, or the model's context if that is shorter
 PRESET = {"length": 64}
+
+
+class Judge:
+    """A causal language model that scores text. It is loaded on first use, so that a dry run needs no weights."""
+
+    def __init__(self, name: str, device: Any = "auto") -> None:
+        self.name, self.device = name, device
+        self.losses: dict[tuple[str, str], tuple[float, int]] = {}  # cached: tuning grades a text more than once
+
+    @cached_property
+    def identity(self) -> str:
+        """Its name. For a folder, which can be trained further or moved, a digest of its files."""
+        files = [path for ending in ("json", "safetensors") for path in sorted(Path(self.name).glob(f"*.{ending}"))]
+        return digest([digest_of(str(path)) for path in files]) if files else self.name
+
+    @cached_property
+    def loaded(self) -> tuple[Any, Any]:
+        """The model and its tokenizer."""
+        import torch
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        from acfg.models.hardware import choose_device
+
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+            model = AutoModelForCausalLM.from_pretrained(self.name, use_safetensors=True, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise ValueError(f"the judge {self.name} cannot be loaded: {str(error).splitlines()[0]:.300}") from None
+        device = choose_device(self.device)
+        model = model.to(device, model.dtype if device.type == "cuda" else torch.float32).eval()
+        log.warning("the judge %s runs on %s", self.name, device)
+        with torch.inference_mode():  # transformers also loads encoders, so check that attention is causal
+            one, other = (model(torch.tensor([[5, last]], device=device)).logits[0, 0] for last in (6, 7))
+        if not torch.allclose(one, other, atol=1e-2, rtol=1e-2) or tokenizer.eos_token_id is None:
+            raise ValueError(f"the judge {self.name} is not a left-to-right language model, such as gpt2")
+        return model, tokenizer
+
+    def encode(self, text: str) -> list[int]:
+        return self.loaded[1].encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+
+    def loss(self, prompt: str, text: str) -> tuple[float, int]:
+        """The negative log-likelihood of the text after the prompt, in nats, and its number of tokens."""
+        if (prompt, text) not in self.losses:
+            _, tokenizer = self.loaded
+            first = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+            context, ids = [first, *self.encode(prompt)], [first, *self.encode(prompt + text)]
+            start = len(commonprefix([context, ids]))  # noqa: RUF071 (not paths)
+            if start == len(ids):  # an empty text is scored as the end token
+                ids.append(tokenizer.eos_token_id)
+            self.losses[prompt, text] = self._summed_loss(ids, start), len(ids) - start
+        return self.losses[prompt, text]
+
+    def _summed_loss(self, ids: list[int], start: int) -> float:
+        """The negative log-likelihood of ids[start:]. After the first window, at least half of each one is context."""
+        import torch
+
+        model, _ = self.loaded
+        window, total = min(getattr(model.config, "max_position_embeddings", WINDOW), WINDOW), 0.0
+        while start < len(ids):
+            stop = min(max(start + window // 2, window), len(ids))
+            window_ids = torch.tensor(ids[max(stop - window, 0) : stop], device=model.device)
+            with torch.inference_mode():  # row i - 1 predicts position i
+                logits = model(window_ids[None]).logits[0, start - stop - 1 : -1].float()
+            total += float(torch.nn.functional.cross_entropy(logits, window_ids[start - stop :], reduction="sum"))
+            start = stop
+        return total
 
 
 def why_not_open_ended(rows: list[Row], spec: Spec) -> str | None:
@@ -27,9 +96,8 @@ def why_not_open_ended(rows: list[Row], spec: Spec) -> str | None:
     if any(matching_names(row.fields, "answer") for row in rows):
         return "some rows have an answer"
     # Another column may hold answers under a wrong name. A judge or a metric function shows that none are expected.
-    if not (spec.judge or is_user_metric(spec.metric)) and any(
-        set(unseen_fields(row, "")) - {"context"} for row in rows
-    ):
+    has_other_columns = any(set(unseen_fields(row, "")) - {"context"} for row in rows)
+    if has_other_columns and not (spec.judge or is_user_metric(spec.metric)):
         return "name a --judge, or keep only the prompts"
     return None
 
@@ -43,25 +111,22 @@ class OpenEnded(Task):
         self.remark = "; it has no answers, so it is open-ended" + ("" if judge else ". For perplexity, name a --judge")
         if spec.shots:
             raise SettingError(f"{self.name} has no answers for few-shot examples: set shots to 0", "shots")
-        extras = [{name: value for name, value in row.fields.items() if name != prompt_field(row)} for row in rows]
         self.unused = unused_columns(rows, prompts := checked_prompts(rows))
         if self.unused:
             self.remark += f"; not shown to the model: {', '.join(self.unused)}"
         settings, self.items = PRESET | {"seed": spec.seed}, []
         kept, seen = spec.indices_within_limit(len(rows)), Counter[str]()
-        for i, prompt in enumerate(prompts):
+        for i, (row, prompt) in enumerate(zip(rows, prompts, strict=True)):
             question = prompt if isinstance(prompt, str) else json.dumps(prompt)
-            if spec.chat and isinstance(prompt, str):
-                prompt = [{"role": "user", "content": prompt}]
             # Each repeat of a prompt is another sample, apart from those that `n` asks for.
-            request = Request(
-                "generation", prompt, settings, sample=seen[question] * MAX_SAMPLES, row=readable_fields(rows[i])
-            )
+            sample = seen[question] * MAX_SAMPLES
             seen[question] += 1
             if i in kept:
-                self.items.append(Item(str(i + 1), [request], "", question, None, extras[i]))
+                request = Request("generation", spec.framed(prompt), settings, sample=sample, row=readable_fields(row))
+                extras = without(row.fields, [prompt_field(row)])
+                self.items.append(Item(str(i + 1), [request], "", question, fields=extras))
 
-    def grade(self, answers: list[list[dict[str, Any]]]) -> list[list[Score]]:
+    def grade(self, answers: Answers) -> list[list[Score]]:
         pairs = zip(self.items, answers, strict=True)
         return [self._scores(item.requests[0].prompt, answer) for item, (answer,) in pairs]
 
@@ -81,15 +146,11 @@ class OpenEnded(Task):
         values["repetition"] = 1 - len(set(pairs)) / len(pairs) if pairs else 0
         return [Score(name, value, has_key=False) for name, value in values.items()]
 
-    def aggregator(self, metric: str) -> Callable[[list[Any]], float] | None:
-        return _perplexity if metric == "gen_ppl" else None
-
-    def grader(self, metric: str) -> str:
-        return self.judge.identity if self.judge else ""  # its tokenizer counts for variety too
-
-    def higher_is_better(self, metric: str) -> bool:
-        return metric not in ("gen_ppl", JUDGE_METRIC, "repetition")
+    def metric(self, name: str) -> Metric:
+        aggregate = perplexity if name == "gen_ppl" else None
+        grader = self.judge.identity if self.judge else ""  # its tokenizer counts for variety too
+        return Metric(aggregate, name not in ("gen_ppl", JUDGE_METRIC, "repetition"), grader)
 
 
-def _perplexity(losses: list[tuple[float, int]]) -> float:
+def perplexity(losses: list[tuple[float, int]]) -> float:
     return math.exp(sum(loss for loss, _ in losses) / sum(tokens for _, tokens in losses))

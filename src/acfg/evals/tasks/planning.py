@@ -1,22 +1,43 @@
 """Countdown and Sudoku as few-shot tasks, after Dream's protocol."""
 
+import os
 import random
 from dataclasses import dataclass
 from hashlib import sha256
+from http.client import HTTPException
 from itertools import islice, zip_longest
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from urllib.request import urlopen
 
 from acfg.evals.presets import PLANNING_SHOTS
 from acfg.evals.spec import Spec
-from acfg.evals.tasks import countdown, download, sudoku
-from acfg.evals.tasks.task import Item, Request, Score, Task
+from acfg.evals.tasks import countdown, sudoku
+from acfg.evals.tasks.task import Answers, Item, Request, Score, Task
 from acfg.settings import DIFFUSION_LENGTH
 from acfg.util.checks import check_choice, check_integer
 from acfg.util.reading import read_rows, tables_in
+from acfg.util.writing import write_text
 
 DREAM_SAMPLER = {"schedule": "dream", "order": "entropy", "top_k": 50}
+# Dream's planning files (Apache 2.0), at a pinned commit.
+BASE_URL = "https://raw.githubusercontent.com/DreamLM/Dream/fac0a7f2664b4adf0925fe682b7866923fa2d62b/eval/data"
+MAX_BYTES = 2**20
+CHECKSUMS = {
+    "cd3_test.jsonl": "14f727ff203f34f7ddcc05108c95f06414ff1baaa6f8e268c6c72699ec08e389",
+    "cd4_test.jsonl": "c55f37ac962491a1bd9372885827297d22378dcdbb962392dad0747828b2fd39",
+    "cd5_test.jsonl": "a032617b369385373040e68e4c003bb143894ade669a0da2f0ad1f78e85e2eef",
+    "sudoku_4x4_4.jsonl": "e31e11b8af41745fe369ab518c408787d94c720bfa1ce1399e78fb8f3410f9a3",
+    "sudoku_4x4_5.jsonl": "7fd5682cd53466ce463d6ec51145832eb7fded72a198fce7b658eb747c5e25c5",
+    "sudoku_4x4_6.jsonl": "56b0729a5333c79eb09812d9e001db07147e107bf0cd03eac0ab47cdfa4a503e",
+    "sudoku_4x4_7.jsonl": "066da0facc54b7114882c51650a2f2ca700020a68c1ffe1cc698c3f11ca37412",
+    "sudoku_4x4_8.jsonl": "e18c0298bd4eda3c5dd11d578a6c73375a9bbf052e30976c6e942ca6175389cd",
+    "sudoku_4x4_9.jsonl": "6686e8f8f578e60740fcecd023bc3250b6e1b1a8a7e4472ab70bbeb2521a85a4",
+    "sudoku_4x4_10.jsonl": "3f5ceb59a1b2ebca3fa1ca4e4b6c2cfee2818c274e1c66a030148799413151cc",
+    "sudoku_4x4_11.jsonl": "de384d57346e5377395f14cbdb5bac346a60250c0ecc5dfeee2a1cf0ac827ef9",
+    "sudoku_4x4_12.jsonl": "b558a8a803fcb973a8a37e0b84e0e61cd7f3a188062264aaa4976f3546f7055f",
+}
 
 
 @dataclass(frozen=True)
@@ -71,7 +92,6 @@ class Planning(Task):
         self.name, _, level = name.partition(":")
         kind = self.name.removesuffix("_generated")
         self.puzzle, self.spec = PUZZLES[kind], spec
-        self.generated = kind != self.name
         self.instruction = spec.instructions.get(kind, self.puzzle.instruction)
         self.shots = PLANNING_SHOTS if spec.shots is None else spec.shots
         check_integer(f"shots for {self.name}", self.shots, low=0, high=PLANNING_SHOTS)
@@ -81,9 +101,13 @@ class Planning(Task):
             check_choice(f"level of {self.name}", level, list(map(str, self.puzzle.levels)))
             levels = [int(level)]
         self.sizes = dict.fromkeys(levels, self.puzzle.size)
-        self.items = _apply_limit([self._build_items(level) for level in levels], spec)
+        by_level = [self._build_items(level) for level in levels]
+        # `limit` draws its items at random from each level in turn.
+        shuffled = [random.Random(spec.items_seed).sample(items, len(items)) for items in by_level]
+        kept = set([item.id for turn in zip_longest(*shuffled) for item in turn if item][: spec.limit])
+        self.items = [item for items in by_level for item in items if item.id in kept]
 
-    def grade(self, answers: list[list[dict[str, Any]]]) -> list[list[Score]]:
+    def grade(self, answers: Answers) -> list[list[Score]]:
         return [[self._score(item.question, answer)] for item, (answer,) in zip(self.items, answers, strict=True)]
 
     def _score(self, puzzle: str, answer: dict[str, Any]) -> Score:
@@ -111,23 +135,20 @@ class Planning(Task):
         ending = gap.rstrip(" ") + (" " if as_dream else "")
         text = "\n\n".join(filter(None, [self.instruction, *examples, f"Input:{gap}{puzzle}\nOutput:{ending}"]))
         preset = {"length": self.puzzle.dream_length, **DREAM_SAMPLER} if as_dream else {"length": DIFFUSION_LENGTH}
-        prompt = [{"role": "user", "content": text}] if self.spec.chat else text
         settings = preset | {"stop": [self.puzzle.stop], "seed": self.spec.seed}
-        return Request("generation", prompt, settings, bos=not as_dream, row={"question": puzzle})
+        return Request("generation", self.spec.framed(text), settings, bos=not as_dream, row={"question": puzzle})
 
     def _load_puzzles(self, level: int) -> list[tuple[str, str]]:
         """The few-shot examples, then the puzzles to score, each with its solution."""
-        rules = self.puzzle.rules
-        if self.generated:
-            self.source = f"generated with seed {self.spec.items_seed}"
-            rng = random.Random(f"{self.spec.items_seed}/{level}")
-            rows = rules.generate(level, rng)
-            if self.spec.held_out_puzzles:
-                self.source += ", among the held-out puzzles"
-                rows = (row for row in rows if is_held_out(row[0]))
-            return list(islice(rows, PLANNING_SHOTS + self.puzzle.size))
-        self.source, rows = read_dream_file(self.name, level, self.spec.data_dir)
-        return rows
+        if not self.name.endswith("_generated"):
+            self.source, rows = read_dream_file(self.name, level, self.spec.data_dir)
+            return rows
+        self.source = f"generated with seed {self.spec.items_seed}"
+        generated = self.puzzle.rules.generate(level, random.Random(f"{self.spec.items_seed}/{level}"))
+        if self.spec.held_out_puzzles:
+            self.source += ", among the held-out puzzles"
+            generated = (row for row in generated if is_held_out(row[0]))
+        return list(islice(generated, PLANNING_SHOTS + self.puzzle.size))
 
 
 def read_dream_file(kind: str, level: int, data_dir: str | None) -> tuple[str, list[tuple[str, str]]]:
@@ -137,7 +158,7 @@ def read_dream_file(kind: str, level: int, data_dir: str | None) -> tuple[str, l
     if folder and folder.is_dir():
         source, path = str(folder), tables_in(folder).get(Path(file).stem, folder / file)
     else:
-        source, path = download.BASE_URL, download.fetch(file)
+        source, path = BASE_URL, fetch(file)
 
     rows = []
     for where, fields in read_rows(path, ["input", "output"]):
@@ -160,9 +181,24 @@ def is_held_out(puzzle: str) -> bool:
     return sha256(canonical(puzzle).encode()).digest()[0] % 8 == 0
 
 
-def _apply_limit(levels: list[list[Item]], spec: Spec) -> list[Item]:
-    """The items that `limit` keeps, drawn at random from each level in turn."""
-    shuffled = [random.Random(spec.items_seed).sample(items, len(items)) for items in levels]
-    in_turn = [item.id for turn in zip_longest(*shuffled) for item in turn if item]
-    kept = set(in_turn[: spec.limit])
-    return [item for items in levels for item in items if item.id in kept]
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "acfg"
+
+
+def fetch(name: str) -> Path:
+    path, url = cache_folder() / name, f"{BASE_URL}/{name}"
+    if path.exists() and sha256(path.read_bytes()).hexdigest() == CHECKSUMS[name]:
+        return path
+    try:
+        with urlopen(url, timeout=30) as response:
+            content = response.read(MAX_BYTES)
+    except (OSError, HTTPException) as error:
+        raise ValueError(
+            f"could not download {url} ({error}): put it in planning/ under --data-dir, "
+            "or run --tasks planning_generated, which needs no data"
+        ) from None
+    if sha256(content).hexdigest() != CHECKSUMS[name]:
+        raise ValueError(f"{url} does not have the expected checksum, so it was not used")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_text(path, content.decode())
+    return path

@@ -3,13 +3,15 @@
 import json
 import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from numbers import Real
-from typing import Any, Self
+from secrets import token_hex
+from typing import Any, NamedTuple, Self, TypeVar
 
 # Metrics with these names are rates, even if an item can score between 0 and 1 or an older acfg wrote the results.
 RATE_NAMES = re.compile(
@@ -19,14 +21,30 @@ RATE_NAMES = re.compile(
 OF_SEVERAL_SAMPLES = re.compile(r"pass@(?!1\Z)\d+|majority")
 # For open-ended tasks: the metric that tuning uses, and the metrics that are reported at the setting it chose.
 JUDGE_METRIC, SECONDARY_METRICS = "judge_nll", ("gen_ppl", "entropy", "repetition")
+T = TypeVar("T")
+Answers = list[list[dict[str, Any]]]  # for each item, the stored answers to its requests
 
 
 def digest(value: Any) -> str:
     return sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def metric_label(metric: str, filter: str | None) -> str:
-    return metric if filter is None else f"{metric} ({filter})"
+def code_digest(code: Any) -> str:
+    """A digest of a grader's code and data. If they cannot be hashed, it equals no other."""
+    from acfg.util.fingerprint import fingerprint
+
+    return fingerprint(code) or token_hex(16)
+
+
+def group_by(things: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
+    groups: dict[Any, list[T]] = {}
+    for each in things:
+        groups.setdefault(key(each), []).append(each)
+    return groups
+
+
+def metric_label(row: Mapping[str, Any]) -> str:
+    return row["metric"] if row["filter"] is None else f"{row['metric']} ({row['filter']})"
 
 
 @dataclass(frozen=True)
@@ -69,12 +87,18 @@ class Score:
 
     @property
     def label(self) -> str:
-        return metric_label(self.metric, self.filter)
+        return metric_label(vars(self))
 
     @property
     def is_zero(self) -> bool:
         """Whether the answer was wrong. A harness score can also be a pair, a list or an array, which is never zero."""
         return self.has_key and isinstance(self.value, Real) and self.value == 0
+
+
+class Metric(NamedTuple):
+    aggregate: Callable[[list[Any]], float] | None = None  # combines the items' values. None stands for their mean
+    higher_is_better: bool = True
+    grader: str = ""  # what tells it from another metric of its name. Scores are compared only if this is equal
 
 
 class Task(ABC):
@@ -92,19 +116,11 @@ class Task(ABC):
     metrics: Sequence[str] = ()  # the metrics to report. Empty means all
 
     @abstractmethod
-    def grade(self, answers: list[list[dict[str, Any]]]) -> list[list[Score]]:
-        """For each item, its scores, from the stored answers to its requests."""
+    def grade(self, answers: Answers) -> list[list[Score]]:
+        """For each item, its scores."""
 
-    def aggregator(self, metric: str) -> Callable[[list[Any]], float] | None:
-        """The function that combines the items' values, or None for their mean."""
-        return None
-
-    def higher_is_better(self, metric: str) -> bool:
-        return True
-
-    def grader(self, metric: str) -> str:
-        """What tells this metric from another of the same name. Scores are compared only if their graders are equal."""
-        return ""
+    def metric(self, name: str) -> Metric:
+        return Metric()
 
     def check_item(self, item: Item) -> None:  # noqa: B027 (optional)
         """Raise if no answer could be right, with the settings that the item's requests now have."""
@@ -143,23 +159,14 @@ def with_independent_draws(items: list[list[Request]]) -> list[list[Request]]:
     have the same prompt (BLiMP's is empty). Such items are seeded by a digest of all their requests.
     """
     digests = [digest([[request.prompt, request.answer] for request in requests]) for requests in items]
-    digests_by_prompt: dict[str, set[str]] = {}
-    for requests, item_digest in zip(items, digests, strict=True):
-        digests_by_prompt.setdefault(str(requests[0].prompt).rstrip(), set()).add(item_digest)
-
-    def seeded(requests: list[Request], item_digest: str) -> list[Request]:
-        first = str(requests[0].prompt).rstrip()
-        if (
-            first
-            and len(digests_by_prompt[first]) == 1
-            and all(request.prompt == requests[0].prompt for request in requests)
-        ):
-            return requests
-        return [
-            replace(request, draws=item_digest) if request.kind == "likelihood" else request for request in requests
-        ]
-
-    return list(map(seeded, items, digests))
+    prompts = [str(requests[0].prompt).rstrip() for requests in items]
+    users = Counter(prompt for prompt, _ in set(zip(prompts, digests, strict=True)))  # how many different items
+    seeded = []
+    for requests, prompt, draws in zip(items, prompts, digests, strict=True):
+        if not prompt or users[prompt] > 1 or any(each.prompt != requests[0].prompt for each in requests):
+            requests = [replace(each, draws=draws) if each.kind == "likelihood" else each for each in requests]
+        seeded.append(requests)
+    return seeded
 
 
 @contextmanager

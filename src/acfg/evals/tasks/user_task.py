@@ -5,11 +5,19 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from acfg.evals.spec import Spec
-from acfg.evals.tasks.answer_keys import Key, resolve_answers
-from acfg.evals.tasks.choices import Choices, answer_picks_a_choice, bare_name, choices_of, looks_like_choices, text_of
+from acfg.evals.spec import Spec, without
+from acfg.evals.tasks.choices import (
+    Choices,
+    Key,
+    answer_picks_a_choice,
+    bare_name,
+    choices_of,
+    looks_like_choices,
+    resolve_answers,
+    text_of,
+)
 from acfg.evals.tasks.matching import final_answer, grade_text, is_worked_solution, listed_labels
-from acfg.evals.tasks.task import Item, Request, Score, Task
+from acfg.evals.tasks.task import Answers, Item, Metric, Request, Score, Task
 from acfg.util.cells import (
     is_blank,
     is_conversation,
@@ -88,18 +96,27 @@ class UserTask(Task):
             requests = _build_requests(entry, examples, spec, settings)
             self.items.append(Item(str(i + 1), requests, targets[i], question, fields=entry.fields))
 
-    def grade(self, answers: list[list[dict[str, Any]]]) -> list[list[Score]]:
+    def grade(self, answers: Answers) -> list[list[Score]]:
         return [
             grade_text(item, each[0]) if "text" in each[0] else _grade_choice(item, each)
             for item, each in zip(self.items, answers, strict=True)
         ]
 
-    def grader(self, metric: str) -> str:
-        return TEXT_MATCHING if self.is_generation else ""
+    def metric(self, name: str) -> Metric:
+        return Metric(grader=TEXT_MATCHING if self.is_generation else "")
 
     def check_item(self, item: Item) -> None:
-        if self.is_generation:
-            _check_answerable(self.entries[int(item.id) - 1], item.requests[0].settings)
+        if not self.is_generation:
+            return
+        entry, settings = self.entries[int(item.id) - 1], item.requests[0].settings
+        answer = min(map(final_answer, entry.answers), key=len)
+        if len(answer.split()) > settings["length"]:
+            cause = f"has more words than the {settings['length']} tokens that the model writes: raise --length"
+        elif stops := [stop for stop in settings.get("stop", ()) if stop in answer]:
+            cause = f"holds the stop string {stops[0]!r}: give another --stop"
+        else:
+            return
+        raise ValueError(f"{entry.where}: the answer {cause}, or end a worked solution with `#### ` and its result")
 
 
 def _read_entry(row: Row, has_lists: bool, plain_names_only: bool) -> _Entry:
@@ -114,25 +131,14 @@ def _read_entry(row: Row, has_lists: bool, plain_names_only: bool) -> _Entry:
             raise ValueError(f"{row.where}: the answer {answer!r:.80} may be one text or several: write a JSON list")
         answer = parse_cell(answer)
     answers = answer if isinstance(answer, list) and answer and not choices.texts else [answer]
-    used = {prompt_column, "answer", *choices.columns}
-    return _Entry(
-        row.where,
-        prompt,
-        choices,
-        [text_of(row, "answer", each) for each in answers],
-        {name: value for name, value in row.fields.items() if name not in used},
-        row,
-    )
+    others = without(row.fields, {prompt_column, "answer", *choices.columns})
+    return _Entry(row.where, prompt, choices, [text_of(row, "answer", each) for each in answers], others, row)
 
 
 def _is_list_of_texts(answer: Any) -> bool:
     """Whether the answer is written as a list that holds text. "[1, 2]" is more likely one answer than two."""
-    return (
-        isinstance(answer, str)
-        and answer.startswith("[")
-        and isinstance(listed := parse_cell(answer), list)
-        and str in map(type, listed)
-    )
+    listed = parse_cell(answer) if isinstance(answer, str) and answer.startswith("[") else None
+    return isinstance(listed, list) and str in map(type, listed)
 
 
 def _read_prompt(row: Row) -> tuple[str, Any]:
@@ -177,18 +183,6 @@ def _check_no_choices_missed(entries: list[_Entry]) -> None:
         )
 
 
-def _check_answerable(entry: _Entry, settings: dict[str, Any]) -> None:
-    """Raise if no reply could match the row's answers, so that it would score 0 whatever the model knows."""
-    answer = min(map(final_answer, entry.answers), key=len)
-    if len(answer.split()) > settings["length"]:
-        cause = f"has more words than the {settings['length']} tokens that the model writes: raise --length"
-    elif stops := [stop for stop in settings.get("stop", ()) if stop in answer]:
-        cause = f"holds the stop string {stops[0]!r}: give another --stop"
-    else:
-        return
-    raise ValueError(f"{entry.where}: the answer {cause}, or end a worked solution with `#### ` and its result")
-
-
 def _with_leading_space(prompt: str, answer: str, chat: bool) -> str:
     return answer if chat or prompt[-1].isspace() or answer[0].isspace() else f" {answer}"
 
@@ -196,8 +190,7 @@ def _with_leading_space(prompt: str, answer: str, chat: bool) -> str:
 def _build_requests(entry: _Entry, examples: str, spec: Spec, settings: dict[str, Any]) -> list[Request]:
     if isinstance(entry.prompt, str):
         text = examples + entry.prompt
-        prompt = [{"role": "user", "content": text}] if spec.chat else text
-        opens_turn = bool(spec.chat)
+        prompt, opens_turn = spec.framed(text), bool(spec.chat)
     else:
         prompt, text = entry.prompt, str(entry.prompt[-1].get("content") or "")
         opens_turn = prompt[-1]["role"] != "assistant" or not text

@@ -3,35 +3,30 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from inspect import signature
 from itertools import chain, groupby
 from math import comb
 from numbers import Real
 from statistics import fmean
 from typing import Any
 
-from acfg.evals.tasks.task import RATE_NAMES, Item, Score, Task, digest
-from acfg.evals.user_metrics import code_digest
+from acfg.errors import SettingError
+from acfg.evals.spec import IN_MEMORY, Functions
+from acfg.evals.tasks.task import RATE_NAMES, Answers, Item, Metric, Score, Task, code_digest, digest
+from acfg.method.importing import import_function
 from acfg.settings import MAX_SAMPLES
 from acfg.util.checks import as_list
 from acfg.util.reads import files_read, watching
 
-Answers = list[list[dict[str, Any]]]
-
 
 class _Wrapper(Task):
-    def __init__(self, inner: Task) -> None:
-        self.inner = inner
-        for name in ("kind", "name", "entry", "shots", "source", "remark", "unused", "sizes", "items", "grading"):
+    def __init__(self, inner: Task, **grading: Any) -> None:
+        self.inner, self.grading = inner, {**inner.grading, **grading}
+        for name in ("kind", "name", "entry", "shots", "source", "remark", "unused", "sizes", "items"):
             setattr(self, name, getattr(inner, name))
 
-    def aggregator(self, metric: str) -> Callable[[list[Any]], float] | None:
-        return self.inner.aggregator(metric)
-
-    def higher_is_better(self, metric: str) -> bool:
-        return self.inner.higher_is_better(metric)
-
-    def grader(self, metric: str) -> str:
-        return self.inner.grader(metric)
+    def metric(self, name: str) -> Metric:
+        return self.inner.metric(name)
 
     def check_item(self, item: Item) -> None:
         self.inner.check_item(item)
@@ -46,11 +41,10 @@ class Seeded(_Wrapper):
         self.items = [replace(item, seed=seed) for seed, task in by_seed.items() for item in task.items]
 
     def grade(self, answers: Answers) -> list[list[Score]]:
-        scores = []
-        for seed, pairs in groupby(zip(self.items, answers, strict=True), lambda pair: pair[0].seed):
-            assert seed is not None
-            items, seed_answers = zip(*pairs, strict=True)
-            scores += self.by_seed[seed].with_items(items).grade(list(seed_answers))
+        scores, remaining = [], iter(answers)
+        for seed, items in groupby(self.items, lambda item: item.seed or 0):
+            task = self.by_seed[seed].with_items(items)
+            scores += task.grade([next(remaining) for _ in task.items])
         return scores
 
 
@@ -58,7 +52,7 @@ class Sampled(_Wrapper):
     """A task with n samples for each item. Each metric is their mean, and the first 0/1 metric also gives pass@k."""
 
     def __init__(self, inner: Task, n: int) -> None:
-        super().__init__(inner)
+        super().__init__(inner, n=n)
         self.n, self.items = n, [_with_samples(item, n) for item in inner.items]
 
     def grade(self, answers: Answers) -> list[list[Score]]:
@@ -76,7 +70,7 @@ class Sampled(_Wrapper):
         rates: dict[str | None, Sequence[Score]] = {}  # by filter
         for scores in zip(*samples, strict=True):
             first, values = scores[0], [score.value for score in scores]
-            value = values if self.inner.aggregator(first.metric) else fmean(values)
+            value = values if self.inner.metric(first.metric).aggregate else fmean(values)
             yield replace(first, value=value, unparsed=any(score.unparsed for score in scores))
             if first.has_key and RATE_NAMES.search(first.metric) and all(each in (0, 1) for each in values):
                 rates.setdefault(first.filter, scores)
@@ -91,12 +85,10 @@ class Sampled(_Wrapper):
                 # The grader may accept only some spellings of one answer, such as 5 and not $5.
                 yield Score("majority", int(any(each.value for each in rate_scores if each.vote == winner)), name)
 
-    def grader(self, metric: str) -> str:
-        return f"{self.inner.grader(metric)} of {self.n}" if metric == "majority" else self.inner.grader(metric)
-
-    def aggregator(self, metric: str) -> Callable[[list[Any]], float] | None:
-        aggregate = self.inner.aggregator(metric)
-        return aggregate and (lambda items: aggregate(list(chain(*items))))
+    def metric(self, name: str) -> Metric:
+        aggregate, higher_is_better, grader = self.inner.metric(name)
+        over_samples = aggregate and (lambda items: aggregate(list(chain(*items))))
+        return Metric(over_samples, higher_is_better, f"{grader} of {self.n}" if name == "majority" else grader)
 
 
 def _with_samples(item: Item, n: int) -> Item:
@@ -112,40 +104,48 @@ def _with_samples(item: Item, n: int) -> Item:
 class WithUserMetrics(_Wrapper):
     """A task with a user's metrics. Each is a function from a prompt and the generated text to a number."""
 
-    def __init__(self, inner: Task, functions: dict[str, Callable[..., Any]]) -> None:
-        super().__init__(inner)
-        self.functions = functions
-        self.digests = {name: code_digest(function) for name, function in functions.items()}  # before they fill caches
+    def __init__(self, inner: Task, metric: str) -> None:
+        super().__init__(inner, metric=metric)
+        self.functions = _load_functions(metric)
+        self.digests = {name: code_digest(each) for name, each in self.functions.items()}  # before they fill caches
 
     def grade(self, answers: Answers) -> list[list[Score]]:
         graded = self.inner.with_items(self.items).grade(answers)
         for item, replies, scores in zip(self.items, answers, graded, strict=True):
-            generated = [
-                (r.prompt, each["text"]) for r, each in zip(item.requests, replies, strict=True) if "text" in each
-            ]
+            texts = [(r.prompt, each["text"]) for r, each in zip(item.requests, replies, strict=True) if "text" in each]
             for name, function in self.functions.items():
                 if any(score.metric == name for score in scores):
                     raise ValueError(f"{self.name} has a metric named {name}: give your function another name")
                 with watching(function):
-                    values = [_check_number(name, function(prompt, text)) for prompt, text in generated]
+                    values = [_check_number(name, function(prompt, text)) for prompt, text in texts]
                 scores.append(Score(name, fmean(values), has_key=False))
         return graded
 
-    def higher_is_better(self, metric: str) -> bool:
-        if metric in self.functions:
-            return bool(getattr(self.functions[metric], "higher_is_better", True))
-        return super().higher_is_better(metric)
+    def metric(self, name: str) -> Metric:
+        if name not in self.functions:
+            return self.inner.metric(name)
+        higher_is_better = bool(getattr(self.functions[name], "higher_is_better", True))
+        reads = files_read(self.functions[name], shares_module=False)
+        return Metric(None, higher_is_better, digest([self.digests[name], reads, higher_is_better]))
 
-    def grader(self, metric: str) -> str:
-        if metric not in self.functions:
-            return super().grader(metric)
-        return digest(
-            [
-                self.digests[metric],
-                files_read(self.functions[metric], shares_module=False),
-                self.higher_is_better(metric),
-            ]
-        )
+
+def _load_functions(metric: str) -> dict[str, Callable[..., Any]]:
+    functions = {}
+    for i, reference in enumerate(metric.split(",")):
+        if (name := reference.rpartition(":")[2]) in functions:
+            raise SettingError(f"two metrics have the same name, {name}: rename one", "metric")
+        if isinstance(metric, Functions):
+            functions[name] = metric.functions[i]
+        elif reference.startswith(IN_MEMORY):
+            advice = "call acfg.evaluate with it again, which reuses the stored answers"
+            raise SettingError(f"the metric {name} was a Python function that cannot be imported: {advice}", "metric")
+        else:
+            functions[name] = import_function(reference, "metric")
+        try:
+            signature(functions[name]).bind("prompt", "text")
+        except TypeError as error:
+            raise SettingError(f"the metric {name} must take a prompt and a text: {error}", "metric") from None
+    return functions
 
 
 def _check_number(name: str, returned: Any) -> float:

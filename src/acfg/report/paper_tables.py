@@ -1,18 +1,17 @@
-"""The paper-style table: a row for each method and a column for each benchmark, with the models one below another."""
+"""The tables for a paper: the main one, and a grid of scores for each tuned method."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
+from typing import NamedTuple
 
-import numpy as np
-
-from acfg.evals.labels import MethodName, arm_title, format_score, guidance_label, metric_label
-from acfg.evals.tasks.task import JUDGE_METRIC
+from acfg.evals.labels import MethodName, arm_title, format_score, guidance_label
+from acfg.evals.tasks.open_ended import perplexity
+from acfg.evals.tasks.task import JUDGE_METRIC, group_by, metric_label
 from acfg.evals.tuning import common_items
-from acfg.report.runs import Cell, cost_ratio, group_by
-from acfg.report.study import Comparison, Study
+from acfg.report.runs import Cell, cost_ratio
+from acfg.report.study import Comparison, Contest, Study
 from acfg.report.tables import Bold, Table
 from acfg.report.verdicts import holm_note
 
@@ -42,6 +41,10 @@ class _Benchmark:
     def is_rate(self) -> bool:
         return all(self.metric in cell.rates for cell in self.cells.values())
 
+    @property
+    def is_subset(self) -> bool:
+        return any(row["subset"] for cell in self.cells.values() for row in cell.rows)
+
     def of_model(self, model: str) -> "_Benchmark":
         cells = {method: cell for method, cell in self.cells.items() if cell.model == model}
         if len({method.origin for method in cells}) == 1:  # the run's name was needed only between models
@@ -57,7 +60,10 @@ class _Benchmark:
         if not (cell := self.cell(method)) or not (items := self.items):
             return None
         if self.tuning_items is not None and self.metric == "gen_ppl":
-            return _perplexity(cell, items)
+            # Each item stores (loss, tokens), or a list of such pairs for several samples.
+            scores = [score for item in items for record in cell.records(item) for score in record["scores"]]
+            values = [score["value"] for score in scores if score["metric"] == "gen_ppl"]
+            return perplexity([pair for each in values for pair in (each if isinstance(each[0], list) else [each])])
         if self.tuning_items is not None:
             return fmean(cell.scores[self.metric][item] for item in items)
         rows = [row for row in cell.rows if metric_label(row) == self.metric]  # one for each level
@@ -75,15 +81,8 @@ def _tested_metric(metric: str) -> str:
     return JUDGE_METRIC if metric == "gen_ppl" else metric
 
 
-def _perplexity(cell: Cell, items: list[str]) -> float:
-    """The perplexity over these items. Each stores (loss, tokens), or a list of such pairs for several samples."""
-    scores = [score for item in items for record in cell.records(item) for score in record["scores"]]
-    pairs = [np.reshape(score["value"], (-1, 2)) for score in scores if score["metric"] == "gen_ppl"]
-    loss, tokens = np.concatenate(pairs).sum(0)
-    return math.exp(loss / tokens)
-
-
 def main_tables(study: Study) -> list[Table]:
+    """A row for each method and a column for each benchmark, with the models one below another."""
     columns = list(_benchmarks(study))
     names = _model_names([cell for each in columns for cell in each.cells.values()])
     if not names:
@@ -97,7 +96,7 @@ def main_tables(study: Study) -> list[Table]:
     has_average = len(first_metrics) > 1 and are_rates
     rows, notes = [], [_column_notes(columns)]
     for model, benchmarks in by_model.items():
-        model_rows = _rows(benchmarks, [benchmarks[i] for i in first_metrics], has_average, study)
+        model_rows = _rows(benchmarks, first_metrics, has_average, study)
         note = _model_notes([each for each in benchmarks if each.cells])
         if has_several_models:
             model_rows = [[names[model] if i == 0 else "", *row] for i, row in enumerate(model_rows)]
@@ -124,9 +123,7 @@ def _benchmarks(study: Study) -> Iterator[_Benchmark]:
             yield _Benchmark(task, metric, direction, contests[task][0].chosen, None)
         else:  # tuning could not choose, so each setting of a grid has its own row
             grids = group_by((cell for cell in cells if cell.task == task), lambda cell: cell.method)
-            every = {
-                MethodName(c.title) if len(grid) > 1 else method: c for method, grid in grids.items() for c in grid
-            }
+            every = {MethodName(c.title) if len(grid) > 1 else c.method: c for grid in grids.values() for c in grid}
             yield _Benchmark(task, metric, direction, every, None)
 
 
@@ -146,22 +143,12 @@ def _heading(column: _Benchmark, columns: list[_Benchmark]) -> str:
         heading += f" {column.metric}"
     if sum((other.task, other.metric) == (column.task, column.metric) for other in columns) > 1:
         heading += f" as graded in {next(iter(cells)).run.name}"
-    if _is_subset(column):
-        heading += SUBSET
-    if column.tuning_items is None:
-        heading += UNTESTED
-    return heading
+    return heading + (SUBSET if column.is_subset else "") + (UNTESTED if column.tuning_items is None else "")
 
 
-def _is_subset(column: _Benchmark) -> bool:
-    return any(row["subset"] for cell in column.cells.values() for row in cell.rows)
-
-
-def _rows(
-    benchmarks: list[_Benchmark], first_metrics: list[_Benchmark], has_average: bool, study: Study
-) -> list[list[str]]:
-    methods = _row_methods(benchmarks)
-    tests = _marked(study)
+def _rows(benchmarks: list[_Benchmark], firsts: list[int], has_average: bool, study: Study) -> list[list[str]]:
+    """One model's rows. `firsts` are the columns that hold a task's first metric."""
+    methods, tests, first_metrics = _row_methods(benchmarks), _marked(study), [benchmarks[i] for i in firsts]
     marks = {(c.metric, c.ours): MARKS.get(c.verdict, "") for c in tests}
     columns = [[method.for_paper for method in methods]]
     for each in benchmarks:
@@ -184,12 +171,8 @@ def _row_methods(benchmarks: list[_Benchmark]) -> list[MethodName]:
     methods = list(dict.fromkeys(method for each in benchmarks for method in each.cells))
     with_sampler = {method for method in methods if method.sampler or method.settings}
     already_shown = {each.cell(method) for each in benchmarks for method in with_sampler}
-    return [
-        method
-        for method in methods
-        if method in with_sampler
-        or any(method in each.cells and each.cells[method] not in already_shown for each in benchmarks)
-    ]
+    not_shown = {method for each in benchmarks for method, cell in each.cells.items() if cell not in already_shown}
+    return [method for method in methods if method in with_sampler or method in not_shown]
 
 
 def _format_column(is_rate: bool, scores: list[float | None], direction: int, marks: list[str]) -> list[str]:
@@ -221,7 +204,7 @@ def _chosen_setting(method: MethodName, cell: Cell) -> str:
 
 def _column_notes(columns: list[_Benchmark]) -> str:
     notes = [f"Metrics: {', '.join(dict.fromkeys(each.metric for each in columns))}."]
-    if any(map(_is_subset, columns)):
+    if any(each.is_subset for each in columns):
         notes.append(f"{SUBSET} A subset of the benchmark.")
     if any(each.tuning_items is None for each in columns):
         notes.append(f"{UNTESTED} On all items, including the tuning items, and without a significance test.")
@@ -258,13 +241,67 @@ def _mark_notes(benchmarks: list[_Benchmark], study: Study) -> list[str]:
         if len(names) > 1:
             kinds = dict.fromkeys(name._replace(settings="").for_paper for name in names)
             against = f"{' or '.join(kinds)} at the same or the nearest settings"
-        notes.append(
-            f"↑ and ↓: better and worse than {against} in a paired test (p at most 0.05 "
-            f"after {holm_note(study.comparisons)})."
-        )
+        test = f"a paired test (p at most 0.05 after {holm_note(study.comparisons)})"
+        notes.append(f"↑ and ↓: better and worse than {against} in {test}.")
         sizes = {(each.task, len(each.items)) for each in benchmarks}
         if any((c.ours.task, len(c.items)) not in sizes for c in tests):
             notes.append("Each test uses all the items that its two methods share.")
     has_tokens = all(cell.cost.get("network_tokens") is not None for cell in cells)
     unit = "tokens through the network" if has_tokens else "function evaluations"
     return [*notes, f"Cost is the ratio of {unit}, averaged over the method's benchmarks."]
+
+
+class Entry(NamedTuple):
+    text: str
+    shade: float  # the score's distance from the reference score, scaled to between -1 and 1
+    is_chosen: bool
+
+
+class Grid(NamedTuple):
+    """A tuned method's scores: a row for each scale, and a column for its other options (usually rho)."""
+
+    title: str
+    items: str  # says which items were scored
+    reference: str  # says what the reference score is
+    columns: list[str]
+    rows: dict[str, dict[str, Entry]]
+
+    def table(self) -> Table:
+        """The grid as a table, transposed so that each scale is a column, which fits a printed page better."""
+        scales, rows = list(self.rows), []
+        for column in self.columns:
+            entries = [self.rows[scale].get(column) for scale in scales]
+            cells = ["" if each is None else Bold(each.text) if each.is_chosen else each.text for each in entries]
+            rows.append([column or "score", *cells])
+        note = f"On {self.items}; {self.reference}. The chosen setting is in bold."
+        header = ["w" if any(scales) else "", *(scale or "score" for scale in scales)]
+        return Table(self.title, header, rows, [note], numeric_from=1)
+
+
+def build_grid(contest: Contest, grid: list[Cell]) -> Grid:
+    metric, method, is_rate = contest.metric, grid[0].method, contest.is_rate
+    common = common_items(grid, metric)
+    scores = {cell: cell.mean(metric, common) for cell in grid}
+    plain = contest.tuned.grids.get(method._replace(guidance="none"), [])
+    unguided = [cell.mean(metric, common) for cell in plain if cell.scores[metric].keys() >= set(common)]
+    reference = max(unguided, key=lambda score: contest.direction * score) if unguided else fmean(scores.values())
+    largest_distance = max(abs(score - reference) for score in scores.values()) or 1
+    rows: dict[str, dict[str, Entry]] = {}
+    varies = {key: len({str(cell.arm[key]) for cell in grid}) > 1 for key in ("guidance", "sampler")}
+    for cell in sorted(grid, key=lambda cell: (cell.arm["scale"] or 0, cell.arm["rho"] or 0)):
+        ramp = "" if cell.arm["final_scale"] is None else f" ramp to {cell.arm['final_scale']:g}"
+        shown = cell.arm["guidance"] if varies["guidance"] else ""
+        column = guidance_label(cell.arm | {"guidance": shown, "scale": None}) + ramp
+        if varies["sampler"]:
+            column += f" {cell.arm['sampler_name']} {MethodName.of(cell.arm | {'is_named': False}).settings}"
+        row = rows.setdefault("" if cell.arm["scale"] is None else f"{cell.arm['scale']:g}", {})
+        shade, is_chosen = (scores[cell] - reference) / largest_distance, cell is contest.tuned.chosen[method]
+        row[" ".join(column.split())] = Entry(format_score(is_rate, scores[cell]), shade, is_chosen)
+    count = len(common)
+    return Grid(
+        f"{contest.task}, {metric}: {method}",
+        f"the {count} tuning items" if contest.tuning_items >= set(common) else f"all {count} items",
+        f"{'no guidance scores' if unguided else 'the mean score is'} {format_score(is_rate, reference)}",
+        list(dict.fromkeys(column for row in rows.values() for column in row)),
+        rows,
+    )
