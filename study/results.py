@@ -28,7 +28,12 @@ PUZZLES = [
     ("Sudoku, 5 steps", "puzzles-greedy", "sudoku_generated", "none (steps=5)"),
     ("Sudoku, sampled", "puzzles-sampled", "sudoku_generated", "none (sampler=default)"),
 ]
-METRICS = ("acc", "solved", "judge_nll")
+PASSAGES = [
+    (f"{kind}, {model}", f"passage-{model.lower()}", f"{kind}_passage", "none")
+    for model in ("ModernBERT", "RoBERTa")
+    for kind in ("true", "swapped")
+]
+METRICS = ("acc", "solved", "judge_nll", "exact_match")
 COLOURS = {"better": "#15803d", "worse": "#c2410c", "cannot tell": "#566070"}
 # Each unguided setting's name in the plot, and the offset of that text in points.
 UNGUIDED_NAMES = {
@@ -141,6 +146,7 @@ def draw_countdown(path):
 if __name__ == "__main__":
     print_gains(TEXT + PUZZLES, GUIDANCES)
     print_gains(TEXT + PUZZLES, WITH_CUT)
+    print_gains(PASSAGES, ["adaptive", "short", "shallow", "context", "ARAM"])
     print_gains(TEXT, ["ShallowClipped"])
     print_against_acfg(TEXT + PUZZLES, ["short", "shallow"])
     draw_gains([*TEXT, PUZZLES[0], PUZZLES[2], PUZZLES[5]], "docs/study.png")

@@ -25,3 +25,11 @@ def test_evaluation_follows_a_model_as_it_learns(capsys):
     runpy.run_path(str(ROOT / "examples/training_loop.py"))
     scores = [float(score) for score in re.findall(r"'none': ([\d.]+)", capsys.readouterr().out)]
     assert len(scores) == 3 and scores[0] < scores[-1] > 0.9
+
+
+def test_each_field_has_its_confidence(modernbert, monkeypatch, capsys):
+    monkeypatch.setattr(acfg, "load", lambda name: modernbert)
+    runpy.run_path(str(ROOT / "examples/field_confidence.py"), run_name="__main__")
+    fields = re.findall(r"(\w+): (.*), with probability ([\d.]+)", capsys.readouterr().out)
+    assert [field[:2] for field in fields] == [("name", "'Kevin'"), ("age", "36"), ("city", "'Berlin'")]
+    assert all(0 < float(field[2]) <= 1 for field in fields) and len({field[2] for field in fields}) > 1

@@ -97,21 +97,6 @@ def test_voting_returns_the_answer_that_most_steps_predicted(tiny):
     assert texts == ["It is 7", "It is 3"]
 
 
-@pytest.mark.parametrize("temperature", [0, 2])
-@pytest.mark.parametrize("pattern", [r"\d{2}-[a-f]{3}", "yes|no"])
-def test_the_answer_matches_the_pattern(tiny, pattern, temperature):
-    options = {"pattern": pattern}
-    result = run(tiny, "regex_constraint.py:matching", options=options, length=8, temperature=temperature)
-    assert re.fullmatch(pattern, result.text) and result.finish_reason == "stop"
-    with pytest.raises(ValueError, match="cannot become a match"):
-        run(tiny, "regex_constraint.py:matching", options=options, length=1)
-
-
-def test_the_match_ends_within_the_length_on_a_block_model(small):
-    result = run(small("llada2.0").model, "regex_constraint.py:matching", options={"pattern": r"[a-z]+\."}, length=4)
-    assert re.fullmatch(r"[a-z]+\.", result.text)
-
-
 def test_classifier_guidance_makes_the_classifiers_words_appear(modernbert, monkeypatch, capsys):
     monkeypatch.setattr(acfg, "load", lambda name: modernbert)
     runpy.run_path(str(FOLDER / "classifier_guidance.py"), run_name="__main__")

@@ -4,16 +4,22 @@ import json
 import os
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+from typing import Literal
 
 import pytest
 import torch
+from pydantic import BaseModel, Field
 
 import acfg
+from acfg.constraints import constraint
 from acfg.server.bodies import ChatBody
 from acfg.server.config import Config
 from acfg.server.intake import Intake
 from tests.server.test_server import KEY, QUESTION, serving
-from tests.support import edit_json
+from tests.server.test_templates import client_of
+from tests.support import edit_json, wait_for
 
 CHAT = "/v1/chat/completions"
 TOOLS = [{"type": "function", "function": {"name": "get_time", "description": "", "parameters": {"type": "object"}}}]
@@ -189,3 +195,43 @@ def test_a_block_model_is_served(small):
         refused = {"suffix": {"suffix": "b"}, "block": {"block": 1001}, "steps": {"steps": 2, "factor": 1}}
         for param, fields in (refused | {"post_steps": {"edit_threshold": 0, "post_steps": 65}}).items():
             assert server.ask("/v1/completions", {"prompt": "a"} | fields)[1]["error"]["param"] == param
+
+
+class Pet(BaseModel):
+    kind: Literal["cat", "dog"]
+    legs: int = Field(ge=0, le=4)
+
+
+class Owner(BaseModel):
+    name: str | None
+    pets: list[Pet] = Field(min_length=1, max_length=2)
+
+
+def test_structured_output(server):
+    from langchain_openai import ChatOpenAI
+
+    asked = {"model": "tiny", "max_tokens": 60, "temperature": 1, "extra_body": {"steps": 4}}
+    reply = server.client.chat.completions.parse(messages=QUESTION, response_format=Owner, **asked)
+    assert isinstance(reply.choices[0].message.parsed, Owner)
+    chat = ChatOpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key=KEY, **asked)
+    assert isinstance(chat.with_structured_output(Owner, method="json_schema").invoke(QUESTION), Owner)
+    body = {"messages": QUESTION, "stream": True, "logprobs": True}
+    assert isinstance(json.loads(content(server, body | {"response_format": {"type": "json_object"}})), dict)
+    assert re.fullmatch("[雪-雲]{2}", content(server, body | {"regex": "[雪-雲]{2}"}))
+    refused = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"not": {}}}}
+    status, answer = server.ask(CHAT, {"messages": QUESTION, "response_format": refused})
+    assert (status, answer["error"]["param"]) == (400, "response_format") and "keyword not" in str(answer)
+
+
+def test_slow_patterns_hold_up_no_other_request(tiny, monkeypatch):
+    release, compiling = Event(), []
+    acfg.generate(tiny, "a", regex="known", length=6)
+    monkeypatch.setattr(constraint, "_compile", lambda *_: compiling.append(1) or (release.wait(60) and "too slow"))
+    with client_of(tiny) as post, ThreadPoolExecutor(45) as pool:  # more than the server has threads
+        slow = [pool.submit(post, "completions", prompt="a", regex=f"a{i}") for i in range(45)]
+        wait_for(lambda: len(compiling) == 2)
+        for fields in ({}, {"regex": "known"}):
+            assert post("completions", prompt="a", max_tokens=6, **fields).status_code == 200
+        assert len(compiling) == 2 and not any(each.done() for each in slow)
+        release.set()
+        assert {each.result().status_code for each in slow} == {400}

@@ -99,6 +99,8 @@ def _request_settings(request: Request, sampler: Layer, block: int | None) -> La
     checked = Settings.of(settings)
     if checked.steps == checked.length and checked.sampler == "default" and not block:
         settings.pop("steps", None)
+    if checked.constraint:  # a stop string must not cut a match
+        settings.pop("stop", None)
     settings = {name: value for name, value in settings.items() if getattr(checked, name) != getattr(DEFAULTS, name)}
     return settings | ({"threshold_given": True} if block and repeats_preset_threshold(sampler) else {})
 

@@ -1,5 +1,6 @@
 """Matches a generated answer against the right ones. If the match may have missed it, it counts as unparsed."""
 
+import json
 import re
 import unicodedata
 from itertools import accumulate, takewhile
@@ -59,6 +60,10 @@ def is_worked_solution(text: str) -> bool:
 
 
 def grade_text(item: Item, answer: dict[str, Any]) -> list[Score]:
+    if all(target.lstrip().startswith("{") and _json_in(target) for target in item.target):
+        found = _json_in(answer.get("uncut", answer["text"]))
+        is_right = found in map(_json_in, item.target)
+        return [Score(name, int(is_right), unparsed=not found, vote=found) for name in ("exact_match", "contains")]
     text, results = answer["text"], list(map(final_answer, item.target))
     targets = [re.sub(r"\A\(?([a-z])\)\Z", r"\1", _normalize(result)) for result in results]  # the key (D) is D
     reply = final_answer(text) if any(map(is_worked_solution, item.target)) else text.strip()
@@ -88,6 +93,15 @@ def grade_text(item: Item, answer: dict[str, Any]) -> list[Score]:
         Score("exact_match", int(exact), unparsed=not exact and bool(may_be_missed or is_cut), vote=vote),
         Score("contains", int(contains), unparsed=not contains and bool(may_be_missed or is_cut)),
     ]
+
+
+def _json_in(text: str) -> str | None:
+    """The text's first JSON object, in one spelling: so the order of its keys and its spacing do not count."""
+    try:
+        value, _ = json.JSONDecoder().raw_decode(text, text.index("{"))
+    except (ValueError, RecursionError):
+        return None
+    return _normalize(json.dumps(value, sort_keys=True, ensure_ascii=False))
 
 
 def _names_other_choice(text: str, label: str, question: str) -> bool:

@@ -131,6 +131,7 @@ def _read_entry(row: Row, has_lists: bool, plain_names_only: bool) -> _Entry:
             raise ValueError(f"{row.where}: the answer {answer!r:.80} may be one text or several: write a JSON list")
         answer = parse_cell(answer)
     answers = answer if isinstance(answer, list) and answer and not choices.texts else [answer]
+    answers = [json.dumps(each, ensure_ascii=False) if isinstance(each, dict) else each for each in answers]
     others = without(row.fields, {prompt_column, "answer", *choices.columns})
     return _Entry(row.where, prompt, choices, [text_of(row, "answer", each) for each in answers], others, row)
 
