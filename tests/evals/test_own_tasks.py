@@ -2,6 +2,7 @@
 
 import csv
 import json
+from dataclasses import replace
 
 import pandas as pd
 import pyarrow as pa
@@ -77,7 +78,9 @@ def test_every_way_of_writing_a_quiz_gives_the_same_items(tmp_path):
         for row, letter in zip(QUIZ, "aC", strict=True)
     ]
     write_sheet(tmp_path / "letters.tsv", lettered, "\t", "utf-8-sig")
-    clean, *others = (task_from(tmp_path / name).items for name in ("clean.jsonl", "indices.csv", "letters.tsv"))
+    tasks = [task_from(tmp_path / name) for name in ("clean.jsonl", "indices.csv", "letters.tsv")]
+    # A request's row keeps the file's own columns.
+    clean, *others = (task.with_requests(lambda request: replace(request, row=None)).items for task in tasks)
     assert [item.target for item in clean] == [0, 2] and others == [clean, clean]
 
 

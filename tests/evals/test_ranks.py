@@ -1,17 +1,14 @@
 """Several processes on one run, over loopback; what a run will cost; and a folder that cannot be written."""
 
-import os
 import re
-import resource
-import signal
 import socket
 from contextlib import ExitStack
 
-import psutil
 import pytest
 
 from acfg.evals.store import RunFolder
 from acfg.util.ranks import Ranks
+from tests.evals.processes import limit_files, outcome_of, started
 from tests.support import counting, items_of, running, wait_for, write_rows
 
 TORCHRUN = "torch.distributed.run"
@@ -39,28 +36,31 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def launch(stack, nodes, each, arguments):
-    address = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--nnodes", nodes, "--nproc-per-node", each]
-    return [
-        stack.enter_context(
-            running(
-                TORCHRUN, *address, "--node-rank", i, "-m", "acfg", *arguments, env={"GLOO_SOCKET_IFNAME": loopback()}
-            )
-        )
-        for i in range(nodes)
-    ]
+def launch(stack, arguments, folder):
+    """Two ranks on two nodes, as each node's torchrun would start them. Returns each one's process and log."""
+    shared = {"TORCHELASTIC_RUN_ID": "test", "WORLD_SIZE": "2", "LOCAL_RANK": "0", "GLOO_SOCKET_IFNAME": loopback()}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    logs = {rank: folder / f"rank{rank}" for rank in "01"}
+    return [(stack.enter_context(started(arguments, log, shared | {"RANK": rank})), log) for rank, log in logs.items()]
 
 
 def loopback():
     return next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 
 
-def finish(nodes, each, arguments):
+def on_two_nodes(arguments, folder):
     with ExitStack() as stack:
-        processes = launch(stack, nodes, each, arguments)
-        outputs = [process.communicate(timeout=240) for process in processes]
-        assert [process.returncode for process in processes] == [0] * nodes, outputs
-    return "".join(output for output, _ in outputs)
+        statuses, outputs, errors = zip(*(outcome_of(*each) for each in launch(stack, arguments, folder)), strict=True)
+    assert statuses == (0, 0), errors
+    return "".join(outputs)
+
+
+def under_torchrun(arguments):
+    address = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--nproc-per-node", 2]
+    with running(TORCHRUN, *address, "-m", "acfg", *arguments, env={"GLOO_SOCKET_IFNAME": loopback()}) as process:
+        output, errors = process.communicate(timeout=240)
+    assert process.returncode == 0, errors
+    return output
 
 
 def assert_same_items(ours, theirs, interrupted=False):
@@ -79,12 +79,13 @@ def records(folder):
     return [max(path.read_text().count("\n") - 1, 0) for path in folder.glob("answers/*")]
 
 
-@pytest.mark.parametrize(("nodes", "each"), [(1, 2), (2, 1)])
-def test_ranks_give_the_results_of_one_process(cli, command, tmp_path, nodes, each):
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_ranks_give_the_results_of_one_process(cli, command, tmp_path, nodes):
     if nodes == 2:  # the ranks must then agree on the winners between two rounds of answers
         command = [*command, "--scale", "1,8", "--tune-first"]
     assert cli(*command, "--out", tmp_path / "one")[0] == 0
-    output = finish(nodes, each, [*command, "--out", tmp_path / "two"])
+    arguments = [*command, "-n", 1, "--out", tmp_path / "two"]  # torchrun must pass -n on
+    output = under_torchrun(arguments) if nodes == 1 else on_two_nodes(arguments, tmp_path)
     assert output.count("scores with 95% intervals") == 1
     assert_same_items(items_of(tmp_path / "two"), items_of(tmp_path / "one"))
     counts, rounds = records(tmp_path / "two"), records(tmp_path / "one")
@@ -96,11 +97,11 @@ def test_a_killed_rank_ends_the_job_and_another_count_resumes_it(cli, command, t
     command = [*with_task(command, "countdown_generated:3"), "--limit", 30, "--length", 12, "--batch-size", 3]
     run = tmp_path / "run"
     with ExitStack() as stack:  # on two nodes, since torchrun itself would end a dead rank's neighbours
-        first, second = launch(stack, 2, 1, [*command, "--out", run])
+        first, (victim, _) = launch(stack, [*command, "--out", run], tmp_path)
         wait_for(lambda: len(records(run)) == 2 and min(records(run)) >= 3)
-        (victim,) = psutil.Process(second.pid).children()
-        os.kill(victim.pid, signal.SIGKILL)
-        assert "lost another rank" in first.communicate(timeout=60)[1] and first.returncode
+        victim.kill()
+        status, _, errors = outcome_of(*first)
+        assert "lost another rank" in errors and status
     assert 6 <= sum(records(run)) < 90
     assert cli(*command, "--out", run)[0] == cli(*command, "--out", tmp_path / "whole")[0] == 0
     assert_same_items(items_of(run), items_of(tmp_path / "whole"), interrupted=True)
@@ -115,7 +116,8 @@ def test_ranks_resume_a_files_prompts_in_order(cli, small, tmp_path):
     whole, resumed = tmp_path / "whole.jsonl", tmp_path / "resumed.jsonl"
     assert cli(*arguments, "--out", whole)[0] == 0 and whole.read_text().count("\n") == 14
     resumed.write_text("".join(whole.read_text().splitlines(keepends=True)[:4])[:-9])
-    assert finish(1, 2, [*arguments, "--out", resumed]) == "" and resumed.read_text() == whole.read_text()
+    assert on_two_nodes([*arguments, "--out", resumed], tmp_path) == ""
+    assert resumed.read_text() == whole.read_text()
 
 
 def test_work_is_shared_by_cost():
@@ -145,18 +147,11 @@ def test_a_dry_run_counts_what_the_run_takes_without_the_weights(
 
 
 def test_a_full_disk_leaves_what_was_stored(cli, command, tmp_path):
-    def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))  # a write beyond this fails, as on a full disk
-
     run = tmp_path / "run"
     assert cli(*command, "--out", tmp_path / "whole")[0] == 0
-    with running("acfg", *command, "--out", run, preexec_fn=limit_files) as process:
-        errors = process.communicate(timeout=120)[1]
-    assert (
-        process.returncode == 2
-        and "Traceback" not in errors
-        and re.search(f"{run}/answers/.* cannot be written", errors)
-    )
+    with started([*command, "--out", run], tmp_path / "log", prepare=limit_files) as process:
+        status, _, errors = outcome_of(process, tmp_path / "log")
+    assert status == 2 and "Traceback" not in errors and re.search(f"{run}/answers/.* cannot be written", errors)
     assert 0 < len(RunFolder(run).answers()) < 63
     assert cli(*command, "--out", run)[0] == 0 and sum(records(run)) == 63
     assert_same_items(items_of(run), items_of(tmp_path / "whole"), interrupted=True)

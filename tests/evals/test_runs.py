@@ -3,8 +3,6 @@
 import gc
 import shutil
 import signal
-import subprocess
-import sys
 import tracemalloc
 from pathlib import Path
 
@@ -20,23 +18,8 @@ from acfg.evals.stats import summarize
 from acfg.evals.store import RunFolder
 from acfg.evals.tasks.planning import Planning
 from acfg.evals.tasks.task import Request
-from tests.support import edit_json, items_of, results_of, scripted
-
-# Runs the command, and hangs where the fourth answer would be saved.
-HANGING = """
-import itertools, time
-from acfg.cli import main
-from acfg.evals.store import Recorder
-
-save, calls = Recorder.save, itertools.count()
-def save_three(self, answers):
-    if next(calls) == 3:
-        print("hanging", flush=True)
-        time.sleep(120)
-    save(self, answers)
-Recorder.save = save_three
-main()
-"""
+from tests.evals.processes import hang_at_fourth_answer, started
+from tests.support import edit_json, items_of, results_of, scripted, wait_for
 
 
 def command(model, out, *more):
@@ -75,13 +58,9 @@ def test_a_run_records_everything(cli, tiny, tiny_folder, tmp_path):
 def test_a_killed_run_resumes_even_after_half_a_record(cli, tiny_folder, tmp_path):
     whole, killed = tmp_path / "whole", tmp_path / "killed"
     cli(*command(tiny_folder, whole))
-    arguments = [sys.executable, "-c", HANGING, *map(str, command(tiny_folder, killed))]
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stdout.readline() == "hanging\n"
-        finally:
-            process.send_signal(signal.SIGKILL)
-    assert process.returncode == -signal.SIGKILL and stored(killed) == 3
+    with started(command(tiny_folder, killed), tmp_path / "log", prepare=hang_at_fourth_answer) as process:
+        wait_for(lambda: (tmp_path / "log.out").exists() and (tmp_path / "log.out").read_text() == "hanging\n")
+    assert process.exitcode == -signal.SIGKILL and stored(killed) == 3
     with next(killed.glob("answers/*")).open("a") as file:
         file.write('{"key": "0123", "answer": {"te')
 

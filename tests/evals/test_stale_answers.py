@@ -7,7 +7,8 @@ import pytest
 
 import acfg
 from acfg.evals.store import RunFolder
-from tests.support import regraded, results_of, running, write_rows
+from tests.evals.processes import outcome_of, started
+from tests.support import regraded, results_of, write_rows
 
 ROWS = [{"prompt": f"Question {i}:", "answer": "a"} for i in range(4)]
 CODE = """
@@ -81,8 +82,8 @@ def test_a_new_process_notices_the_edit(cli, tiny_folder, tmp_path):
     command = ["eval", "--model", tiny_folder, "--tasks", "q.jsonl", "--length", 2, *flags, "--out", "run"]
     cli(*command)
     (tmp_path / file).write_text(edited)
-    with running("acfg", *command) as process:
-        assert "0 of 4 answers were reused" in process.communicate(timeout=120)[1]
+    with started(command, tmp_path / "log") as process:
+        assert "0 of 4 answers were reused" in outcome_of(process, tmp_path / "log")[2]
 
 
 def test_runs_before_and_after_the_edit_are_two_settings(tiny, tmp_path):

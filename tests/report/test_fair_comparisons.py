@@ -10,7 +10,7 @@ import torch
 import acfg
 from acfg.report.plots import cost_curves, score_against_cost
 from tests.made_up import write_benchmarks
-from tests.report.test_report import browser, opened, read_csv  # noqa: F401
+from tests.report.test_report import opened, read_csv
 from tests.support import edit_json, results_of, scripted, write_rows
 
 ROWS = [{"prompt": f"q{i:02}:", "answer": "abcd"} for i in range(40)]
@@ -163,7 +163,7 @@ def test_settings_for_a_guidance_that_does_not_run_are_refused(tiny):
         acfg.evaluate(tiny, ROWS, None, per_guidance={"adaptive": {"steps": 2}})
 
 
-def test_a_flipped_item_shows_its_question_and_two_different_picks(tiny, tmp_path, browser):  # noqa: F811
+def test_a_flipped_item_shows_its_question_and_two_different_picks(tiny, tmp_path, browser):
     own = [{"prompt": f"Part one.\n\nPart {i}:", "choices": [f"a{i}", f"{i} bbb bb"], "answer": "A"} for i in range(14)]
     tasks = [{"own": own}, "arc_challenge", "winogrande", "truthfulqa_mc1"]
     data = write_benchmarks(tmp_path / "data")
@@ -217,7 +217,7 @@ def test_a_metric_without_a_verdict_stays_in_the_papers_table(run, tmp_path):
     assert "rows bleu†" in lines[0] and [line.split(" | ")[2] for line in lines[2:]] == ["20", "21", "22", "**23**"]
 
 
-def test_the_trace_shows_line_breaks_and_changed_steps_on_a_phone(tiny, tmp_path, browser):  # noqa: F811
+def test_the_trace_shows_line_breaks_and_changed_steps_on_a_phone(tiny, tmp_path, browser):
     (result,) = acfg.generate(tiny, "One\n" + "w" * 90, acfg.Adaptive(4), length=6, trace=True)
     result.trace.save(tmp_path / "t.html")
     changed = [

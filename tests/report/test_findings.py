@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import acfg
-from tests.report.test_report import browser, opened  # noqa: F401
+from tests.report.test_report import opened
 from tests.support import scripted
 
 GRID = [None, acfg.Static(0.1), acfg.Static(2), acfg.ShortContext(2, keep=0)]
@@ -113,7 +113,7 @@ def test_the_terminal_starts_with_the_answer_and_fits_100_columns(cli, study, tm
 
 
 @pytest.mark.parametrize("size", [(1366, 768), (375, 667)])
-def test_the_first_screen_has_the_answer_and_a_plot(study, browser, tmp_path, size):  # noqa: F811
+def test_the_first_screen_has_the_answer_and_a_plot(study, browser, tmp_path, size):
     acfg.compare(study).write(tmp_path)
     with opened(browser, tmp_path / "report.html") as page:
         page.set_viewport_size({"width": size[0], "height": size[1]})

@@ -12,7 +12,7 @@ import pytest
 import acfg
 from acfg.report import plots
 from tests.report.test_fair_comparisons import GENERATION, ROWS, model  # noqa: F401
-from tests.report.test_report import browser, opened  # noqa: F401
+from tests.report.test_report import opened
 from tests.support import counting, regraded, results_of, write_rows
 
 CONFIG = """
@@ -206,7 +206,7 @@ def test_a_sweeps_plots_keep_their_labels_and_set_the_settings_apart(model):  # 
     assert len(of_settings) == 6 and all(text.split()[0] == text.split(" vs ")[1].split()[0] for text in of_settings)
 
 
-def test_the_page_alone_repeats_the_run_and_the_report(cli, workplace, browser, monkeypatch):  # noqa: F811
+def test_the_page_alone_repeats_the_run_and_the_report(cli, workplace, browser, monkeypatch):
     (workplace / "c.yaml").write_text(CONFIG)
     cli("eval", "--config", "c.yaml", "--out", "run")
     printed = cli("report", "run", "--tune", 0.6, "--baseline", "CFG, tuned")[1]

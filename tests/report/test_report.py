@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-import shutil
 from contextlib import contextmanager
 
 import pytest
@@ -29,16 +28,6 @@ def evaluate(cli, tiny_folder, tmp_path):
         return tmp_path / name, output
 
     return run
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
 
 
 @contextmanager

@@ -44,9 +44,12 @@ class Answerer:
             first = next(iter(group.values()))
             if first.kind == "generation":
                 yield from self._generate(group, guidances)
-                continue
-            answer = self._score if first.settings["samples"] else self._match_greedily
-            yield from answer(group, self.scorer(first, guidances))
+            elif first.settings["samples"]:
+                yield from self._score(group, self.scorer(first, guidances))
+            else:  # no metric uses the likelihood
+                for index, pair, matches in self._matches(group, self.scorer(first, guidances)):
+                    found = [{"greedy": m.matched, "tokens": len(pair.answer)} | _cost_record(m.cost) for m in matches]
+                    yield index, dict(enumerate(found))
 
     def scorer(self, request: Request, guidances: Guidances) -> Scorer:
         settings = request.settings
@@ -114,14 +117,11 @@ class Answerer:
         size, tokens = self.batch
         return Scheduler(self.model, size or default_batch_size(self.model) * guidances, tokens)
 
-    def _match_greedily(self, requests: dict[int, Request], scorer: Scorer) -> Iterator[Answered]:
-        """Compute only the greedy match, for requests whose likelihood no metric uses."""
+    def _matches(self, requests: dict[int, Request], scorer: Scorer) -> Iterator[tuple[int, Pair, Sequence[Match]]]:
+        """For each request and guidance, whether greedy decoding gives its answer."""
         for batch in pack(requests, lambda _: 1, GREEDY_BATCH):
-            pairs = [self.pairs(requests[index])[0] for index in batch]
-            all_matches = greedy_matches(self._make_scheduler(len(scorer.guidances)), pairs, scorer)
-            for index, pair, matches in zip(batch, pairs, all_matches, strict=True):
-                records = [{"greedy": m.matched, "tokens": len(pair.answer)} | _cost_record(m.cost) for m in matches]
-                yield index, dict(enumerate(records))
+            pairs, scheduler = [self.pairs(requests[i])[0] for i in batch], self._make_scheduler(len(scorer.guidances))
+            yield from zip(batch, pairs, greedy_matches(scheduler, pairs, scorer), strict=True)
 
     def _score(self, requests: dict[int, Request], scorer: Scorer) -> Iterator[Answered]:
         parts: dict[int, list[PairScores]] = {}  # for each request in progress, its finished windows
@@ -143,25 +143,20 @@ class Answerer:
                 answers[g] |= _cost_record(cost)
             return index, answers
 
-        def decode(indices: list[int]) -> Iterator[Answered]:
-            pairs = [self.pairs(requests[index])[0] for index in indices]
-            scheduler = self._make_scheduler(len(scorer.guidances))
-            return map(finish, indices, greedy_matches(scheduler, pairs, scorer))
-
-        to_decode: list[int] = []
+        to_decode: dict[int, Request] = {}
         for scores in chain.from_iterable(scorer.score_batches(work())):
             index, windows = scores.tag
             parts[index].append(scores)
             if scores.is_greedy:
                 yield finish(index, [Match(matched) for matched in scores.is_greedy])
             elif scorer.greedy:
-                to_decode.append(index)
+                to_decode[index] = requests[index]
             elif len(parts[index]) == windows:
                 yield finish(index)
             if len(to_decode) == GREEDY_BATCH:
-                yield from decode(to_decode)
-                to_decode = []
-        yield from decode(to_decode)
+                yield from (finish(i, matches) for i, _, matches in self._matches(to_decode, scorer))
+                to_decode = {}
+        yield from (finish(i, matches) for i, _, matches in self._matches(to_decode, scorer))
         yield from map(finish, list(parts))  # empty texts, which have no window
 
 

@@ -5,10 +5,12 @@ SciPy is imported only where it is needed, so that the planning tasks run withou
 
 import math
 import random
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
 from statistics import NormalDist, fmean, pstdev, quantiles
 from typing import Any, NamedTuple
+
+from acfg.evals.tasks.task import group_by
 
 RESAMPLES = 400
 Estimate = tuple[float | None, float | None, float | None]  # value, low, high
@@ -23,7 +25,7 @@ SMALLEST_EFFECT = 0.01  # `items_needed` assumes a difference of at least this s
 def summarize(values: list[Any], aggregate: Aggregate | None = None, units: Ids = (), seeds: Ids = ()) -> Estimate:
     """Wilson's interval for a rate, Student's for another mean, and a bootstrap or a jackknife for anything else."""
     units = units or range(len(values))
-    groups = list(group_values(values, units).values())
+    groups = _grouped(values, units)
     if aggregate is not None:
         estimate = _resample(values, units, aggregate, seeds or [None] * len(values))
     elif all(value in (0, 1) for value in values):
@@ -35,11 +37,8 @@ def summarize(values: list[Any], aggregate: Aggregate | None = None, units: Ids 
     return value, low, high
 
 
-def group_values(values: Iterable[Any], keys: Iterable[Hashable]) -> dict[Hashable, list[Any]]:
-    groups: dict[Hashable, list[Any]] = {}
-    for key, value in zip(keys, values, strict=True):
-        groups.setdefault(key, []).append(value)
-    return groups
+def _grouped(values: Sequence[Any], ids: Ids) -> list[list[Any]]:
+    return [[values[i] for i in own] for own in group_by(range(len(values)), ids.__getitem__).values()]
 
 
 def _wilson(rate: float, n: float) -> Estimate:
@@ -67,14 +66,13 @@ def _resample(values: list[Any], units: Ids, aggregate: Aggregate, seeds: Ids) -
             return math.inf
 
     def mean_over_seeds(indices: list[int]) -> float:
-        by_seed = group_values([values[i] for i in indices], [seeds[i] for i in indices])
-        return fmean(map(aggregate_or_inf, by_seed.values()))
+        return fmean(map(aggregate_or_inf, _grouped([values[i] for i in indices], [seeds[i] for i in indices])))
 
     value = aggregate_or_inf(values)
     if math.isfinite(value) and not math.isclose(value, aggregate_or_inf(values * 2), rel_tol=1e-6):
         # Duplicate texts change this score (distinct-2, for example). Bootstraps and pooled seeds have duplicates.
-        return _jackknife(list(group_values(range(len(values)), units).values()), mean_over_seeds)
-    groups, rng = list(group_values(values, units).values()), random.Random(0)  # the bootstrap
+        return _jackknife(_grouped(range(len(values)), units), mean_over_seeds)
+    groups, rng = _grouped(values, units), random.Random(0)  # the bootstrap
     if len(groups) < 2:
         return value, None, None
     resamples = ([each for group in rng.choices(groups, k=len(groups)) for each in group] for _ in range(RESAMPLES))

@@ -82,6 +82,12 @@ def _apply_spec(task: Task, entry: str, spec: Spec) -> Task:
     requests = [[_with_system(request, spec.system) for request in item.requests] for item in task.items]
     seeded = zip(task.items, with_independent_draws(requests), strict=True)
     task.entry, task.items = entry, [replace(item, requests=own) for item, own in seeded]
+    records = [listed.record for listed in spec.guidances if task.is_guided]
+    if any(each["guidance"] == "negative" and each["options"].get("prompt") is None for each in records):
+        for item in task.items:  # the model's own check would come only after it has loaded
+            if (item.requests[0].row or {}).get("negative_prompt") is None:
+                cause = "needs negative_prompt, as an option or as a field of the row"
+                raise ValueError(f"{task.name}, item {item.id}: guidance 'negative' {cause}")
     if task.is_generation and spec.metric and is_user_metric(spec.metric):
         task = WithUserMetrics(task, spec.metric)
     if task.is_generation and spec.n and spec.n > 1:

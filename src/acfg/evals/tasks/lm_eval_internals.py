@@ -5,7 +5,6 @@ This module needs lm-eval, so the core must not import it until a harness task i
 """
 
 import io
-import math
 import os
 import random
 import sys
@@ -22,6 +21,7 @@ from unittest.mock import patch
 import lm_eval.tasks
 from lm_eval.api.task import ConfigurableTask
 
+from acfg.evals.tasks.task import pass_at
 from acfg.util.checks import missing_extra
 from acfg.util.programs import run_programs
 
@@ -220,12 +220,7 @@ def _programs(candidates: list[str], tests: str) -> list[str]:
 def _code_eval(references: list[str], predictions: list[list[str]], k: list[int]) -> tuple[dict[str, float], None]:
     verdicts = [run_programs(_programs(*item)) for item in zip(predictions, references, strict=True)]
     fewest = min(map(len, verdicts))
-    return {f"pass@{size}": fmean(_pass_at(size, each) for each in verdicts) for size in k if size <= fewest}, None
-
-
-def _pass_at(k: int, verdicts: list[bool]) -> float:
-    """The chance that k of the samples, drawn without replacement, do not all fail."""
-    return 1 - math.comb(verdicts.count(False), k) / math.comb(len(verdicts), k)
+    return {f"pass@{size}": fmean(pass_at(size, each) for each in verdicts) for size in k if size <= fewest}, None
 
 
 def _ifeval_config(load: LoadConfig) -> dict[str, Any]:

@@ -71,6 +71,8 @@ def grade_text(item: Item, answer: dict[str, Any]) -> list[Score]:
     # But "J. Smith" has the same form, so an answer that matches only one part is flagged, and not counted as right.
     halves = [half for target in targets if (key := LABELLED_KEY.fullmatch(target)) for half in key.groups()]
     numbers = [each[1] for target in targets if (each := re.fullmatch(r"\W?(-?[\d.]+)%?", target))]  # without units
+    if len(set(CURRENCY) & set(stated + "".join(targets))) > 1:  # but not in another currency
+        numbers = []
     may_be_missed = contains or stated.strip("().") in halves or any(contains_answer(text, each) for each in numbers)
 
     vote = as_vote(stated.rstrip(".。!" + DECORATION))

@@ -122,21 +122,17 @@ class Planning(Task):
         return Score("solved", int(bool(solved)), unparsed=solved is None or is_cut, vote=vote)
 
     def _build_items(self, level: int) -> list[Item]:
-        rows, items = self._load_puzzles(level), []
-        for index, (puzzle, solution) in enumerate(rows[PLANNING_SHOTS:]):
-            requests = [self._build_request(rows[: self.shots], puzzle)]
-            items.append(Item(f"{level}/{index}", requests, solution, puzzle, level, preamble=self.instruction))
-        return items
-
-    def _build_request(self, shots: list[tuple[str, str]], puzzle: str) -> Request:
-        gap, as_dream = self.puzzle.gap, self.spec.preset == "dream"
-        examples = [f"Input:{gap}{question}\nOutput:{gap}{solution}" for question, solution in shots]
+        rows, gap, as_dream = self._load_puzzles(level), self.puzzle.gap, self.spec.preset == "dream"
+        examples = [f"Input:{gap}{question}\nOutput:{gap}{solution}" for question, solution in rows[: self.shots]]
         # The prompt ends without a space, which belongs to the answer's first token. Dream's script does end with one.
         ending = gap.rstrip(" ") + (" " if as_dream else "")
-        text = "\n\n".join(filter(None, [self.instruction, *examples, f"Input:{gap}{puzzle}\nOutput:{ending}"]))
         preset = {"length": self.puzzle.dream_length, **DREAM_SAMPLER} if as_dream else {"length": DIFFUSION_LENGTH}
-        settings = preset | {"stop": [self.puzzle.stop], "seed": self.spec.seed}
-        return Request("generation", self.spec.framed(text), settings, bos=not as_dream, row={"question": puzzle})
+        settings, items = preset | {"stop": [self.puzzle.stop], "seed": self.spec.seed}, []
+        for index, (puzzle, solution) in enumerate(rows[PLANNING_SHOTS:]):
+            text = "\n\n".join(filter(None, [self.instruction, *examples, f"Input:{gap}{puzzle}\nOutput:{ending}"]))
+            asked = Request("generation", self.spec.framed(text), settings, bos=not as_dream, row={"question": puzzle})
+            items.append(Item(f"{level}/{index}", [asked], solution, puzzle, level, preamble=self.instruction))
+        return items
 
     def _load_puzzles(self, level: int) -> list[tuple[str, str]]:
         """The few-shot examples, then the puzzles to score, each with its solution."""

@@ -1,6 +1,7 @@
 """The interface of a task, with its requests, items and scores. Building and grading a task needs no model."""
 
 import json
+import math
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -41,6 +42,11 @@ def group_by(things: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]
     for each in things:
         groups.setdefault(key(each), []).append(each)
     return groups
+
+
+def pass_at(k: int, verdicts: Sequence[Any]) -> float:
+    """The chance that k of the samples, drawn without replacement, are not all wrong."""
+    return 1 - math.comb(sum(not each for each in verdicts), k) / math.comb(len(verdicts), k)
 
 
 def metric_label(row: Mapping[str, Any]) -> str:

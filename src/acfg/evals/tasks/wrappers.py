@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from inspect import signature
 from itertools import chain, groupby
-from math import comb
 from numbers import Real
 from statistics import fmean
 from typing import Any
 
 from acfg.errors import SettingError
 from acfg.evals.spec import IN_MEMORY, Functions
-from acfg.evals.tasks.task import RATE_NAMES, Answers, Item, Metric, Score, Task, code_digest, digest
+from acfg.evals.tasks.task import RATE_NAMES, Answers, Item, Metric, Score, Task, code_digest, digest, pass_at
 from acfg.method.importing import import_function
 from acfg.settings import MAX_SAMPLES
 from acfg.util.checks import as_list
@@ -75,10 +74,9 @@ class Sampled(_Wrapper):
             if first.has_key and RATE_NAMES.search(first.metric) and all(each in (0, 1) for each in values):
                 rates.setdefault(first.filter, scores)
         for name, rate_scores in rates.items():
-            wrong = sum(not score.value for score in rate_scores)
             for k in sorted({self.n, *(2**power for power in range(self.n.bit_length()))}):
-                if f"pass@{k}" != rate_scores[0].metric:  # the chance that k of the n samples are not all wrong
-                    yield Score(f"pass@{k}", 1 - comb(wrong, k) / comb(self.n, k), name)
+                if f"pass@{k}" != rate_scores[0].metric:
+                    yield Score(f"pass@{k}", pass_at(k, [score.value for score in rate_scores]), name)
             if rate_scores[0].vote is not None:
                 votes = Counter(score.vote for score in rate_scores if score.vote)
                 winner = max(rate_scores, key=lambda score: votes[score.vote or ""]).vote  # in a tie, the first wins
