@@ -8,10 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import acfg
-from tests.support import results_of, running
+from tests.support import results_of
 
 EXTRAS = ["lm_eval", "datasets", "scipy", "matplotlib", "fastapi", "uvicorn", "torchao", "transformers"]
 # All in one process, since each new one would import torch again.
@@ -70,19 +68,18 @@ def test_a_wheel_runs_outside_the_checkout_without_any_extra(tiny_folder, tmp_pa
         assert not extra or f'-m pip install "acfg[{extra}]"' in errors
 
 
-@pytest.mark.parametrize("name", ["cached", "absent"])
-def test_without_a_network(tiny, tiny_folder, tmp_path, name):
+def test_without_a_network(tiny, tiny_folder, tmp_path):
     cached, commit = tmp_path / "models--someone--cached", "a" * 40
     shutil.copytree(tiny_folder, cached / "snapshots" / commit)
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text(commit)
+    flags = ["--device", "cpu", "--length", "3", "--json"]
     with socket.socket() as deaf:  # bound, but not listening
         deaf.bind(("127.0.0.1", 0))
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}", "HF_HUB_CACHE": str(tmp_path)}
-        flags = ["--model", f"someone/{name}", "--device", "cpu", "--length", 3, "--json"]
-        with running("acfg", "generate", "Hi", *flags, env=hub) as process:
-            output, errors = process.communicate(timeout=120)
-    if name == "cached":
-        assert str(acfg.generate(tiny, "Hi", length=3)[0].ids) in output, errors
-    else:
-        assert process.returncode == 2 and "could not be fetched from the Hub" in errors and "Retry" not in errors
+        commands = [["generate", "Hi", "--model", f"someone/{name}", *flags] for name in ("cached", "absent")]
+        command = [sys.executable, "-c", RUN_COMMANDS, json.dumps(commands)]
+        done = subprocess.run(command, cwd=tmp_path, env=os.environ | hub, capture_output=True, text=True, timeout=120)
+    _, (_, (status, errors)) = json.loads((tmp_path / "outcomes.json").read_text())
+    assert str(acfg.generate(tiny, "Hi", length=3)[0].ids) in done.stdout, done.stderr
+    assert status == 2 and "could not be fetched from the Hub" in errors and "Retry" not in errors + done.stderr

@@ -13,16 +13,14 @@ import acfg
 from acfg.models.checkpoint.files import BUILT_IN
 from acfg.models.native import Native
 from acfg.models.network import attention
-from acfg.selftest.engine import engine_checks
-from acfg.selftest.samples import samples_for
-from acfg.selftest.sanity import sanity_checks
+from acfg.selftest import engine_checks, samples_for, sanity_checks
 from tests.support import edit_json, scripted
 
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr("acfg.selftest.capacity.SECONDS", 0)
+    monkeypatch.setattr("acfg.selftest.SECONDS", 0)
 
 
 def failed(results):
@@ -48,8 +46,8 @@ def misconfigured(model, fault):
 @pytest.mark.parametrize("name", ["puzzles", "modernbert"])
 def test_a_misconfigured_model_fails_the_matching_check(modernbert, name, fault, monkeypatch):
     if name == "modernbert":  # each alternative configuration takes half a second
-        monkeypatch.setattr("acfg.selftest.sanity.ROPE_FACTORS", (50,))
-        monkeypatch.setattr("acfg.selftest.sanity.MAX_MASK_CANDIDATES", 1)
+        monkeypatch.setattr("acfg.selftest.ROPE_FACTORS", (50,))
+        monkeypatch.setattr("acfg.selftest.MAX_MASK_CANDIDATES", 1)
     model = misconfigured(modernbert if name == "modernbert" else acfg.load("builtin:puzzles"), fault)
     with torch.inference_mode():
         results = list(sanity_checks(model, samples_for(model)))
@@ -87,7 +85,7 @@ def test_weights_that_fit_only_when_quantized_are_still_checked(cli, monkeypatch
 
 
 def test_a_crash_is_a_failed_check(cli, monkeypatch):
-    monkeypatch.setattr("acfg.selftest.engine._cached_logits", lambda *_: 1 / 0)
+    monkeypatch.setattr("acfg.selftest._cached_logits", lambda *_: 1 / 0)
     status, output, _ = cli("check", "--model", "builtin:puzzles")
     assert status == 1 and "ZeroDivisionError" in output and "ok      mask id" in output
 

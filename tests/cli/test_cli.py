@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import pty
@@ -5,7 +6,8 @@ import re
 import shlex
 import subprocess
 import sys
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from dataclasses import asdict
 
 import pytest
@@ -18,20 +20,25 @@ from acfg.cli.help import EXAMPLES, MAIN_FLAGS
 from tests.support import reciting, results_of, write_rows
 
 
-def in_a_terminal(*arguments):
+def in_a_terminal(monkeypatch, *arguments):
     """All that the command writes to a real pseudo-terminal."""
     ours, theirs = pty.openpty()
-    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
-    command = [sys.executable, "-m", "acfg", *map(str, arguments)]
-    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment) as process:
-        os.close(theirs)
+
+    def read():
         screen = b""
         with suppress(OSError):  # how Linux reports that the other end closed
             while chunk := os.read(ours, 4096):
                 screen += chunk
-    os.close(ours)
-    assert process.returncode == 0, screen
-    return screen.decode()
+        os.close(ours)
+        return screen.decode()
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "100")
+    with ThreadPoolExecutor(1) as reader, open(theirs, "w") as terminal:
+        screen = reader.submit(read)
+        with redirect_stdout(terminal), redirect_stderr(terminal):
+            app(list(map(str, arguments)), standalone_mode=False)
+    return screen.result()
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -57,7 +64,8 @@ def test_the_public_names_all_resolve():
     assert all(callable(getattr(acfg, name)) for name in acfg.__all__)
 
 
-def test_the_default_model_writes_text_and_says_what_it_is(cli):
+def test_the_default_model_writes_text_and_says_what_it_is(cli, modernbert, monkeypatch):
+    monkeypatch.setattr(acfg, "load", lambda name, **_: {modernbert.name: modernbert}[name])
     status, output, errors = cli("generate", "The history of the city begins", "--length", 8, "--device", "cpu")
     assert status == 0 and output.startswith(" with ")
     assert errors.count("stand-in") == 1 and "LLaDA" in errors and "no chat template" in errors
@@ -98,12 +106,12 @@ def test_control_characters_in_an_answer_are_escaped(cli, tiny, monkeypatch):
     assert output.rstrip().isprintable() and json.loads(output)["text"] == text
 
 
-def test_a_terminal_shows_the_denoising_and_a_progress_bar(tiny_folder, tmp_path):
-    screen = in_a_terminal("generate", "Hi", "--model", tiny_folder, "--length", 6, "--no-stop-at-eos")
+def test_a_terminal_shows_the_denoising_and_a_progress_bar(tiny_folder, tmp_path, monkeypatch):
+    screen = in_a_terminal(monkeypatch, "generate", "Hi", "--model", tiny_folder, "--length", 6, "--no-stop-at-eos")
     assert screen.count("░") >= 5 + 4 + 3 + 2 + 1 and "░" not in screen.rpartition("Hi")[2]
     (tmp_path / "prompts.txt").write_text("one\ntwo\n")
     assert "2/2" in in_a_terminal(
-        "generate", "--input", tmp_path / "prompts.txt", "--model", tiny_folder, "--length", 2
+        monkeypatch, "generate", "--input", tmp_path / "prompts.txt", "--model", tiny_folder, "--length", 2
     )
 
 
@@ -174,10 +182,10 @@ def test_running_out_of_memory_gets_advice(cli, monkeypatch):
     assert status == 2 and "--quantize int8" in errors
 
 
-def test_piped_output_is_utf8_whatever_the_code_page(tiny_folder):
-    command = [sys.executable, "-m", "acfg", "generate", "你好", "--model", tiny_folder, "--length", "2", "--json"]
-    done = subprocess.run(command, capture_output=True, check=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
-    assert json.loads(done.stdout)["prompt"] == "你好"
+def test_piped_output_is_utf8_whatever_the_code_page(cli, tiny_folder):
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252")) as pipe:
+        assert cli("generate", "你好", "--model", tiny_folder, "--length", 2, "--json")[0] == 0
+    assert json.loads(pipe.buffer.getvalue())["prompt"] == "你好"
 
 
 def test_a_trace_replaces_only_a_trace(cli, tiny, tiny_folder, tmp_path):

@@ -10,7 +10,7 @@ from acfg.sampling.prompts import make_layout
 from acfg.sampling.sequence import Denoising
 from acfg.server.engine import Engine, Job
 from acfg.settings import Settings
-from tests.server.test_server import KEY, Server
+from tests.server.test_server import KEY, ServerProcess
 from tests.support import running, wait_for
 
 OWN = """
@@ -74,7 +74,7 @@ def test_a_server_survives_sys_exit_reports_a_hang_and_still_stops(tiny_folder, 
     flags = ["--port", 0, "--name", "tiny", "--device", "cpu", "--length", 12, "--drain-seconds", 1, "--seed", 7]
     flags += ["--guidance", f"none,{own}:Exits,{own}:Hangs,{own}:Starts"]
     with running("acfg", "serve", "--model", tiny_folder, *flags, env={"ACFG_API_KEY": KEY}) as process:
-        server = Server(process)
+        server = ServerProcess(process)
         for path, body in {"/v1/completions": {"prompt": "a"}, "/v1/score": {"context": "a", "choices": ["b"]}}.items():
             for exiting in ({"guidance": "Exits"}, {"guidance": "Starts", "options": {"seconds": -1}}):
                 status, reply = server.ask(path, body | exiting)

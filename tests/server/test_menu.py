@@ -3,8 +3,7 @@
 import pytest
 
 import acfg
-from tests.server.test_server import KEY, Server
-from tests.support import running
+from tests.server.test_server import serving
 
 OWN = """
 import acfg
@@ -29,11 +28,10 @@ def own(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(tiny_folder, weak_folder, own):
-    flags = ["--port", 0, "--name", "tiny", "--device", "cpu", "--scale", 3, "--length", 8, "--max-prompt-tokens", 99]
-    flags += ["--guidance", f"adaptive,{own}:Stride", "--option", "side=left,right", "--weak-model", weak_folder]
-    with running("acfg", "serve", "--model", tiny_folder, *flags, env={"ACFG_API_KEY": KEY}) as process:
-        yield Server(process)
+def server(tiny, weak_folder, own):
+    flags = ["--guidance", f"adaptive,{own}:Stride", "--option", "side=left,right", "--weak-model", weak_folder]
+    with serving(tiny, *flags, "--scale", 3, "--length", 8, "--max-prompt-tokens", 99) as started:
+        yield started
 
 
 def test_each_choice_gives_what_python_gives(server, tiny, weak_folder):

@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import acfg
-from tests.server.test_server import KEY, Server
-from tests.support import running
+from tests.server.test_server import serving
 
 OWN = """
 def strided(x, stride=2, fails_at=0):
@@ -28,10 +27,9 @@ def own(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(tiny_folder, own):
-    flags = ["--port", 0, "--name", "tiny", "--device", "cpu", "--sampler", f"default,{own}:strided"]
-    with running("acfg", "serve", "--model", tiny_folder, *flags, env={"ACFG_API_KEY": KEY}) as process:
-        yield Server(process)
+def server(tiny, own):
+    with serving(tiny, "--scale", 0.5, "--sampler", f"default,{own}:strided") as started:
+        yield started
 
 
 def test_each_sampler_gives_what_python_gives_whole_and_streamed(server, tiny, own):
@@ -66,7 +64,8 @@ def test_a_request_loads_nothing_and_stays_within_limits(server, own):
         assert status == 400 and reply["error"]["message"], fields
 
 
-def test_a_fault_or_an_endless_loop_fails_its_own_request_alone(server, tiny):
+def test_a_fault_or_an_endless_loop_fails_its_own_request_alone(server, tiny, monkeypatch):
+    monkeypatch.setattr("acfg.sampling.sequence.EXTRA_STEPS", 0)
     faults = [
         {"sampler": "strided", "sampler_options": options}
         for options in ({"fails_at": 4}, {"stride": 0, "fails_at": 1})

@@ -10,14 +10,17 @@ from contextlib import ExitStack, contextmanager
 from http.client import HTTPConnection
 from queue import SimpleQueue
 from threading import Thread
+from unittest.mock import patch
 
 import openai
 import psutil
 import pytest
 import torch
+import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 import acfg
+from acfg.cli import app
 from acfg.sampling.prompts import make_layout
 from acfg.sampling.sequence import Denoising
 from acfg.server.config import Config
@@ -27,18 +30,15 @@ from acfg.settings import Settings
 from tests.support import cramped, random_ids, reciting, running, scripted, wait_for
 
 KEY, QUESTION = "a secret", [{"role": "user", "content": "Héllo"}]
+FLAGS = ["--port", 0, "--name", "tiny", "--scale", 2, "--length", 9, "--max-queue", 24, "--max-tokens", 1000]
+FLAGS += ["--max-prompt-tokens", 500, "--max-body-bytes", 500_000, "--device", "cpu"]
 LONG = {"messages": QUESTION, "max_tokens": 1000, "block": 50, "cache": "dual", "stop_at_eos": False}
 
 
 class Server:
-    def __init__(self, process):
-        self.process, line = process, process.stderr.readline()
-        while line.startswith("treating "):  # a warning that the variant was guessed from the name
-            line = process.stderr.readline()
-        self.log = []
-        Thread(target=lambda: self.log.extend(process.stderr), daemon=True).start()
-        self.port = int(re.fullmatch(r"Serving tiny at http://127.0.0.1:(\d+)/v1\n", line)[1])
-        self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key=KEY, max_retries=0)
+    def __init__(self, port):
+        self.port = port
+        self.client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0)
 
     def send(self, path, body=None, **headers):
         connection = HTTPConnection("127.0.0.1", self.port, timeout=60)
@@ -58,17 +58,41 @@ class Server:
         return self.client.chat.completions.create(model="tiny", messages=QUESTION, extra_body=fields)
 
 
+class ServerProcess(Server):
+    def __init__(self, process):
+        super().__init__(
+            int(re.fullmatch(r"Serving tiny at http://127.0.0.1:(\d+)/v1\n", process.stderr.readline())[1])
+        )
+        self.process, self.log = process, []
+        Thread(target=lambda: self.log.extend(process.stderr), daemon=True).start()
+
+
+@contextmanager
+def serving_in_a_process(model, *more):
+    with running("acfg", "serve", "--model", model.name, *FLAGS, *more, env={"ACFG_API_KEY": KEY}) as process:
+        yield ServerProcess(process)
+
+
 @contextmanager
 def serving(model, *more):
-    flags = ["--port", 0, "--name", "tiny", "--scale", 2, "--length", 9, "--max-queue", 24, "--max-tokens", 1000]
-    limits = ["--max-prompt-tokens", 500, "--max-body-bytes", 500_000, "--device", "cpu"]
-    with running("acfg", "serve", "--model", model.name, *flags, *limits, *more, env={"ACFG_API_KEY": KEY}) as process:
-        yield Server(process)
+    """The command in a thread, which starts seconds sooner than a process. It leaves this process's settings alone."""
+    arguments = ["serve", "--model", model.name, *FLAGS, "--api-key", KEY, "--no-log-requests", *more]
+    with patch("acfg.cli.serve.signal"), patch("acfg.cli.serve.os") as system, ThreadPoolExecutor(1) as thread:
+        spy = patch("uvicorn.Server.run", autospec=True, side_effect=uvicorn.Server.run)
+        with spy as run, patch("acfg.models.memory.keep_freed_pages"):
+            command = thread.submit(app, list(map(str, arguments)), standalone_mode=False)
+            wait_for(lambda: run.called or (command.done() and command.result()))
+        server, (listener,) = run.call_args.args
+        try:
+            yield Server(listener.getsockname()[1])
+        finally:
+            server.should_exit = True
+    system._exit.assert_not_called()
 
 
 @pytest.fixture(scope="module")
 def server(tiny_chat):
-    with serving(tiny_chat) as started:
+    with serving_in_a_process(tiny_chat) as started:
         yield started
 
 
@@ -219,7 +243,7 @@ def test_the_guards(server):
 
 
 def test_sigterm_lets_requests_finish_within_the_grace_period_only(tiny_chat):
-    with serving(tiny_chat, "--drain-seconds", 4) as server:
+    with serving_in_a_process(tiny_chat, "--drain-seconds", 4) as server:
         endless = LONG | {"n": 11, "temperature": 1, "cache": "none"}
         unread = server.send("/v1/chat/completions", endless | {"stream": True, "logprobs": True, "top_logprobs": 20})
         cut_off = server.send("/v1/chat/completions", endless)

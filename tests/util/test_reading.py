@@ -11,9 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import acfg
-from acfg.util.cells import parse_cell
-from acfg.util.frames import checked_prompts, pairs_in, texts_in
 from acfg.util.reading import TABLE_ENDINGS, read_rows
+from acfg.util.rows import checked_prompts, pairs_in, parse_cell, texts_in
 
 PROMPTS = ["Où, donc?", "你好"]
 FORMS = {
@@ -48,12 +47,12 @@ def test_files_as_people_save_them(tmp_path, name, encoding, line_end):
         ("a.txt", b"fine\ncaf\xe9\n", "line 2: this is not UTF-8"),
         ("a.txt", b"\n", "no rows"),
         ("a.jsonl", b'{"prompt": "a"}\n{"prompt": \n', "line 2: this is not JSON"),
-        ("a.jsonl", b'{"prompt": "a"}\n{"question": "b"}\n', "line 2: no field named 'prompt'"),
+        ("a.jsonl", b'{"prompt": "a"}\n{"query": "b"}\n', "line 2: no field named 'prompt'"),
         ("a.json", b"[" * 100_000, "nested too deeply"),
         ("a.jsonl", b"[" * 66 + b"]" * 66, "line 1: this JSON is nested too deeply"),
         ("a.txt", b"a\n" + b"b" * (2**24 + 1), "line 2 is longer than"),
         ("a.txt", b"\r" * 2_000_001, "more than 2,000,000 lines"),
-        ("a.csv", b"question\na\n", "no header row that names prompt"),
+        ("a.csv", b"query\na\n", "no header row that names prompt"),
         ("a.csv", b"id,prompt\n1,a, b\n", "line 2: more cells than columns"),
         ("a.tsv", b'id\tprompt\n1\t"cut\nshort', "line 2: this is not valid CSV"),
         ("a.json", b'{"id": [1], "prompt": ["a", "b"]}', "the columns have different rows"),
@@ -129,6 +128,7 @@ def prompts_of(path):
         ("a.csv", "id,prompt\n1,a,\n2,b,\n", ["a", "b"]),
         ("a.csv", "prompt\nprompt, polite and short\nb\n", ["prompt, polite and short", "b"]),
         ("a.csv", "Prompt\nid,prompt\n1,b\n", ["b"]),
+        ("a.csv", "Prompt\nid,question\n1,b\n", ["Question: b\nAnswer:"]),
         ("a.csv", 'id,prompt\n1,"[1, 2]"\n', ["[1, 2]"]),
         ("a.csv", "id,prompt\n1,\n2,\n", ["", ""]),
         ("a.jsonl", json.dumps({"Messages": CHAT}), [CHAT]),
@@ -154,7 +154,8 @@ def test_an_unusual_file_with_one_reading(tmp_path, caplog, name, content, promp
         ("a.txt", "Hi, prompt\nb\n", "line 2: no field named 'prompt'"),
         ("a.csv", "id,prompt\n1,Dear friend,\n2,b\n", "line 2 ends with ','"),
         ("a.csv", "id,prompt\n1,a\n2, \n", "line 3: the prompt is empty"),
-        ("a.txt", "id,question\n1,Why?\n", "looks like a table"),
+        ("a.txt", "Prompt\nid,prompt\n1,Why?\n", "looks like a table"),
+        ("a.txt", "id,query\n1,Why?\n", "looks like a table"),
         ("a.txt", "| prompt |\n|---|\n", "looks like a table"),
         ("a.txt", '{"prompt": "a",\n', "looks like a table"),
     ],
@@ -211,7 +212,8 @@ def test_a_list_is_read_back_however_it_was_printed(texts):
 def test_a_table_in_memory_gives_its_rows(tiny, form):
     table = form({"id": [1, 2], "Prompt": PROMPTS, "context": ["a", "b"], "answer": ["c", "d"], "text": ["e", "f"]})
     assert acfg.generate(tiny, table, length=2) == acfg.generate(tiny, PROMPTS, length=2)
-    assert pairs_in(table) == [("a", "c"), ("b", "d")] and texts_in(table) == ["e", "f"]
+    assert pairs_in(table)[0] == list(zip(PROMPTS, "cd", strict=True)) and texts_in(table) == ["e", "f"]
+    assert pairs_in(form({"context": ["a", "b"], "answer": ["c", "d"]}))[0] == [("a", "c"), ("b", "d")]
 
 
 def test_a_series_is_a_column_or_one_row(tiny):
@@ -223,7 +225,7 @@ def test_a_series_is_a_column_or_one_row(tiny):
 @pytest.mark.parametrize(
     ("table", "cause"),
     [
-        (pd.DataFrame({"question": ["a"]}), "row 1: no field named 'prompt' among question"),
+        (pd.DataFrame({"query": ["a"]}), "row 1: no field named 'prompt' among query"),
         (pd.DataFrame({"prompt": ["a", pd.NA]}), "row 2: the prompt is missing"),
         (pd.DataFrame([["a", "b"]], columns=["prompt", "prompt"]), "two columns have the same name"),
         ({"prompt": "abc"}, "a dict must hold columns"),

@@ -15,12 +15,11 @@ from acfg.cli.terminal import json_line
 from acfg.evals.records import revision_of
 from acfg.evals.tasks.task import digest
 from acfg.settings import Settings
-from acfg.util.locks import write_lock
 from acfg.util.ranks import Ranks
 from acfg.util.reading import SHEET_ENDINGS
 from acfg.util.reads import are_unchanged, reads_of
 from acfg.util.rows import Row
-from acfg.util.writing import SYNC_SECONDS, check_writable, writing_to
+from acfg.util.writing import SYNC_SECONDS, check_writable, write_lock, writing_to
 
 FORMAT_VERSION = 1
 STAMP = "acfg"  # the first field of each line, which records how the answer was made

@@ -1,6 +1,5 @@
 """Builds what the shared flags ask for: the prompts, the sampler's settings, the guidances and the model."""
 
-import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,9 +13,8 @@ from acfg.cli import options as o
 from acfg.cli.terminal import note
 from acfg.method.guidance import Guidance
 from acfg.method.options import OPTIONS, TEXT_OPTIONS, Menu, accepted, check_applicable, find, grid
-from acfg.util.frames import checked_prompts
 from acfg.util.reading import read_rows, read_text
-from acfg.util.rows import Row
+from acfg.util.rows import Row, checked_prompts
 
 if TYPE_CHECKING:
     from acfg.sampling.choosing import Sampler
@@ -159,13 +157,6 @@ def load_model(flags: Values) -> "acfg.Model":
     arguments = {name: flags[name] for name in o.MODEL if name not in ("model", "chat_template_kwargs")}
     check_template_kwargs(model := with_template_kwargs(acfg.load(model_name(flags), **arguments), given))
     return model
-
-
-def throughput_key(flags: Values) -> dict[str, Any]:
-    """The flags that decide a model's speed. `acfg check` saves its measurement under them."""
-    named = {name: flags[name] for name in ("device", "dtype", "quantize", "compile")}
-    model = flags["model"] or defaults.MODEL
-    return named | {"model": os.path.abspath(model) if os.path.isdir(model) else model}
 
 
 def template_kwargs(flags: Values) -> dict[str, Any]:

@@ -16,10 +16,8 @@ from acfg.cli.terminal import LiveAnswer, note, print_json, visible
 from acfg.errors import PromptError
 from acfg.settings import Settings
 from acfg.util import ranks
-from acfg.util.cells import readable_fields
-from acfg.util.frames import unused_columns
 from acfg.util.progress import Progress
-from acfg.util.rows import Row
+from acfg.util.rows import Row, readable_fields, unused_columns
 
 MAX_TRACES = 64
 

@@ -22,8 +22,8 @@ from rich.text import Text
 import acfg
 from acfg.errors import GuidanceError, SamplerError
 from acfg.report.tables import Table, is_number
-from acfg.util.frames import to_json_value
 from acfg.util.ranks import is_lead
+from acfg.util.rows import to_json_value
 from acfg.util.writing import UNSAFE, visible
 
 WIDTH = 100

@@ -11,10 +11,8 @@ from acfg.method.builtin import Static
 from acfg.method.guidance import check_guidance
 from acfg.method.options import grid
 from acfg.settings import SAMPLER_KEYS
-from acfg.util.cells import is_conversation
 from acfg.util.checks import check_choice
-from acfg.util.frames import is_frame, rows_of
-from acfg.util.rows import matching_names
+from acfg.util.rows import is_conversation, is_frame, matching_names, rows_of
 
 UNNAMED = "rows"
 PROMPT_COLUMNS = ("question", "prompt", "messages")

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from acfg.method.guidance import Guidance, Prompt, Traits, View, Weak
 from acfg.settings import DEPTH, KEEP, MEASURES, RHO, SCALE, SCOPES
-from acfg.util.cells import is_blank, is_shown, passages_of
 from acfg.util.checks import as_list, check_choice, check_integer, check_number
+from acfg.util.rows import is_blank, is_shown, passages_of
 
 if TYPE_CHECKING:
     from torch import Tensor

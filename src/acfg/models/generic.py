@@ -10,8 +10,8 @@ import torch
 
 from acfg.models.checkpoint import files
 from acfg.models.checkpoint.families import Config, Family, find_family
+from acfg.models.checkpoint.files import Stored, open_checkpoint
 from acfg.models.checkpoint.lora import holds_adapter
-from acfg.models.checkpoint.shards import Stored, open_checkpoint
 from acfg.models.checkpoint.tokenizer_files import (
     ROLES,
     backend_of,

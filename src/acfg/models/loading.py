@@ -11,8 +11,8 @@ import torch
 from acfg.models import generic
 from acfg.models.checkpoint import files
 from acfg.models.checkpoint.families import Config, Family
+from acfg.models.checkpoint.files import INDEX, SINGLE, weight_files
 from acfg.models.checkpoint.lora import Lora, find_base_model, holds_adapter
-from acfg.models.checkpoint.shards import INDEX, SINGLE, weight_files
 from acfg.models.checkpoint.tokenizer_files import generation_config, has_vocabulary, load_tokenizer, read_template
 from acfg.models.checkpoint.variants import is_named_base, resolve_family
 from acfg.models.checkpoint.weights import load_weights

@@ -17,8 +17,8 @@ from acfg.sampling.scheduler import Scheduler
 from acfg.sampling.sequence import Denoising, Generation
 from acfg.settings import BATCH_TOKENS, Settings
 from acfg.util.checks import as_list, is_ids
-from acfg.util.frames import prompts_in
 from acfg.util.logs import log
+from acfg.util.rows import prompts_in
 
 
 @dataclass(frozen=True)

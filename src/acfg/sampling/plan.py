@@ -21,7 +21,7 @@ from acfg.models.model import check_cacheable
 from acfg.sampling.prompts import Layout, check_suffix
 from acfg.sampling.schedule import blockwise_counts, full_attention_counts
 from acfg.settings import EDITING, POST_STEPS, SPEED_BLOCK, SPEEDS, STEP_COUNT_SETTINGS, Settings
-from acfg.util.cells import is_blank
+from acfg.util.rows import is_blank
 
 DEFAULTS = Settings()
 

@@ -12,7 +12,7 @@ from acfg.scoring.pairs import encode_pair, rolling_pairs
 from acfg.scoring.scorer import Likelihood, Scorer, total
 from acfg.settings import BATCH_TOKENS, SAMPLES, Settings
 from acfg.util.checks import check_flag, check_text
-from acfg.util.frames import pairs_in, texts_in
+from acfg.util.rows import pairs_in, texts_in
 
 
 def loglikelihood(

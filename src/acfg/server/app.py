@@ -6,10 +6,11 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
+from anyio import to_thread
 from fastapi import FastAPI, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
@@ -31,6 +32,7 @@ from acfg.util.reasoning import opens_reasoning, split_reasoning
 ERROR_RESPONSE = {"description": "An `error` with a `message`, and the `param` that caused it."}
 ERROR_STATUSES = {MemoryError: 400, TooLongError: 400, ConnectionError: CLIENT_DISCONNECTED}
 SCORING_BATCH_TOKENS = 2048  # kept small, because every stream may wait for one scoring batch between its steps
+in_thread = partial(to_thread.run_sync, abandon_on_cancel=True)  # shutdown must not wait for a hanging constructor
 _watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
 
 
@@ -59,12 +61,12 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request, body: ChatBody) -> Response:
-        sequences = await run_in_threadpool(intake.chat, body)
+        sequences = await in_thread(intake.chat, body)
         return await answer(request, body, sequences, [""] * body.n)
 
     @app.post("/v1/completions")
     async def complete(request: Request, body: CompletionBody) -> Response:
-        sequences = await run_in_threadpool(intake.completion, body)
+        sequences = await in_thread(intake.completion, body)
         texts = [p if isinstance(p, str) else tokenizer.decode(p) for p in prompts_of(body)]
         echoes = [text if body.echo else "" for text in texts for _ in range(body.n)]
         return await answer(request, body, sequences, echoes)
@@ -72,7 +74,7 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
     @app.post("/v1/score")
     async def score(request: Request, body: ScoreBody) -> Response:
         batch_tokens = min(engine.scheduler.batch_tokens, SCORING_BATCH_TOKENS)
-        guidance, batches = await run_in_threadpool(intake.score, body, batch_tokens)
+        guidance, batches = await in_thread(intake.score, body, batch_tokens)
         updates = _submit(engine, request, body, len(body.choices), batches=batches)
         results = {update.answer: update.result async for update in updates}
         request.state.usage = lambda: {"passes": sum(result.passes for result in results.values())}

@@ -1,17 +1,17 @@
-"""Reads users' files: plain text, JSON Lines, JSON, CSV, TSV and Parquet."""
+"""Reads users' files: plain text, JSON Lines, JSON, Parquet, and CSV or TSV, whoever wrote them."""
 
+import csv
+import io
 import json
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from acfg.util.cells import is_conversation
+from acfg.errors import MissingFieldError
 from acfg.util.checks import is_ids, missing_extra
-from acfg.util.frames import rows_of
-from acfg.util.rows import Row, as_row, has_names
-from acfg.util.sheets import find_header, looks_like_sheet, sheet_rows
+from acfg.util.rows import Row, as_row, has_names, is_conversation, rows_of
 
 MAX_BYTES = 2**28
 MAX_LINES = 2_000_000
@@ -24,7 +24,14 @@ PARQUET_MAGIC = b"PAR1"
 PANDAS_INDEX = "__index_level_"  # the prefix of the columns in which pandas saves its index
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # Python writes an empty cell as NaN
 
+Record = tuple[int, list[str]]  # a sheet row's first line, and its cells
 LocatedRows = Iterable[tuple[str, Any]]  # each row's place in its file, and its value
+DELIMITERS = ",;\t|"
+NO_DELIMITER = "\0"  # never occurs, because text with NUL is refused earlier
+COLUMN_NAME = re.compile(
+    r"(?i)\W*(id|index|name|text|input|instruction|query|question|answer|output|label|prompt)s?\W*"
+)
+HEADER_LINES = 20  # a title may come before the header
 
 
 def read_rows(path: Path, required: Sequence[str]) -> list[Row]:
@@ -123,13 +130,13 @@ def _text_rows(path: Path, text: str, required: Sequence[str]) -> LocatedRows:
             raise ValueError(f"{path}, line {number} is longer than {MAX_LINE_LENGTH:,} characters")
     if ending not in TABLE_ENDINGS:
         ending = _guess_extension(path, text, required)
-    if ending == ".json":
-        return _json_rows(path, text, required)
     if ending in SHEET_ENDINGS:
-        return sheet_rows(path, text, required)
-    if ending in (".jsonl", ".ndjson"):
-        return _json_rows(path, text, required) if _is_array_of_rows(text) else _json_lines(path, text)
-    return ((f"line {number}", line) for number, line in _lines(text))
+        return _sheet_rows(path, text, required)
+    if ending == ".txt":
+        return ((f"line {number}", line) for number, line in _lines(text))
+    if _is_one_json_value(text, ending):
+        return _json_rows(path, text, required)
+    return ((f"line {number}", _parse_json(path, line, number)) for number, line in _lines(text))
 
 
 def _guess_extension(path: Path, text: str, required: Sequence[str]) -> str:
@@ -138,15 +145,14 @@ def _guess_extension(path: Path, text: str, required: Sequence[str]) -> str:
     first, whole = _json_or_none(first_line), _json_or_none(text)
     if is_conversation(first):
         return ".jsonl"
-    if isinstance(whole, dict) or (isinstance(whole, list) and any(isinstance(x, dict | str) for x in whole)):
+    is_list_of_rows = isinstance(whole, list) and any(isinstance(x, dict | str) for x in whole)
+    if is_list_of_rows or isinstance(whole, dict) or isinstance(first, dict):
         return ".json"
-    if isinstance(first, dict):
-        return ".jsonl"
-    header = find_header(path, text, required)
+    header = _find_header(path, text, required)
     # Markdown's tables begin with a bar. One word alone on a later line is more likely a prompt than a header.
     if header and header.line == number and not first_line.startswith("|"):
         return ".csv"
-    if (header and header.width > 1) or looks_like_sheet(text) or re.match(r"""\s*(\[\s*)?\{\s*["']""", text):
+    if (header and header.width > 1) or _looks_like_sheet(text) or re.match(r"""\s*(\[\s*)?\{\s*["']""", text):
         raise ValueError(
             f"{path} looks like a table. If it is one, name it .csv, .tsv or .jsonl, with a column named "
             f"{required[0]}. If each line is a text, add a first line that says {required[0]}"
@@ -159,9 +165,12 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
     return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
 
 
-def _is_array_of_rows(text: str) -> bool:
-    """Whether the text is one JSON array of rows, rather than one prompt's token ids or messages."""
-    content = _json_or_none(text)
+def _is_one_json_value(text: str, ending: str) -> bool:
+    """Whether the text is JSON and not JSON Lines. Each is often saved with the other's extension."""
+    if ending == ".json":
+        first_line, _, rest = text.strip().partition("\n")
+        return not rest or not isinstance(_json_or_none(first_line), dict)
+    content = _json_or_none(text)  # a single line may also be one prompt's token ids or messages
     return isinstance(content, list) and dict in map(type, content) and not is_conversation(content)
 
 
@@ -190,19 +199,11 @@ def _parse_json(path: Path, text: str, first_line: int = 1) -> Any:
     except json.JSONDecodeError as error:
         raise ValueError(f"{path}, line {first_line + error.lineno - 1}: this is not JSON ({error.msg})") from None
     except (RecursionError, ValueError):
-        raise ValueError(
-            f"{path}, line {first_line}: this JSON is nested too deeply (over {MAX_DEPTH}), or has too long a number"
-        ) from None
-
-
-def _json_lines(path: Path, text: str) -> LocatedRows:
-    return ((f"line {number}", _parse_json(path, line, number)) for number, line in _lines(text))
+        cause = f"this JSON is nested too deeply (over {MAX_DEPTH}), or has too long a number"
+        raise ValueError(f"{path}, line {first_line}: {cause}") from None
 
 
 def _json_rows(path: Path, text: str, required: Sequence[str]) -> LocatedRows:
-    first_line, _, rest = text.strip().partition("\n")
-    if rest and isinstance(_json_or_none(first_line), dict):  # JSON Lines is often saved as .json
-        return _json_lines(path, text)
     content = _parse_json(path, text)
     if _holds_columns(content, required):
         try:
@@ -221,3 +222,124 @@ def _holds_columns(content: Any, required: Sequence[str]) -> bool:
     if is_ids(content.get("prompt")):
         return False
     return any(isinstance(column, dict) or str in map(type, column) for column in content.values())
+
+
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    width: int
+
+
+def _find_header(path: Path, text: str, required: Sequence[str]) -> Header | None:
+    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else DELIMITERS
+    lines = [(n, line) for n, line in enumerate(text.split("\n", HEADER_LINES)[:HEADER_LINES], 1) if line.strip()]
+    headers = [_as_header(number, line, delimiters, required) for number, line in lines]
+    first = next((i for i, header in enumerate(headers) if header), len(headers))
+    header, below = [*headers[first:], None, None][:2]
+    if required and header and below and header.width == 1 < below.width and len(lines) > first + 2:
+        # A title such as "Prompt", above "id,prompt" and a row. In a text file, "id,question" may be the first prompt.
+        is_table = path.suffix.lower() in SHEET_ENDINGS or required[0] in lines[first + 1][1].lower()
+        if is_table and below.delimiter in lines[first + 2][1]:
+            return below
+    return header
+
+
+def _as_header(number: int, line: str, delimiters: str, required: Sequence[str]) -> Header | None:
+    csv.field_size_limit(2**31 - 1)
+    for delimiter in delimiters:
+        names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        if has_names(names, required) and (required or len(names) > 1):
+            return Header(number, delimiter, len(names))
+    return None if required else Header(number, delimiters[0], 1)
+
+
+def _sheet_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    header = _find_header(path, text, required)
+    if header is None:
+        raise MissingFieldError(f"{path} has no header row that names {', '.join(required) or 'its columns'}")
+    table = text.split("\n", header.line - 1)[-1]
+    if header.delimiter == "\t":
+        (_, first), *records = _tab_records(path, table, header)
+    else:
+        (_, first), *records = (_single_column if header.width == 1 else _records)(path, table, header)
+    names = [name.strip() for name in first]
+    named = [name for name in names if name]
+    if len(set(named)) < len(named):
+        raise ValueError(f"{path}, line {header.line}: two columns have the same name")
+    ends_with_delimiter: dict[bool, int] = {}  # the first line that does, and the first that does not
+    for line, cells in records:
+        if any(cell.strip() for cell in cells[len(names) :]):
+            raise ValueError(f"{path}, line {line}: more cells than columns; quote text with {header.delimiter!r}")
+        is_header_again = len(named) > 1 and cells == first  # where two files were joined
+        if is_header_again or not any(cell.strip() for cell in cells):
+            continue
+        ends_with_delimiter.setdefault(len(cells) > len(names), line)
+        pairs = enumerate(zip(names, cells, strict=False), 1)
+        yield f"line {line}", {name or f"column {i}": cell for i, (name, cell) in pairs if name or cell}
+    if len(ends_with_delimiter) > 1 and header.delimiter in ",;":
+        raise ValueError(
+            f"{path}, line {ends_with_delimiter[True]} ends with {header.delimiter!r}, and other rows do not: "
+            "remove it, or quote the text that it belongs to"
+        )
+
+
+def _records(path: Path, table: str, header: Header) -> list[Record]:
+    has_spaces = f"{header.delimiter} " in table.partition("\n")[0]  # otherwise a leading space is part of its value
+    reader = csv.reader(io.StringIO(table), delimiter=header.delimiter, skipinitialspace=has_spaces, strict=True)
+    records, line = [], header.line
+    try:
+        for cells in reader:
+            records.append((line, cells))
+            line = header.line + reader.line_num
+    except csv.Error as error:
+        cause = str(error).replace(NO_DELIMITER, ",")
+        raise ValueError(f"{path}, line {line}: this is not valid CSV ({cause})") from None
+    return records
+
+
+def _single_column(path: Path, table: str, header: Header) -> list[Record]:
+    """Read a table with one column, in which a comma is part of the text."""
+    try:
+        records = _records(path, table, header._replace(delimiter=NO_DELIMITER))
+    except ValueError:
+        return _records(path, table, header)  # commas after a closing quote are delimiters after all
+    return [(line, cells) for line, cells in records if "".join(cells).strip(",")]
+
+
+def _tab_records(path: Path, table: str, header: Header) -> list[Record]:
+    """Read a TSV. Spreadsheets and pandas quote cells as in CSV, but scripts do not, and then a quote is text."""
+    lines = table.split("\n")
+    unquoted = [(number, line.split("\t")) for number, line in enumerate(lines, header.line)]
+    try:
+        records = _records(path, table, header)
+    except ValueError:
+        if all(len(cells) == header.width for _, cells in unquoted if cells != [""]):
+            return unquoted
+        raise
+    for line, cells in records if header.width > 1 else ():
+        start = line - header.line
+        spanned = [each.split("\t") for each in lines[start : start + 1 + "".join(cells).count("\n")]]
+        is_escaped = any('""' in each for each in lines[start : start + len(spanned)])
+        are_rows = all(len(each) == header.width and each[0] for each in spanned)
+        if len(spanned) > 1 and are_rows and not is_escaped:
+            return unquoted
+        ends_are_rows = not is_escaped and len(spanned[0]) == len(spanned[-1]) == header.width
+        if len(spanned) == 1 or not (are_rows or ends_are_rows or len(cells) < header.width):
+            continue
+        raise ValueError(
+            f"{path}, lines {line} to {line + len(spanned) - 1} may be one row with a quoted cell, or several rows: "
+            "save the file as CSV or JSON Lines"
+        )
+    return records
+
+
+def _looks_like_sheet(text: str) -> bool:
+    """Whether the text looks like a table: names or tabs on the first line, and equally many cells below."""
+    lines = [line for line in text.split("\n", HEADER_LINES)[:HEADER_LINES] if line.strip()]
+    for delimiter in DELIMITERS if len(lines) > 1 else ():
+        names, *rows = (next(csv.reader([line], delimiter=delimiter)) for line in lines)
+        has_header = any(map(COLUMN_NAME.fullmatch, names)) or all(map(str.isidentifier, names))
+        has_tabs = delimiter == "\t" and all(map(str.strip, names))  # unlike an indented text
+        if len(names) > 1 and (has_header or has_tabs) and all(len(row) == len(names) for row in rows):
+            return True
+    return False

@@ -64,3 +64,20 @@ def check_writable(path: Path) -> None:
 
 def _temporary_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.{token_hex(4)}")
+
+
+@contextmanager
+def write_lock(path: Path, lock_file: Path, refusal: str) -> Iterator[None]:
+    """Hold the lock, or raise the error `refusal` if it is taken. The lock is freed even if the process is killed."""
+    from filelock import FileLock, Timeout  # too slow to import for `acfg --help`
+
+    lock = FileLock(lock_file)
+    with writing_to(path):
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise ValueError(refusal) from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -5,7 +5,7 @@ from string import ascii_lowercase
 from typing import NamedTuple
 
 from acfg.evals.tasks.choices import Choices
-from acfg.util.cells import without_point_zero
+from acfg.util.rows import without_point_zero
 
 
 class Key(NamedTuple):

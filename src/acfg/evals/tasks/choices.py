@@ -5,8 +5,7 @@ from itertools import takewhile
 from string import ascii_lowercase
 from typing import Any, NamedTuple
 
-from acfg.util.cells import is_blank, parse_cell, parse_list_or_object
-from acfg.util.rows import Row
+from acfg.util.rows import Row, is_blank, parse_cell, parse_list_or_object
 
 LIST_NAMES = ("choices", "options", "answerchoices", "answeroptions", "endings")
 PREFIXES = ("", "choice", "option", "choices", "options", "opt", "op", "answer", "ans", "ending", "sol")

@@ -20,9 +20,9 @@ from acfg.evals.tasks.matching import as_vote, contains_answer, final_answer, le
 from acfg.evals.tasks.task import Item, Score, Task, digest
 from acfg.evals.user_metrics import code_digest
 from acfg.util.checks import missing_extra
-from acfg.util.frames import to_json_value
 from acfg.util.progress import Progress
 from acfg.util.reads import files_read, watching
+from acfg.util.rows import to_json_value
 
 UNPARSED = "[invalid]"  # what the harness's filters give when they find no answer
 ANSWER_NAME = re.compile(r"(?i)answer|label|target|gold|correct|solution|explanation|rationale")

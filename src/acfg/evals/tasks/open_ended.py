@@ -15,9 +15,15 @@ from acfg.evals.tasks.judge import Judge
 from acfg.evals.tasks.task import JUDGE_METRIC, Item, Request, Score, Task
 from acfg.evals.user_metrics import is_user_metric
 from acfg.settings import MAX_SAMPLES
-from acfg.util.cells import prompt_field, readable_fields, unseen_fields
-from acfg.util.frames import checked_prompts, unused_columns
-from acfg.util.rows import Row, matching_names
+from acfg.util.rows import (
+    Row,
+    checked_prompts,
+    matching_names,
+    prompt_field,
+    readable_fields,
+    unseen_fields,
+    unused_columns,
+)
 
 PRESET = {"length": 64}
 

@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from acfg.util.cells import is_blank, parse_cell, parse_list_or_object, without_point_zero
 from acfg.util.logs import log
 from acfg.util.reading import SHEET_ENDINGS, read_rows, tables_in
-from acfg.util.rows import Row
+from acfg.util.rows import Row, is_blank, parse_cell, parse_list_or_object, without_point_zero
 
 CHOICES = ("choices", "endings", "mc1_targets", "mc2_targets")
 LIST_ITEM_TYPES = {"test_list": str, "instruction_id_list": str, "kwargs": dict}

@@ -10,7 +10,9 @@ from acfg.evals.tasks.answer_keys import Key, resolve_answers
 from acfg.evals.tasks.choices import Choices, answer_picks_a_choice, bare_name, choices_of, looks_like_choices, text_of
 from acfg.evals.tasks.matching import final_answer, grade_text, is_worked_solution, listed_labels
 from acfg.evals.tasks.task import Item, Request, Score, Task
-from acfg.util.cells import (
+from acfg.util.reading import SHEET_ENDINGS
+from acfg.util.rows import (
+    Row,
     is_blank,
     is_conversation,
     is_empty_prompt,
@@ -19,10 +21,8 @@ from acfg.util.cells import (
     prompt_of,
     question_prompt,
     readable_fields,
+    unused_columns,
 )
-from acfg.util.frames import unused_columns
-from acfg.util.reading import SHEET_ENDINGS
-from acfg.util.rows import Row
 
 PRESET = {"length": 64, "stop": ["\n\n"]}
 SOLUTION_PRESET = {"length": 256, "stop": ["\n\nQuestion:"]}  # the model may work out its answer too

@@ -10,25 +10,14 @@ from typing import Any
 from torch import Tensor
 
 from acfg.models.checkpoint import files
-from acfg.models.checkpoint.shards import check_pickles, open_tensors
 from acfg.util.checks import check_number
 from acfg.util.logs import log
 from acfg.util.reading import read_json
 
 CONFIG, WEIGHTS = files.ADAPTER_CONFIG, files.ADAPTER_WEIGHTS
 # With these options, the adapter cannot simply be added to the published weights.
-UNSUPPORTED = (
-    "fan_in_fan_out",
-    "layer_replication",
-    "target_parameters",
-    "trainable_token_indices",
-    "alora_invocation_tokens",
-    "lora_bias",
-    "use_qalora",
-    "use_bdlora",
-    "arrow_config",
-    "kasa_config",
-)
+UNSUPPORTED = ["fan_in_fan_out", "layer_replication", "target_parameters", "trainable_token_indices", "lora_bias"]
+UNSUPPORTED += ["alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config", "kasa_config"]
 # The other initialisations (PiSSA, OLoRA, LoftQ, ...) rewrite the base weights before training.
 SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal")
 ROLES = {
@@ -67,10 +56,10 @@ class Lora:
 
     def open(self, stack: ExitStack, stored: Collection[str]) -> None:
         """Read the adapter's tensors and match each to a tensor of the checkpoint. Raise if one has no match."""
-        tensors = open_tensors(stack, [self.folder / WEIGHTS])
+        tensors = files.open_tensors(stack, [self.folder / WEIGHTS])
         if not tensors:
             raise ValueError(f"{self.folder / WEIGHTS} holds no tensors: {SAVE_AGAIN}")
-        check_pickles(self.folder, "adapter_model.bin", tensors)
+        files.check_pickles(self.folder, "adapter_model.bin", tensors)
         for key, tensor in tensors.items():
             name, role = key.removeprefix("base_model.model.").replace(".base_layer.", "."), "whole"
             for ending in ROLES:

@@ -15,7 +15,7 @@ MASK_LOGIT = -1e4  # as in the authors' code, the mask token is never predicted.
 
 
 class Folded(NamedTuple):
-    """A computed tensor with the same interface as `shards.Stored`."""
+    """A computed tensor with the same interface as `files.Stored`."""
 
     value: Tensor
 

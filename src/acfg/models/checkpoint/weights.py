@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from acfg.models.checkpoint.families import Family
+from acfg.models.checkpoint.files import Stored, open_checkpoint
 from acfg.models.checkpoint.lora import Lora
-from acfg.models.checkpoint.shards import Stored, open_checkpoint
 from acfg.models.checkpoint.weight_names import Table
 from acfg.models.network.feed_forward import GroupedLinear
 from acfg.models.network.linear import Linear, packed
