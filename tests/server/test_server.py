@@ -60,9 +60,8 @@ class Server:
 
 class ServerProcess(Server):
     def __init__(self, process):
-        super().__init__(
-            int(re.fullmatch(r"Serving tiny at http://127.0.0.1:(\d+)/v1\n", process.stderr.readline())[1])
-        )
+        address = re.fullmatch(r"Serving tiny at http://127.0.0.1:(\d+)/v1\n", process.stderr.readline())
+        super().__init__(int(address[1]))
         self.process, self.log = process, []
         Thread(target=lambda: self.log.extend(process.stderr), daemon=True).start()
 

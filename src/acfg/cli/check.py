@@ -14,7 +14,7 @@ from typer import Exit, Option
 from acfg.cli import building
 from acfg.cli import options as o
 from acfg.cli.terminal import print_json, print_text
-from acfg.evals.tasks.download import cache_folder
+from acfg.evals.tasks.planning import cache_folder
 from acfg.evals.tasks.task import digest
 from acfg.settings import MODEL
 from acfg.util.reading import read_json

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from anyio import to_thread
+from anyio import CapacityLimiter, to_thread
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import StreamingResponse
@@ -32,6 +32,7 @@ from acfg.util.reasoning import opens_reasoning, split_reasoning
 ERROR_RESPONSE = {"description": "An `error` with a `message`, and the `param` that caused it."}
 ERROR_STATUSES = {MemoryError: 400, TooLongError: 400, ConnectionError: CLIENT_DISCONNECTED}
 SCORING_BATCH_TOKENS = 2048  # kept small, because every stream may wait for one scoring batch between its steps
+COMPILERS = 2  # how many schemas or patterns compile at once
 in_thread = partial(to_thread.run_sync, abandon_on_cancel=True)  # shutdown must not wait for a hanging constructor
 _watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
 
@@ -43,6 +44,12 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
     for kind in (ApiError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     model_card = {"id": intake.name, "object": "model", "created": int(time.time()), "owned_by": "acfg"}
+
+    compilers = CapacityLimiter(COMPILERS)
+
+    async def admit(read: Callable[[Any], list[Denoising]], body: GenerationBody) -> list[Denoising]:
+        """A request with a new schema or pattern waits for a thread of its own, so that it holds up no other."""
+        return await in_thread(read, body, limiter=compilers if intake.must_compile(body) else None)
 
     async def answer(request: Request, body: GenerationBody, sequences: list[Denoising], echoes: list[str]) -> Response:
         prompt_tokens = sum(sequence.prompt_tokens for sequence in sequences[:: body.n])
@@ -61,12 +68,12 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request, body: ChatBody) -> Response:
-        sequences = await in_thread(intake.chat, body)
+        sequences = await admit(intake.chat, body)
         return await answer(request, body, sequences, [""] * body.n)
 
     @app.post("/v1/completions")
     async def complete(request: Request, body: CompletionBody) -> Response:
-        sequences = await in_thread(intake.completion, body)
+        sequences = await admit(intake.completion, body)
         texts = [p if isinstance(p, str) else tokenizer.decode(p) for p in prompts_of(body)]
         echoes = [text if body.echo else "" for text in texts for _ in range(body.n)]
         return await answer(request, body, sequences, echoes)
