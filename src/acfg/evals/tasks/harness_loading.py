@@ -14,11 +14,10 @@ from acfg.errors import GatedError
 from acfg.evals.presets import GPQA_ACCESS, PAPER_BENCHMARKS, SUITES
 from acfg.evals.tasks.lm_eval_internals import TASKS_FOLDER, Factory, examples_other_than, process_splits_once
 from acfg.evals.tasks.task import group_by
-from acfg.util.cells import is_blank, parse_cell, parse_list_or_object, without_point_zero
 from acfg.util.checks import check_choice
 from acfg.util.logs import log
 from acfg.util.reading import SHEET_ENDINGS, read_rows, tables_in
-from acfg.util.rows import Row
+from acfg.util.rows import Row, is_blank, parse_cell, parse_list_or_object, without_point_zero
 
 GPQA_COLUMNS = ["Question", "Correct Answer", "Incorrect Answer 1", "Incorrect Answer 2", "Incorrect Answer 3"]
 SCIQ_COLUMNS = ["question", "distractor1", "distractor2", "distractor3", "correct_answer", "support"]
