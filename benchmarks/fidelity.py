@@ -1,64 +1,44 @@
-"""Measures how far each approximation's predictions are from the exact ones, on few-shot prompts and one block of 32.
+"""Measures how far each approximation's predictions are from the exact ones, on few-shot prompts and three blocks.
 
-Every mode is forced to follow the tokens of exact A-CFG. A mode with another guidance is compared with that guidance's
-exact predictions for the same tokens.
+Every mode is forced to write the same tokens in the same order, and is compared with its own guidance's exact
+predictions. No compared mode chose those tokens: unguided decoding did.
 """
 
 import argparse
 import json
+from collections.abc import Iterator
 from dataclasses import asdict
-from functools import partial
+from functools import cache
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-import torch
-
 import acfg
 from acfg.evals.tasks.task import digest
-from acfg.sampling.fidelity import Distances, ExactStep, Fidelity, exact_run, follow
+from acfg.sampling.fidelity import Distances, ExactStep, Fidelity, exact_steps, follow
 from acfg.sampling.prompts import make_layout
 from acfg.settings import MODEL, Settings
+from acfg.util.writing import write_text
 from benchmarks.modes import ADAPTIVE, ALL, Mode
 from benchmarks.workloads import PARTS, few_shot_prompts
 
-SHAPE = {"length": 32, "stop_at_eos": False}
+SHAPE = {"length": 96, "block": 32, "stop_at_eos": False}
 MODES = [name for name in ALL if name not in ("exact", "no guidance", "shallow")]
-# Modes that need extra full forward passes for each compared step are compared only at every 8th step. The offset
-# changes from prompt to prompt, so that all steps are covered.
+# An exact prediction is slow, so only every 8th step is compared. The offset changes from prompt to prompt, so that
+# 8 prompts cover all steps.
 COMPARE_EVERY = 8
 
 
-def load_exact_steps(model: acfg.Model, prompt: str, folder: Path) -> list[ExactStep]:
-    """The exact run's steps. It takes minutes, so they are saved. Delete them if the model or exact A-CFG changes."""
-    path, settings = folder / f"{digest([model.name, prompt, 'steps'])}.pt", Settings(**SHAPE)
-    if not path.exists():
-        steps = [
-            (p.positions, p._count, tokens, torch.stack([p._passes.rows, p._passes.cond.rows]))
-            for p, tokens in exact_run(model, make_layout(model, prompt, settings), (ADAPTIVE, settings))
-        ]
-        folder.mkdir(parents=True, exist_ok=True)
-        torch.save(steps, unfinished := path.with_suffix(".part"))
-        unfinished.rename(path)
-
-    def logits(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(map(model._runner.head, rows.to(model.device)))
-
-    return [ExactStep(*step, partial(logits, rows)) for *step, rows in torch.load(path)]
-
-
-def replay_with_guidance(
-    model: acfg.Model, prompt: str, guidance: acfg.Guidance, steps: list[ExactStep]
+def exact_predictions(
+    model: acfg.Model, prompt: str, guidance: acfg.Guidance, steps: list[ExactStep], offset: int
 ) -> list[ExactStep]:
-    """Replay the same steps and tokens, and record this guidance's exact logits at the compared steps."""
+    """The same steps and tokens, with this guidance's exact logits at the compared steps."""
     found = []
 
     def replaying(x: acfg.Canvas) -> Any:
-        for step in steps:
-            if step.logits:
-                p = yield x.predict(step.positions)
-                step = step._replace(logits=lambda p=p: (p.logits, p.unguided))
-            found.append(step)
+        for i, step in enumerate(steps):
+            p = None if (i + offset) % COMPARE_EVERY else (yield x.predict(step.positions))
+            found.append(step._replace(logits=p and (lambda p=p: (p.logits, p.unguided))))
             x.write(list(step.tokens), list(step.tokens.values()))
 
     acfg.generate(model, prompt, guidance, sampler=replaying, **SHAPE)
@@ -66,17 +46,20 @@ def replay_with_guidance(
 
 
 def measure_prompt(
-    model: acfg.Model, tested: acfg.Model, prompt: str, index: int, mode: Mode, folder: Path
-) -> Distances:
-    """Compare one mode with the exact run on prompt number `index`. `tested` is `model`, or its quantized version."""
-    guidance, options = mode.guidance, SHAPE | mode.options
-    steps, has_other_guidance = load_exact_steps(model, prompt, folder), guidance not in (None, ADAPTIVE)
-    if has_other_guidance or mode.quantize:
-        steps = [step._replace(logits=None) if (i + index) % COMPARE_EVERY else step for i, step in enumerate(steps)]
-    if has_other_guidance:
-        steps = replay_with_guidance(model, prompt, guidance, steps)
-    layout = make_layout(tested, prompt, Settings(**SHAPE))
-    return follow(tested, layout, {"mode": (guidance, Settings.of(options))}, steps)["mode"]
+    models: dict[str | None, acfg.Model], prompt: str, index: int, modes: dict[str, Mode], folder: Path
+) -> Iterator[tuple[str, Distances]]:
+    """Each result takes up to a minute, so it is saved. Delete the folder if the model or a mode changes."""
+    model = models[None]
+    layout = make_layout(model, prompt, Settings(**SHAPE))
+    written = cache(lambda: exact_steps(model, layout, (None, Settings.of(SHAPE | {"speed": "careful"}))))
+    exact = cache(lambda guidance: exact_predictions(model, prompt, guidance, written(), index))
+    for name, mode in modes.items():
+        if not (path := folder / f"{digest([model.name, prompt, index, name])}.json").exists():
+            tested = {name: (mode.guidance, Settings.of(SHAPE | mode.options))}
+            found = follow(models[mode.quantize], layout, tested, exact(mode.guidance or ADAPTIVE))[name]
+            folder.mkdir(parents=True, exist_ok=True)
+            write_text(path, json.dumps(asdict(found)))
+        yield name, Distances(**json.loads(path.read_text()))
 
 
 def summarize(prompts: list[Distances]) -> dict[str, Any]:
@@ -90,8 +73,8 @@ def measure(model: acfg.Model, prompts: list[str], modes: dict[str, Mode], folde
     for quantize in {mode.quantize for mode in modes.values() if mode.quantize}:
         models[quantize] = acfg.load(model.name, device=model.device, quantize=quantize)
     for index, prompt in enumerate(prompts):
-        for name, mode in modes.items():
-            found[name].append(measure_prompt(model, models[mode.quantize], prompt, index, mode, folder))
+        for name, distances in measure_prompt(models, prompt, index, modes, folder):
+            found[name].append(distances)
         print(f"{index + 1} of {len(prompts)} prompts", flush=True)
     return {name: summarize(each) for name, each in found.items()}
 
@@ -110,13 +93,16 @@ if __name__ == "__main__":
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--data-dir", help="a folder that contains gsm8k/ (default: download from the Hub)")
     parser.add_argument("--part", choices=PARTS, default="test", help="use only `tuning` to choose settings")
+    parser.add_argument("--prompts", type=int, default=8)
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
-    parser.add_argument("--out", type=Path, default=Path("runs"), help="the folder for exact/ and fidelity-PART.json")
+    parser.add_argument(
+        "--out", type=Path, default=Path("runs"), help="the folder for distances/ and fidelity-PART.json"
+    )
     arguments = parser.parse_args()
 
     model = acfg.load(arguments.model)
-    prompts = few_shot_prompts(model, arguments.data_dir, arguments.part)
-    found = measure(model, prompts, {name: ALL[name] for name in arguments.modes}, arguments.out / "exact")
+    prompts = few_shot_prompts(model, arguments.data_dir, arguments.part)[: arguments.prompts]
+    found = measure(model, prompts, {name: ALL[name] for name in arguments.modes}, arguments.out / "distances")
     print_table(found)
     path = arguments.out / f"fidelity-{arguments.part}.json"
     earlier = json.loads(path.read_text()) if path.exists() else {}  # modes may be measured a few at a time

@@ -78,11 +78,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     default = ["GSAI-ML/LLaDA-8B-Base", "Dream-org/Dream-v0-Instruct-7B", "JetLM/SDAR-8B-Chat"]
     parser.add_argument("models", nargs="*", default=default, help="only their config and index are read")
-    for name in parser.parse_args().models:
+    parser.add_argument("--quantize", nargs="+", default=[None, "int8", "nf4"])
+    given = parser.parse_args()
+    for name in given.models:
         with TemporaryDirectory() as temporary:
             size = write_random_checkpoint(files.fetch(name, None, ["config.json", INDEX]), Path(temporary))
             print(f"{name}: {size / 1e9:.2f} GB in bfloat16", flush=True)
-            for quantize in (None, "int8"):  # use a new process for each, so that their memory is measured separately
+            for quantize in given.quantize:  # use a new process for each, so that their memory is measured separately
                 arguments = Path(temporary), quantize, size
                 (process := multiprocessing.get_context("spawn").Process(target=measure, args=arguments)).start()
                 process.join()

@@ -24,7 +24,7 @@ ROOT = Path(__file__).parents[1]
 def stages(device: str) -> dict[str, tuple[list[str], int]]:
     """Map each stage's title to its command and its time limit in seconds. The limits total under ten minutes."""
     size = "llada-8b" if device == "cuda" else "toy"
-    speed = ["benchmarks.speed", "--only", size, f"{size}-batch", "--rounds", "2"]
+    speed = ["benchmarks.speed", "--only", size, f"{size}-batch", "--rounds", "1"]
     return {
         "The CUDA tests": (["unittest", "--verbose", "tests.models.test_cuda"], 170),
         "Eager": (speed, 170),

@@ -47,18 +47,18 @@ class FlopCounter:
         qkv = (arch.heads + 2 * arch.kv_heads) * arch.head_size * arch.width
         heads, feed_forward = arch.heads * arch.head_size, 3 * arch.inner * arch.width
 
-        def counted_trunk(rows: list[Any]) -> Any:
-            for part in (*rows, *(branch for parent in rows for branch in parent.branches)):
-                work, size = part.work, len(part.positions)
+        def counted_trunk(passes: list[Any], branches: dict[Any, list[Any]]) -> Any:
+            for work in (*passes, *(branch for parent in passes for branch in branches.get(parent, ()))):
+                size = len(work.computed)
                 attending = work.skips.attending(work.start, len(arch.layers))
                 for i in set(range(work.start, len(arch.layers))) - set(work.skips.layers):
                     radius = arch.layers[i].radius
                     keys = min(len(work.ids), 2 * radius + 1) if radius else len(work.ids)
-                    queries = size if i < max(attending, default=0) else len(part.read)
+                    queries = size if i < max(attending, default=0) else len(work.read)
                     self.operations += 2 * queries * feed_forward
                     if i in attending:
                         self.operations += 2 * size * qkv + 2 * queries * heads * (arch.width + 2 * keys)
-            return trunk(rows)
+            return trunk(passes, branches)
 
         def counted_head(rows: torch.Tensor) -> torch.Tensor:
             self.operations += 2 * rows.numel() * arch.vocabulary

@@ -26,6 +26,7 @@ CHEAP = {
     "shallow": Mode(SHALLOW),
     "shallow, fast": Mode(SHALLOW, {"speed": "fast"}),
     "w8a8": Mode(ADAPTIVE, quantize="w8a8"),
+    "fast, w8a8": Mode(ADAPTIVE, {"speed": "fast"}, "w8a8"),
 }
 NEAR = {"near": Mode(ADAPTIVE, {"cache": "near"})}
 # A model with random weights is never confident, so these modes are faster only with trained weights.
@@ -35,7 +36,8 @@ PARALLEL = {
     "fast, entropy_bound 1": Mode(ADAPTIVE, {"speed": "fast", "entropy_bound": 1}),
 }
 ALL = MAIN | PRESETS | CHEAP | NEAR | PARALLEL
-OTHER = {"speculative": Mode(ADAPTIVE, {"sampler": "speculative"})}  # it is exact, so it has no error to measure
+# The first is exact, and precision.py measures the second's error.
+OTHER = {"speculative": Mode(ADAPTIVE, {"sampler": "speculative"}), "nf4": Mode(ADAPTIVE, quantize="nf4")}
 
 
 def only(*names: str) -> dict[str, Mode]:

@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 TICKS = [1, 2, 3, 5, 10, 20]
 
 if __name__ == "__main__":
-    speeds = json.loads(Path("runs/speed-few-shot.json").read_text())
+    speeds = json.loads(Path("runs/speed-paper.json").read_text())
     errors = json.loads(Path("runs/fidelity-test.json").read_text())
     errors |= {"exact": {"share": 0, "share_stderr": 0}, "no guidance": {"share": 1, "share_stderr": 0}}
     figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")

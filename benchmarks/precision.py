@@ -1,4 +1,4 @@
-"""Compares int8 and bfloat16 with float32: A-CFG's predictions, its re-masked positions, and its speed."""
+"""Compares int8, nf4 and bfloat16 with float32: A-CFG's predictions, its re-masked positions, and its speed."""
 
 import argparse
 from collections import defaultdict
@@ -64,7 +64,8 @@ if __name__ == "__main__":
     (task,) = build_tasks(Spec(["gsm8k"], arguments.data_dir, limit=arguments.prompts, shots=0))
     prompts, load = [item.requests[0].prompt for item in task.items], partial(acfg.load, arguments.model)
     exact = load(dtype="float32")
-    others = {"int8": load(dtype="float32", quantize="int8"), "bfloat16": load(dtype="bfloat16")}
+    others = {name: load(dtype="float32", quantize=name) for name in ("int8", "nf4")}
+    others["bfloat16"] = load(dtype="bfloat16")
     runs = [compare_on_prompt(exact, others, prompt) for prompt in prompts]
     generate = partial(acfg.generate, prompts=prompts[0], length=LENGTH, steps=STEPS, stop_at_eos=False)
     seconds = interleaved(

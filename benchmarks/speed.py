@@ -8,17 +8,32 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 
 import torch
 
 import acfg
+from acfg.models.native import GPU_ROWS
+from acfg.models.network.attention import Looped
 from benchmarks import workloads
 from benchmarks.meters import FlopCounter, interleaved, matmul_peak, peak_memory, ratio
 from benchmarks.modes import ADAPTIVE, CHEAP, MAIN, NEAR, PRESETS, Mode, only
 from benchmarks.workloads import FULL_SIZE, Workload, random_prompts
 from reference import plain
 
-CPU_PARTS = ["few-shot", "small", "small-batch", "modernbert", "memory", "growth", "short", "shallow", "speculative"]
+CPU_PARTS = [
+    "paper",
+    "host",
+    "few-shot",
+    "small",
+    "small-batch",
+    "modernbert",
+    "memory",
+    "growth",
+    "short",
+    "shallow",
+    "speculative",
+]
 GPU_PARTS = [f"{name}{suffix}" for name in FULL_SIZE for suffix in ("", "-batch")]
 BATCH = 8
 MIB = 2**20
@@ -93,6 +108,35 @@ def measure_step_memory() -> None:
     print(f"{used / logits:.1%} of the {logits / MIB:,.0f} MiB that both passes' logits would take.")
 
 
+def measure_host_time() -> None:
+    """Time cached steps of 32 layers that are too narrow for their arithmetic to matter. A fast GPU would wait as long.
+
+    Attention stands still, since on a GPU it is one call for the whole batch, and on a CPU a call for each sequence.
+    """
+    arch = replace(workloads.TOY, layers=workloads.TOY.layers * 16)
+    model = workloads.full_size(arch, device="cpu", dtype=torch.float32).model
+    print("| Batch | `careful` | `fast` |\n|---|---|---|")
+    for batch in (1, 32):
+        prompts, cells = random_prompts(model, batch, 128), []
+        for speed in PRESETS:
+            steps = acfg.stream(model, prompts, length=32, speed=speed, batch_size=batch, stop_at_eos=False)
+            with (
+                patch.object(Looped, "__call__", lambda _, q, k, v: q.flatten(1)),
+                patch.object(model._runner, "call_tokens", GPU_ROWS),
+            ):
+                next_steps = partial(_take, steps, 3 * batch)  # `fast` repeats itself every three steps
+                next_steps()
+                whole = interleaved({"": next_steps}, rounds=4)[""]
+                with patch.object(model._runner, "forward", lambda rows: torch.zeros(len(rows.read), arch.width)):
+                    outside = interleaved({"": next_steps}, rounds=4)[""]
+            cells.append(f"{median(whole) / 3e-3:.1f} ms, {median(outside) / 3e-3:.1f} of them outside the layers")
+        print(f"| {batch} | {' | '.join(cells)} |", flush=True)
+
+
+def _take(steps: Iterator[acfg.Step], count: int) -> None:
+    assert len(list(islice(steps, count))) == count
+
+
 def measure_scaling(rounds: int) -> None:
     model = workloads.small().model
     counter, operations = FlopCounter(model), {}
@@ -147,16 +191,20 @@ def speculation_row(model: acfg.Model, prompts: list[str], guidance: acfg.Guidan
 def measure(part: str, rounds: int, compile: bool, data_dir: str | None) -> dict[str, float] | None:
     name, batch = part.removesuffix("-batch"), BATCH if part.endswith("-batch") else 1
     timed = partial(compare, rounds=rounds, warm_ups=2 if compile else 0)
-    gpu_modes = only("exact", *PRESETS, "no guidance, dual", "shallow", "speculative", "w8a8")
+    gpu_modes = only("exact", *PRESETS, "no guidance, dual", "shallow", "speculative", "w8a8", "nf4")
     if name in FULL_SIZE:
         return timed(workloads.full_size(FULL_SIZE[name], batch, compile=compile), gpu_modes)
     if name == "toy":
         work = workloads.full_size(workloads.TOY, batch, "cpu", compile)
         prompts = random_prompts(work.model, batch, 9)
         return timed(replace(work, prompts=prompts, length=4, block=2, uncached_steps=2), gpu_modes)
+    loading = {"compile": compile, "quantized": [] if compile else ["w8a8"]}
+    if name == "paper":
+        return timed(workloads.paper_length(batch, **loading), only("exact", *PRESETS, *CHEAP, "no guidance, dual"))
     if name == "few-shot":
-        work = workloads.few_shot(batch, compile=compile, quantized=[] if compile else ["w8a8"])
-        return timed(work, MAIN | PRESETS | CHEAP | NEAR)
+        return timed(workloads.few_shot(batch, **loading), MAIN | PRESETS | CHEAP | NEAR)
+    if name == "host":
+        return measure_host_time()
     if name == "small":
         return timed(workloads.small(batch, compile=compile), MAIN)
     if name == "modernbert":

@@ -18,7 +18,7 @@ from acfg.models.memory import free_bytes
 from acfg.models.native import Native
 from acfg.models.network.architecture import Architecture, LayerSpec
 from acfg.models.network.linear import Linear
-from acfg.models.network.quantized import check_quantize
+from acfg.models.network.quantized import NF4Linear, check_quantize
 from acfg.models.network.transformer import Network
 from acfg.models.network.w8a8 import W8A8Linear
 from acfg.models.tokenizer import Tokenizer
@@ -76,7 +76,8 @@ def few_shot_prompts(model: acfg.Model, data_dir: str | None, part: str) -> list
     tuning = dict(islice(by_question(200).items(), 20))
     if part == "tuning":
         return list(tuning.values())
-    return [prompt for question, prompt in by_question(600).items() if question not in tuning][:32]
+    seen = by_question(600)  # the presets' errors in one block were measured on these
+    return [prompt for question, prompt in by_question(1000).items() if question not in seen][:32]
 
 
 def puzzles(kind: str, level: int, count: int) -> list[str]:
@@ -103,6 +104,11 @@ def few_shot(batch: int = 1, **load: Any) -> Workload:
     return replace(work, prompts=random_prompts(work.model, batch, 768), length=64, uncached_steps=8)
 
 
+def paper_length(batch: int = 1, **load: Any) -> Workload:
+    """Workload G: the same, with the 256 tokens that the A-CFG paper writes."""
+    return replace(few_shot(batch, **load), length=256)
+
+
 def modernbert(data_dir: str | None, **load: Any) -> Workload:
     """Trained weights, on the fidelity benchmark's first test prompts. The plain network is from transformers."""
     from transformers import AutoModelForMaskedLM
@@ -113,41 +119,45 @@ def modernbert(data_dir: str | None, **load: Any) -> Workload:
     return Workload(model, lambda ids: hf_model(ids[None]).logits[0], prompts, 32, 32, uncached_steps=2)
 
 
-def full_size(arch: Architecture, batch: int = 1, device: str = "cuda", compile: bool = False) -> Workload:
-    """A full-size model with random bfloat16 weights.
+def full_size(
+    arch: Architecture, batch: int = 1, device: str = "cuda", compile: bool = False, dtype: torch.dtype = torch.bfloat16
+) -> Workload:
+    """Workload G on a full-size model with random weights.
 
     A second copy might not fit, so the plain baseline also uses our network, with logits at every position.
     """
     with torch.device("meta"):
-        network = Network(arch).requires_grad_(False).bfloat16()
+        network = Network(arch).requires_grad_(False).to(dtype)
     torch.manual_seed(0)
     for weight in network.to_empty(device=device).parameters():
         weight.normal_(float(weight.ndim == 1), weight.shape[-1] ** -0.5)
     backend = byte_tokenizer(arch.vocabulary)
     tokenizer = Tokenizer(backend, backend.token_to_id("<|mdm_mask|>"), [backend.token_to_id("<|endoftext|>")])
-    specs = {"family": "random", "dtype": torch.bfloat16, "vocabulary": arch.vocabulary, "max_length": arch.context}
+    specs = {"family": "random", "dtype": dtype, "vocabulary": arch.vocabulary, "max_length": arch.context}
 
     def model_of(network: Network, compile: bool) -> acfg.Model:
         return acfg.Model("random", Native(network, tokenizer.mask_id, compile), tokenizer, **specs)
 
     ours, eager = model_of(network, compile), model_of(network, False)
-    work = Workload(ours, eager.logits, random_prompts(ours, batch, 768), length=64, block=32, uncached_steps=8)
-    try:
-        work.quantized["w8a8"] = model_of(_quantize_w8a8(network, compile), compile)
-    except (ValueError, ImportError) as reason:
-        print(f"w8a8 is left out: {reason}")
+    work = Workload(ours, eager.logits, random_prompts(ours, batch, 768), length=256, block=32, uncached_steps=8)
+    for name in ("w8a8", "nf4"):
+        try:
+            work.quantized[name] = model_of(_quantized_copy(network, name, compile), compile)
+        except (ValueError, ImportError) as reason:
+            print(f"{name} is left out: {reason}")
     return work
 
 
-def _quantize_w8a8(network: Network, compile: bool) -> Network:
-    """A w8a8 copy of the network, which shares the embedding and the LM head with the original."""
+def _quantized_copy(network: Network, quantize: str, compile: bool) -> Network:
+    """The copy shares the embedding and the LM head with the original."""
     device = network.embedding.device
-    check_quantize("w8a8", device, compile)
-    if (free_bytes(device) or 0) < 1.5 * weight_bytes(network, torch.bfloat16, "w8a8"):
-        raise ValueError("a second copy of the weights would not leave room for the KV caches")
+    check_quantize(quantize, device, compile)
+    if (free_bytes(device) or 0) < 1.5 * weight_bytes(network, torch.bfloat16, quantize):
+        raise ValueError("another copy of the weights would not leave room for the KV caches")
     other = deepcopy(network, memo={id(weight): weight for weight in network.parameters()})
     for name, module in list(other.layers.named_modules()):
         if isinstance(module, Linear):
-            other.layers.set_submodule(name, quantized := W8A8Linear(module.weight))
+            quantized = W8A8Linear(module.weight) if quantize == "w8a8" else NF4Linear(module.weight)
+            other.layers.set_submodule(name, quantized)
             quantized.bias = module.bias
     return other

@@ -28,6 +28,7 @@ def field_confidences(model, result):
 
 if __name__ == "__main__":
     model = acfg.load("answerdotai/ModernBERT-base")
-    (result,) = acfg.generate(model, f"{EXAMPLE}Kevin, 36, moved to Berlin.\n", None, json_schema=SCHEMA, logprobs=True)
+    prompt = f"{EXAMPLE}Sarah is 70 years old and lives in San Diego.\n"
+    (result,) = acfg.generate(model, prompt, None, json_schema=SCHEMA, length=19, logprobs=True)
     for name, value, confidence in field_confidences(model, result):
         print(f"{name}: {value!r}, with probability {confidence:.2f}")

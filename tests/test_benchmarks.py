@@ -52,6 +52,11 @@ def test_the_flop_count_agrees_with_torchs_counter(tiny_folder, guidance, monkey
     assert flops.operations == counter.get_total_flops()
 
 
+@pytest.fixture(autouse=True)
+def short_blocks(monkeypatch):
+    monkeypatch.setattr(fidelity, "SHAPE", fidelity.SHAPE | {"length": 24, "block": 12})
+
+
 def test_fidelity_loads_a_quantized_model_once(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(acfg, "load", load := Mock(wraps=acfg.load))
     modes = {"adaptive": Mode(ADAPTIVE, quantize="w8a8"), "none": Mode(None, quantize="w8a8")}
@@ -70,7 +75,7 @@ def test_fidelity_is_perfect_only_where_a_mode_is_exact(tiny, tmp_path):
     modes |= {"shallow, dual": Mode(SHALLOW, {"cache": "dual"}), "w8a8": Mode(ADAPTIVE, quantize="w8a8")}
     found = fidelity.measure(tiny, ["One question", "Another"], modes, tmp_path)
     shares = {name: row["share"] for name, row in found.items()}
-    assert (shares["refreshed"], found["refreshed"]["same_written"]) == (pytest.approx(0, abs=1e-3), 1)
+    assert (shares["refreshed"], found["refreshed"]["same_top"]) == (pytest.approx(0, abs=1e-3), 1)
     assert shares["no guidance"] == pytest.approx(1, abs=1e-3) and shares["dual"] > 0.01
     assert shares["shallow, refreshed"] < 1e-3 < min(shares["shallow, dual"], shares["w8a8"])
     assert fidelity.measure(tiny, ["One question", "Another"], modes, tmp_path) == found  # from the stored runs

@@ -31,5 +31,5 @@ def test_each_field_has_its_confidence(modernbert, monkeypatch, capsys):
     monkeypatch.setattr(acfg, "load", lambda name: modernbert)
     runpy.run_path(str(ROOT / "examples/field_confidence.py"), run_name="__main__")
     fields = re.findall(r"(\w+): (.*), with probability ([\d.]+)", capsys.readouterr().out)
-    assert [field[:2] for field in fields] == [("name", "'Kevin'"), ("age", "36"), ("city", "'Berlin'")]
+    assert [field[:2] for field in fields] == [("name", "'Sarah'"), ("age", "70"), ("city", "'San Diego'")]
     assert all(0 < float(field[2]) <= 1 for field in fields) and len({field[2] for field in fields}) > 1

@@ -30,6 +30,7 @@ MAX_GRID = 10_000  # settings in one evaluation
 MAX_STEPS = 100_000
 MAX_TEMPERATURE = 1000
 MAX_SCALE = 1000
+ASSUMED_TFLOPS = 200  # what an A100 reaches on an 8B model in bfloat16, for estimates
 TUNE = 0.3  # the share of tuning items, which are used to choose a setting from a grid
 
 SCOPES = ("all", "answer", "prompt")
@@ -61,7 +62,7 @@ SPEED_BLOCK = 32  # the approximate speeds' default block size: a cache only sav
 # The arguments of `load` that a weak model inherits. Not the adapter, so that the base model can be the weak model.
 SHARED_WITH_WEAK_MODEL = ("device", "dtype", "quantize", "compile", "trust_remote_code")
 NO_ADAPTER = "none"  # as `adapter`, it ignores an adapter in the model's own folder
-QUANTIZATIONS = ("int8", "w8a8")
+QUANTIZATIONS = ("int8", "w8a8", "nf4")
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 

@@ -68,8 +68,8 @@ class OnDevice(unittest.TestCase):
 
     def test_every_family_gives_the_cpus_logits(self):
         for family in LAYOUTS | BLOCK_LAYOUTS:
-            with self.subTest(family=family), TemporaryDirectory() as folder:
-                write_family(Path(folder), family)
+            with self.subTest(family=family), TemporaryDirectory() as parent:
+                write_family(folder := Path(parent, "mdlm", family), family)  # A2D is told by its name
                 there, here = (acfg.load(folder, on, "float32").logits(random_ids(30)) for on in (DEVICE, "cpu"))
                 torch.testing.assert_close(there.cpu(), here, atol=1e-3, rtol=0)
 

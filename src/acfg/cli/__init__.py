@@ -70,7 +70,7 @@ def main() -> None:
 
         if not is_out_of_memory(error):
             raise
-        _fail("the weights and one sequence do not fit in memory: try a shorter one, --quantize int8 or a larger GPU")
+        _fail("the weights and one sequence do not fit in memory: try a shorter one, --quantize nf4 or a larger GPU")
 
 
 def _fail(cause: str) -> NoReturn:

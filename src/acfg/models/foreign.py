@@ -37,6 +37,10 @@ class CallableRunner(Runner):
     def head(self, rows: Tensor) -> Tensor:
         return rows.float()
 
+    def active_parameters(self) -> int:
+        module = getattr(self.call, "__self__", self.call)
+        return sum(weight.numel() for weight in module.parameters()) if isinstance(module, nn.Module) else 0
+
     @without_cudnn()
     def trunk(self, passes: Sequence[Pass]) -> list[Tensor]:
         # Only sequences of equal length are batched, because some published models ignore the padding mask.

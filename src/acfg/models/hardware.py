@@ -9,6 +9,7 @@ import torch
 from acfg.models import memory
 from acfg.models.network.feed_forward import GroupedLinear
 from acfg.models.network.linear import Linear, has_bfloat16
+from acfg.models.network.quantized import BYTES_PER_WEIGHT
 from acfg.models.network.transformer import Network
 from acfg.settings import DTYPES
 from acfg.util.checks import check_choice
@@ -85,11 +86,20 @@ def weight_bytes(network: Network, dtype: torch.dtype, quantize: str | None) -> 
     total = sum(parameter.numel() for parameter in network.parameters())
     matrices = sum(module.weight.numel() for module in network.modules() if isinstance(module, Linear | GroupedLinear))
     if network.arch.tied:
-        total, matrices = (count - network.embedding.numel() for count in (total, matrices))
-    elif quantize == "w8a8":  # w8a8 does not quantize the LM head
-        matrices -= network.head.weight.numel()
-    quantized = matrices if quantize else 0
-    return (total - quantized) * dtype.itemsize + quantized
+        total -= network.embedding.numel()
+    if network.arch.tied or quantize != "int8":  # only int8 quantizes the LM head
+        matrices -= network.embedding.numel()
+    return round(total * dtype.itemsize - (matrices * (dtype.itemsize - BYTES_PER_WEIGHT[quantize]) if quantize else 0))
+
+
+def working_bytes(network: Network, dtype: torch.dtype, quantize: str | None) -> int:
+    """An estimate of the memory that one guided answer of 256 tokens needs, after a prompt of 768, without a cache."""
+    arch = network.arch
+    inner = max(arch.inner * max(arch.experts_per_token, 1), arch.dense_inner)
+    activations = 1024 * (3 * inner + 6 * arch.width) * (4 if quantize == "w8a8" else dtype.itemsize)
+    logits = 4 * 256 * arch.vocabulary * 4  # sampling holds four float32 copies
+    dequantized = 2 * inner * arch.width * dtype.itemsize if quantize in ("int8", "nf4") else 0
+    return max(activations + dequantized, logits)
 
 
 def choose_dtype_that_fits(
@@ -101,23 +111,26 @@ def choose_dtype_that_fits(
         return dtype
     if device.type == "cpu":
         free //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun's ranks on this machine all load at once
-    is_default_float32 = is_auto and dtype == torch.float32
-    if is_default_float32 and weight_bytes(network, dtype, quantize) > MAX_FLOAT32_MEMORY_SHARE * free:
-        dtype = torch.bfloat16
-        log.warning("float32 would not fit in the %s of free memory: using bfloat16", _format_gb(free))
-    if (needed := weight_bytes(network, dtype, quantize)) <= free:
+    if is_auto and dtype == torch.float32:
+        if quantize == "nf4":  # in float32, an 8B model's embedding and LM head would outweigh all its layers
+            dtype = torch.bfloat16
+        elif weight_bytes(network, dtype, quantize) > MAX_FLOAT32_MEMORY_SHARE * free:
+            dtype = torch.bfloat16
+            log.warning("float32 would not fit in the %s of free memory: using bfloat16", _format_gb(free))
+    weights, working = weight_bytes(network, dtype, quantize), working_bytes(network, dtype, quantize)
+    if weights + working <= free:
         return dtype
 
     half = choose_dtype("auto", device) if device.type == "cuda" else torch.bfloat16  # a T4 or V100 has no bfloat16
-    flag = f"--dtype {str(half).removeprefix('torch.')}"
-    options = {
-        flag: weight_bytes(network, half, quantize),
-        f"{flag} --quantize int8": weight_bytes(network, half, "int8"),
-    }
-    advice = [f"{flags} takes {_format_gb(size)}" for flags, size in options.items() if size < needed]
+    advice = []
+    for other in (None, "int8", "nf4"):
+        if (size := weight_bytes(network, half, other)) < weights:
+            flags = f"--dtype {str(half).removeprefix('torch.')}" + (f" --quantize {other}" if other else "")
+            advice.append(f"{flags} takes {_format_gb(size)}")
     raise ValueError(
-        f"{name} does not fit: its weights take {_format_gb(needed)} in "
-        f"{quantize or str(dtype).removeprefix('torch.')}, and {device} has {_format_gb(free)} free. "
+        f"{name} does not fit: its weights take {_format_gb(weights)} in "
+        f"{quantize or str(dtype).removeprefix('torch.')}, "
+        f"a step needs about {_format_gb(working)} more, and {device} has {_format_gb(free)} free. "
         f"{'; '.join([*advice, 'or free some memory, or choose another --device'])}"
     )
 

@@ -47,8 +47,8 @@ def load(
     """Load a checkpoint from a folder or the Hugging Face Hub, or "builtin:puzzles" from the package.
 
     `device="auto"` tries CUDA, then MPS, then the CPU. `dtype="auto"` is bfloat16 on CUDA, and elsewhere float32 if
-    that fits. `adapter` names a PEFT LoRA to merge in. `quantize` is an approximation: "int8" weights save memory,
-    and "w8a8" (int8 weights and activations) also saves time.
+    that fits. `adapter` names a PEFT LoRA to merge in. `quantize` is an approximation: "int8" and "nf4" weights save
+    memory, and "w8a8" (int8 weights and activations) also saves time.
     `compile` runs the layers under torch.compile, with CUDA graphs for cached steps.
     If the checkpoint is itself an adapter, it is merged into its base model. `adapter="none"` ignores an adapter
     that lies beside the weights.

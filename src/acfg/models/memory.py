@@ -9,8 +9,6 @@ from pathlib import Path
 
 import torch
 
-from acfg.util.logs import log
-
 # For cgroups v2 and v1: the folder, the file with the limit, and the statistic for memory that cannot be reclaimed.
 CGROUPS = {"": ("", "memory.max", "anon"), "memory": ("memory", "memory.limit_in_bytes", "total_rss")}
 
@@ -70,12 +68,3 @@ def is_out_of_memory(error: BaseException) -> bool:
         "out of memory|can't allocate memory|ALLOC_FAILED", str(error)
     )
     return bool(match) or isinstance(error, MemoryError | torch.OutOfMemoryError)
-
-
-def should_retry_smaller(error: Exception, device: torch.device, batch: int) -> bool:
-    """Whether `error` is an out-of-memory error that half the batch may avoid. If so, warn of the retry."""
-    if batch < 2 or not is_out_of_memory(error):
-        return False
-    error.__traceback__ = None  # the traceback keeps the batch's tensors alive
-    log.warning("%s ran out of memory on a batch of %d: retrying with half the batch", device, batch)
-    return True

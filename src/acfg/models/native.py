@@ -86,6 +86,15 @@ class Native(Runner):
     def head(self, rows: Tensor) -> Tensor:
         return self.network.head.in_float32(rows.to(self.network.embedding.dtype))
 
+    def active_parameters(self) -> int:
+        arch, sizes = self.network.arch, {name: weight.numel() for name, weight in self.network.named_parameters()}
+        used_share = arch.experts_per_token / max(arch.experts, 1)
+        return round(
+            sum(
+                size * (used_share if ".experts_" in name else 1) for name, size in sizes.items() if name != "embedding"
+            )
+        )
+
     @attention.without_cudnn()
     def trunk(self, passes: Sequence[Pass]) -> list[Tensor]:
         masked = bool(self.blockwise) or any(layer.radius for layer in self.network.arch.layers)

@@ -9,9 +9,13 @@ import torch
 from torch import Tensor
 
 from acfg.models.blocks import BlockDiffusionConfig, Grid
+from acfg.models.memory import is_out_of_memory
 from acfg.models.network.architecture import NO_SKIPS, Skips
 from acfg.models.pool import Pool, Slot
 from acfg.util.batching import pack
+from acfg.util.logs import log
+
+FEWEST_HEAD_ROWS = 16
 
 
 @dataclass(eq=False)
@@ -73,6 +77,21 @@ class Runner(ABC):
     @abstractmethod
     def head(self, rows: Tensor) -> Tensor:
         """Map hidden states [r, d] to float32 logits [r, V]. The map is affine."""
+
+    def active_parameters(self) -> int:
+        """How many weights each token is multiplied by, or 0 if that is unknown."""
+        return 0
+
+    def should_retry_smaller(self, error: Exception, batch: int) -> bool:
+        """Whether `error` is an out-of-memory error that half the batch, or else fewer logits at once, may avoid."""
+        if not is_out_of_memory(error) or (batch < 2 and self.head_rows <= FEWEST_HEAD_ROWS):
+            return False
+        error.__traceback__ = None  # the traceback keeps the batch's tensors alive
+        if batch < 2:
+            self.head_rows = max(self.head_rows // 4, FEWEST_HEAD_ROWS)
+        smaller = "half the batch" if batch > 1 else f"logits for {self.head_rows} positions at a time"
+        log.warning("%s ran out of memory on a batch of %d: retrying with %s", self.device, batch, smaller)
+        return True
 
     def rows_for(self, positions: Tensor) -> Tensor:
         return (positions - 1).clamp_(min=0) if self.shift else positions

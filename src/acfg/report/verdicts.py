@@ -41,7 +41,7 @@ def headline(study: Study) -> list[Sentence]:
     for verdict in ("better", "worse") if guided or others else ():
         if by_name := group_by((c for c in against_acfg if c.verdict == verdict), lambda c: c.ours.name):
             places = (f"{name} on {_join_names(_task_names(own))}" for name, own in by_name.items())
-            sentences.append((f"{verdict.capitalize()} than A-CFG: {_join_names(places)}", ""))
+            sentences.append((f"{verdict.capitalize()} than A-CFG: {'; '.join(places)}", ""))
     return sentences
 
 

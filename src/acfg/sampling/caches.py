@@ -14,6 +14,8 @@ from acfg.models.pool import Pool
 from acfg.models.runner import Runner
 from acfg.settings import CONDITIONAL_CACHES, LOOKBACK, Settings
 
+Window = tuple[slice, int]  # the positions to recompute, and how many before them
+
 
 class SequenceCaches:
     def __init__(self, guidance: Guidance | None, settings: Settings, runner: Runner) -> None:
@@ -68,7 +70,7 @@ class SequenceCaches:
         guided = is_on(self.guidance, query.progress)
         # An unguided step keeps no confidences, so the first guided step after it must be exact.
         starts_guidance = guided and self.last is not None and not is_on(self.guidance, self.last[0].progress)
-        is_exact = step == 0 or _is_due(step, settings.refresh) or starts_guidance
+        is_exact = self._is_exact(step) or starts_guidance
         earlier = self.last_weak_step
         may_reuse = guided and not is_exact and not _is_due(step, self.weak_every)
         if may_reuse and earlier and torch.isin(query.targets, earlier.cond.targets).all():
@@ -78,15 +80,38 @@ class SequenceCaches:
             for doubt in (query.doubts or {}).values():
                 doubt[query.ids != self.last[0].ids] = doubt.max()
 
-        recomputed = slice(window.start, None) if settings.cache == "prefix" else window
+        cond, weak = (None, None) if is_exact else self._windows(step, window)
+        if query.weak_cache:
+            query.weak_cache.set_window(*weak or (None,))
+        if query.cond_cache and not query.grid:  # a block model's exact cache is as cheap as any approximation
+            query.cond_cache.set_window(*cond or (None,))
+
+    def _is_exact(self, step: int) -> bool:
+        return step == 0 or _is_due(step, self.settings.refresh)
+
+    def _windows(self, step: int, block: slice) -> tuple[Window | None, Window | None]:
+        """What the conditional and the unconditional pass recompute at a step that is not exact. None is everything."""
+        settings = self.settings
+        window = slice(block.start, None) if settings.cache == "prefix" else block
         # Most of a cache's error arises next to the block. The mix multiplies the conditional pass's error by 1 + w
         # and the unconditional pass's only by w, so the unconditional pass looks back a third as far.
         lookback = self.lookback if _is_due(step, settings.lookback_every or 1) else 0
-        if query.weak_cache:
-            query.weak_cache.set_window(None if is_exact or settings.cache == "none" else recomputed, lookback // 3)
-        if query.cond_cache and not query.grid:  # a block model's exact cache is as cheap as any approximation
-            is_refreshed = is_exact or _is_due(step, settings.refresh_first)
-            query.cond_cache.set_window(None if is_refreshed else recomputed, lookback)
+        cond = None if _is_due(step, settings.refresh_first) else (window, lookback)
+        return cond, None if settings.cache == "none" else (window, lookback // 3)
+
+    def rows_at(self, step: int, block: slice, length: int, weak_length: int) -> tuple[int, int]:
+        """For estimates: the rows that both passes compute at a block's step, without any tokens that changed."""
+        if self._is_exact(step) or self.cache_class is BlockCache:
+            return length, weak_length
+
+        def count(is_cached: bool, window: Window | None, full: int) -> int:
+            if not is_cached or window is None:
+                return full
+            return min(len(range(length)[max(window[0].start - window[1], 0) : window[0].stop]), full)
+
+        cond, weak = self._windows(step, block)
+        is_reused = self.weak_every and not _is_due(step, self.weak_every)
+        return count(self.caches_cond, cond, length), 0 if is_reused else count(self.caches_weak, weak, weak_length)
 
     def finish_approximate_step(self, passes: GuidedPasses) -> None:
         self.step, self.last = self._steps_in_window(passes.query, self.window) + 1, (passes.query, self.window)

@@ -13,7 +13,7 @@ from acfg.method.algorithm import predict
 from acfg.method.mixing import Cost
 from acfg.method.user_code import collect_errors
 from acfg.models import Model, runner_of
-from acfg.models.memory import free_bytes, should_retry_smaller
+from acfg.models.memory import free_bytes
 from acfg.models.pool import Pool
 from acfg.sampling.candidates import CandidateRequest, candidates_for
 from acfg.sampling.canvas import Request
@@ -73,9 +73,9 @@ class Scheduler:
             try:
                 return self._advance(self.batch)
             except (RuntimeError, MemoryError) as error:
-                if not should_retry_smaller(error, self.model.device, len(self.running)):
+                if not self.runner.should_retry_smaller(error, len(self.running)):
                     raise
-            self.restart(min(len(self.running), self.batch_size) // 2)
+            self.restart(max(min(len(self.running), self.batch_size) // 2, 1))
 
     def restart(self, batch_size: int) -> None:
         """Free the caches' memory. Running sequences keep their tokens, and rebuild their caches as they rejoin."""

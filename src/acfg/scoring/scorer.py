@@ -17,7 +17,6 @@ from acfg.method.guidance import Guidance
 from acfg.method.mixing import Cost, GuidedPasses, logit_chunks
 from acfg.method.query import Query
 from acfg.models import Model, runner_of
-from acfg.models.memory import should_retry_smaller
 from acfg.models.model import grid_of
 from acfg.sampling.candidates import valid_logits
 from acfg.sampling.prompts import Layout
@@ -131,7 +130,7 @@ class Scorer:
                 try:
                     self._score(batch)
                 except (RuntimeError, MemoryError) as error:
-                    if not should_retry_smaller(error, self.runner.device, len(batch)):
+                    if not self.runner.should_retry_smaller(error, len(batch)):
                         raise
                     self.batch_tokens = sum(map(len, batch)) // 2
                     self.caches = self.caches and BatchCaches()  # the old caches may be half written

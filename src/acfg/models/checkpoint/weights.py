@@ -13,7 +13,7 @@ from acfg.models.checkpoint.lora import Lora
 from acfg.models.checkpoint.weight_names import Table
 from acfg.models.network.feed_forward import GroupedLinear
 from acfg.models.network.linear import Linear, packed
-from acfg.models.network.quantized import Int8GroupedLinear, Int8Linear
+from acfg.models.network.quantized import Int8GroupedLinear, Int8Linear, NF4GroupedLinear, NF4Linear
 from acfg.models.network.transformer import Network
 from acfg.models.network.w8a8 import W8A8Linear
 from acfg.settings import QUANTIZATIONS
@@ -49,7 +49,7 @@ def load_weights(
     dtype: torch.dtype,
     lora: Lora | None,
     mask_id: int,
-    layout: str,  # of the linear layers' weights: "plain", "packed", "int8" or "w8a8"
+    layout: str,  # of the linear layers' weights: "plain", "packed" or a quantization
 ) -> None:
     """Load the weights into a network on the meta device. At most one tensor is in memory twice at any time."""
     sources, tied = stored_names(network, family.names), network.arch.tied
@@ -90,11 +90,11 @@ def _set_parameter(network: Network, name: str, value: Tensor, layout: str) -> N
     is_matrix = isinstance(module, Linear) and attribute == "weight"
     may_quantize = is_matrix and not path.endswith(".router")  # a router is small, and sensitive to rounding
     if isinstance(module, GroupedLinear) and layout in QUANTIZATIONS:
-        network.set_submodule(path, Int8GroupedLinear(value))
+        network.set_submodule(path, NF4GroupedLinear(value) if layout == "nf4" else Int8GroupedLinear(value))
     elif may_quantize and layout == "int8":
         network.set_submodule(path, Int8Linear(value))  # the bias, if any, is loaded after the weight
-    elif may_quantize and layout == "w8a8" and path.startswith("layers."):
-        network.set_submodule(path, W8A8Linear(value))
+    elif may_quantize and layout in ("w8a8", "nf4") and path.startswith("layers."):
+        network.set_submodule(path, W8A8Linear(value) if layout == "w8a8" else NF4Linear(value))
     else:
         value = packed(value) if is_matrix and layout in ("packed", "w8a8") else value
         setattr(module, attribute, nn.Parameter(value, requires_grad=False))

@@ -16,10 +16,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from acfg.models.network import operators
+from acfg.models.network.linear import onednn_product, prefers_onednn
 from acfg.util.batching import bucket, join, upload
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]  # -> [T, H * h]
 MASKED_QUERY_CHUNK = 128  # masked attention runs in chunks of queries, and skips the keys that a chunk cannot see
+PRODUCT_QUERY_CHUNK = 256
+LONG_KEYS = 2**16  # keys times the head size. Below this, one fused call is faster than a few for each head
 
 
 @dataclass
@@ -91,9 +94,13 @@ class Looped:
                 self.calls.append(_Call(1, count, rows, mask))
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        outputs, is_grouped = [], k.shape[1] < q.shape[1]
+        outputs, is_grouped = list[Tensor](), k.shape[1] < q.shape[1]
         parts = q.split([call.queries for call in self.calls])
         for queries, (size, _, rows, mask) in zip(parts, self.calls, strict=True):
+            if mask is None and len(rows) * q.shape[2] >= size * LONG_KEYS and prefers_onednn(q):
+                own = (x.chunk(size) for x in (queries, k[rows.start : rows.stop], v[rows.start : rows.stop]))
+                outputs += map(_by_products, *own)
+                continue
             queries, keys, values = (  # each [size, heads, rows, h]
                 x.view(size, -1, *x.shape[1:]).transpose(1, 2)
                 for x in (queries, k[rows.start : rows.stop], v[rows.start : rows.stop])
@@ -101,6 +108,17 @@ class Looped:
             out = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=is_grouped)
             outputs.append(out.transpose(1, 2).flatten(2).flatten(0, 1))
         return join(outputs)
+
+
+def _by_products(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """One sequence's attention, as two of oneDNN's products for each key head. torch's fused kernel uses MKL's."""
+    size = q.shape[2]
+    grouped = (q * size**-0.5).unflatten(1, (k.shape[1], -1))  # [T, G, H / G, h]. Each result replaces its query
+    for head, keys, values in zip(grouped.unbind(1), *(x.transpose(0, 1).contiguous() for x in (k, v)), strict=True):
+        for part in head.split(PRODUCT_QUERY_CHUNK):
+            weights = onednn_product(part.reshape(-1, size).contiguous(), keys).softmax(-1)
+            part.copy_(onednn_product(weights, values.T).view_as(part))
+    return grouped.flatten(1)
 
 
 class Padded:

@@ -29,7 +29,7 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """[rows, inputs] to [rows, outputs]."""
         if self.weight.is_mkldnn:
-            return self._mkl_product(x) if PACKER == "mkl" else self._onednn_product(x)
+            return self._mkl_product(x) if PACKER == "mkl" else onednn_product(x, self.weight, self.bias)
         if is_emulated_bfloat16(x):
             return float32_product(x, self.weight, self.bias).bfloat16()
         return F.linear(x, self.weight, self.bias)
@@ -41,8 +41,17 @@ class Linear(nn.Module):
     def _mkl_product(self, x: Tensor) -> Tensor:
         return operators.packed_linear["mkl"](x, self.weight, self.shape_only_weight, self.bias, len(x))
 
-    def _onednn_product(self, x: Tensor) -> Tensor:
-        return operators.packed_linear["onednn"](pad_for_onednn(x), self.weight, self.bias, "none", [], "")[: len(x)]
+
+def prefers_onednn(x: Tensor) -> bool:
+    """Whether oneDNN's product is faster than torch's usual one, which is MKL's."""
+    is_available = IS_X86 and bool(torch.backends.mkldnn.enabled) and operators.packed_linear["onednn"] is not None
+    return is_available and PACKER == "onednn" and x.is_cpu and x.dtype == torch.float32
+
+
+def onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    padded = pad_for_onednn(x)
+    y = operators.packed_linear["onednn"](padded, weight, bias, "none", [], "")
+    return y if padded is x else y[: len(x)]
 
 
 def pad_for_onednn(x: Tensor) -> Tensor:

@@ -19,5 +19,6 @@ is_bfloat16_native = _find("ops.mkldnn._is_mkldnn_bf16_supported")
 pack_weight = {"mkl": _find("ops.mkl._mkl_reorder_linear_weight"), "onednn": _find("ops.mkldnn._reorder_linear_weight")}
 packed_linear = {"mkl": _find("ops.mkl._mkl_linear"), "onednn": _find("ops.mkldnn._linear_pointwise")}
 pack_int8, int8_linear = _find("ops.onednn.qlinear_prepack"), _find("ops.onednn.qlinear_pointwise")
+int8_product = _find("_int_mm")
 # The operator behind torch.nn.attention.varlen, whose wrapper lacks `seqused_k` in torch 2.11.
 flash_attention = _find("ops.aten._flash_attention_forward")

@@ -1,9 +1,10 @@
-"""int8 weights, with one scale for each output row. Activations are not quantized."""
+"""Quantized weights: int8 with a scale for each output row, and NF4. Activations are not quantized."""
 
 from importlib.util import find_spec
 from itertools import accumulate
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acfg.models.memory import trim_heap
@@ -14,18 +15,58 @@ from acfg.settings import QUANTIZATIONS
 from acfg.util.batching import join, upload
 from acfg.util.checks import check_choice, missing_extra
 
-# torchao converts a whole weight to floats for each product, so weights are split into blocks of at most this many
+# A whole weight is converted to floats for each product, so weights are split into blocks of at most this many
 # elements. On a CPU, a block then fits in the cache. On a GPU, only the LM head is large enough to be split.
 BLOCK = {"cpu": 2**22, "other": 150_000_000}
+NF4_GROUP = 64  # weights that share a float32 scale
+BYTES_PER_WEIGHT = {"int8": 1, "w8a8": 1, "nf4": 0.5 + 4 / NF4_GROUP}
 
 
 def check_quantize(quantize: str, device: torch.device, compile: bool) -> None:
     check_choice("quantize", quantize, QUANTIZATIONS)
-    if quantize == "w8a8" and uses_onednn(device):
-        if compile:
-            raise ValueError("on a CPU, w8a8 packs its weights in a layout that cannot be compiled: leave out compile")
-    elif find_spec("torchao") is None:
-        raise missing_extra("quantize", "torchao", "quantize")
+    if compile and (quantize == "nf4" or (quantize == "w8a8" and uses_onednn(device))):
+        raise ValueError(
+            f"on {device.type}, {quantize} keeps its weights in a layout that cannot be compiled: leave out compile"
+        )
+    if quantize == "w8a8" and device.type == "mps":
+        raise ValueError("w8a8 has no kernel on mps: use int8 or nf4")
+    library = {"int8": "torchao", "nf4": "bitsandbytes"}.get(quantize)
+    if library and find_spec(library) is None:
+        raise missing_extra(f"quantize {quantize}", library, "quantize")
+
+
+def _blocks(weight: Tensor) -> tuple[Tensor, ...]:
+    return weight.split(max(1, BLOCK.get(weight.device.type, BLOCK["other"]) // weight.shape[1]))
+
+
+class NF4Linear(nn.Module):
+    """A linear layer with 4-bit weights (Dettmers et al., arXiv 2305.14314), implemented by bitsandbytes."""
+
+    def __init__(self, weight: Tensor) -> None:
+        from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+        super().__init__()
+        self.bias, self.dequantize = None, dequantize_4bit
+        # A product has 32 rows or more, for which bitsandbytes' own layer also dequantizes the weight.
+        dtype = torch.float32 if weight.is_cpu else weight.dtype  # a CPU may only emulate half precision
+        self.blocks = [quantize_4bit(rows.to(dtype), blocksize=NF4_GROUP, quant_type="nf4") for rows in _blocks(weight)]
+        trim_heap()
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.float() if x.is_cpu else x
+        parts = [F.linear(rows, self.dequantize(*block)) for block in self.blocks]
+        y = (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)).to(x.dtype)
+        return y if self.bias is None else y.add_(self.bias)
+
+
+class NF4GroupedLinear(nn.Module):
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.experts = nn.ModuleList(map(NF4Linear, weight))
+
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+        experts, counts = active_experts(ends)
+        return join([self.experts[expert](rows) for expert, rows in zip(experts, x.split(counts), strict=True)])
 
 
 class Int8Linear(nn.Module):
@@ -37,7 +78,7 @@ class Int8Linear(nn.Module):
         super().__init__()
         self.blocks, self.bias = nn.ModuleList(), None
         self.sizes: list[int] = []
-        for rows in weight.split(max(1, BLOCK.get(weight.device.type, BLOCK["other"]) // weight.shape[1])):
+        for rows in _blocks(weight):
             block = nn.Linear(rows.shape[1], len(rows), bias=False, device="meta")
             block.weight = nn.Parameter(rows, requires_grad=False)
             # By default, torchao would turn on TF32 for the whole process.

@@ -22,7 +22,7 @@ PADDING_ROWS = 16  # cuBLAS multiplies int8 only for more rows than this
 
 
 def uses_onednn(device: torch.device) -> bool:
-    """Whether oneDNN computes the int8 product on this device. Otherwise torchao does."""
+    """Whether oneDNN computes the int8 product on this device. Otherwise `torch._int_mm` does."""
     return device.type == "cpu" and IS_X86 and bool(operators.pack_int8 and operators.int8_linear)
 
 
@@ -42,15 +42,13 @@ class W8A8Linear(nn.Module):
         if self.is_packed:
             self.values = operators.pack_int8(self.values, None)
             self.zero_points = torch.zeros(len(weight), dtype=torch.int64)
-        else:
-            from torchao.kernel import safe_int_mm
-
-            self.product = safe_int_mm
+        elif weight.is_cuda and (weight.shape[0] % 8 or weight.shape[1] % 8):
+            raise ValueError(f"on a GPU, w8a8 needs layer sizes that are multiples of 8, not {list(weight.shape)}")
         trim_heap()
 
     def forward(self, x: Tensor) -> Tensor:
         """[rows, inputs] to [rows, outputs]."""
-        y = self._onednn_product(x) if self.is_packed else self._torchao_product(x)
+        y = self._onednn_product(x) if self.is_packed else self._torch_product(x)
         return (y if self.bias is None else y.add_(self.bias)).to(x.dtype)
 
     def _rotate(self, x: Tensor) -> Tensor:
@@ -66,9 +64,10 @@ class W8A8Linear(nn.Module):
         weights, outputs = (self.values, self.scales, self.zero_points, None), (1.0, 0, torch.float32)
         return operators.int8_linear(*activations, *weights, *outputs, "none", [], "").mul_(scales)[: len(x)]
 
-    def _torchao_product(self, x: Tensor) -> Tensor:
+    def _torch_product(self, x: Tensor) -> Tensor:
         values, scales = self._quantize(F.pad(x, (0, 0, 0, PADDING_ROWS)))
-        return (self.product(values, self.values.T) * scales)[: len(x)] * self.scales
+        # The transposed view is the layout that cuBLAS wants, so no weight is copied.
+        return (operators.int8_product(values, self.values.T) * scales)[: len(x)] * self.scales
 
 
 def _row_scales(x: Tensor) -> Tensor:
