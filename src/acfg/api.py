@@ -8,8 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
+from acfg.evals.arms import guidance_label
 from acfg.evals.keywords import Method, spec_of
-from acfg.evals.labels import guidance_label
 from acfg.evals.records import guidance_record
 from acfg.evals.spec import without
 from acfg.evals.store import RunFolder, read_items

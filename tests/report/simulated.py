@@ -1,7 +1,6 @@
 """Cells with given scores and costs, for simulations that need no model and no folder."""
 
-from acfg.evals.arms import name_arms
-from acfg.evals.labels import MethodName
+from acfg.evals.arms import MethodName, name_arms
 from acfg.evals.records import guidance_record
 from acfg.report.runs import Cell, StoredRun
 

@@ -1,23 +1,39 @@
-"""Expands a spec into arms. An arm is one task under one setting of one method, with everything resolved.
+"""Expands a spec into arms, and names them. An arm is one task under one setting of one method, fully resolved.
 
-Answering, grading and the report read only the arms.
+Answering, grading and the report read only the arms. Their names are the same in every table.
 """
 
+import json
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from acfg.errors import SettingError
-from acfg.evals.labels import MethodName
 from acfg.evals.records import Record, arm_id, guidance_record
-from acfg.evals.spec import Layer, Listed, Sampling, Spec, naming
+from acfg.evals.spec import Layer, Listed, Sampling, Spec, naming, without
 from acfg.evals.tasks.task import Request, Task, digest, group_by
-from acfg.method.guidance import Guidance
-from acfg.settings import MAX_SAMPLES, Settings, repeats_preset_threshold, with_speed
+from acfg.method.guidance import CONTROLS, Guidance
+from acfg.method.options import OPTIONS
+from acfg.settings import BUILT_IN_SAMPLERS, MAX_SAMPLES, Settings, repeats_preset_threshold, with_speed
 
 BLOCK_SCORING = ("block", "exact_cache")  # on a block diffusion model, these settings affect likelihoods too
 DEFAULTS = Settings()
+NAMES = {  # the guidances' names in the paper-style table
+    "none": "No guidance",
+    "static": "Static CFG",
+    "adaptive": "A-CFG",
+    "random": "Random re-masking",
+    "shallow": "Shallow",
+    "short": "Short context",
+    "negative": "Negative prompt",
+    "context": "Context",
+    "model": "Weak model",
+}
+MAX_VALUE_LENGTH = 40  # characters
+# Default choices, such as scope=all, which labels leave out.
+DEFAULT_CHOICES = [(name, option.default) for name, option in OPTIONS.items() if isinstance(option.default, str)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,3 +156,84 @@ def by_task(arms: Sequence[Arm]) -> dict[Task, list[Arm]]:
 def by_name(arms: Sequence[Arm]) -> dict[str, list[Arm]]:
     """Group the arms that are tuned and compared together. A puzzle's levels have one name."""
     return group_by(arms, lambda arm: arm.task.name)
+
+
+class MethodName(NamedTuple):
+    """What the arms of one method share. Tuning chooses among them."""
+
+    given: str = ""  # the user's name for it, in place of the next three
+    guidance: str = ""
+    sampler: str = ""  # empty for the default sampler
+    settings: str = ""
+    origin: str = ""  # the run, if a report has runs that differ in more than their settings
+
+    @classmethod
+    def of(cls, arm: Mapping[str, Any], tune_sampler: bool = False, origin: str = "") -> "MethodName":
+        """Without a name from the user, a method is a guidance under one combination of sampler settings.
+
+        With `tune_sampler` it is a guidance under all of them, except that each of the user's samplers stays a method.
+        """
+        if arm["is_named"]:
+            return cls(arm["method"], origin=origin)
+        if not tune_sampler:
+            return cls("", arm["guidance"], arm["sampler_name"], _settings_label(arm), origin)
+        function = re.split(r"[(@]", arm["sampler_name"])[0]
+        return cls("", arm["guidance"], "" if function in BUILT_IN_SAMPLERS else function, "", origin)
+
+    def __str__(self) -> str:
+        parts = [part for part in (self.guidance, self.sampler) if part not in ("", "none")]
+        return _with_details(self.given or " + ".join(parts) or self.guidance, self.origin, self.settings)
+
+    @property
+    def for_paper(self) -> str:
+        is_shown = self.guidance != "none" or not self.sampler
+        return str(self._replace(guidance=NAMES.get(self.guidance, self.guidance) if is_shown else ""))
+
+
+def arm_title(arm: Mapping[str, Any], origin: str = "") -> str:
+    """The arm's method with all its settings. It is unique among a run's arms of one task."""
+    if not arm["is_named"]:
+        return str(MethodName.of(arm, origin=origin)._replace(guidance=guidance_label(arm)))
+    guidance = "" if arm["guidance"] == "none" else guidance_label(arm)
+    return _with_details(arm["method"], origin, guidance, arm["sampler_name"], _settings_label(arm))
+
+
+def _with_details(name: str, *details: str) -> str:
+    return f"{name} ({' '.join(filter(None, details))})" if any(details) else name
+
+
+def _settings_label(arm: Mapping[str, Any]) -> str:
+    return sampler_label(without(arm["sampler"] or {}, ["sampler"]))
+
+
+def guidance_label(row: Mapping[str, Any], variant: str = "") -> str:
+    words = [row["guidance"]]
+    if row["scale"] is not None:
+        ramp = "" if row.get("final_scale") is None else f" to {_format_option(row['final_scale'])}"
+        words.append(f"w={_format_option(row['scale'])}{ramp}")
+    options = row["options"]
+    for name in sorted(options, key=lambda name: name in CONTROLS):
+        is_default = options[name] is None or (name, options[name]) in DEFAULT_CHOICES
+        if not is_default and name not in ("scale", "final_scale"):
+            words.append(f"{name}={_format_option(options[name])}")
+    return _with_details(" ".join(words), variant)
+
+
+def _format_option(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    if isinstance(value, list) and all(isinstance(each, int | float) for each in value):
+        text = ",".join(map(_format_option, value))
+    elif isinstance(value, str) and re.fullmatch(r"[\w./-]+", value):
+        text = value
+    else:
+        text = json.dumps(value, ensure_ascii=False)
+    # Labels must be unique, so a shortened value ends with a digest of the full value.
+    return text if len(text) <= MAX_VALUE_LENGTH else f"{text[: MAX_VALUE_LENGTH - 10]}...{digest(text)[:7]}"
+
+
+def sampler_label(sampler: Mapping[str, Any] | None) -> str:
+    words = []
+    for name, value in (sampler or {}).items():
+        words.append(f"{name}={'none' if value is None else value if name == 'sampler' else _format_option(value)}")
+    return " ".join(words)

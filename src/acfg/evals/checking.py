@@ -1,4 +1,4 @@
-"""Checks all requests before the run starts, so that none fails hours later. Most need no full tokenization.
+"""Checks and counts the work before the run starts, so that no request fails hours later. It needs no weights.
 
 A few-shot prompt that is too long loses its first paragraphs or turns. The question, the task's instruction and the
 system prompt are never cut. All choices of an item get the same cut.
@@ -6,16 +6,22 @@ system prompt are never cut. All choices of an item get the same cut.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any
+from functools import cache, lru_cache
+from itertools import accumulate, groupby
+from typing import Any, NamedTuple
 
 from acfg.errors import TooLongError
 from acfg.evals.answering import Answerer, Guidances
+from acfg.evals.arms import Arm, by_task, sampler_label
+from acfg.evals.spec import Spec
 from acfg.evals.tasks.task import Item, Request, Task, naming_item
+from acfg.evals.tuning import tuning_ids
+from acfg.method.algorithm import count_passes, weak_passes
 from acfg.method.builtin import NegativePrompt, WeakModel
+from acfg.method.guidance import is_built_in
 from acfg.models.model import check_vocabulary, domain_of
-from acfg.sampling.plan import check_layout
-from acfg.sampling.prompts import check_size
+from acfg.sampling.plan import Plan, check_layout, plan_answer, plan_as_scored, weak_length
+from acfg.sampling.prompts import Layout, check_size
 from acfg.scoring.draws import count_draws
 from acfg.settings import Settings
 
@@ -143,3 +149,100 @@ def _drop_first_example(prompt: Any, item: Item, system: str | None) -> Any:
     if user_turns and (text := _drop_first_example(prompt[user_turns[0]]["content"], item, None)) is not None:
         return [message | {"content": text} if i in user_turns else message for i, message in enumerate(prompt)]
     return None
+
+
+class Budget(NamedTuple):
+    task: str
+    items: int
+    passes: int
+    tokens: int  # tokens that go through the network
+    is_bound: bool  # whether the counts are upper bounds: early stops, shared steps and KV caches lower them
+
+
+def _groups_sharing_inputs(kind: str, guidances: Guidances) -> list[Guidances]:
+    """Group the guidances that share inputs: all of them in scoring, and none in generation."""
+    return [[guidance] for guidance in guidances] if kind == "generation" else [guidances]
+
+
+def passes_per_input(kind: str, guidances: Guidances) -> int:
+    return sum(map(count_passes, _groups_sharing_inputs(kind, guidances)))
+
+
+def first_setting_of_each(arms: Sequence[Arm]) -> Guidances:
+    """The first setting of each method. It stands in for the winner until tuning has chosen one."""
+    return [*{arm.record["method"]: arm.guidance for arm in reversed(arms)}.values()]
+
+
+def rough_test_tokens(answerer: Answerer, test: Task, arms: Sequence[Arm]) -> int:
+    """Check the test items, and return about how many tokens they will take once tuning has chosen the settings."""
+    checker, guidances, tokens = Checker(answerer), [arm.guidance for arm in arms], 0
+    for item in test.items:
+        with naming_item(test, item):
+            tokens += sum(checker.rough_tokens(item.requests, guidances))
+    return tokens * passes_per_input(arms[0].task.items[0].requests[0].kind, first_setting_of_each(arms))
+
+
+def estimate_run(answerer: Answerer, arms: Sequence[Arm], spec: Spec) -> Iterator[Budget]:
+    """Count each task's work for `--dry-run`. This tokenizes every prompt, which is exact but slow."""
+    tuning = tuning_ids(arms, spec)
+    for task, own in by_task(arms).items():
+        first, test = task.split(tuning.get(task.name))  # the whole grid runs only on the first
+        budget = estimate(answerer, first, [arm.guidance for arm in own])
+        if test.items and not spec.tune_only:
+            rest = estimate(answerer, test, first_setting_of_each(own))
+            budget = Budget("", task.size, budget.passes + rest.passes, budget.tokens + rest.tokens, budget.is_bound)
+        yield budget._replace(task=f"{task.name} {sampler_label(task.variant)}".strip())
+
+
+def estimate(answerer: Answerer, task: Task, guidances: Guidances) -> Budget:
+    guidances = guidances if task.items and task.is_guided else [None]
+    weak_groups = cache(lambda kind, at: [weak_passes(each, at) for each in _groups_sharing_inputs(kind, guidances)])
+    passes = tokens = 0
+    for item in task.items:
+        with naming_item(task, item):
+            lengths: dict[tuple[int, ...], int] = {}  # of the unconditional passes, by guidance and layout shape
+            for layout, kind, progress, count in _list_inputs(answerer, item.requests):
+                for weak in weak_groups(kind, progress):
+                    shapes = [(id(guidance), layout.answer.start, len(layout.ids)) for guidance in weak]
+                    for shape, guidance in zip(shapes, weak, strict=True):
+                        if shape not in lengths:
+                            lengths[shape] = weak_length(answerer.model, layout, guidance)
+                    passes += count * (1 + sum(bool(lengths[shape]) for shape in shapes))
+                    tokens += count * (len(layout.ids) + sum(lengths[shape] for shape in shapes))
+    is_bound = any(request.kind == "generation" or request.greedy for item in task.items for request in item.requests)
+    is_bound |= any(guidance and not is_built_in(guidance) for guidance in guidances)
+    return Budget(task.name, task.size, passes, tokens, is_bound or bool(answerer.model.block))
+
+
+def _list_inputs(answerer: Answerer, requests: list[Request]) -> Iterator[tuple[Layout, str, float, int]]:
+    """Yield the network's inputs as (layout, kind of request, unmasked fraction of the answer, number of inputs)."""
+    model = answerer.model
+    for (kind, settings), group in groupby(requests, lambda request: (request.kind, request.settings)):
+        similar = list(group)
+        if kind == "generation":
+            for layout in map(answerer.layout, similar):
+                yield from _list_denoising_steps(layout, plan_answer(model, layout, Settings(**settings)))
+            continue
+        scorer = answerer.scorer(similar[0], [None])
+        if settings["samples"]:
+            inputs = scorer.inputs((None, pair) for request in similar for pair in answerer.pairs(request))
+            for (_, size, progress), run in groupby(inputs, lambda x: (x.pair.frame(), x.size, x.progress)):
+                first, *rest = run
+                layout = first.pair.layout(model)
+                yield replace(layout, ids=(layout.ids + [model.mask_id] * size)[:size]), kind, progress, 1 + len(rest)
+        for pair in (answerer.pairs(request)[0] for request in similar if request.greedy or not settings["samples"]):
+            if len(pair.answer) > 1 or not settings["samples"]:  # a one-token match needs no extra pass
+                layout = pair.layout(model)
+                yield from _list_denoising_steps(layout, plan_as_scored(model, layout, Settings(), scorer.grid))
+
+
+def _list_denoising_steps(layout: Layout, plan: Plan) -> Iterator[tuple[Layout, str, float, int]]:
+    length, done = sum(len(block.positions) for block in plan.blocks), 0
+    for block in plan.blocks:
+        stop = plan.grid and plan.grid.stop_of(int(block.positions[0]))
+        size, visible = len(block.positions), replace(layout, ids=plan.ids[:stop])
+        is_scheduled = not plan.settings.is_parallel and plan.settings.edit_threshold is None
+        starts = [0, *accumulate(block.counts[:-1])] if is_scheduled else range(size)
+        for start in [*(start for start in starts if start < size), *[size] * (plan.settings.post_steps or 0)]:
+            yield visible, "generation", (done + start) / length, 1
+        done += size

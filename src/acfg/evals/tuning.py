@@ -7,8 +7,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import Generic, TypeVar
 
-from acfg.evals.arms import Arm, by_name
-from acfg.evals.labels import MethodName
+from acfg.evals.arms import Arm, MethodName, by_name
 from acfg.evals.old_folders import stored_unit
 from acfg.evals.records import Record, item_name, item_unit, stored_name
 from acfg.evals.spec import Spec

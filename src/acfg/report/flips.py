@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from os.path import commonprefix
 from typing import Any
 
-from acfg.evals.labels import as_text
 from acfg.evals.records import Record
 from acfg.evals.tasks.task import digest, metric_label
 from acfg.report.runs import Cell
 from acfg.report.study import Comparison
+from acfg.report.tables import as_text
 
 
 def flipped_items(comparison: Comparison, limit: int | None = None) -> Iterator[Record]:

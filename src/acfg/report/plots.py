@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, PercentFormatter, StrMethodFormatter
 
-from acfg.evals.labels import MethodName
+from acfg.evals.arms import MethodName
 from acfg.evals.records import Record
 from acfg.evals.stats import summarize
 from acfg.evals.tasks.task import group_by, metric_label

@@ -8,8 +8,8 @@ from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 
+from acfg.evals.arms import sampler_label
 from acfg.evals.config_export import config_text
-from acfg.evals.labels import sampler_label
 from acfg.evals.old_folders import OLD_REPEATS
 from acfg.evals.records import GUIDANCE_KEYS, Record
 from acfg.evals.store import unedited_report_files, write_report_files

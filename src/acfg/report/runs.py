@@ -7,13 +7,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from acfg.evals.labels import MethodName, arm_title, guidance_label, percent_metrics, sampler_label
+from acfg.evals.arms import MethodName, arm_title, guidance_label, sampler_label
 from acfg.evals.old_folders import OLD_REPLIES, SHARED_DRAWS, flaws_of, upgrade_results
 from acfg.evals.records import INDEPENDENT_DRAWS, Record, revision_of
 from acfg.evals.spec import without
 from acfg.evals.store import ITEMS, RESULTS, RunFolder, read_items
 from acfg.evals.tasks.task import digest, group_by, metric_label
 from acfg.evals.tuning import Scores
+from acfg.report.tables import percent_metrics
 from acfg.settings import APPROXIMATIONS, SAMPLER_KEYS
 from acfg.util.reading import read_json
 from acfg.util.reads import agree

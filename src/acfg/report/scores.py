@@ -5,7 +5,7 @@ from math import hypot
 from statistics import fmean
 from typing import Any
 
-from acfg.evals.labels import arm_title, as_text, format_score, guidance_label, percent_metrics
+from acfg.evals.arms import arm_title, guidance_label
 from acfg.evals.old_folders import upgrade_manifest
 from acfg.evals.presets import PAPER_BENCHMARKS, PLANNING_SHOTS
 from acfg.evals.records import Record
@@ -13,7 +13,7 @@ from acfg.evals.spec import without
 from acfg.evals.store import MANIFEST
 from acfg.evals.tasks.task import OF_SEVERAL_SAMPLES, group_by, metric_label
 from acfg.report.runs import StoredRun
-from acfg.report.tables import Table
+from acfg.report.tables import Table, as_text, format_score, percent_metrics
 from acfg.settings import DIFFUSION_LENGTH, RHO, SAMPLES, TUNE
 from acfg.util.reading import read_json
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from statistics import fmean
 
 from acfg.evals import stats, tuning
-from acfg.evals.labels import MethodName, arm_title, guidance_label, sampler_label
+from acfg.evals.arms import MethodName, arm_title, guidance_label, sampler_label
 from acfg.evals.old_folders import OLD_REPLIES, SHARED_DRAWS
 from acfg.evals.tasks.task import JUDGE_METRIC, group_by, metric_label
 from acfg.evals.tuning import EQUAL_COST, Tuning, common_items

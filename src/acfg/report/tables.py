@@ -2,12 +2,14 @@
 
 import csv
 import io
+import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
+from acfg.evals.tasks.task import RATE_NAMES, metric_label
 from acfg.pages import render
 from acfg.util.writing import visible
 
@@ -127,3 +129,28 @@ def spreadsheet(records: Iterable[dict[str, Any]]) -> str:
     names = list(dict.fromkeys(name for record in records for name in record))
     csv.writer(output).writerows([names, *([cell(record.get(name)) for name in names] for record in records)])
     return output.getvalue()
+
+
+def as_text(value: Any) -> str:
+    """A string as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def percent_metrics(rows: Iterable[Mapping[str, Any]]) -> set[tuple[str, str]]:
+    """The (task, metric) pairs to show in percent. A metric counts only if it is a rate in all of its rows."""
+    is_rate_by_key: dict[tuple[str, str], bool] = {}
+    for row in rows:
+        is_rate = (row.get("is_binary") or RATE_NAMES.search(row["metric"])) and 0 <= (row["value"] or 0) <= 1 + 1e-9
+        key = row["task"], metric_label(row)
+        is_rate_by_key[key] = is_rate_by_key.get(key, True) and bool(is_rate)
+    return {key for key, is_rate in is_rate_by_key.items() if is_rate}
+
+
+def format_score(
+    is_rate: bool, value: float | None, low: float | None = None, high: float | None = None, sign: str = ""
+) -> str:
+    """Format a value as `71.4 [35.9, 91.8]`, in percent if it is a rate. The interval is optional."""
+    if value is None:
+        return "not finite"
+    numbers = [f"{100 * x:{sign}.1f}" if is_rate else f"{x:{sign}.4g}" for x in (value, low, high) if x is not None]
+    return "{} [{}, {}]".format(*numbers) if len(numbers) == 3 else numbers[0]
