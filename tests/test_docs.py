@@ -90,7 +90,7 @@ def test_python_examples_print_what_the_manual_shows(page, modernbert, capsys, m
     # The examples bring their tasks, so the harness need not index its thousands.
     monkeypatch.setattr("lm_eval.evaluator.TaskManager", partial(TaskManager, include_defaults=False))
     load, namespace = acfg.load, {}
-    monkeypatch.setattr("acfg.load", lambda name: modernbert if name == modernbert.name else load(name))
+    monkeypatch.setattr("acfg.load", lambda name, **more: modernbert if name == modernbert.name else load(name, **more))
     for code, shown in examples(page, "python"):
         served = load("builtin:puzzles") if page.name == "serving.md" else modernbert
         with serving(served, "--length", 20) if "openai" in code else nullcontext() as server:

@@ -51,11 +51,14 @@ def _options(
     """Guided generation and evaluation with masked diffusion language models."""
 
 
+parser = typer.main.get_command(app)  # built once: calling `app` would build it for each command
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a legacy code page may be unable to encode the answer
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     try:
-        app(prog_name="acfg")
+        parser(prog_name="acfg")
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # avoids a second error when Python exits
         sys.exit(1)

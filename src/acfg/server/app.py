@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from anyio import CapacityLimiter, to_thread
@@ -32,6 +33,7 @@ ERROR_RESPONSE = {"description": "An `error` with a `message`, and the `param` t
 ERROR_STATUSES = {MemoryError: 400, TooLongError: 400, ConnectionError: CLIENT_DISCONNECTED}
 SCORING_BATCH_TOKENS = 2048  # kept small, because every stream may wait for one scoring batch between its steps
 COMPILERS = 2  # how many schemas or patterns compile at once
+in_thread = partial(to_thread.run_sync, abandon_on_cancel=True)  # shutdown must not wait for a hanging constructor
 _watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
 
 
@@ -47,7 +49,7 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
 
     async def admit(read: Callable[[Any], list[Denoising]], body: GenerationBody) -> list[Denoising]:
         """A request with a new schema or pattern waits for a thread of its own, so that it holds up no other."""
-        return await to_thread.run_sync(read, body, limiter=compilers if intake.must_compile(body) else None)
+        return await in_thread(read, body, limiter=compilers if intake.must_compile(body) else None)
 
     async def answer(request: Request, body: GenerationBody, sequences: list[Denoising], echoes: list[str]) -> Response:
         prompt_tokens = sum(sequence.prompt_tokens for sequence in sequences[:: body.n])
@@ -79,7 +81,7 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
     @app.post("/v1/score")
     async def score(request: Request, body: ScoreBody) -> Response:
         batch_tokens = min(engine.scheduler.batch_tokens, SCORING_BATCH_TOKENS)
-        guidance, batches = await to_thread.run_sync(intake.score, body, batch_tokens)
+        guidance, batches = await in_thread(intake.score, body, batch_tokens)
         updates = _submit(engine, request, body, len(body.choices), batches=batches)
         results = {update.answer: update.result async for update in updates}
         request.state.usage = lambda: {"passes": sum(result.passes for result in results.values())}

@@ -15,11 +15,17 @@ from acfg.errors import SettingError
 from acfg.evals.spec import Spec, is_user_metric, without
 from acfg.evals.tasks.task import JUDGE_METRIC, Answers, Item, Metric, Request, Score, Task, digest
 from acfg.settings import MAX_SAMPLES
-from acfg.util.cells import prompt_field, readable_fields, unseen_fields
-from acfg.util.frames import checked_prompts, unused_columns
 from acfg.util.logs import log
 from acfg.util.reads import digest_of
-from acfg.util.rows import Row, matching_names
+from acfg.util.rows import (
+    Row,
+    checked_prompts,
+    matching_names,
+    prompt_field,
+    readable_fields,
+    unseen_fields,
+    unused_columns,
+)
 
 WINDOW = 1024  # tokens, or the model's context if that is shorter
 PRESET = {"length": 64}

@@ -18,7 +18,9 @@ from acfg.evals.tasks.choices import (
 )
 from acfg.evals.tasks.matching import final_answer, grade_text, is_worked_solution, listed_labels
 from acfg.evals.tasks.task import Answers, Item, Metric, Request, Score, Task
-from acfg.util.cells import (
+from acfg.util.reading import SHEET_ENDINGS
+from acfg.util.rows import (
+    Row,
     is_blank,
     is_conversation,
     is_empty_prompt,
@@ -27,10 +29,8 @@ from acfg.util.cells import (
     prompt_of,
     question_prompt,
     readable_fields,
+    unused_columns,
 )
-from acfg.util.frames import unused_columns
-from acfg.util.reading import SHEET_ENDINGS
-from acfg.util.rows import Row
 
 PRESET = {"length": 64, "stop": ["\n\n"]}
 SOLUTION_PRESET = {"length": 256, "stop": ["\n\nQuestion:"]}  # the model may work out its answer too
@@ -131,6 +131,7 @@ def _read_entry(row: Row, has_lists: bool, plain_names_only: bool) -> _Entry:
             raise ValueError(f"{row.where}: the answer {answer!r:.80} may be one text or several: write a JSON list")
         answer = parse_cell(answer)
     answers = answer if isinstance(answer, list) and answer and not choices.texts else [answer]
+    answers = [json.dumps(each, ensure_ascii=False) if isinstance(each, dict) else each for each in answers]
     others = without(row.fields, {prompt_column, "answer", *choices.columns})
     return _Entry(row.where, prompt, choices, [text_of(row, "answer", each) for each in answers], others, row)
 
