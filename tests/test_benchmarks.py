@@ -29,7 +29,7 @@ def test_the_gpu_check_runs_on_a_cpu(tmp_path, monkeypatch):
     report = (tmp_path / "report").read_text()
     assert passed, report
     assert "OK (skipped=2)" in report and report.count("| fast |") == 4
-    assert report.count("| w8a8 |") == 2  # a CPU does not compile it
+    assert report.count("| w8a8 |") == report.count("| nf4 |") == 2  # neither is compiled here
     assert sum(seconds for _, seconds in gpu_check.stages("cuda").values()) < 600
 
 

@@ -12,6 +12,7 @@ import acfg
 from tests.support import results_of
 
 EXTRAS = ["lm_eval", "datasets", "scipy", "matplotlib", "fastapi", "uvicorn", "torchao", "transformers"]
+EXTRAS += ["bitsandbytes", "jsonschema", "outlines_core"]
 # All in one process, since each new one would import torch again.
 RUN_COMMANDS = f"""
 import contextlib, io, json, sys
@@ -54,6 +55,8 @@ def test_a_wheel_runs_outside_the_checkout_without_any_extra(tiny_folder, tmp_pa
         ("report", "run"): "eval",
         ("serve",): "serve",
         ("generate", "Hi", *model, "--quantize", "int8"): "quantize",
+        ("generate", "Hi", *model, "--quantize", "nf4"): "quantize",
+        ("generate", "Hi", *model, "--regex", "a"): "structured",
     }
     command = [sys.executable, "-c", RUN_COMMANDS, json.dumps(list(extras_needed))]
     subprocess.run(

@@ -8,13 +8,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import acfg
 from acfg.models.checkpoint.files import BUILT_IN
 from acfg.models.native import Native
 from acfg.models.network import attention
 from acfg.selftest import engine_checks, samples_for, sanity_checks
-from tests.support import edit_json, scripted
+from tests.support import edit_json, results_of, scripted, write_rows
 
 
 @pytest.fixture(autouse=True)
@@ -57,13 +58,37 @@ def test_a_misconfigured_model_fails_the_matching_check(modernbert, name, fault,
 
 def test_the_command_passes_and_lets_a_dry_run_estimate_hours(cli):
     evaluation = ["eval", "--model", "builtin:puzzles", "--tasks", "sudoku_generated:12", "--limit", 1, "--dry-run"]
-    assert "run `acfg check`" in cli(*evaluation)[1]
+    assert "an assumed 200 TFLOP/s" in cli(*evaluation)[1]
     status, output, _ = cli("check", "--model", "builtin:puzzles", "--json")
     found = json.loads(output)
     assert (status, found["passed"]) == (0, True) and found["versions"]["torch"] and found["tokens_a_second"] > 0
     assert [each["name"] for each in found["checks"] if each["status"] != "ok"] == ["chat reply"]
     for explicit_flags in ([], ["--device", "cpu", "--dtype", "float32"]):
-        assert re.search(r"About \S+ hours", cli(*evaluation, *explicit_flags)[1])
+        assert "`acfg check` measured" in " ".join(cli(*evaluation, *explicit_flags)[1].split())
+
+
+@pytest.mark.parametrize(
+    "flags", ["--speed exact", "--speed careful", "--speed fast", "--cache prefix --block 8 --refresh 3"]
+)
+def test_a_dry_run_counts_what_a_cache_saves(cli, tiny_folder, tmp_path, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("acfg.cli.evaluate.ASSUMED_TFLOPS", 1e-8)
+    write_rows(tmp_path / "q.jsonl", [{"prompt": "x" * 150, "answer": "a"}])
+    command = ["eval", "--model", tiny_folder, "--tasks", "q.jsonl", "--guidance", "static", "--length", 64]
+    command += ["--no-stop-at-eos", "--stop", "never", *flags.split()]
+    (line,) = [line for line in cli(*command, "--dry-run")[1].splitlines() if line.startswith("all")]
+    passes, tokens, hours = map(float, re.findall(r"[\d.]+", line.replace(",", ""))[1:])
+    assert cli(*command, "--out", "run")[0] == 0
+    (cost,) = results_of(tmp_path / "run")["costs"]
+    assert (passes, tokens) == (cost["passes"], cost["network_tokens"])
+    weights = load_file(tiny_folder / "model.safetensors")
+    multiplied = sum(weight.numel() for name, weight in weights.items() if "wte" not in name)
+    assert hours == pytest.approx(tokens * 2 * multiplied / 1e4 / 3600, rel=0.05)
+
+
+def test_nf4_passes_the_check(cli):
+    status, output, _ = cli("check", "--model", "builtin:puzzles", "--quantize", "nf4", "--dtype", "float32")
+    assert status == 0 and "ok      quantization" in output, output
 
 
 def test_the_command_fails_with_the_likely_cause(cli, tmp_path):

@@ -179,7 +179,7 @@ def test_running_out_of_memory_gets_advice(cli, monkeypatch):
 
     monkeypatch.setattr(acfg, "load", load)
     status, _, errors = cli("generate", "Hi")
-    assert status == 2 and "--quantize int8" in errors
+    assert status == 2 and "--quantize nf4" in errors
 
 
 def test_piped_output_is_utf8_whatever_the_code_page(cli, tiny_folder):

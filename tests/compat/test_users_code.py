@@ -170,4 +170,7 @@ def test_subclass_with_weaken_and_mix(models, guidance):
 
 def test_trace_of_a_sampler_that_forks_and_inserts(enter):
     enter(v0_3)
-    assert_keeps(v0_3.traced(), recorded(v0_3, "trace"))
+    released = recorded(v0_3, "trace")
+    for choice in (choice for step in released["steps"] for choice in step["choices"]):
+        choice["unguided_revealed"] = None  # the release guessed it for a sampler that does not call `choose`
+    assert_keeps(v0_3.traced(), released)

@@ -58,7 +58,19 @@ class OnDevice(unittest.TestCase):
                 there, here = ([r.value for r in acfg.loglikelihood(model, pairs, guidance)] for model in models)
                 torch.testing.assert_close(there, here, atol=1e-3, rtol=0)
 
-    @unittest.skipUnless(find_spec("torchao"), "needs the quantize extra")
+    @unittest.skipUnless(find_spec("bitsandbytes"), "needs the quantize extra")
+    def test_nf4_gives_the_cpus_logits(self):
+        there, here = (acfg.load(self.folder, on, "float32", quantize="nf4") for on in (DEVICE, "cpu"))
+        torch.testing.assert_close(there.logits(random_ids(30)).cpu(), here.logits(random_ids(30)), atol=0.05, rtol=0)
+
+    @unittest.skipUnless(find_spec("outlines_core"), "needs the structured extra")
+    def test_a_pattern_is_enforced(self):
+        options = {"regex": r"\d{3}-[a-f]+", "length": 12, "steps": 2, "temperature": 1}
+        for result in acfg.generate(
+            acfg.load(self.folder, DEVICE), PROMPTS, acfg.Adaptive(plausibility=0.5), **options
+        ):
+            self.assertRegex(result.text, r"\A\d{3}-[a-f]+\Z")
+
     def test_w8a8_stays_near_the_float_logits(self):
         for compile in (False, True) if DEVICE == "cuda" else (False,):
             model = acfg.load(self.folder, DEVICE, "float32", quantize="w8a8", compile=compile)

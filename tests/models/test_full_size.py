@@ -1,6 +1,7 @@
-"""What large checkpoints need: fitting in memory, int8 and LoRA adapters."""
+"""What large checkpoints need: fitting in memory, quantization and LoRA adapters."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -40,11 +41,26 @@ def test_a_model_that_cannot_fit_is_refused_from_its_config_alone(
     monkeypatch.setattr(memory, "free_bytes", lambda device: 12 * 10**9)
     status, _, errors = cli("generate", "Hi", "--device", "cpu", "--model", tmp_path)
     assert status == 2 and all(text in errors for text in (weights, "12 GB free", "--quantize int8 takes 8."))
+    monkeypatch.setattr(memory, "free_bytes", lambda device: int(14.56 * 2**30))  # a T4 holds Dream's weights alone
+    assert "a step needs about 0." in cli("generate", "Hi", "--device", "cpu", "--model", tmp_path)[2]
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 7 * 10**9)
+    assert "does not fit" not in cli("generate", "Hi", "--device", "cpu", "--model", tmp_path, "--quantize", "nf4")[2]
+
+
+def test_one_sequence_that_runs_out_of_memory_gets_fewer_logits_at_once(tiny_folder, monkeypatch):
+    model = acfg.load(tiny_folder, device="cpu")
+    head, pairs = model._runner.head, [("a" * 40, "bc")]
+    expected = acfg.generate(model, "a" * 40, length=40, steps=2), acfg.loglikelihood(model, pairs)[0].value
+    monkeypatch.setattr(model._runner, "head", lambda rows: head(rows) if len(rows) <= 32 else torch.empty(2**60))
+    assert acfg.generate(model, "a" * 40, length=40, steps=2) == expected[0]
+    model._runner.head_rows = 1000
+    assert acfg.loglikelihood(model, pairs)[0].value == pytest.approx(expected[1], abs=1e-4)
 
 
 def test_only_dtype_auto_falls_back_to_bfloat16(tiny, tiny_folder, monkeypatch):
     weights = sum(weight.numel() for weight in load_file(tiny_folder / "model.safetensors").values())
     monkeypatch.setattr(memory, "free_bytes", lambda device: 3 * weights)
+    monkeypatch.setattr("acfg.models.hardware.working_bytes", lambda *_: 0)
     with pytest.raises(ValueError, match="--dtype bfloat16 takes"):
         acfg.load(tiny_folder, device="cpu", dtype="float32")
     monkeypatch.setattr("acfg.models.network.linear.UPCAST_CHUNK_ELEMENTS", 100)
@@ -100,6 +116,30 @@ def test_int8_is_the_network_with_rounded_weights(small, family, tmp_path, monke
     assert all(acfg.generate(quantized, [ids], g, length=4, cache="weak")[0].passes for g in GUIDANCES)
 
 
+@pytest.mark.parametrize("family", ["llada", "dream", "llada2.0"])
+def test_nf4_is_the_network_with_bitsandbytes_rounded_weights(small, family, monkeypatch):
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    monkeypatch.setattr("acfg.models.checkpoint.weights.packed", lambda weight: weight)
+    load, ids = partial(acfg.load, small(family).folder, "cpu", "float32"), random_ids(20)
+    quantized, rounded = load(quantize="nf4"), load()
+    error = (quantized.logits(ids) - rounded.logits(ids)).abs().max()
+    for name, weight in rounded._runner.network.layers.named_parameters():
+        for matrix in weight.view(-1, *weight.shape[-2:]) if weight.ndim > 1 and "router" not in name else ():
+            matrix.data.copy_(dequantize_4bit(*quantize_4bit(matrix.data, blocksize=64, quant_type="nf4")))
+    assert (quantized.logits(ids) - rounded.logits(ids)).abs().max() < error / 100
+    options = {"length": 8, "speed": "fast", "stop_at_eos": False}
+    assert acfg.generate(quantized, [ids], **options) == acfg.generate(rounded, [ids], **options)
+
+
+def test_nf4_merges_an_adapter_first(small, tmp_path):
+    base, ids = small("dream").folder, random_ids(20)
+    adapter, merged = peft_adapter(base, tmp_path, target_modules=["q_proj", "down_proj"])
+    adapted, other = acfg.load(base, "cpu", adapter=adapter, quantize="nf4"), acfg.load(merged, "cpu", quantize="nf4")
+    distance = (adapted.logits(ids) - acfg.load(base, "cpu", quantize="nf4").logits(ids)).norm()
+    assert adapted.dtype == torch.bfloat16 and (adapted.logits(ids) - other.logits(ids)).norm() < distance / 4
+
+
 @pytest.mark.parametrize("family", ["llada-moe", "llada2.0"])
 def test_int8_covers_the_experts(small, family):
     quantized, ids = acfg.load(small(family).folder, device="cpu", quantize="int8"), random_ids(20)
@@ -118,9 +158,9 @@ def test_int8_experts_are_the_product_with_rounded_weights(monkeypatch):
     torch.testing.assert_close(found, expected)
 
 
-@pytest.fixture(params=["onednn", "torchao"])
+@pytest.fixture(params=["onednn", "torch"])
 def w8a8_product(request, monkeypatch):
-    if request.param == "torchao":
+    if request.param == "torch":
         monkeypatch.setattr("acfg.models.network.w8a8.IS_X86", False)
 
 
@@ -157,7 +197,7 @@ def test_w8a8_stays_near_the_float_network(small, family, w8a8_product):
     assert all(acfg.generate(quantized, [ids], g, length=4, cache="weak")[0].passes for g in GUIDANCES)
 
 
-def test_w8a8_compiles_only_with_torchaos_product(tiny_folder, monkeypatch):
+def test_w8a8_compiles_only_with_torchs_product(tiny_folder, monkeypatch):
     with pytest.raises(ValueError, match="leave out compile"):
         acfg.load(tiny_folder, device="cpu", quantize="w8a8", compile=True)
     monkeypatch.setattr("acfg.models.network.w8a8.IS_X86", False)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import acfg
-from acfg.models.network import linear, operators
+from acfg.models.network import attention, linear, operators
+from acfg.models.network.linear import IS_X86
 from reference.checkpoint import write_checkpoint
 from tests.support import edit_json, random_ids
 
@@ -84,3 +86,19 @@ def test_a_tied_head_is_not_held_twice(copy):
     save_file(weights, copy / "model.safetensors")
     tied = acfg.load(copy, device="cpu")._runner.network
     assert tied.head.weight is tied.embedding
+
+
+@pytest.mark.parametrize("cache", ["none", "near"])
+def test_attention_by_products_equals_the_fused_kernel(tiny, monkeypatch, cache):
+    def logprobs():
+        prompts = [list(range(40, 40 + size)) for size in (9, 9, 30)]
+        return [
+            r.logprobs for r in acfg.generate(tiny, prompts, length=6, cache=cache, logprobs=True, stop_at_eos=False)
+        ]
+
+    expected, by_products = logprobs(), Mock(wraps=attention._by_products)
+    for name, value in {"LONG_KEYS": 1, "PRODUCT_QUERY_CHUNK": 7, "_by_products": by_products}.items():
+        monkeypatch.setattr(attention, name, value)
+    monkeypatch.setattr(attention, "prefers_onednn", lambda _: IS_X86)
+    torch.testing.assert_close(logprobs(), expected, atol=1e-4, rtol=0)
+    assert by_products.called == IS_X86

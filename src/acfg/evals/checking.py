@@ -19,7 +19,8 @@ from acfg.evals.tuning import tuning_ids
 from acfg.method.algorithm import count_passes, weak_passes
 from acfg.method.builtin import NegativePrompt, WeakModel
 from acfg.method.guidance import is_built_in
-from acfg.models.model import check_vocabulary, domain_of
+from acfg.models.model import check_vocabulary, domain_of, runner_of
+from acfg.sampling.caches import SequenceCaches
 from acfg.sampling.plan import Plan, check_layout, plan_answer, plan_as_scored, weak_length
 from acfg.sampling.prompts import Layout, check_size
 from acfg.scoring.draws import count_draws
@@ -156,7 +157,15 @@ class Budget(NamedTuple):
     items: int
     passes: int
     tokens: int  # tokens that go through the network
-    is_bound: bool  # whether the counts are upper bounds: early stops, shared steps and KV caches lower them
+    is_bound: bool  # whether the counts are upper bounds: early stops and shared steps lower them
+
+
+class _Input(NamedTuple):
+    layout: Layout
+    kind: str  # of its request
+    progress: float
+    copies: int
+    step: tuple[Settings, int, slice] | None = None  # in generation: the step within its block, and that block
 
 
 def _groups_sharing_inputs(kind: str, guidances: Guidances) -> list[Guidances]:
@@ -201,21 +210,26 @@ def estimate(answerer: Answerer, task: Task, guidances: Guidances) -> Budget:
     for item in task.items:
         with naming_item(task, item):
             lengths: dict[tuple[int, ...], int] = {}  # of the unconditional passes, by guidance and layout shape
-            for layout, kind, progress, count in _list_inputs(answerer, item.requests):
-                for weak in weak_groups(kind, progress):
+            for layout, kind, progress, count, step in _list_inputs(answerer, item.requests):
+                for group, weak in zip(
+                    _groups_sharing_inputs(kind, guidances), weak_groups(kind, progress), strict=True
+                ):
                     shapes = [(id(guidance), layout.answer.start, len(layout.ids)) for guidance in weak]
                     for shape, guidance in zip(shapes, weak, strict=True):
                         if shape not in lengths:
                             lengths[shape] = weak_length(answerer.model, layout, guidance)
-                    passes += count * (1 + sum(bool(lengths[shape]) for shape in shapes))
-                    tokens += count * (len(layout.ids) + sum(lengths[shape] for shape in shapes))
+                    rows = len(layout.ids), *(lengths[shape] for shape in shapes)
+                    if step and step[0].reuse_setting:
+                        caches = SequenceCaches(group[0], step[0], runner_of(answerer.model))
+                        rows = caches.rows_at(step[1], step[2], rows[0], sum(rows[1:]))
+                    passes += count * sum(map(bool, rows))
+                    tokens += count * sum(rows)
     is_bound = any(request.kind == "generation" or request.greedy for item in task.items for request in item.requests)
     is_bound |= any(guidance and not is_built_in(guidance) for guidance in guidances)
     return Budget(task.name, task.size, passes, tokens, is_bound or bool(answerer.model.block))
 
 
-def _list_inputs(answerer: Answerer, requests: list[Request]) -> Iterator[tuple[Layout, str, float, int]]:
-    """Yield the network's inputs as (layout, kind of request, unmasked fraction of the answer, number of inputs)."""
+def _list_inputs(answerer: Answerer, requests: list[Request]) -> Iterator[_Input]:
     model = answerer.model
     for (kind, settings), group in groupby(requests, lambda request: (request.kind, request.settings)):
         similar = list(group)
@@ -229,20 +243,23 @@ def _list_inputs(answerer: Answerer, requests: list[Request]) -> Iterator[tuple[
             for (_, size, progress), run in groupby(inputs, lambda x: (x.pair.frame(), x.size, x.progress)):
                 first, *rest = run
                 layout = first.pair.layout(model)
-                yield replace(layout, ids=(layout.ids + [model.mask_id] * size)[:size]), kind, progress, 1 + len(rest)
+                yield _Input(
+                    replace(layout, ids=(layout.ids + [model.mask_id] * size)[:size]), kind, progress, 1 + len(rest)
+                )
         for pair in (answerer.pairs(request)[0] for request in similar if request.greedy or not settings["samples"]):
             if len(pair.answer) > 1 or not settings["samples"]:  # a one-token match needs no extra pass
                 layout = pair.layout(model)
                 yield from _list_denoising_steps(layout, plan_as_scored(model, layout, Settings(), scorer.grid))
 
 
-def _list_denoising_steps(layout: Layout, plan: Plan) -> Iterator[tuple[Layout, str, float, int]]:
+def _list_denoising_steps(layout: Layout, plan: Plan) -> Iterator[_Input]:
     length, done = sum(len(block.positions) for block in plan.blocks), 0
     for block in plan.blocks:
         stop = plan.grid and plan.grid.stop_of(int(block.positions[0]))
         size, visible = len(block.positions), replace(layout, ids=plan.ids[:stop])
         is_scheduled = not plan.settings.is_parallel and plan.settings.edit_threshold is None
         starts = [0, *accumulate(block.counts[:-1])] if is_scheduled else range(size)
-        for start in [*(start for start in starts if start < size), *[size] * (plan.settings.post_steps or 0)]:
-            yield visible, "generation", (done + start) / length, 1
+        span = slice(int(block.positions[0]), int(block.positions[-1]) + 1)
+        for step, start in enumerate([*(x for x in starts if x < size), *[size] * (plan.settings.post_steps or 0)]):
+            yield _Input(visible, "generation", (done + start) / length, 1, (plan.settings, step, span))
         done += size
