@@ -197,7 +197,7 @@ def test_dropped_clients_free_their_work_and_a_full_queue_says_so(server):
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
         ({"presence_penalty": 0.5}, "presence_penalty"),
         ({"tools": [{"type": "function"}]}, "tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"response_format": {"type": "grammar"}}, "response_format.type"),
         ({"gudiance": "none"}, "gudiance"),
         ({"guidance": "magic"}, "guidance"),
         ({"guidance": "static", "rho": 0.5}, "rho"),
