@@ -254,3 +254,17 @@ def test_the_server_takes_a_context(tiny_chat):
     )
     assert (status, refusal["error"]["param"]) == (400, "context")
     assert scores["data"][0]["value"] == pytest.approx(acfg.loglikelihood(tiny_chat, [row], acfg.Context(3))[0].value)
+
+
+def test_a_bad_row_of_a_file_is_refused_before_any_answer(cli, tiny_folder, tmp_path):
+    write_rows(tmp_path / "q.jsonl", [{"prompt": "a b", "context": "a"}] * 20 + [{"prompt": "a b", "context": "c"}])
+    status, printed, errors = cli(
+        "generate", "--model", tiny_folder, "--input", tmp_path / "q.jsonl", "--guidance", "context"
+    )
+    assert (status, printed) == (2, "") and "line 21" in errors
+
+
+def test_the_question_keeps_words_that_equal_its_context(tiny):
+    row, options = {"context": "Paris", "question": "Is Paris big?"}, {"length": 4, "logprobs": True}
+    other = acfg.NegativePrompt("\n\nQuestion: Is Paris big?\nAnswer:", 2)
+    assert acfg.generate(tiny, [row], acfg.Context(2), **options) == acfg.generate(tiny, [row], other, **options)

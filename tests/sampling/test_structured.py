@@ -160,6 +160,12 @@ def test_bounds_accept_exactly_the_numbers_between_them(low, width, is_low_open,
         ({"type": "object"}, [{"a": [{"b": 1}], "c": "d"}], [[], {"a": [[[1]]]}]),
         ({"oneOf": [{"type": "null"}, {"type": "integer"}]}, [None, 1], ["a"]),
         ({"allOf": [{"type": "integer"}, {"minimum": 5}], "title": "T", "x-note": 1}, [5], [4]),
+        ({"type": "string", "maxLength": 2.0}, ["ab"], ["abc"]),
+        ({"type": "string", "pattern": "^x[a-z]+$", "minLength": 3, "maxLength": 4}, ["xab", "xabc"], ["xa", "xabcd"]),
+        ({"format": "uri", "minLength": 1, "maxLength": 2083}, ["https://my-site.example.org/a/b?c=1#d"], ["a b"]),
+        ({"format": "email", "maxLength": 254}, ["anna.lee@mail.example.com"], ["a@b", "a" * 300 + "@b.com"]),
+        ({"oneOf": [{"type": "object", "properties": {"k": {"const": k}}} for k in "ab"]}, [{"k": "a"}], [{}]),
+        ({"allOf": [{"properties": {k: {"const": 1}}} for k in "ab"]}, [{"a": 1, "b": 1}], [{"b": 2}]),
         (NODE, [{"kids": [{"kids": [{"kids": []}]}]}], [{"kids": [{}]}]),
     ],
 )
@@ -177,6 +183,10 @@ def test_keywords_are_enforced(tiny, schema, good, bad):
         ({"json_schema": {"type": "integer", "multipleOf": 2}}, "keyword multipleOf"),
         ({"json_schema": {"oneOf": [{"type": "number"}, {"type": "integer"}]}}, "oneOf"),
         ({"json_schema": {"type": "string", "pattern": "a+", "maxLength": 3}}, "maxLength"),
+        ({"json_schema": {"type": "string", "pattern": r"^a\$", "maxLength": 3}}, "maxLength"),
+        ({"json_schema": {"allOf": [{"enum": [2, 1]}, {"enum": [2, True]}]}}, "allOf"),
+        ({"json_schema": {"$schema": "http://json-schema.org/draft-03/schema#"}}, "draft 3"),
+        ({"json_schema": {"items": {"$id": "a", "$defs": {}}}}, "keyword .id"),
         ({"json_schema": {"type": "string", "format": "topic"}}, "format 'topic'"),
         ({"json_schema": {"$ref": "other.json"}}, "none is fetched"),
         ({"json_schema": {"type": "text"}}, "no valid schema"),
@@ -339,3 +349,27 @@ def test_a_tasks_stop_strings_do_not_cut_a_match(tiny):
     run = acfg.evaluate(tiny, "countdown_generated:3", None, limit=1, regex="a\n\nInput: b", length=20)
     (output,) = run.items[0]["outputs"]
     assert output.get("graded_text", output["text"]) == "a\n\nInput: b"
+
+
+def test_a_schema_in_openais_envelope_is_enforced(tiny):
+    named = {"name": "x", "strict": True, "schema": PERSON}
+    for wrapped in (named, {"type": "json_schema", "json_schema": named}):
+        assert_valid(acfg.generate(tiny, "a", None, json_schema=wrapped, length=32, steps=2), PERSON)
+
+
+@pytest.mark.parametrize(
+    ("answer", "written", "score"),
+    [
+        ([{"p": 1}, {"p": 2}], [{"p": 1}, {"p": 2}], 1),
+        ([{"p": 1}, {"p": 2}], [{"p": 1}, {"p": 9}], 0),
+        ([1, 2], [1, 2.0], 1),
+        (["a", "b"], ["a"], 0),
+        ({"a": "x"}, {"a": "X"}, 0),
+        ({"a": 1}, {"a": True}, 0),
+        ({"p": "</think>"}, {"p": "</think>"}, 1),
+    ],
+)
+def test_a_json_answer_is_compared_whole_and_by_value(tiny, answer, written, score):
+    schema = {"type": "array" if isinstance(written, list) else "object", "const": written}
+    run = acfg.evaluate(tiny, [{"prompt": "a", "answer": answer}], None, json_schema=schema, length=24, steps=1)
+    assert [row["value"] for row in run.rows] == [score] * 2

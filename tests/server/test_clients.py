@@ -229,9 +229,16 @@ def test_slow_patterns_hold_up_no_other_request(tiny, monkeypatch):
     monkeypatch.setattr(constraint, "_compile", lambda *_: compiling.append(1) or (release.wait(60) and "too slow"))
     with client_of(tiny) as post, ThreadPoolExecutor(45) as pool:  # more than the server has threads
         slow = [pool.submit(post, "completions", prompt="a", regex=f"a{i}") for i in range(45)]
-        wait_for(lambda: len(compiling) == 2)
+        wait_for(lambda: len(compiling) == 4)
         for fields in ({}, {"regex": "known"}):
             assert post("completions", prompt="a", max_tokens=6, **fields).status_code == 200
-        assert len(compiling) == 2 and not any(each.done() for each in slow)
+        assert len(compiling) == 4 and not any(each.done() for each in slow)
         release.set()
         assert {each.result().status_code for each in slow} == {400}
+        release.clear()
+        same = [pool.submit(post, "completions", prompt="a", regex="one") for _ in range(6)]
+        wait_for(lambda: len(compiling) == 46)
+        other = pool.submit(post, "completions", prompt="a", regex="another")
+        wait_for(lambda: len(compiling) == 47, seconds=10)
+        release.set()
+        assert {each.result().status_code for each in (*same, other)} == {400}

@@ -33,12 +33,15 @@ def chat(
     note(building.describe(model))
 
     from acfg.models import check_chat
+    from acfg.sampling.plan import settings_for
+    from acfg.settings import Settings
 
     check_chat(model, chat, "name a chat model, such as --model GSAI-ML/LLaDA-8B-Instruct, or use `acfg generate`")
     with suppress(ImportError):
         import readline  # noqa: F401 (it gives input() editing and history)
 
     options, advice = building.with_authors_sampler(options, flags, model)
+    settings_for(model, Settings.of(options))  # a bad setting ends the command, and not each message
     conversation = Conversation(model, menu, options, system)
     note(f"{model.name}, {conversation.guidance or 'no guidance'}. /help lists the commands.")
     note(advice)

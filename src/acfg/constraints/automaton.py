@@ -100,6 +100,8 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
     try:
         result: Automaton | str = compile_automaton(*pickle.load(sys.stdin.buffer))
-    except (ValueError, TypeError, RecursionError) as error:
-        result = str(error)
+    except Exception as error:  # the libraries raise many kinds
+        result = str(error)[:300] or f"it needs over {MAX_MEMORY >> 30} GiB of memory"
+        if "is incompatible with the regex" in result:
+            result = "a part of a pattern matches nothing. In a schema, write quotes and line breaks outside [...]"
     pickle.dump(result, sys.stdout.buffer)

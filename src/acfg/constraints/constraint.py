@@ -144,6 +144,6 @@ def _compile(*arguments: Any) -> Automaton | str:
     except subprocess.TimeoutExpired:
         return f"it takes over {MAX_SECONDS} seconds to compile"
     if child.returncode:
-        cause = child.stderr.decode(errors="replace").strip()[-200:]
-        return f"it did not compile within {MAX_MEMORY >> 30} GiB of memory ({cause})"
+        cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2][-200:]
+        return f"its compiler stopped ({cause}). It may use {MAX_MEMORY >> 30} GiB of memory"
     return pickle.loads(child.stdout)

@@ -53,11 +53,31 @@ class Translation:
 
     pattern: str
     in_json: bool = False
+    min_length: int = 0
+    max_length: int | None = None
 
     def __str__(self) -> str:
         parsed, padding = parse(self.pattern), f"[^{NEEDS_ESCAPE}]*" if self.in_json else ""
         self.any_char = r"[\x00-\x{10ffff}]" if parsed.state.flags & re.DOTALL else r"[^\n]"
+        if self.min_length or self.max_length is not None:
+            self._fit_length(parsed)
         return self._sequence(parsed, padding, padding)
+
+    def _fit_length(self, parsed: Any) -> None:
+        """Enforce the lengths, if the pattern keeps within them, or has only one part of varying length."""
+        low, high, (shortest, longest) = self.min_length, self.max_length, parsed.getwidth()
+        is_anchored = len(parsed) > 1 and parsed[0][0].name == parsed[-1][0].name == "AT"
+        if low <= shortest and (high is None or (is_anchored and longest <= high)):
+            return
+        varying = [i for i in range(len(parsed)) if len(set(parsed[i : i + 1].getwidth())) > 1]
+        if is_anchored and len(varying) == 1 and "REPEAT" in parsed[varying[0]][0].name:
+            kind, (fewest, most, repeated) = parsed[varying[0]]
+            rest = shortest - fewest
+            fewest, most = max(fewest, low - rest), most if high is None else min(most, high - rest)
+            if repeated.getwidth() == (1, 1) and fewest <= most:
+                parsed[varying[0]] = kind, (fewest, most, repeated)
+                return
+        raise ValueError(f"minLength and maxLength are not enforced beside {self.pattern!r:.80}: put them in a pattern")
 
     def _sequence(self, nodes: Any, before: str | None = None, after: str | None = None) -> str:
         """`before` and `after` are what may stand at the pattern's two ends. They are None in its middle."""

@@ -6,6 +6,7 @@ with only those that it gets right. Every other keyword is enforced here, or ref
 
 import json
 import re
+from collections.abc import Iterator
 from itertools import combinations
 from secrets import token_hex
 from typing import Any
@@ -16,7 +17,7 @@ from referencing import Registry, Resource
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
-from acfg.constraints.patterns import DECIMALS, Translation, either, literal, numbers, parse
+from acfg.constraints.patterns import DECIMALS, DIGITS, Translation, either, literal, numbers
 
 Schema = dict[str, Any]
 DEPTH = 3  # levels of a value that the schema leaves open, and of a recursive schema
@@ -35,21 +36,28 @@ DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1
 LEAP_YEAR = r"[1-9]\d(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00"
 DATE = rf"([1-9]\d\d\d-({DAY})|({LEAP_YEAR})-02-29)"
 TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,6})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-HOST = r"([a-z\d]+(-[a-z\d]+)*\.)+[a-z]{2,}"
+HOST = r"([a-z\d]{1,}[.-]){0,5}[a-z\d]{1,}\.[a-z]{2,12}"
 FORMATS = {
     "date": DATE,
     "time": TIME,
     "date-time": f"{DATE}T{TIME}",
-    "email": rf"[\w+-]+(\.[\w+-]+)*@{HOST}",
-    "uri": rf"https?://{HOST}(:\d{{1,4}})?(/([\w.~/?&=+:@,-]|%[\dA-F]{{2}})*)?(#[\w-]*)?",
+    "email": r"([\w+-]{1,}\.){0,2}[\w+-]{1,}@" + HOST,
+    "uri": "https?://" + HOST + r"(:\d{1,4})?(/([\w.~/?&=+:@,-]|%[\dA-F]{2}){0,})?(#[\w-]{1,})?",
     "uuid": r"[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}",
+    "uuid4": r"[\da-f]{8}-[\da-f]{4}-4[\da-f]{3}-[89ab][\da-f]{3}-[\da-f]{12}",
 }
+# Keywords with values that restrict nothing.
+IDLE = [("uniqueItems", False), ("propertyNames", {"type": "string"}), ("format", "password"), ("format", "path")]
 
 
 def schema_pattern(schema: Schema) -> str:
+    if not _keywords_of(schema) and (inner := schema.get("schema") or schema.get("json_schema")):
+        return schema_pattern(inner)  # it is wrapped as in OpenAI's response_format
+    if schema.get("type") == "json_schema":
+        return schema_pattern(schema.get("json_schema") or {"type": None})
     rewriter = _Rewriter(schema)
     if (plain := rewriter.rewrite(schema, ())) is None:
-        raise ValueError(f"no value matches it, within {DEPTH} levels of recursion")
+        raise ValueError(f"no value matches it within {DEPTH} levels, {DIGITS} digits and {DECIMALS} decimals")
     pattern = build_regex_from_schema(json.dumps(plain))
     # A model that continues plain text starts with a space.
     return r"[ \n]?" + either([re.sub(rf'"{SLOT}(\d+)"', lambda found: rewriter.slots[int(found[1])], pattern)])
@@ -62,7 +70,12 @@ class _Rewriter:
         draft = jsonschema.validators.validator_for(root, jsonschema.Draft202012Validator)
         if error := jsonschema.exceptions.best_match(draft(draft.META_SCHEMA).iter_errors(root)):
             raise ValueError(f"it is no valid schema at {error.json_path}: {error.message:.200}")
-        self.validator = draft(root, registry=Registry())  # an empty registry fetches nothing
+        if draft is jsonschema.Draft3Validator:
+            raise ValueError("its $schema is draft 3, which is not enforced")
+        if any("$id" in part and {"$defs", "definitions"} & part.keys() for part in _parts_of(root)):
+            raise ValueError("the keyword $id is not enforced on a part that has its own definitions")
+        checker = jsonschema.Draft202012Validator.FORMAT_CHECKER
+        self.validator = draft(root, registry=Registry(), format_checker=checker)  # an empty registry fetches nothing
         self.resolver = Registry().resolver_with_root(Resource.from_contents(root, DRAFT202012))
         self.slots: list[str] = []
 
@@ -76,6 +89,8 @@ class _Rewriter:
         if schema is False or any(refs.count(ref) > DEPTH for ref in refs):
             return None
         schema = _keywords_of(schema)
+        if "prefixItems" in schema and "prefixItems" not in self.validator.VALIDATORS:
+            raise ValueError("the keyword prefixItems is not in the draft that $schema names")
         if ref := schema.pop("$ref", None):
             return self.rewrite(_both(self._lookup(ref), schema, "$ref"), (*refs, ref))
         if "const" in schema or "enum" in schema:
@@ -88,8 +103,7 @@ class _Rewriter:
         for keyword in ("anyOf", "oneOf"):
             if keyword in schema:
                 branches = [_both(schema, branch, keyword) for branch in schema.pop(keyword)]
-                if keyword == "oneOf" and not all(self._are_disjoint(*pair) for pair in combinations(branches, 2)):
-                    raise ValueError("oneOf is enforced only if its branches differ in type or in a required const")
+                branches = self._made_disjoint(branches) if keyword == "oneOf" else branches
                 return _any_of([self.rewrite(branch, refs) for branch in branches])
         if refused := schema.keys() - {"type", *(name for names in ENFORCED.values() for name in names)}:
             raise ValueError(f"the keyword {min(refused)} is not enforced: remove it")
@@ -111,8 +125,21 @@ class _Rewriter:
         except Unresolvable:
             raise ValueError(f"the $ref {ref!r:.80} is not in this schema, and none is fetched") from None
 
+    def _resolved(self, schema: Any) -> Schema:
+        own = _keywords_of(schema)
+        return _keywords_of(_both(self._lookup(own.pop("$ref")), own, "$ref")) if "$ref" in own else own
+
+    def _made_disjoint(self, branches: list[Any]) -> list[Any]:
+        """A property that is a constant in every branch is always written, so that it tells them apart."""
+        listed = [self._resolved(each).get("properties", {}) for each in branches]
+        tags = [name for name in listed[0] if all("const" in self._resolved(each.get(name)) for each in listed)]
+        branches = [_both(each, {"required": tags}, "oneOf") for each in branches] if tags else branches
+        if not all(self._are_disjoint(*pair) for pair in combinations(branches, 2)):
+            raise ValueError("oneOf is enforced only if its branches differ in type or in a constant")
+        return branches
+
     def _are_disjoint(self, *pair: Any) -> bool:
-        one, other = (_keywords_of(self._lookup(x["$ref"]) if "$ref" in _keywords_of(x) else x) for x in pair)
+        one, other = map(self._resolved, pair)
         kinds = [{"number" if kind == "integer" else kind for kind in _types_of(each)} for each in (one, other)]
         if all(kinds) and kinds[0].isdisjoint(kinds[1]):
             return True
@@ -151,26 +178,26 @@ class _Rewriter:
         plain = self._member(items, refs)
         if not plain or (high is not None and high < max(low, 1)):
             return None if low else self.slot([literal("[]")])
-        return {name: schema[name] for name in ("type", "minItems", "maxItems") if name in schema} | {"items": plain}
+        return {"type": "array", "items": plain} | _counts(schema, "minItems", "maxItems")
 
     def _string(self, schema: Schema, _: object) -> Schema | None:
-        low, high, pattern = schema.get("minLength", 0), schema.get("maxLength"), schema.get("pattern")
+        counts, pattern = _counts(schema, "minLength", "maxLength"), schema.get("pattern")
+        low, high = counts.get("minLength", 0), counts.get("maxLength")
         if name := schema.get("format"):
             if name not in FORMATS or pattern:
-                raise ValueError(
-                    f"format {name!r:.80} is not enforced. Without a pattern, these are: {', '.join(FORMATS)}"
-                )
+                known = ", ".join(FORMATS)
+                raise ValueError(f"format {name!r:.80} is not enforced. Without a pattern, these are: {known}")
             pattern = f"^(?:{FORMATS[name]})$"
-        if pattern is None:
-            lengths = {name: schema[name] for name in ("minLength", "maxLength") if name in schema}
-            return {"type": "string"} | lengths if high is None or low <= high else None
-        shortest, longest = parse(pattern).getwidth()
-        is_anchored = pattern.startswith("^") and pattern.endswith("$") and (name or "|" not in pattern)
-        if low > shortest or (high is not None and (high < longest or not is_anchored)):
-            raise ValueError(
-                "minLength and maxLength are not enforced beside a pattern or format: put them in a pattern"
-            )
-        return self.slot([f'"{Translation(pattern, in_json=True)}"'])
+            if high is not None:  # give each part of an address a share of the length
+                part = min(high // 10, 64) or 1
+                pattern = pattern.replace("{1,}", f"{{1,{part}}}").replace("{0,}", f"{{0,{min(4 * part, high // 16)}}}")
+        if high is not None and low > high:
+            return None
+        return (
+            {"type": "string"} | counts
+            if pattern is None
+            else self.slot([f'"{Translation(pattern, True, low, high)}"'])
+        )
 
     def _scalar(self, schema: Schema, _: object) -> Schema | None:
         bounds = {name: schema[name] for name in BOUNDS if name in schema}
@@ -184,10 +211,23 @@ class _Rewriter:
         return self.slot(numbers(sides[0], sides[1], DECIMALS if schema["type"] == "number" else 0))
 
 
+def _parts_of(value: Any) -> Iterator[Schema]:
+    for part in value if isinstance(value, list) else _entries(value).values():
+        yield _entries(part)
+        yield from _parts_of(part)
+
+
+def _entries(schema: Any) -> Schema:
+    return schema if isinstance(schema, dict) else {}
+
+
+def _counts(schema: Schema, *names: str) -> dict[str, int]:
+    return {name: int(schema[name]) for name in names if name in schema}  # outlines-core would ignore 2.0
+
+
 def _keywords_of(schema: Any) -> Schema:
     """A copy of the schema with only what restricts a value."""
-    entries = schema.items() if isinstance(schema, dict) else ()
-    return {name: value for name, value in entries if name in KEYWORDS and (name, value) != ("uniqueItems", False)}
+    return {name: value for name, value in _entries(schema).items() if name in KEYWORDS and (name, value) not in IDLE}
 
 
 def _types_of(schema: Schema) -> list[str]:
@@ -203,7 +243,13 @@ def _both(one: Any, other: Any, keyword: str) -> Any:
     merged = one | other
     if "required" in merged:
         merged["required"] = list(dict.fromkeys([*one.get("required", ()), *other.get("required", ())]))
-    clashes = {name for name in one.keys() & other.keys() if one[name] != other[name]} - {"required"}
+    if "properties" in one and "properties" in other:
+        own, added = one["properties"], other["properties"]
+        merged["properties"] = own | {
+            key: {"allOf": [own[key], added[key]]} if key in own else added[key] for key in added
+        }
+    shared = one.keys() & other.keys() - {"required", "properties"}
+    clashes = {name for name in shared if json.dumps(one[name]) != json.dumps(other[name])}  # in Python, 1 == True
     for name, partner in (("additionalProperties", "properties"), ("items", "prefixItems")):  # each reads its partner
         if any(name in each and each.get(partner) != merged.get(partner) for each in (one, other)):
             clashes.add(name)

@@ -35,7 +35,7 @@ NO_ANSWER_YET = re.compile(r"(?i)\A\Z|([:=]|\b(is|are))\Z|\A(sure|certainly|okay
 
 def read_answer(request: Request, stored: Answer) -> Answer:
     """The stored answer with the `text` to grade. If a stop string cut something off, `uncut` still holds it."""
-    if "text" not in stored:
+    if "text" not in stored or request.settings.keys() & {"json_schema", "regex"}:  # a match is graded whole
         return stored
     reply = without_reasoning(stored["text"], stored.get("starts_in_reasoning", False))
     stops = request.settings.get("stop", ())

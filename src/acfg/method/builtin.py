@@ -6,6 +6,7 @@ A class's fields are its options. Flags, request fields, stored keys and labels 
 imported inside the methods, since `acfg --help` reads this file.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from fractions import Fraction
@@ -205,7 +206,10 @@ class Context(Guidance):
         for passage in sorted(passages_of(view.row), key=len, reverse=True):  # one may be a part of another
             if not is_shown(passage, view.prompt):
                 raise ValueError(f"the context {passage!r:.80} is not in the prompt")
-            messages = [each | {"content": (each.get("content") or "").replace(passage, "")} for each in messages]
+            # If it ends a line somewhere, its other occurrences are words of another sentence, such as the question.
+            texts, ending_a_line = [each.get("content") or "" for each in messages], rf"(?m){re.escape(passage)}(?= *$)"
+            place = ending_a_line if any(re.search(ending_a_line, text) for text in texts) else re.escape(passage)
+            messages = [each | {"content": re.sub(place, "", text)} for each, text in zip(messages, texts, strict=True)]
         return _with_prompt(view, messages[0]["content"] if isinstance(prompt, str) else messages)
 
 

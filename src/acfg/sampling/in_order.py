@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from acfg.errors import PromptError
-from acfg.method.guidance import Guidance, Prompt
+from acfg.method.guidance import Guidance, Prompt, traits
 from acfg.models import Model
 from acfg.sampling.generation import checked_layout, checked_settings
+from acfg.sampling.plan import can_be_tried
 from acfg.sampling.scheduler import Scheduler
 from acfg.sampling.sequence import Denoising, Generation
 from acfg.settings import Settings
@@ -25,6 +26,9 @@ def generate_in_order(
 ) -> Iterator[tuple[int, Generation]]:
     """Yield the answers from index `start` on. A bad prompt raises on every rank, after all earlier answers."""
     settings = checked_settings(prompts, guidance, settings)
+    if guidance and (guidance.row_fields or (can_be_tried(guidance) and traits(guidance).reads_row)):
+        for number in range(start // settings.n, len(prompts)):  # a row that lacks a field is refused before the run
+            checked_layout(model, number, prompts[number], rows[number], guidance, settings)
     errors: dict[int, PromptError] = {}
 
     def sequences() -> Iterator[tuple[int, Denoising]]:

@@ -53,6 +53,8 @@ def settings_for(model: Model, settings: Settings) -> Settings:
     blockwise = runner_of(model).blockwise
     if settings.cache != "none":
         check_cacheable(model)
+    if settings.constraint:
+        constraint_for(model, settings.constraint)
     if blockwise is None:
         for name in ("steps_per_block", *EDITING):
             if getattr(settings, name) is not None:

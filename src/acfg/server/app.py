@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from anyio import CapacityLimiter, to_thread
 from fastapi import FastAPI, Request, Response
@@ -32,7 +33,7 @@ from acfg.util.reasoning import opens_reasoning, split_reasoning
 ERROR_RESPONSE = {"description": "An `error` with a `message`, and the `param` that caused it."}
 ERROR_STATUSES = {MemoryError: 400, TooLongError: 400, ConnectionError: CLIENT_DISCONNECTED}
 SCORING_BATCH_TOKENS = 2048  # kept small, because every stream may wait for one scoring batch between its steps
-COMPILERS = 2  # how many schemas or patterns compile at once
+COMPILERS = 4  # how many schemas or patterns compile at once
 in_thread = partial(to_thread.run_sync, abandon_on_cancel=True)  # shutdown must not wait for a hanging constructor
 _watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks only weakly
 
@@ -45,11 +46,14 @@ def create_app(engine: Engine, config: Config) -> FastAPI:
         app.add_exception_handler(kind, _error_response)
     model_card = {"id": intake.name, "object": "model", "created": int(time.time()), "owned_by": "acfg"}
 
-    compilers = CapacityLimiter(COMPILERS)
+    compilers, compiling = CapacityLimiter(COMPILERS), WeakValueDictionary[object, asyncio.Lock]()
 
     async def admit(read: Callable[[Any], list[Denoising]], body: GenerationBody) -> list[Denoising]:
         """A request with a new schema or pattern waits for a thread of its own, so that it holds up no other."""
-        return await in_thread(read, body, limiter=compilers if intake.must_compile(body) else None)
+        if (source := intake.uncompiled(body)) is None:
+            return await in_thread(read, body)
+        async with compiling.setdefault(source, asyncio.Lock()):  # requests with the same one take turns
+            return await in_thread(read, body, limiter=compilers)
 
     async def answer(request: Request, body: GenerationBody, sequences: list[Denoising], echoes: list[str]) -> Response:
         prompt_tokens = sum(sequence.prompt_tokens for sequence in sequences[:: body.n])

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from acfg import settings as groups
-from acfg.constraints.constraint import constraint_for, is_compiled
+from acfg.constraints.constraint import is_compiled
 from acfg.errors import SettingError, TooLongError
 from acfg.method import user_code
 from acfg.method.builtin import NegativePrompt
@@ -63,9 +63,7 @@ class Intake:
         self.samplers = {name: choose(name, {}) for name in BUILT_IN_SAMPLERS}
         for sampler in reversed(config.samplers):  # if a sampler is listed twice, its first options win
             self.samplers[name_of(sampler.function)] = sampler
-        defaults = settings_for(model, Settings.of(config.sampler))  # raises at start-up if they are invalid
-        if defaults.constraint:
-            constraint_for(model, defaults.constraint)
+        settings_for(model, Settings.of(config.sampler))  # raises at start-up if the defaults are invalid
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):
@@ -237,8 +235,6 @@ class Intake:
         options["seed"] = self._choose_seed(body, is_sampled=bool(options.get("temperature")))
         settings = Settings.of(options | {"sampler": self._choose_sampler(body), "sampler_options": None})
         settings_for(self.model, settings)
-        if settings.constraint:
-            constraint_for(self.model, settings.constraint)
         # The default sampler skips steps that would unmask nothing. Other samplers may run every step.
         limit = max(MAX_STEPS_PER_TOKEN * self.config.max_tokens, self.config.sampler.get("steps", 0))
         if sampler_of(settings) is not DEFAULT and (settings.steps or 0) > limit:
@@ -260,10 +256,11 @@ class Intake:
             else {}
         )
 
-    def must_compile(self, body: GenerationBody) -> bool:
+    def uncompiled(self, body: GenerationBody) -> tuple[str, str] | None:
+        """The request's schema or pattern, unless it is compiled already."""
         with _as_bad_request(body):
             source = Settings(**self._requested_constraint(body)).constraint
-        return source is not None and not is_compiled(self.model, source)
+        return None if source is None or is_compiled(self.model, source) else source
 
     def _defaults_beside(self, requested: set[str]) -> dict[str, Any]:
         """The server's settings, without those that the requested ones replace."""

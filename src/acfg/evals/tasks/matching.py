@@ -60,9 +60,10 @@ def is_worked_solution(text: str) -> bool:
 
 
 def grade_text(item: Item, answer: dict[str, Any]) -> list[Score]:
-    if all(target.lstrip().startswith("{") and _json_in(target) for target in item.target):
-        found = _json_in(answer.get("uncut", answer["text"]))
-        is_right = found in map(_json_in, item.target)
+    openings = ("{", "[") if "json_schema" in item.requests[0].settings else ("{", "[{")
+    if all(target.startswith(openings) and _json_in(target, target[0]) for target in item.target):
+        found = _json_in(answer.get("uncut", answer["text"]), item.target[0][0])
+        is_right = found in (_json_in(target, target[0]) for target in item.target)
         return [Score(name, int(is_right), unparsed=not found, vote=found) for name in ("exact_match", "contains")]
     text, results = answer["text"], list(map(final_answer, item.target))
     targets = [re.sub(r"\A\(?([a-z])\)\Z", r"\1", _normalize(result)) for result in results]  # the key (D) is D
@@ -97,13 +98,13 @@ def grade_text(item: Item, answer: dict[str, Any]) -> list[Score]:
     ]
 
 
-def _json_in(text: str) -> str | None:
-    """The text's first JSON object, in one spelling: so the order of its keys and its spacing do not count."""
+def _json_in(text: str, opening: str) -> str | None:
+    """The text's first JSON object or array, in one spelling: its spacing, the order of keys and `.0` do not count."""
+    decoder = json.JSONDecoder(parse_float=lambda digits: int(x) if (x := float(digits)).is_integer() else x)
     try:
-        value, _ = json.JSONDecoder().raw_decode(text, text.index("{"))
+        return json.dumps(decoder.raw_decode(text, text.index(opening))[0], sort_keys=True)
     except (ValueError, RecursionError):
         return None
-    return _normalize(json.dumps(value, sort_keys=True, ensure_ascii=False))
 
 
 def _names_other_choice(text: str, label: str, question: str) -> bool:

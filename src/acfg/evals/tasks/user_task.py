@@ -60,7 +60,8 @@ class UserTask(Task):
         self.shots = spec.shots or 0
         has_lists = is_file and Path(path).suffix.lower() not in SHEET_ENDINGS
         plain_names_only = not all(map(answer_picks_a_choice, rows))
-        entries = [_read_entry(row, has_lists, plain_names_only) for row in rows]
+        wants_array = any(json.loads(schema).get("type") == "array" for schema in spec.values_of("json_schema"))
+        entries = [_read_entry(row, has_lists, plain_names_only, wants_array) for row in rows]
         for entry in entries:
             if bool(entry.choices.texts) != bool(entries[0].choices.texts):
                 raise ValueError(f"{entry.where}: either every row has choices, or none has")
@@ -119,7 +120,7 @@ class UserTask(Task):
         raise ValueError(f"{entry.where}: the answer {cause}, or end a worked solution with `#### ` and its result")
 
 
-def _read_entry(row: Row, has_lists: bool, plain_names_only: bool) -> _Entry:
+def _read_entry(row: Row, has_lists: bool, plain_names_only: bool, wants_array: bool) -> _Entry:
     """`has_lists` says whether the file's format can hold lists. If not, a list is written as text."""
     prompt_column, prompt = _read_prompt(row)
     choices = choices_of(row, plain_names_only)
@@ -130,8 +131,9 @@ def _read_entry(row: Row, has_lists: bool, plain_names_only: bool) -> _Entry:
         if has_lists:
             raise ValueError(f"{row.where}: the answer {answer!r:.80} may be one text or several: write a JSON list")
         answer = parse_cell(answer)
+    if isinstance(answer, dict) or (isinstance(answer, list) and (wants_array or dict in map(type, answer))):
+        answer = json.dumps(answer, ensure_ascii=False)  # one JSON value, not several right answers
     answers = answer if isinstance(answer, list) and answer and not choices.texts else [answer]
-    answers = [json.dumps(each, ensure_ascii=False) if isinstance(each, dict) else each for each in answers]
     others = without(row.fields, {prompt_column, "answer", *choices.columns})
     return _Entry(row.where, prompt, choices, [text_of(row, "answer", each) for each in answers], others, row)
 
