@@ -74,10 +74,10 @@ class Data:
         batches = []
         for kind, levels, rows in BATCHES:
             per_level = rows // len(levels)
-            batches.append([pair for level in levels for pair in islice(self._pairs(kind, level, rng), per_level)])
+            batches.append([pair for level in levels for pair in islice(self.pairs(kind, level, rng), per_level)])
         return batches
 
-    def _pairs(self, kind: str, level: int, rng: random.Random) -> Iterator[tuple[str, str]]:
+    def pairs(self, kind: str, level: int, rng: random.Random) -> Iterator[tuple[str, str]]:
         for puzzle, solution in PUZZLES[kind].rules.generate(level, rng):
             if is_held_out(puzzle) or canonical(puzzle) in self.dream_puzzles:
                 continue

@@ -18,8 +18,9 @@ from torch import Tensor
 from acfg.evals.tasks.planning import PUZZLES, is_held_out
 from acfg.method.builtin import Adaptive
 from acfg.method.confidence import max_doubt
+from acfg.method.guidance import default_mix
 from acfg.models import Model, runner_of
-from acfg.models.blocks import Grid
+from acfg.models.blocks import Grid, Noise
 from acfg.models.memory import free_bytes
 from acfg.models.model import domain_of, source_of
 from acfg.models.native import SHORT_LENGTH, Native
@@ -78,6 +79,7 @@ class Sample(NamedTuple):
     ids: Tensor  # [n], with no masks
     targets: Tensor  # [t] the positions in the answer to mask
     start: int  # where the answer starts
+    grid: Grid | None = None  # after a causal prefix, the answer is one block
 
     def masked(self, mask_id: int) -> Tensor:
         return self.ids.index_fill(0, self.targets, mask_id)
@@ -97,7 +99,14 @@ def samples_for(model: Model, every: int = 3) -> list[Sample]:
         excess = max(len(ids) - model.max_length, 0)
         start = max(len(prompt_ids) - excess, 1)
         targets = torch.arange(start + 1 + i % every, len(prompt_ids) + len(answer_ids) - excess, every)
-        samples.append(Sample(torch.tensor(ids[excess:]), targets, start))
+        samples.append(
+            Sample(
+                torch.tensor(ids[excess:]),
+                targets,
+                start,
+                Grid(len(ids), start, True) if runner_of(model).is_causal else None,
+            )
+        )
     return samples
 
 
@@ -119,24 +128,25 @@ def _plain_attention(mask: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.einsum("hqk,khd->qhd", weights, values).flatten(1).to(q.dtype)
 
 
-def plain_logits(model: Model, ids: Tensor, grid: Grid | None = None) -> Tensor:
-    """Logits [n, V] with plain attention. A model that does not use our network returns its usual logits."""
+def plain_logits(model: Model, ids: Tensor, grid: Grid | None = None, noise: Noise | None = None) -> Tensor:
+    """Logits [n, V] with plain attention. A model that does not use our network returns its uncached logits."""
+    work = Pass(ids, torch.arange(len(ids)), grid=grid, noise=noise and replace(noise, prefixes=[]))
     if not isinstance(runner := runner_of(model), Native):
-        return model.logits(ids)
+        return runner.head(runner.trunk([work])[0])
     positions, kernels = torch.arange(len(ids)), {}
     for i, layer in enumerate(runner.network.arch.layers):
         mask = (positions[:, None] - positions).abs() <= (layer.radius or len(ids))
         if model.block:
-            mask &= positions < (grid or Grid(model.block)).stops_of(positions)[:, None]
+            mask &= positions < (grid or Grid(model.block)).stops_of(positions, len(ids))[:, None]
         kernels[i] = partial(_plain_attention, mask.to(model.device))
     on_device = positions.to(model.device)
     rows = runner.network(Batch(ids.to(model.device), on_device, on_device, dict(kernels)))
-    return runner.head(rows[runner.rows_for(positions)])
+    return runner.head(rows[runner.rows_for(work)])
 
 
 def target_logits(runner: Runner, samples: list[Sample], mask_id: int, is_batched: bool = True) -> Tensor:
     """The logits [total targets, V] at the masked positions of all samples."""
-    passes = [Pass(sample.masked(mask_id), sample.targets) for sample in samples]
+    passes = [Pass(sample.masked(mask_id), sample.targets, grid=sample.grid) for sample in samples]
     rows = runner.trunk(passes) if is_batched else [runner.trunk([work])[0] for work in passes]
     return runner.head(torch.cat(rows))
 
@@ -162,7 +172,7 @@ def engine_checks(
     quantize = source and source.quantize
     # With int8 activations, even a tiny difference grows to the size of the quantization error.
     limit = QUANTIZED_TOLERANCE if quantize == "w8a8" else TOLERANCES[model.dtype]
-    plain = torch.cat([plain_logits(model, sample.masked(mask_id))[sample.targets] for sample in samples])
+    plain = torch.cat([plain_logits(model, sample.masked(mask_id), sample.grid)[sample.targets] for sample in samples])
     if isinstance(runner, Native):
         eager = Native(runner.network, mask_id, blockwise=runner.blockwise)
         cause = f"the fused attention kernel is wrong on this device. Try --dtype float32. {PLEASE_REPORT}"
@@ -191,7 +201,10 @@ def _cached_logits(runner: Runner, samples: list[Sample]) -> Tensor:
     """The logits of a cached pass in which no token has changed. They must equal those of the full pass."""
     pool = runner.persistent_pool or Pool()
     slots = [pool.take(len(sample.ids)) for sample in samples]
-    passes = [Pass(each.masked(runner.mask_id), each.targets, slot) for each, slot in zip(samples, slots, strict=True)]
+    passes = [
+        Pass(each.masked(runner.mask_id), each.targets, slot, grid=each.grid)
+        for each, slot in zip(samples, slots, strict=True)
+    ]
     runner.trunk(passes)
     for work in passes:
         work.stale = torch.zeros(len(work.ids), dtype=torch.bool)
@@ -203,24 +216,25 @@ def _cached_logits(runner: Runner, samples: list[Sample]) -> Tensor:
 
 
 def _check_guided_steps(model: Model, sample: Sample, limit: float) -> Iterator[Result]:
-    guidance, steps = Adaptive(), []
+    guidance, runner, steps = Adaptive(), runner_of(model), []
 
     def recording(x: Canvas) -> Any:
-        while len(x.masks):
-            steps.append(p := (yield x.predict()))
-            chosen = p.ranking[: math.ceil(len(x.answer) / STEPS)]
-            x.write(p.positions[chosen], p.tokens[chosen])
+        for positions in [block.positions for block in x.blocks] if runner.is_causal else [x.answer]:
+            while len(masks := x.masks_in(positions)):
+                steps.append(p := (yield x.predict(masks)))
+                chosen = p.ranking[: math.ceil(len(positions) / STEPS)]
+                x.write(p.positions[chosen], p.tokens[chosen])
 
     prompts = [prompt := sample.ids[: sample.start].tolist()]
     if model.block:  # test that a shared prefix's KV cache is copied, both within a call and between calls
         prompts = [list(islice(cycle(prompt), min(SHORT_LENGTH + 1, model.max_length // 2))), prompt, prompt[:-1]]
     generate(model, prompts, guidance, length=4, stop_at_eos=False, sampler=recording)
     kls, overlaps = [], []
-    for p in steps:
+    for p in (p for p in steps if p._passes.uncond):
         x, weak = p._passes.cond, p._passes.uncond.ids
-        cond, uncond = plain_logits(model, x.ids, x.grid), plain_logits(model, weak, x.grid)
-        kls.append(mean_kl((uncond + (guidance.scale + 1) * (cond - uncond))[p.positions], p.logits))
-        visible, remasked = (x.ids != model.mask_id).nonzero()[:, 0], weak != x.ids
+        cond, uncond = plain_logits(model, x.ids, x.grid, x.noise), plain_logits(model, weak, x.grid, x.noise)
+        kls.append(mean_kl(default_mix(cond, uncond, guidance.scale)[p.positions], p.logits))
+        visible, remasked = p._passes.query.visible(runner, "all"), weak != x.ids
         least_confident = max_doubt(cond).cpu()[visible].argsort(descending=True, stable=True)[: int(remasked.sum())]
         overlaps.append(float(remasked[visible[least_confident]].float().mean()))
     cause = f"the sampler does not compute Algorithm 1. {PLEASE_REPORT}"
@@ -253,6 +267,13 @@ def sanity_checks(model: Model, samples: list[Sample], chat: bool | None = None)
     cause = "the weights, config and tokenizer do not match, unless a check below finds another cause"
     found = f"loss {own_loss:.2f}, against {uniform_loss:.2f} for a uniform guess"
     yield Result.of("masked words", own_loss <= MAX_RELATIVE_LOSS * uniform_loss, found, cause)
+    if runner.is_causal:  # the prefix is read in another way than the blocks, so it has its own test
+        losses = [
+            F.cross_entropy(model.logits(each.ids).cpu()[each.targets], each.ids[each.targets]) for each in samples
+        ]
+        next_loss = float(sum(losses)) / len(losses)
+        found = f"loss {next_loss:.2f}, against {uniform_loss:.2f} for a uniform guess"
+        yield Result.of("next words", next_loss <= MAX_RELATIVE_LOSS * uniform_loss, found, cause)
     shifted = copy(runner)
     shifted.shift = not runner.shift
     name = "row i - 1 predicting position i" if shifted.shift else "no shift"
@@ -271,7 +292,8 @@ def _alternative_mask_tokens(model: Model) -> list[tuple[int, str]]:
     """Other special tokens to try as the mask token. Tokens with "mask" in their name come first."""
     specials = [(i, token) for token, i in model.tokenizer.special_ids.items() if i != model.mask_id]
     specials.sort(key=lambda each: not re.search("(?i)mask", each[1]))
-    return [(i, token) for i, token in specials if i < model._vocabulary][:MAX_MASK_CANDIDATES]
+    count = 0 if runner_of(model).has_noise else MAX_MASK_CANDIDATES
+    return [(i, token) for i, token in specials if i < model._vocabulary][:count]
 
 
 def _alternative_rope_bases(runner: Runner) -> Iterator[tuple[float, Runner]]:
@@ -321,7 +343,8 @@ def _measure_steps_per_second(model: Model, prompt: list[int], answer: int, batc
     options: dict[str, Any] = {"length": answer, "stop_at_eos": False, "batch_size": batch, "exact_cache": False}
     times = []
     # Identical sequences would share their forward passes, so sample in random order to make them differ.
-    for step in stream(model, [prompt], n=batch, order="random", temperature=1, **options):
+    order = "entropy" if runner_of(model).has_noise else "random"
+    for step in stream(model, [prompt], n=batch, order=order, temperature=1, **options):
         if step.index == 0:
             times.append(time.perf_counter())
             if len(times) > 2 and times[-1] - times[0] > SECONDS:

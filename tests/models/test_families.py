@@ -84,7 +84,6 @@ def test_sdars_block_length_is_in_its_name_or_its_config(small, tmp_path):
         ({"model_type": "Fast_dLLM_Qwen"}, "Fast-dLLM v2"),
         ({"model_type": "llada2_moe", "expert_capacity": 8}, "LLaDA2.2"),
         ({"model_type": "sdar_moe"}, "sdar_moe"),
-        ({"model_type": "diffusion_gemma"}, "DiffusionGemma"),
     ],
 )
 def test_block_families_that_cannot_run_are_refused_by_name(config, name, tmp_path):

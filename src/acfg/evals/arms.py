@@ -49,12 +49,18 @@ class Arm:
         return item.samples > 1 and not is_random(item.requests[0].settings) and self.record["guidance"] != "random"
 
 
-def expand(spec: Spec, tasks: Sequence[Task], block: int | None, fit: Callable[[Task], Task | None]) -> list[Arm]:
-    """The arms of the built `tasks`. `block` is the model's block length, and `fit` shortens a task's prompts."""
+def expand(
+    spec: Spec, tasks: Sequence[Task], block: int | None, fit: Callable[[Task], Task | None], temperature: float = 0
+) -> list[Arm]:
+    """The arms of the built `tasks`. `block` and `temperature` are the model's own, and `fit` shortens prompts."""
     arms = []
     for task in tasks:
         with naming(task.name):
             samplings = _samplings_that_affect(task, spec.for_task(task.entry).samplings(), block)
+        for i, each in enumerate(samplings if temperature else ()):  # so that seeds and samples count as random
+            samplings[i] = each._replace(
+                sampler=each.sampler | {"temperature": each.sampler.get("temperature") or temperature}
+            )
         if all(is_random(each.sampler) for each in samplings):  # then a repeated prompt is a new draw
             task = task.with_items(replace(i, repeat=i.requests[0].sample // MAX_SAMPLES) for i in task.items)
         for label, sampler, guidances in samplings:

@@ -66,7 +66,8 @@ class BlockCache(Cache):
         changed = (ids[:common] != self.last_ids[:common]).nonzero()
         if not len(changed) and common == len(ids) == len(self.last_ids):
             return common
-        return grid.start_of(int(changed[0]) if len(changed) else common)
+        kept = grid.start_of(int(changed[0]) if len(changed) else common)
+        return min(kept, grid.final_tokens(len(ids)), grid.final_tokens(len(self.last_ids)))
 
     def _keep_doubts(self, source: "BlockCache", count: int, length: int) -> None:
         measured = {measure: torch.zeros(length, dtype=torch.bool) for measure in self.doubts}
@@ -121,7 +122,7 @@ class PrefixTrie:
         assert target.slot
         node, tokens = self.roots.get((target.slot.pool, target.layers_run)), ids.tolist()
         rows, doubt_source, shared, own = list[int](), None, 0, {id(None), id(target.guidance)}
-        for span in grid.spans(0, len(tokens)):
+        for span in grid.final_spans(len(tokens)):
             node = node and node.children.get(tuple(tokens[span.start : span.stop]))
             if node is None:
                 break
@@ -136,7 +137,7 @@ class PrefixTrie:
             return
         node = self.roots.setdefault((cache.slot.pool, cache.layers_run), _Node(range(0)))
         tokens, start = cache.last_ids.tolist(), cache.slot.start
-        for span in cache.grid.spans(0, cache.exact_tokens):
+        for span in (span for span in cache.grid.final_spans(len(tokens)) if span.stop <= cache.exact_tokens):
             block = tuple(tokens[span.start : span.stop])
             if block not in node.children:
                 node.children[block] = _Node(range(start + span.start, start + span.stop))

@@ -13,7 +13,7 @@ from fractions import Fraction
 from math import ceil, floor
 from typing import TYPE_CHECKING, Annotated, Any
 
-from acfg.method.guidance import Guidance, Prompt, Traits, View, Weak
+from acfg.method.guidance import Guidance, Prompt, Traits, View, Weak, with_prompt
 from acfg.settings import DEPTH, KEEP, MEASURES, RHO, SCALE, SCOPES
 from acfg.util.checks import as_list, check_choice, check_integer, check_number
 from acfg.util.rows import is_blank, is_shown, passages_of
@@ -180,7 +180,7 @@ class NegativePrompt(Guidance):
         own = view.row.get("negative_prompt")
         if (prompt := self.prompt if is_blank(own) else own) is None:
             raise ValueError("it needs negative_prompt, as an option or as a field of the row")
-        return _with_prompt(view, prompt)
+        return with_prompt(view, prompt)
 
 
 @dataclass(frozen=True)
@@ -210,7 +210,7 @@ class Context(Guidance):
             texts, ending_a_line = [each.get("content") or "" for each in messages], rf"(?m){re.escape(passage)}(?= *$)"
             place = ending_a_line if any(re.search(ending_a_line, text) for text in texts) else re.escape(passage)
             messages = [each | {"content": re.sub(place, "", text)} for each, text in zip(messages, texts, strict=True)]
-        return _with_prompt(view, messages[0]["content"] if isinstance(prompt, str) else messages)
+        return with_prompt(view, messages[0]["content"] if isinstance(prompt, str) else messages)
 
 
 @dataclass(frozen=True)
@@ -236,13 +236,6 @@ class WeakModel(Guidance):
 
     def weaken(self, view: View) -> Weak | None:
         return Weak(view.ids, model=self.model)
-
-
-def _with_prompt(view: View, prompt: Prompt) -> Weak:
-    import torch
-
-    ids = view.encode_prompt(prompt)
-    return Weak(torch.cat([ids, view.ids[view.start :]]), offset=len(ids) - view.start)
 
 
 def _exact_product(share: float, total: int) -> Fraction:

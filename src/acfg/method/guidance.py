@@ -124,6 +124,7 @@ class Weak:
     model: "Model | None" = None  # by default, the main model
     skip_layers: Collection[int] = ()  # counted from 0: layers to leave out
     skip_attention: Collection[int] = ()  # layers in which only the feed-forward part runs
+    self_conditioning: bool = True  # False: a model that reads its last prediction does not get it
 
 
 class Guidance(ABC):  # noqa: B024 (a subclass chooses which methods to write)
@@ -171,6 +172,8 @@ class Guidance(ABC):  # noqa: B024 (a subclass chooses which methods to write)
             _check_positions(self, hidden, len(ids))
         if not len(hidden):
             return None
+        if view._cond.runner.has_noise and set(hidden.tolist()) == set(range(view.start)):
+            return with_prompt(view, "")  # a model without a mask token gets an empty prompt instead
         return Weak(ids.index_fill_(0, hidden.to(ids.device), view.mask_id))
 
     def mix(self, cond: "Tensor", weak: "Tensor", scale: float) -> "Tensor":
@@ -188,6 +191,13 @@ class Guidance(ABC):  # noqa: B024 (a subclass chooses which methods to write)
         check_guidance(self)
         if self.interval is not None:
             object.__setattr__(self, "interval", tuple(self.interval))
+
+
+def with_prompt(view: View, prompt: Prompt) -> Weak:
+    import torch
+
+    ids = view.encode_prompt(prompt)
+    return Weak(torch.cat([ids, view.ids[view.start :]]), offset=len(ids) - view.start)
 
 
 def default_mix(cond: "Tensor", weak: "Tensor", scale: "float | Tensor") -> "Tensor":

@@ -60,12 +60,13 @@ class GuidedPasses:
         return bool(self.guiding_step.uncond) or self.needs_both_logits(is_sampling=True)
 
     def needs_both_logits(self, is_sampling: bool) -> bool:
-        """Whether the LM head must run on each pass. It is affine, so the default mix can use hidden states instead."""
+        """Whether the LM head must run on each pass. If it is affine, the default mix can use hidden states instead."""
         if is_sampling and self.guidance and self.guidance.plausibility:
             return True
         if (uncond := self.guiding_step.uncond) is None:
             return self.is_mix_only
-        return overrides(self.guidance, "mix") or uncond.runner is not self.cond.runner
+        runner = self.cond.runner
+        return overrides(self.guidance, "mix") or uncond.runner is not runner or not runner.has_affine_head
 
     @property
     def missing_targets(self) -> Tensor:

@@ -1,7 +1,7 @@
 """Queues the forward passes that guided steps need, and runs them as one batch with their KV caches."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import ceil
 
 import torch
@@ -64,11 +64,12 @@ class PassQueue:
         self.known: dict[Hashable, QueuedPass] = {}
 
     def conditional_pass(self, x: Query) -> QueuedPass:
-        owner = x if self.caches else x.owner  # then each query has its own cache, which shares equal prefixes
+        owner = x if self.caches or x.noise else x.owner  # then each query has its own cache, or its own noise
         key = owner, x.grid, x.ids.numpy().tobytes(), x.targets.numpy().tobytes()
         if key not in self.known:
             cache = self.caches.take(x) if self.caches else x.cond_cache
             cond = QueuedPass(x.ids, x.targets, grid=x.grid, runner=self.runner, targets=x.targets, cache=cache)
+            cond.noise = x.noise
             if (doubts := cache.doubts if cache else x.doubts) is not None:
                 cond.doubts = doubts
             self.known[key] = cond
@@ -80,7 +81,7 @@ class PassQueue:
         assert guidance.measure
         if cond.needs_doubt is None:
             cond.needs_doubt = torch.zeros(len(cond.ids), dtype=torch.bool)
-        cond.needs_doubt[x.visible(self.runner.mask_id, guidance.scope)] = True
+        cond.needs_doubt[x.visible(self.runner, guidance.scope)] = True
         if guidance.measure not in cond.doubts:
             cond.doubts[guidance.measure] = torch.zeros(len(cond.ids))
 
@@ -90,11 +91,14 @@ class PassQueue:
         # A guidance that waited for the conditional pass comes too late to share its first layers.
         may_share = skips and runner is self.runner and runner.saves_skipped_work and not cond.has_run
         parent = cond if may_share and not weak.offset and ids.equal(x.ids) else None
-        if (key := (cond, runner, weak.offset, skips, parent, ids.numpy().tobytes())) not in self.known:
+        if (
+            key := (cond, runner, weak.offset, skips, parent, weak.self_conditioning, ids.numpy().tobytes())
+        ) not in self.known:
             targets, grid = (x.targets + weak.offset).clamp_(0, len(ids) - 1), x.grid and x.grid.moved(weak.offset)
             uncond = QueuedPass(ids, targets, grid=grid, skips=skips, parent=parent, runner=runner, targets=targets)
             cache = self.caches.take(x, guidance) if self.caches else x.weak_cache
             uncond.offset, uncond.cache = weak.offset, cache if cache and cache.supports(runner) else None
+            uncond.noise = x.noise if weak.self_conditioning or not x.noise else replace(x.noise, signal=None)
             self.known[key] = uncond
             self.queued.append(uncond)
         return self.known[key]
@@ -115,6 +119,8 @@ class PassQueue:
         for queued, rows in zip(batch, runner.trunk(batch), strict=True):
             count = len(queued.targets)
             queued.rows, queued.has_run = rows, True
+            if queued.noise:  # the runner keeps the KV cache
+                queued.tokens = len(queued.computed)
             if len(rows) > count:
                 queued.rows, doubt_rows = rows.split([count, len(rows) - count])
                 to_measure.append((queued, queued.read[count:], doubt_rows))

@@ -12,7 +12,7 @@ from acfg.constraints.constraint import Constraint
 from acfg.errors import GuidanceError, TooLongError
 from acfg.method.cache import Cache
 from acfg.method.guidance import CANNOT_SKIP_LAYERS, Guidance, Prompt, View, Weak, traits
-from acfg.models.blocks import Grid
+from acfg.models.blocks import Grid, Noise
 from acfg.models.model import Model, check_cacheable, check_same_vocabulary, runner_of
 from acfg.models.network.architecture import Skips
 from acfg.models.runner import Runner
@@ -43,6 +43,7 @@ class Query:
     source: Source = Source()  # noqa: RUF009 (a tuple)
     grid: Grid | None = None  # a block diffusion model's blocks
     state: dict[Any, Any] = field(default_factory=dict)  # the guidance's, after the last step
+    noise: Noise | None = None
     constraint: Constraint | None = None
     forbidden: Tensor | None = (
         None  # [t, classes] bool: the constraint's token classes that cannot stand at each target
@@ -54,10 +55,17 @@ class Query:
     lags: bool = False  # under `weak_lag`: the guidance reads those doubts, and does not wait for the conditional pass
     reused_step: Any = None  # under `weak_every`: the earlier step whose C - U replaces the unconditional pass
 
-    def visible(self, mask_id: int, scope: str) -> Tensor:
-        visible = self.ids != mask_id
+    def visible(self, runner: Runner, scope: str) -> Tensor:
+        """The positions that a guidance may mask."""
+        visible = self.ids != runner.mask_id
         if scope != "all":
             visible &= self.given == (scope == "prompt")
+        if self.grid and self.grid.is_causal:
+            prefix = self.grid.final_tokens(len(self.ids))
+            if prefix == len(self.ids):  # a next-token likelihood, whose answer must stay
+                visible &= self.given
+            if runner.has_noise and scope != "prompt":  # its encoder was not trained on noise
+                visible[:prefix] = False
         return visible.nonzero()[:, 0]
 
     def forbidden_tokens(self, rows: slice, device: torch.device) -> Tensor | None:
@@ -74,7 +82,7 @@ class Query:
     def view(self, guidance: Guidance, cond: Any, state: dict[Any, Any]) -> View:
         """`cond` is the query's conditional pass."""
         runner, doubts = cond.runner, cond.doubts.get(guidance.measure)
-        visible = self.visible(runner.mask_id, guidance.scope)
+        visible = self.visible(runner, guidance.scope)
         tensors = self.ids.clone(), visible, torch.empty(0) if doubts is None else doubts[visible]
         ids, visible, doubt = tensors if traits(guidance).is_trusted else (upload(x, runner.device) for x in tensors)
         lead = self.source.lead and int(self.given[0])
@@ -97,7 +105,12 @@ def check_weak(x: Query, weak: Weak, guidance: Guidance, runner: Runner) -> None
         masks = x.targets[x.ids[x.targets] == mask_id].tolist()
         if lost := [position for position in masks if not 0 <= position + weak.offset < len(weak.ids)]:
             raise error(f"gave {len(weak.ids)} ids at offset {weak.offset}, which leaves out the mask at {lost[0]}")
+    if runner.is_causal and x.given.any() and int(x.given.sum()) + weak.offset < 1:
+        raise error("left no token before the answer, from which a causal prefix could predict it")
     if weak.model is not None:
+        other = runner_of(weak.model)
+        if other.is_causal != runner.is_causal or other.has_noise or runner.has_noise:
+            raise error("gave a weak model, which works with a causal prefix only if both are Nemotron-Labs-Diffusion")
         if x.source.model:
             check_same_vocabulary(x.source.model, weak.model)
         elif weak.model.mask_id != mask_id:

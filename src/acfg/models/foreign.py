@@ -53,10 +53,10 @@ class CallableRunner(Runner):
         results: dict[int, Tensor] = {}
         for (_, skips), group in groupby(sorted(range(len(passes)), key=batch_key), batch_key):
             for batch in pack(group, length, self.call_tokens):
-                with _skipping(self.call, skips):
+                with skipping(_bert_layers(self.call) if skips else [], skips, "attention.output.dense"):
                     logits = self._logits(torch.stack([upload(passes[i].ids, self.device) for i in batch]))
                 for i, rows in zip(batch, logits, strict=True):
-                    results[i] = rows[upload(self.rows_for(passes[i].read), rows.device)]
+                    results[i] = rows[upload(self.rows_for(passes[i]), rows.device)]
         return [results[i] for i in range(len(passes))]
 
     def _logits(self, ids: Tensor) -> Tensor:
@@ -84,16 +84,15 @@ def _bert_layers(call: Any) -> list[nn.Module]:
 
 
 @contextmanager
-def _skipping(call: Any, skips: Skips) -> Iterator[None]:
+def skipping(layers: Sequence[nn.Module], skips: Skips, attention_output: str) -> Iterator[None]:
     """Emulate skipped layers with hooks that replace their outputs. The pass still costs as much as a full one."""
 
     def return_input(_: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> Any:
         return (inputs[0], *output[1:]) if isinstance(output, tuple) else inputs[0]
 
-    layers = _bert_layers(call) if skips else []
     with ExitStack() as hooks:
         for i in skips.attention:
-            projection = layers[i].get_submodule("attention.output.dense")
+            projection = layers[i].get_submodule(attention_output)
             hooks.enter_context(projection.register_forward_hook(lambda _, __, output: torch.zeros_like(output)))
         for i in skips.layers:
             hooks.enter_context(layers[i].register_forward_hook(return_input))

@@ -112,7 +112,7 @@ def load_generic(
     finally:
         transformers.logging.set_verbosity(verbosity)
     if device.type != "meta":
-        _check_loaded(name, network, report, config)
+        check_loaded(name, network, report, config)
 
     limit = config.get("max_position_embeddings") or config.get("max_sequence_length") or sys.maxsize
     if family:  # we know a family's special tokens, whichever code runs its network
@@ -151,7 +151,7 @@ def _key_mapping(tensors: dict[str, Stored]) -> dict[str, str]:
     return key_mapping
 
 
-def _check_loaded(name: str, network: Any, report: dict[str, Any], config: Config) -> None:
+def check_loaded(name: str, network: Any, report: dict[str, Any], config: Config) -> None:
     if report["missing_keys"]:
         raise ValueError(f"the weights of {name} lack {min(report['missing_keys'])}: it is not a complete masked LM")
     if unused := [key for key in report["unexpected_keys"] if not UNNEEDED_TENSORS.search(key)]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from acfg.models import generic
+from acfg.models import gemma, generic
 from acfg.models.checkpoint import files
 from acfg.models.checkpoint.families import Config, Family
 from acfg.models.checkpoint.files import INDEX, SINGLE, weight_files
@@ -110,8 +110,10 @@ def load(
 def _load_generic(
     name: str, source: Source, config: Config, device: torch.device, dtype: torch.dtype, trust_remote_code: bool
 ) -> Model:
+    if config.get("model_type") == gemma.MODEL_TYPE:
+        return gemma.load_gemma(name, source, config, device, dtype)
     model = generic.load_generic(name, source, config, device, dtype, trust_remote_code)
-    if trust_remote_code:
+    if trust_remote_code and device.type != "meta":
         try:
             model.logits([0, model.mask_id])  # code that was written for transformers 4 often fails only when it runs
         except Exception as error:
@@ -143,7 +145,7 @@ def load_without_weights(
             folder = source.folder
             loaded = load_tokenizer(source.tokenizer or folder, config, known_family, generation_config(folder))
             return _build_model(name, _empty_network(known_family, config), loaded, known_family, config, source)
-    return generic.load_generic(name, source, config, torch.device("meta"), torch.float32, trust_remote_code)
+    return _load_generic(name, source, config, torch.device("meta"), torch.float32, trust_remote_code)
 
 
 def _read_metadata(
@@ -168,12 +170,15 @@ def _read_metadata(
         log.warning("%s is an adapter, so it is merged into its base model, %s", name, base)
         name = base
     config = read_json(folder / "config.json")
-    if config.get("quantization_config"):
+    is_gemma = config.get("model_type") == gemma.MODEL_TYPE  # transformers loads it, quantized or not
+    if config.get("quantization_config") and not is_gemma:
         raise ValueError("config.json sets quantization_config, which acfg does not implement")
     if config.get("transformers_weights") not in (None, SINGLE, INDEX):
         raise ValueError(f"config.json sets transformers_weights, but acfg reads only {SINGLE} or {INDEX}: remove it")
     family = resolve_family(_full_name(name), config, variant)
-    if family is None:
+    if is_gemma:
+        gemma.check_transformers()
+    elif family is None:
         generic.check_supported(name, config, trust_remote_code)
     runs_code = family is None or (trust_remote_code and generic.has_changed_code(name, folder, config, family))
     if family and family.blockwise and runs_code:

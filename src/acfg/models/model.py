@@ -102,12 +102,14 @@ class Model:
         """Unguided float32 logits [n, V] for ids [n]; row j predicts position j, for Dream too.
 
         A block diffusion model uses blocks of `block` tokens, by default its trained length, counted from position 0.
+        A model with a causal prefix reads all ids from left to right.
         """
         values = as_list(ids)
         if not is_ids(values) or not values:
             raise ValueError("ids must be one non-empty sequence of integers")
         check_ids(self, values)
-        (rows,) = self._runner.trunk([Pass(torch.tensor(values), torch.arange(len(values)), grid=grid_of(self, block))])
+        grid = grid_of(self, block, answer_start=len(values))
+        (rows,) = self._runner.trunk([Pass(torch.tensor(values), torch.arange(len(values)), grid=grid)])
         logits = self._runner.head(rows)
         if self._runner.shift and len(ids) > 1:
             logits[1] = logits[0]  # one hidden state predicts both positions, so rounding must not make them differ
@@ -147,14 +149,17 @@ def check_template_kwargs(model: Model) -> None:
             raise SettingError(cause, "chat_template_kwargs")
 
 
-def grid_of(model: Model, block: int | None) -> Grid | None:
-    """The block grid that starts at position 0, as in training. None if the model has no block attention."""
-    if block is None:
-        return Grid(model.block) if model.block else None
-    check_integer("block", block)
+def grid_of(model: Model, block: int | None, answer_start: int = 0) -> Grid | None:
+    """The grid as in training: from position 0, or from a causal prefix's end. None without block attention."""
+    if block is not None:
+        check_integer("block", block)
     if model.block is None:
-        raise SettingError(f"block applies here only to block diffusion models, and {model.name} is not one", "block")
-    return Grid(int(block))
+        if block is not None:
+            cause = f"block applies here only to block diffusion models, and {model.name} is not one"
+            raise SettingError(cause, "block")
+        return None
+    is_causal = model._runner.is_causal
+    return Grid(int(block or model.block), answer_start if is_causal else None, is_causal)
 
 
 def source_of(model: Model) -> Source | None:

@@ -121,7 +121,7 @@ class Native(Runner):
         return [results[work] for work in passes]
 
     def _select_rows(self, work: Pass) -> None:
-        work.sources = self.rows_for(work.read)
+        work.sources = self.rows_for(work)
         if work.skips and not work.skips.attending(work.start, self.layers):
             work.computed = work.sources.unique()
         elif work.stale is None:
@@ -169,7 +169,7 @@ class Native(Runner):
         stops, sees_all_keys = [], True
         for work, positions in zip(passes, queries, strict=True):
             grid, length = work.grid or Grid(self.blockwise.size), len(work.ids)
-            stops.append(grid.stops_of(positions).clamp_(max=length))
+            stops.append(grid.stops_of(positions, length))
             sees_all_keys = sees_all_keys and int(stops[-1].min()) == length
         return None if sees_all_keys else stops
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from acfg.models.blocks import BlockDiffusionConfig, Grid
+from acfg.models.blocks import BlockDiffusionConfig, Grid, Noise
 from acfg.models.memory import is_out_of_memory
 from acfg.models.network.architecture import NO_SKIPS, Skips
 from acfg.models.pool import Pool, Slot
@@ -30,6 +30,7 @@ class Pass:
     borrowed: Tensor | None = None  # [m] the pool rows from which the first m keys and values are copied
     skips: Skips = NO_SKIPS
     parent: "Pass | None" = None  # an earlier full pass on the same ids, which computes the layers before the skips
+    noise: Noise | None = None
     computed: Tensor = field(init=False)  # set by the runner: the positions that it computes, ascending
     sources: Tensor = field(init=False)  # and [r] the ones among them that predict `read`
 
@@ -64,6 +65,7 @@ class Runner(ABC):
     layers: int | None = None  # the number of layers, or None if layers cannot be skipped
     saves_skipped_work = False  # whether skipped layers cost nothing, and a pass may have a parent
     blockwise: BlockDiffusionConfig | None = None  # set for a block diffusion model
+    has_affine_head = True
     attention_radius = 0  # how many positions to each side the sliding-window layers attend to
     cache_row_bytes = 0  # the size of one token's keys and values in all layers
     persistent_pool: Pool | None = None  # the pool that all samplers must use, because CUDA graphs hold its addresses
@@ -76,7 +78,7 @@ class Runner(ABC):
 
     @abstractmethod
     def head(self, rows: Tensor) -> Tensor:
-        """Map hidden states [r, d] to float32 logits [r, V]. The map is affine."""
+        """Map hidden states [r, d] to float32 logits [r, V]."""
 
     def active_parameters(self) -> int:
         """How many weights each token is multiplied by, or 0 if that is unknown."""
@@ -93,8 +95,20 @@ class Runner(ABC):
         log.warning("%s ran out of memory on a batch of %d: retrying with %s", self.device, batch, smaller)
         return True
 
-    def rows_for(self, positions: Tensor) -> Tensor:
-        return (positions - 1).clamp_(min=0) if self.shift else positions
+    @property
+    def is_causal(self) -> bool:
+        return bool(self.blockwise and self.blockwise.is_causal)
+
+    @property
+    def has_noise(self) -> bool:
+        return bool(self.blockwise and self.blockwise.has_noise)
+
+    def rows_for(self, work: Pass) -> Tensor:
+        """The rows that predict the positions that the pass reads."""
+        if work.grid and work.grid.is_causal and not self.shift:
+            is_next_token = work.read < work.grid.final_tokens(len(work.ids)) + (not self.has_noise)
+            return (work.read - is_next_token.long()).clamp_(min=0)
+        return (work.read - 1).clamp_(min=0) if self.shift else work.read
 
     def chunks(self, sizes: Sequence[int]) -> Iterator[list[Piece]]:
         """Split groups with `sizes` rows into pieces, and pack the pieces into chunks of at most `head_rows` rows.

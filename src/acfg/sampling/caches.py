@@ -1,5 +1,7 @@
 """One sequence's KV caches, and the approximations that let a step reuse the work of earlier ones."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -22,8 +24,9 @@ class SequenceCaches:
         is_blockwise = runner.blockwise is not None
         self.guidance, self.settings = guidance, settings
         self.cache_class = BlockCache if is_blockwise else Cache
-        self.caches_cond = settings.exact_cache if is_blockwise else settings.cache in CONDITIONAL_CACHES
-        self.caches_weak = settings.exact_cache if is_blockwise else settings.cache != "none"
+        is_exact = settings.exact_cache and runner.can_cache
+        self.caches_cond = is_exact if is_blockwise else settings.cache in CONDITIONAL_CACHES
+        self.caches_weak = is_exact if is_blockwise else settings.cache != "none"
         is_cheap = traits(guidance).has_cheap_pass
         self.caches_weak &= count_passes([guidance]) > 1 and not is_cheap
         self.weak_every = None if is_cheap else settings.weak_every
@@ -39,6 +42,7 @@ class SequenceCaches:
         for cache in (cache for pair in self.pairs for cache in pair if cache):
             cache.release()
         self.pairs = []
+        self.prefixes: list[Any] = []  # the caches of a runner that keeps its own
         self.doubts: dict[str, Tensor] = {}  # for `weak_lag`, if no cache keeps them
         self.last: tuple[Query, slice] | None = None  # the last step's query and window
         self.step = 0  # how many steps that window has had

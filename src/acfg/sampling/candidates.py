@@ -16,7 +16,7 @@ from acfg.util import seeds
 from acfg.util.batching import join
 
 Generators = Sequence[tuple[int, torch.Generator | None]]  # for each request, its number of rows and its generator
-COLUMNS = 5
+COLUMNS = 6
 SMALLEST_DRAW = 2**-25  # half the spacing of float32 uniform random numbers
 
 
@@ -78,11 +78,13 @@ def propose(
 
     Its columns are the token, its doubt, its rank by `order` (the lowest is unmasked first), the position's entropy
     (0 without `entropy_bound`), and its doubt in the distribution that it was drawn from (only with `logprobs`).
+    The last is the likeliest token, with `entropy_bound`, and otherwise the drawn one again.
     `forbidden` [rows, V] has the tokens that a constraint excludes.
     """
     drawn_from, allowed = logits, valid_logits(logits, mask_id, tokenizer_size)
     if forbidden is not None:
         drawn_from = allowed.masked_fill_(forbidden[:, : allowed.shape[1]], -torch.inf)
+    best = None if settings.entropy_bound is None else allowed.argmax(-1)
     if settings.temperature:
         # The Gumbel-max trick, unlike an inverse CDF, gives the same token when rounding moves the logits a little.
         noise = _fill_random(torch.empty_like(allowed), Tensor.exponential_, rngs)
@@ -93,7 +95,7 @@ def propose(
 
     # Under a constraint, a confidence stays the model's own. Otherwise positions with few choices, such as the last,
     # would be filled first, and would stretch the answer to the full length.
-    if forbidden is None:
+    if forbidden is None or softmax == "tempered":
         logits = _confidence_logits(logits, settings, softmax)
     doubt = confidence.token_doubt(logits, tokens)
     if settings.order == "confidence":
@@ -104,9 +106,12 @@ def propose(
         rank = torch.zeros_like(doubt)  # a tie goes to the earlier position
     else:
         rank = confidence.doubt(settings.order, logits, tokens)
-    entropy = torch.zeros_like(doubt) if settings.entropy_bound is None else confidence.entropy_doubt(logits)
+    entropy = torch.zeros_like(doubt)
+    if settings.entropy_bound is not None:
+        entropy = rank if settings.order == "entropy" else confidence.entropy_doubt(logits)
     drawn = confidence.token_doubt(drawn_from, tokens) if settings.logprobs and drawn_from is not logits else doubt
-    return torch.stack([tokens.float(), doubt, rank, entropy, drawn], dim=1)  # float32 holds ids up to 2^24 exactly
+    best = tokens if best is None else best
+    return torch.stack([tokens.float(), doubt, rank, entropy, drawn, best.float()], dim=1)  # exact for ids up to 2^24
 
 
 def _confidence_logits(logits: Tensor, settings: Settings, softmax: str) -> Tensor:

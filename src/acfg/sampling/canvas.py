@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from copy import copy, deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
@@ -16,6 +16,7 @@ from acfg.sampling.answer import Settled, settle
 from acfg.sampling.history import History, TokenLogprobs
 from acfg.sampling.plan import Block, Plan, plan_blocks
 from acfg.sampling.prediction import Prediction
+from acfg.settings import Settings
 from acfg.util import seeds
 from acfg.util.batching import tensor_of
 from acfg.util.checks import as_list, is_ids
@@ -34,6 +35,8 @@ class Request:
     _progress: float
     _seed: int
     _state: dict[Any, Any]
+    _settings: Settings
+    _after: Prediction | None
 
 
 @dataclass
@@ -55,12 +58,13 @@ class SharedState:
 class Canvas:
     """One prompt and its answer, which a sampler fills. Its tensors are on the CPU.
 
-    It also has `mask_id`, `tokenizer`, `is_blockwise` (true on a block diffusion model) and the run's `settings`.
+    It also has `mask_id`, `tokenizer`, `is_blockwise` (true on a block diffusion model), `has_noise` (true if a mask
+    stands for a random token, as on DiffusionGemma) and the run's `settings`.
     """
 
     def __init__(self, shared: SharedState, span: slice, seed: int, history: History | None) -> None:
         self.mask_id, self.tokenizer, self.settings = shared.model.mask_id, shared.model.tokenizer, shared.plan.settings
-        self.is_blockwise = shared.plan.grid is not None
+        self.is_blockwise, self.has_noise = shared.plan.grid is not None, shared.model._runner.has_noise
         self._shared, self._span, self._history = shared, span, history  # the span is what the result reports
         self._seed, self._request_count, self._fork_count, self._fork_number = seed, 0, 0, 0
         self._inserts: tuple[tuple[int, int], ...] = ()  # the (position, count) of each `insert`
@@ -124,14 +128,24 @@ class Canvas:
         """Whether no mask is left before the answer's end, which an end token or stop string may set."""
         return self._settled().finish_reason is not None
 
-    def predict(self, positions: Any = None) -> Request:
-        """A request for the guided prediction at any of the answer's positions. By default, at its masks."""
+    def predict(
+        self, positions: Any = None, temperature: float | None = None, after: Prediction | None = None
+    ) -> Request:
+        """A request for the guided prediction at any of the answer's positions. By default, at its masks.
+
+        `temperature` replaces the run's. A model with self-conditioning reads `after`, the block's last prediction.
+        """
         self._check_use()
         wanted = self.masks if positions is None else tensor_of(self._checked_positions(positions))
+        if (grid := self._shared.plan.grid) and grid.is_causal and len(wanted):
+            start = grid.start_of(int(wanted.max()))
+            if int(wanted.min()) < start or self.mask_id in self._tokens[:start]:
+                raise ValueError("after a causal prefix, predict one of x.blocks at a time, from left to right")
+        settings = self.settings if temperature is None else replace(self.settings, temperature=temperature)
         progress = sum(self._tokens[at] != self.mask_id for at in self._answer_set) / len(self._answer_set)
         seed = seeds.derive(self._seed, self._request_count)
         self._request_count += 1
-        return Request(self._ids, wanted, self, self._given, progress, seed, self._state)
+        return Request(self._ids, wanted, self, self._given, progress, seed, self._state, settings, after)
 
     def write(self, positions: Any, tokens: Any) -> None:
         """Write tokens at answer positions (tensors, lists or ints). You may write a mask, or replace a token.
@@ -226,7 +240,7 @@ class Canvas:
         candidates: dict[int, tuple[Any, Prediction, int]] = {}  # by position: the rank, the prediction and its row
         for p in sorted(self._shared.predictions, key=lambda p: p._ids.equal(self._ids)):  # this fork's own wins
             for key, at, row in zip(p._sort_keys(), p.positions.tolist(), p._rows, strict=True):
-                if written.get(at) == row[0]:
+                if written.get(at) in (row[0], row[5]):
                     candidates[at] = key, p, key[-1]
         tokens = self._tokens_with({at: token for at, token in written.items() if at not in candidates})
         if not self._can_match(tokens):
@@ -236,7 +250,7 @@ class Canvas:
             tokens[at] = written[at]
             if not self._can_match(tokens):
                 forbidden = constraint.forbidden_tokens(self._forbidden(tokens, tensor_of([at])), p._model.device)
-                redrawn[at] = p._redraw(row, forbidden)
+                redrawn[at] = p._redraw(row, forbidden, is_greedy=written[at] != p._rows[row][0])
                 tokens[at] = int(redrawn[at][0])
         return redrawn
 

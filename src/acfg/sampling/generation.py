@@ -8,7 +8,7 @@ from typing import Any
 from acfg.errors import naming_prompt
 from acfg.method.builtin import DEFAULT
 from acfg.method.guidance import Guidance, Prompt, check_guidance, traits
-from acfg.models import Model
+from acfg.models import Model, runner_of
 from acfg.models.model import check_template_kwargs, with_template_kwargs
 from acfg.sampling.choosing import sampler_of
 from acfg.sampling.plan import check_layout
@@ -74,7 +74,7 @@ def _run(
     model: Model, prompts: Any, guidance: Guidance | None, batch_size: int | None, batch_tokens: int, settings: Any
 ) -> Iterator[tuple[int, Denoising]]:
     listed, rows = _as_prompt_list(prompts)
-    checked = checked_settings(listed, guidance, Settings.of(settings))
+    checked = checked_settings(model, listed, guidance, Settings.of(settings))
     scheduler = Scheduler(model, batch_size, batch_tokens)
     check_template_kwargs(model)
     layouts = [checked_layout(model, i, listed[i], rows[i], guidance, checked) for i in range(len(listed))]
@@ -82,14 +82,17 @@ def _run(
     return scheduler.run(enumerate(sequences))
 
 
-def checked_settings(prompts: Sequence[Prompt], guidance: Guidance | None, settings: Settings) -> Settings:
+def checked_settings(
+    model: Model, prompts: Sequence[Prompt], guidance: Guidance | None, settings: Settings
+) -> Settings:
     """Check the guidance and the settings. Returns the settings with the sampler resolved to a function."""
     check_guidance(guidance)
     settings = replace(settings, sampler=sampler_of(settings), sampler_options=None)
-    is_greedy = not settings.is_random and settings.sampler in ("default", "speculative")
+    is_random = settings.is_random or runner_of(model).has_noise
+    is_greedy = not is_random and settings.sampler in ("default", "speculative")
     if settings.n > 1 and is_greedy and not traits(guidance).is_random:
         raise ValueError(f"n={settings.n} needs a temperature above 0: greedy samples would all be the same")
-    if settings.is_random and len({repr(as_list(p)) for p in prompts}) < len(prompts):
+    if is_random and len({repr(as_list(p)) for p in prompts}) < len(prompts):
         log.warning("equal prompts get equal samples. For different samples of a prompt, give it once, with n (--n)")
     return settings
 

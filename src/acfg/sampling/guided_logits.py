@@ -53,6 +53,10 @@ def guided_logits(
     if given is None and guidance and (guidance.interval or guidance.final_scale is not None):
         raise ValueError("interval and final_scale need `given`, to tell how much of the answer is unmasked")
     runner = _as_runner(model, ids, mask_id, shift)
+    if runner.has_noise or (runner.is_causal and given is None):
+        raise ValueError(
+            "guided_logits needs `given` after a causal prefix, and has no self-conditioning for DiffusionGemma"
+        )
     if block is not None and not isinstance(model, Model):
         raise ValueError(
             "block is for a block diffusion model from acfg.load: other models make their own attention mask"
@@ -72,7 +76,8 @@ def guided_logits(
         progress = (answer - int((row == runner.mask_id).sum())) / answer
         row_seed = seeds.derive(int(seed), row.tolist())
         source = _source(model, row.tolist())._replace(is_known=given is not None)
-        queries.append(Query(row, is_prompt, torch.arange(len(row)), row_seed, max(progress, 0), source, grid))
+        own = grid._replace(answer_start=int(is_prompt.sum())) if grid and grid.is_causal else grid
+        queries.append(Query(row, is_prompt, torch.arange(len(row)), row_seed, max(progress, 0), source, own))
 
     predictions = predict(runner, [(query, guidance) for query in queries])
     tokenizer_size = len(model.tokenizer) if isinstance(model, Model) else sys.maxsize

@@ -59,7 +59,8 @@ class History:
             p._model, p._settings, p._ids, p.positions, None, *candidates_for(p._model, [request])
         )
         # Run a separate pass: reading every position in the step's own pass would change what a cache recomputes.
-        (rows,) = runner.trunk([Pass(p._ids, torch.arange(len(p._ids)), grid=cond.grid)])
+        noise = cond.noise and replace(cond.noise, prefixes=[])
+        (rows,) = runner.trunk([Pass(p._ids, torch.arange(len(p._ids)), grid=cond.grid, noise=noise)])
         doubt = torch.cat([confidence.max_doubt(runner.head(part)) for part in rows.split(runner.head_rows)])
         confidences = _rounded(doubt.cpu().neg().sigmoid())
         hidden = _hidden_positions(cond.ids.tolist(), weak.ids.tolist(), weak.offset, runner.mask_id) if weak else []

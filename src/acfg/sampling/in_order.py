@@ -25,7 +25,7 @@ def generate_in_order(
     start: int = 0,
 ) -> Iterator[tuple[int, Generation]]:
     """Yield the answers from index `start` on. A bad prompt raises on every rank, after all earlier answers."""
-    settings = checked_settings(prompts, guidance, settings)
+    settings = checked_settings(model, prompts, guidance, settings)
     if guidance and (guidance.row_fields or (can_be_tried(guidance) and traits(guidance).reads_row)):
         for number in range(start // settings.n, len(prompts)):  # a row that lacks a field is refused before the run
             checked_layout(model, number, prompts[number], rows[number], guidance, settings)

@@ -18,10 +18,10 @@ from acfg.method.passes import PassQueue
 from acfg.method.query import Query, check_weak, skips_of
 from acfg.models import Model, runner_of
 from acfg.models.blocks import Grid
-from acfg.models.model import check_cacheable
+from acfg.models.model import check_cacheable, grid_of
 from acfg.sampling.prompts import Layout, check_suffix
 from acfg.sampling.schedule import blockwise_counts, full_attention_counts
-from acfg.settings import EDITING, POST_STEPS, SPEED_BLOCK, SPEEDS, STEP_COUNT_SETTINGS, Settings
+from acfg.settings import BUILT_IN_SAMPLERS, EDITING, POST_STEPS, SPEED_BLOCK, SPEEDS, STEP_COUNT_SETTINGS, Settings
 from acfg.util.reasoning import opens_reasoning
 from acfg.util.rows import is_blank
 
@@ -68,6 +68,12 @@ def settings_for(model: Model, settings: Settings) -> Settings:
         )
     if settings.cache != "none" and not settings.exact_cache:
         raise SettingError("an approximate cache builds on the exact one: turn exact_cache on", "exact_cache")
+    if blockwise.is_causal and settings.infill:
+        raise SettingError(
+            f"infill does not apply to {model.name}, which reads its prompt from left to right", "infill"
+        )
+    if blockwise.has_noise:
+        return _noise_settings(model, settings, blockwise.size)
     defaults: dict[str, Any] = {"block": settings.block or blockwise.size}
     if not settings.is_parallel and settings.order == "confidence":
         defaults["threshold"] = blockwise.threshold
@@ -86,18 +92,36 @@ def settings_for(model: Model, settings: Settings) -> Settings:
     return settings
 
 
+def _noise_settings(model: Model, settings: Settings, block: int) -> Settings:
+    """The defaults of DiffusionGemma's sampler, which has no greedy mode."""
+    unsupported = [
+        name for name in ("threshold", "factor", "weak_every", *EDITING) if getattr(settings, name) is not None
+    ]
+    unsupported += [name for name in ("weak_lag", "defer_eos") if getattr(settings, name)]
+    unsupported += ["order"] * (settings.order not in ("confidence", "entropy"))
+    unsupported += ["sampler"] * (str(settings.sampler).partition("(")[0] in BUILT_IN_SAMPLERS[1:])
+    if unsupported:
+        cause = f"{model.name} accepts tokens by their entropy, and draws all others again at each step"
+        raise SettingError(f"this {unsupported[0]} does not apply: {cause}", unsupported[0])
+    defaults: dict[str, Any] = {"entropy_bound": 0.1, "steps_per_block": None if settings.steps else 48, "block": block}
+    unset = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
+    return replace(settings, temperature=settings.temperature or 0.8, order="entropy", **unset)
+
+
 def plan_answer(model: Model, layout: Layout, settings: Settings) -> Plan:
     settings, blockwise = settings_for(model, settings), runner_of(model).blockwise
     ids, first, grid = layout.ids, layout.ids.index(model.mask_id), None
     if blockwise:
-        grid = Grid(settings.block or blockwise.size, first if blockwise.counts_from_answer else None)
+        grid = blockwise.grid(settings.block, first)
         if settings.infill and any(token != model.mask_id for token in ids[grid.stop_of(first) :]):
             raise ValueError(
                 f"infill across blocks is not possible: {model.name} is a block diffusion model, so a mask cannot see "
                 f"the text in later blocks. The first mask's block ends after {grid.stop_of(first)} of these "
                 f"{len(ids)} tokens"
             )
-        if not settings.infill and not blockwise.counts_from_answer:
+        if blockwise.is_causal and not first:
+            raise ValueError(f"the prompt is empty, and {model.name} needs a token to continue from")
+        if not settings.infill and (blockwise.has_noise or not blockwise.counts_from_answer):
             ids = _complete_last_block(model, ids, grid)
     answer = [position for position, token in enumerate(ids) if token == model.mask_id]
     blocks = plan_blocks(model, answer, layout.answer, settings, grid)
@@ -123,6 +147,12 @@ def plan_blocks(model: Model, answer: list[int], span: slice, settings: Settings
         groups = [list(group) for _, group in groupby(answer, grid.stop_of)]
         length = sum(position < span.stop for position in answer)
         counts = blockwise_counts(list(map(len, groups)), length, settings, blockwise)
+        if blockwise.is_causal and not blockwise.has_noise:  # each block's first token has a step of its own
+            rest = blockwise_counts([max(len(group) - 1, 1) for group in groups], length, settings, blockwise)
+            parts = [
+                part for group, own in zip(groups, rest, strict=True) for part in ((group[:1], [1]), (group[1:], own))
+            ]
+            return [Block(torch.tensor(group), own) for group, own in parts if group]
     else:
         size = settings.block or (len(answer) if settings.speed == "exact" else SPEED_BLOCK)
         groups = [answer[start : start + size] for start in range(0, len(answer), size)]
@@ -169,7 +199,13 @@ def weak_length(model: Model, layout: Layout, guidance: Guidance, cache: str = "
         return len(layout.ids)
     ids, runner = torch.tensor(layout.ids), runner_of(model)
     given = ids != model.mask_id
-    x = Query(ids, given, (~given).nonzero()[:, 0], source=layout.source(model))
+    x = Query(
+        ids,
+        given,
+        (~given).nonzero()[:, 0],
+        source=layout.source(model),
+        grid=grid_of(model, None, layout.answer.start),
+    )
     try:
         weak = guidance.weaken(x.view(guidance, PassQueue(runner).conditional_pass(x), {}))
     except ValueError as error:

@@ -1,5 +1,7 @@
 """`Prediction`, which a sampler gets back for a request, and the rules that choose which candidates to write."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -47,6 +49,27 @@ class Prediction:
         """[t] each candidate's probability."""
         return self._candidates[:, 1].neg().sigmoid()
 
+    @property
+    def entropy(self) -> Tensor:
+        """[t] each position's entropy. It needs the setting `entropy_bound`, as does `best`."""
+        return self._with_entropy_bound(3).clone()
+
+    @property
+    def best(self) -> Tensor:
+        """[t] the likeliest token at each position."""
+        return self._with_entropy_bound(5).long()
+
+    def _with_entropy_bound(self, column: int) -> Tensor:
+        if self._settings.entropy_bound is None:
+            raise ValueError("p.entropy and p.best are computed only if entropy_bound is set: use p.logits")
+        return self._candidates[:, column]
+
+    def _signal(self) -> Callable[[], Tensor]:
+        """For self-conditioning. The logits are computed again when they are read, since they are too large to keep."""
+        if self._passes and self._passes.query.noise:
+            self._passes.query.noise.signal = None  # or each prediction would keep all earlier ones alive
+        return lambda: self._logits() / (self._settings.temperature or 1)
+
     @cached_property
     def logits(self) -> Tensor:
         """[t, V] the guided logits, in float32 on the model's device. They are computed only if read."""
@@ -84,13 +107,14 @@ class Prediction:
         self._choice = count, among, chosen
         return tensor_of(sorted(chosen))
 
-    def _redraw(self, row: int, forbidden: Tensor) -> list[float]:
+    def _redraw(self, row: int, forbidden: Tensor, is_greedy: bool) -> list[float]:
         """Another candidate for this row, without the tokens in `forbidden` [1, V]."""
         assert self._passes
         model, wider = self._model, (lambda: self.logits, lambda: self._uncut, lambda: self.unguided)
         logits = next(own for read in wider if not ((own := read()[row, None]).isneginf() | forbidden).all())
+        settings = replace(self._settings, temperature=0) if is_greedy else self._settings
         rng = seeds.generator(seeds.derive(self._passes.query.seed, int(self.positions[row])), "redraw", logits.device)
-        return propose(logits, self._settings, model.mask_id, len(model.tokenizer), [(1, rng)], forbidden=forbidden)[
+        return propose(logits, settings, model.mask_id, len(model.tokenizer), [(1, rng)], forbidden=forbidden)[
             0
         ].tolist()
 

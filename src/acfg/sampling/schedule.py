@@ -22,6 +22,8 @@ def blockwise_counts(
     sizes: list[int], length: int, settings: Settings, blockwise: BlockDiffusionConfig
 ) -> list[list[int]]:
     """The counts on a block diffusion model, where a threshold may unmask more. `length` is the answer's length."""
+    if blockwise.has_noise:  # only the number of steps matters
+        return [[1] * (settings.steps_per_block or ceil((settings.steps or 1) / len(sizes))) for _ in sizes]
     if settings.min_reveal:
         return [[settings.min_reveal] for _ in sizes]
     if settings.steps:

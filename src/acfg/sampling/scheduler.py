@@ -154,7 +154,7 @@ class Scheduler:
                 (each, request, own) for (each, request, _), own in zip(work, passes, strict=True) if not each.error
             ]
             with collect_errors(errors):
-                wanted = [CandidateRequest(own, r.positions, each.settings, r._seed) for each, r, own in left]
+                wanted = [CandidateRequest(own, r.positions, r._settings, r._seed) for _, r, own in left]
                 candidates = candidates_for(self.model, wanted)
                 break
         results: dict[Denoising, dict[Request, Any]] = {sequence: {} for sequence in batch if not sequence.error}

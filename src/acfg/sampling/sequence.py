@@ -4,6 +4,7 @@ from collections.abc import Generator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from inspect import isgenerator
+from itertools import product
 from math import isnan
 from typing import Any
 
@@ -16,6 +17,7 @@ from acfg.method.guidance import Guidance
 from acfg.method.mixing import Cost, GuidedPasses
 from acfg.method.query import Query
 from acfg.models import Model, runner_of
+from acfg.models.blocks import Noise
 from acfg.models.pool import Pool
 from acfg.sampling.answer import Settled
 from acfg.sampling.caches import SequenceCaches
@@ -117,8 +119,16 @@ class Denoising:
                 x = queries[request] = Query(
                     ids, given, targets, seed, request._progress, self.source, self.grid, request._state
                 )
+                tokens = request.ids
+                if self.grid and request._canvas.has_noise:
+                    start, kept = (
+                        self.grid.final_tokens(len(ids)),
+                        self.caches.prefixes if self.settings.exact_cache else [],
+                    )
+                    x.noise = Noise(seed, ids[start:], request._after._signal() if request._after else None, kept)
+                    tokens = tokens.index_fill(0, targets, self.model.mask_id)  # each step may replace them all
                 if constraint := self.shared.plan.constraint:
-                    x.constraint, x.forbidden = constraint, request._canvas._forbidden(request.ids.tolist(), targets)
+                    x.constraint, x.forbidden = constraint, request._canvas._forbidden(tokens.tolist(), targets)
                 self.caches.attach(len(queries) - 1, x, len(request.ids), pool)
                 if self.settings.reuse_setting:
                     self.caches.apply_approximations(x, _window(request))
@@ -129,7 +139,7 @@ class Denoising:
         self.steps, self.cost, predictions = self.steps + 1, self.cost + cost, []
         for request in self.requests:
             passes, rows = results.get(request) or (None, torch.empty(0, COLUMNS))
-            predictions.append(Prediction(self.model, self.settings, request.ids, request.positions, passes, rows))
+            predictions.append(Prediction(self.model, request._settings, request.ids, request.positions, passes, rows))
             if passes:
                 request._canvas._state = passes.state if passes.final_state is None else passes.final_state
                 if self.settings.reuse_setting:
@@ -160,6 +170,9 @@ class Denoising:
             raise
         except BaseException as error:
             self.error = error
+        finally:  # a whole batch's logits might not fit in memory. They are computed again if they are read later
+            for name, p in product(("logits", "unguided", "_uncut"), predictions):
+                vars(p).pop(name, None)
 
     def _sampler_error_context(self) -> AbstractContextManager[None]:
         return nullcontext() if self.sampler is DEFAULT else user_code.running(self.sampler.function, lambda: self.loop)

@@ -24,6 +24,13 @@ def greedy_matches(scheduler: Scheduler, pairs: list[Pair], scorer: Scorer) -> l
     Pairs with the same context and answer length share one decoding, which stops once it matches none of them.
     """
     guidances = scorer.guidances
+    if scorer.runner.is_causal:  # one pass tells
+        one_pass = Scorer(scorer.model, guidances, 1, scorer.seed, greedy=True, exact_cache=scorer.exact_cache)
+        found = {scores.tag: scores for batch in one_pass.score_batches(enumerate(pairs)) for scores in batch}
+        return [
+            [Match(matched, found[i].cost(g)) for g, matched in enumerate(found[i].is_greedy or ())]
+            for i in range(len(pairs))
+        ]
     candidates: dict[object, list[int]] = {}
     for index, pair in enumerate(pairs):
         candidates.setdefault(pair.frame(), []).append(index)

@@ -37,6 +37,7 @@ def loglikelihood(
     column. Its `prompt`, `messages` or `question` is the first side, or else its `context`.
 
     A block diffusion model is scored block by block, with `samples` for each. `block` defaults to its trained size.
+    A model with a causal prefix gives the exact next-token log-likelihood, in one pass.
     """
     check_guidance(guidance)
     check_flag("chat", chat)

@@ -62,6 +62,7 @@ def encode_pair(model: Model, context: Any, answer: Any, chat: bool = False, suf
     else:
         raise ValueError(f"a context is text, a list of ids or a list of chat messages, not {context!r:.80}")
     check_suffix(model, suffix)
+    pair = pair._replace(context=pair.context or _first_context(model))
     pair = pair._replace(suffix=encode_suffix(tokenizer, suffix) + pair.suffix)
     if not pair.answer:
         raise ValueError(f"the answer {answer!r:.80} has no tokens, so there is nothing to score")
@@ -74,6 +75,14 @@ def encode_pair(model: Model, context: Any, answer: Any, chat: bool = False, suf
     else:
         context_ids = pair.context
     return pair._replace(salt=seeds.derive(context_ids), prompt=None if is_ids(context) else context, row=row or {})
+
+
+def _first_context(model: Model) -> list[int]:
+    """A next-token likelihood cannot start from nothing. So it starts from a BOS or an end token."""
+    starts = sorted(token for token in model.tokenizer.start_ids if token is not None) or sorted(
+        model.tokenizer.end_ids
+    )
+    return starts[:1] if model._runner.is_causal else []
 
 
 def _encode_jointly(model: Model, context: str, answer: str) -> tuple[list[int], list[int]]:
@@ -100,6 +109,7 @@ def rolling_pairs(model: Model, text: Any, window: int | None = None) -> list[Pa
         prefix, ids, suffix = [], text, []
     else:
         raise ValueError(f"a text is a string or a list of ids, not {text!r:.80}")
+    prefix = prefix or _first_context(model)
     room = model.max_length - len(prefix) - len(suffix)
     window = min(ROLLING_WINDOW, room) if window is None else window
     check_integer("window", window, high=room)

@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from acfg.errors import NanError
+from acfg.errors import NanError, SettingError
 from acfg.method.algorithm import count_passes, predict
 from acfg.method.block_cache import BatchCaches
-from acfg.method.guidance import Guidance
+from acfg.method.guidance import Guidance, overrides
 from acfg.method.mixing import Cost, GuidedPasses, logit_chunks
+from acfg.method.options import name_of
 from acfg.method.query import Query
 from acfg.models import Model, runner_of
 from acfg.models.model import grid_of
@@ -50,7 +51,7 @@ class PairScores:
     draws: list[Draw]
     log_probs: dict[tuple[int, ...], list[float]] = field(default_factory=dict)  # masking -> one per guidance
     costs: list[list[Cost]] = field(default_factory=list)  # for each input charged to this pair, one per guidance
-    is_greedy: list[bool] | None = None  # one per guidance; only with `greedy`, for a one-token answer
+    is_greedy: list[bool] | None = None  # one per guidance; only with `greedy`, if that takes no extra pass
     waiting: int = 0  # inputs that are not scored yet
 
     def likelihood(self, g: int) -> Likelihood:
@@ -69,6 +70,7 @@ class _Input:
     hidden: tuple[int, ...]
     size: int  # in tokens. A block diffusion model's input ends with the noisy block, padded with masks
     readers: list[PairScores]
+    is_causal: bool = False  # then each hidden token is predicted from those before it, and needs no mask
 
     def __len__(self) -> int:
         return self.size
@@ -81,7 +83,7 @@ class _Input:
     def ids(self, mask_id: int) -> list[int]:
         context, answer, suffix, *_ = self.pair
         ids = [*context, *answer, *suffix][: self.size]
-        for i in self.hidden:
+        for i in () if self.is_causal else self.hidden:
             ids[len(context) + i] = mask_id
         return ids + [mask_id] * (self.size - len(ids))
 
@@ -108,8 +110,13 @@ class Scorer:
         # A batch larger than one call of the network would only delay the results.
         self.batch_size, self.batch_tokens = batch_size, min(batch_tokens, self.runner.call_tokens)
         check_flag("exact_cache", exact_cache)
+        for guidance in filter(None, guidances) if self.runner.is_causal else ():
+            has_no_tokens = guidance.scope == "answer" or (guidance.scope == "all" and self.runner.has_noise)
+            if has_no_tokens and overrides(guidance, "hide"):
+                cause = f"{model.name}'s likelihood is the next-token one, in which only the prompt can change"
+                raise SettingError(f"guidance {name_of(guidance)!r} has nothing to act on: {cause}", "guidance")
         self.grid, self.exact_cache = grid_of(model, block), exact_cache
-        self.caches = BatchCaches() if self.grid and exact_cache else None
+        self.caches = BatchCaches() if self.grid and exact_cache and self.runner.can_cache else None
         if self.caches:  # then the limit is the caches' memory: each pass stores all its tokens but computes few
             self.batch_tokens = max(batch_tokens // count_passes(guidances), 1)
 
@@ -153,9 +160,10 @@ class Scorer:
                     frame = len(pair.answer), tuple(pair.answer[: block.start]), pair.frame()[2:], pair.chat
                     for hidden in dict.fromkeys(draw.hidden for draw in draws):
                         noisy = pair.answer[block.start : block.stop]
-                        for i in hidden:
+                        for i in hidden[-1:] if self.runner.is_causal else hidden:  # no causal row reads the last
                             noisy[i - block.start] = self.runner.mask_id
-                        inputs.setdefault((frame, *noisy), _Input(pair, hidden, size, [])).readers.append(scores)
+                        new = _Input(pair, hidden, size, [], self.runner.is_causal)
+                        inputs.setdefault((frame, *noisy), new).readers.append(scores)
                         scores.waiting += 1
             yield from inputs.values()
 
@@ -164,6 +172,9 @@ class Scorer:
         # An item's answer choices share a salt, so most of the noise cancels when they are compared. Different items
         # have different salts, so their errors are independent, as a paired test assumes.
         seed, start = seeds.derive(self.seed, pair.salt), len(pair.context)
+        if self.runner.is_causal:
+            yield (whole := range(len(pair.answer))), pair.size, [Draw(tuple(whole), 1, None)]
+            return
         if self.grid is None:
             yield range(len(pair.answer)), pair.size, plan_draws(len(pair.answer), self.samples, seed)
             return
@@ -181,7 +192,8 @@ class Scorer:
         seed = seeds.derive(self.seed, context, noisy.hidden)
         pair = noisy.pair
         source = Layout(ids, slice(0), pair.chat, pair.prompt, pair.row).source(self.model, scored=True)
-        return Query(torch.tensor(ids), given, targets, seed, noisy.progress, source, self.grid)
+        grid = self.grid._replace(answer_start=len(ids)) if self.grid and self.grid.is_causal else self.grid
+        return Query(torch.tensor(ids), given, targets, seed, noisy.progress, source, grid)
 
     @torch.inference_mode()
     def _score(self, batch: list[_Input]) -> None:
@@ -224,7 +236,7 @@ class Scorer:
         return sums
 
     def _record_greedy_matches(self, batch: list[_Input], predictions: list[list[GuidedPasses]]) -> None:
-        single = [i for i, noisy in enumerate(batch) if len(noisy.pair.answer) == 1]
+        single = [i for i, noisy in enumerate(batch) if len(noisy.pair.answer) == 1 or noisy.is_causal]
         if not single:
             return
         count, tokenizer_size = len(self.guidances), len(self.model.tokenizer)
@@ -232,12 +244,14 @@ class Scorer:
         for chunk, logits in logit_chunks(
             self.runner, [each for i in single for each in predictions[i]], tokenizer_size
         ):
-            groups += [piece.group for piece in chunk]
+            groups += [piece.group for piece in chunk for _ in range(piece.size)]
             best.append(valid_logits(logits, self.runner.mask_id, tokenizer_size).argmax(-1))
-        written = dict(zip(groups, join(best).cpu().tolist(), strict=True))
+        written: dict[int, list[int]] = {}
+        for group, token in zip(groups, join(best).cpu().tolist(), strict=True):
+            written.setdefault(group, []).append(token)
         for j, i in enumerate(single):
             for scores in batch[i].readers:
-                scores.is_greedy = [written[j * count + g] == scores.answer[0] for g in range(count)]
+                scores.is_greedy = [written[j * count + g] == scores.answer for g in range(count)]
 
 
 def total(parts: Sequence[Likelihood]) -> Likelihood:

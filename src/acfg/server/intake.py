@@ -14,7 +14,7 @@ from acfg.method import user_code
 from acfg.method.builtin import NegativePrompt
 from acfg.method.guidance import Guidance
 from acfg.method.options import OPTIONS
-from acfg.models import Model, check_chat
+from acfg.models import Model, check_chat, runner_of
 from acfg.models.model import capped_length, check_same_vocabulary, with_template_kwargs
 from acfg.sampling.choosing import DEFAULT, Sampler, check_applicable, choose, name_of, sampler_of
 from acfg.sampling.plan import check_layout, settings_for, weak_length
@@ -232,7 +232,9 @@ class Intake:
             if chat and self.config.chat:  # keep the server's stop strings, which end a plain-text template's turns
                 requested["stop"] += self.config.sampler.get("stop", [])
         options = self._defaults_beside(set(requested)) | requested | {"chat": chat}
-        options["seed"] = self._choose_seed(body, is_sampled=bool(options.get("temperature")))
+        options["seed"] = self._choose_seed(
+            body, is_sampled=bool(options.get("temperature")) or runner_of(self.model).has_noise
+        )
         settings = Settings.of(options | {"sampler": self._choose_sampler(body), "sampler_options": None})
         settings_for(self.model, settings)
         # The default sampler skips steps that would unmask nothing. Other samplers may run every step.

@@ -6,7 +6,7 @@ from typing import Any
 
 from acfg.models.blocks import BlockDiffusionConfig
 from acfg.models.checkpoint import mdlm, weight_names
-from acfg.models.network.architecture import Architecture, ExpertGroups, LayerSpec
+from acfg.models.network.architecture import Architecture, ExpertGroups, LayerSpec, Yarn
 from acfg.util.checks import check_integer, check_number
 
 Config = dict[str, Any]
@@ -154,6 +154,31 @@ def _llada2(config: Config) -> Architecture:
     )
 
 
+# No published config was read whole, so any other key is refused.
+NEMOTRON_KEYS = """
+    ar_loss_weight architectures attention_bias attention_dropout attn_implementation auto_map block_size bos_token_id
+    dlm_loss_weight dlm_paradigm dp_varying_mask_ratio dtype eos_token_id head_dim hidden_act hidden_size
+    initializer_range intermediate_size mask_token_id max_position_embeddings mlp_bias model_type num_attention_heads
+    num_hidden_layers num_key_value_heads pad_token_id rms_norm_eps rope_parameters sliding_window tie_word_embeddings
+    torch_dtype transformers_version use_cache vocab_size _name_or_path acfg
+"""
+YARN_KEYS = ("factor", "original_max_position_embeddings", "beta_fast", "beta_slow", "llama_4_scaling_beta")
+
+
+def _nemotron(config: Config) -> Architecture:
+    rope = config.get("rope_parameters") or {}
+    unknown = config.keys() - NEMOTRON_KEYS.split()
+    unknown |= rope.keys() - {*YARN_KEYS, "rope_theta", "rope_type", "type", "mscale", "mscale_all_dim"}
+    if unknown:
+        raise ValueError(f"config.json sets {min(unknown)}, which acfg does not implement")
+    _check_options(config, dlm_paradigm=("bidirectional",), sliding_window=(None,))
+    # With any other mscale, or none, the cosines and sines would be scaled.
+    scaling = {"rope_type": None, "mscale": None, "mscale_all_dim": None} | rope
+    _check_options(scaling, rope_type=("yarn",), type=("yarn",), mscale=(1,), mscale_all_dim=(1,))
+    yarn = Yarn._make(_read_number(rope, key) for key in YARN_KEYS)
+    return _llama(config | {"rope_parameters": {"rope_theta": rope.get("rope_theta")}}, yarn=yarn)
+
+
 def _mdlm(config: Config) -> Architecture:
     _check_options_off(config, "time_conditioning")
     width, heads = _read_size(config, "hidden_dim"), _read_size(config, "n_heads")
@@ -241,6 +266,13 @@ FAMILIES = {
     "llada2_moe": Family("LLaDA2.0", _llada2, weight_names.LLADA2, "<|mask|>", blockwise=LLADA2),
     "llada2.1": Family(
         "LLaDA2.1", _llada2, weight_names.LLADA2, "<|mask|>", blockwise=replace(LLADA2, edit_threshold=0.9)
+    ),
+    "nemotron_labs_diffusion": Family(
+        "Nemotron-Labs-Diffusion",
+        _nemotron,
+        weight_names.NEMOTRON,
+        "<SPECIAL_100>",
+        blockwise=BlockDiffusionConfig(32, counts_from_answer=True, is_causal=True),
     ),
     "sdar": Family(
         "SDAR",

@@ -24,10 +24,11 @@ def load_tokenizer(
     family: Family | None = None,
     generation: Config | None = None,
     mask_id: int | None = None,
+    new_mask: str | None = None,
 ) -> Tokenizer:
     """Load the tokenizer in `folder`. `config` and `generation` are the model's config and generation config.
 
-    `mask_id` overrides what the files say.
+    `mask_id` overrides what the files say. `new_mask` is added to the vocabulary, for a model without a mask token.
     """
     settings = read_json(folder / "tokenizer_config.json", optional=True)
     try:
@@ -36,6 +37,9 @@ def load_tokenizer(
         roles = {}  # it only repeats tokenizer_config.json, and a copy of LLaDA-8B-Base's is not valid JSON
     declared = {role: _token_text(settings.get(role) or roles.get(role)) for role in ROLES}
     backend = _read_backend(folder, settings)
+    if new_mask:
+        backend.add_special_tokens([new_mask])
+        mask_id = backend.token_to_id(new_mask)
     if mask_id is None:
         check_mask_id(str(folder), config.get("mask_token_id"), backend, declared)
     else:

@@ -16,7 +16,6 @@ VARIANTS = {"llada2_moe": LLADA2, "llada2_moe_veomni": LLADA2} | {
 UNSUPPORTED = {
     "fast_dllm_qwen": "Fast-dLLM v2, which predicts a block's first token from the block before it",
     "sdar_moe": "SDAR's mixture of experts (sdar_moe), which has a different architecture from SDAR",
-    "diffusion_gemma": "DiffusionGemma, which has no mask token, so that there is nothing to re-mask",
 }
 LLADA22 = "LLaDA2.2, which routes its experts by block, and inserts and deletes tokens"
 

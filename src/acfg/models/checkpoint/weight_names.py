@@ -43,6 +43,9 @@ LLAMA = {"embedding": ["model.embed_tokens"], "norm": ["model.norm"], "head": ["
     },
 )
 
+NEMOTRON = {ours: [name.replace("model.", "encoder.") for name in theirs] for ours, theirs in LLAMA.items()}
+NEMOTRON["head"] = ["diffusion_head"]
+
 LLADA2 = {"embedding": ["model.word_embeddings"], "norm": ["model.norm"], "head": ["lm_head"]} | _layers(
     "model.layers",
     {

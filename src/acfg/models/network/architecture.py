@@ -19,6 +19,16 @@ class ExpertGroups(NamedTuple):
     scale: float  # the sum of the chosen experts' weights
 
 
+class Yarn(NamedTuple):
+    """YaRN (arXiv 2309.00071) stretches RoPE's slow frequencies. Queries grow with the position, as in Llama 4."""
+
+    factor: float
+    trained_length: int
+    beta_fast: float
+    beta_slow: float
+    query_beta: float
+
+
 @dataclass(frozen=True)
 class Architecture:
     vocabulary: int
@@ -41,6 +51,7 @@ class Architecture:
     encoder: bool = False  # ModernBERT: LayerNorm, GELU, normed embeddings, a dense layer before the head
     gpt: bool = False  # MDLM: LayerNorm with a bias, and a feed-forward layer with biases and no gate
     rotated: int | None = None  # how many of a head's dimensions RoPE rotates; None means all
+    yarn: Yarn | None = None
     expert_groups: ExpertGroups | None = None
     shared_inner: int = 0  # the width of the shared expert, which every token uses
     dense_layers: int = 0  # in a mixture of experts, the number of initial layers without experts

@@ -1,5 +1,6 @@
 """The network: a pre-norm transformer that runs on the concatenated tokens of a ragged batch."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -87,6 +88,9 @@ class Network(nn.Module):
 
     def _run_layers(self, x: Tensor, batch: Batch, stages: Stages) -> Tensor:
         rotations, branch_outputs, last = {}, [], max(batch.kernels, default=None)
+        query_scales = None
+        if yarn := self.arch.yarn:
+            query_scales = (1 + yarn.query_beta * (batch.positions // yarn.trained_length).log1p())[:, None, None].to(x)
         if last is None:
             x = x[batch.read]
         for i, (layer, reach) in enumerate(zip(self.layers, self.arch.layers, strict=True)):
@@ -102,6 +106,8 @@ class Network(nn.Module):
             if reach.theta not in rotations:
                 rotations[reach.theta] = self._rope_tables(batch.positions, reach.theta)
             q, k, v = stages.before_attention(layer, x, *rotations[reach.theta])
+            if query_scales is not None:
+                q = q * query_scales
             if batch.cache is not None:
                 keys, values = batch.cache[i]
                 keys[batch.cache_rows], values[batch.cache_rows] = k, v
@@ -119,6 +125,15 @@ class Network(nn.Module):
     def _rope_tables(self, positions: Tensor, theta: float) -> tuple[Tensor, Tensor]:
         size = self.arch.rotated or self.arch.head_size
         frequencies = 1.0 / theta ** (torch.arange(0, size, 2, device=positions.device).float() / size)
+        if yarn := self.arch.yarn:
+            # The dimensions that turn this many times within the trained length bound a linear ramp.
+            fast, slow = (
+                size * math.log(yarn.trained_length / (2 * math.pi * turns)) / (2 * math.log(theta))
+                for turns in (yarn.beta_fast, yarn.beta_slow)
+            )
+            low, high = max(math.floor(fast), 0), min(math.ceil(slow), size - 1)
+            ramp = ((torch.arange(size // 2, device=positions.device) - low) / max(high - low, 1e-3)).clamp_(0, 1)
+            frequencies = frequencies * (1 - ramp + ramp / yarn.factor)
         angles = positions[:, None, None] * frequencies  # [T, 1, h / 2]
         dtype = torch.float32 if self.arch.rotate_in_float32 else self.embedding.dtype
         cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
