@@ -88,6 +88,8 @@ def tiny_gemma(vocabulary: int, canvas: int, end_id: int, initializer_range: flo
 def write_gemma(folder: Path, sharpness: float = 1.0):
     module = tiny_gemma(VOCABULARY, 8, byte_tokenizer(VOCABULARY).token_to_id(SPECIALS[0]))
     module.model.decoder.norm.weight.data *= sharpness  # a sure model accepts several tokens, and stops early
+    # With random weights, a strong feedback would blow up rounding errors within a few steps.
+    module.model.decoder.self_conditioning.down_proj.weight.data *= 0.02
     module.save_pretrained(folder)
     _write_tokenizer(folder)
     return module

@@ -1,6 +1,7 @@
 """Does a JSON schema help ModernBERT to extract three fields from made-up documents? Prints the manual's table.
 
-Usage: python study/extraction.py [tuning]. The prompt and the lengths were chosen on the tuning documents.
+Usage: python study/extraction.py [tuning]. The prompt, the lengths and the rule for confidence were chosen on other
+documents than those of the table.
 """
 
 import json
@@ -67,5 +68,5 @@ def main(model, rows):
 
 
 if __name__ == "__main__":
-    chosen = documents(8, "tuning") if sys.argv[1:] == ["tuning"] else documents(100, "test")
-    main(acfg.load("answerdotai/ModernBERT-base"), list(chosen))
+    chosen = documents(40, "tuning") if sys.argv[1:] == ["tuning"] else documents(100, "fresh")
+    main(acfg.load("answerdotai/ModernBERT-base", dtype="bfloat16"), list(chosen))

@@ -110,8 +110,8 @@ def draws_of(prompt, vocabulary=causal.VOCABULARY):
 
 def test_gemma_writes_the_tokens_of_transformers_given_the_same_noise(gemma, monkeypatch):
     model, module = gemma
-    for prompt in (PROMPT, PROMPT[:3]):
-        (result,) = acfg.generate(model, [prompt], None, length=24, steps_per_block=6, **FORCED)
+    for prompt, limit in ((PROMPT, 12), (PROMPT[:3], 3)):
+        (result,) = acfg.generate(model, [prompt], None, length=24, steps_per_block=limit, **FORCED)
         steps = draws_of([*prompt, *[model.mask_id] * 24])
         state = {}
 
@@ -126,7 +126,7 @@ def test_gemma_writes_the_tokens_of_transformers_given_the_same_noise(gemma, mon
             patch.setattr(torch, "multinomial", lambda p, state=state, **_: state["sample"](p.log())[:, None])
             module.generation_config.eos_token_id = None
             output = module.generate(
-                torch.tensor([prompt]), max_new_tokens=24, max_denoising_steps=6, return_dict_in_generate=True
+                torch.tensor([prompt]), max_new_tokens=24, max_denoising_steps=limit, return_dict_in_generate=True
             )
         assert result.ids == output.sequences[0, len(prompt) :].tolist()
         assert result.passes == round(24 / float(output.tokens_per_forward))
@@ -222,11 +222,11 @@ def test_every_command_runs(model, cli, tmp_path, monkeypatch):
         status, _, errors = cli(*command, *given)
         assert status == 0, errors
     assert all(cost["guided"] for cost in results_of(Path("run"))["costs"] if cost["guidance"] != "none")
-    (expected,) = acfg.generate(model, "Hello", length=6, steps_per_block=2, seed=3)
+    (expected,) = acfg.generate(model, "Hello", None, length=6, steps_per_block=2, seed=3)
     with client_of(model) as post:
         body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 6, "steps_per_block": 2, "seed": 3}
         assert post("chat/completions", **body).json()["choices"][0]["message"]["content"] == expected.text
-    *steps, last = acfg.stream(model, "Hello", length=6, steps_per_block=2, seed=3)
+    *steps, last = acfg.stream(model, "Hello", None, length=6, steps_per_block=2, seed=3)
     assert last.result == expected and all(expected.text.startswith(step.text) for step in steps)
 
 
@@ -268,3 +268,12 @@ def test_what_cannot_work_is_refused_by_name(nemotron, gemma, tmp_path, monkeypa
     monkeypatch.setattr("transformers.__version__", "5.17.0")
     with pytest.raises(ValueError, match=r"transformers 5\.27 or later"):
         acfg.load(gemma[0].name)
+
+
+def test_gemma_leaves_a_canvas_once_it_is_stable_and_sure(gemma, monkeypatch):
+    model = gemma[0]
+    for sharpness, passes in ((30, 2 * 2), (1, 2 * 5)):
+        logits = torch.eye(model._vocabulary)[65] * sharpness
+        monkeypatch.setattr(model._runner, "head", lambda rows, logits=logits: logits.repeat(len(rows), 1))
+        (result,) = acfg.generate(model, [PROMPT], None, length=12, steps_per_block=5)
+        assert (result.ids, result.passes) == ([65] * 12, passes)

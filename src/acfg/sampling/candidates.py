@@ -81,9 +81,9 @@ def propose(
     The last is the likeliest token, with `entropy_bound`, and otherwise the drawn one again.
     `forbidden` [rows, V] has the tokens that a constraint excludes.
     """
-    drawn_from, allowed = logits, valid_logits(logits, mask_id, tokenizer_size)
     if forbidden is not None:
-        drawn_from = allowed.masked_fill_(forbidden[:, : allowed.shape[1]], -torch.inf)
+        logits = logits.masked_fill(forbidden, -torch.inf)
+    drawn_from, allowed = logits, valid_logits(logits, mask_id, tokenizer_size)
     best = None if settings.entropy_bound is None else allowed.argmax(-1)
     if settings.temperature:
         # The Gumbel-max trick, unlike an inverse CDF, gives the same token when rounding moves the logits a little.
@@ -93,10 +93,10 @@ def propose(
         allowed = torch.sub(drawn_from, noise.log_(), out=noise)
     tokens = allowed.argmax(-1)
 
-    # Under a constraint, a confidence stays the model's own. Otherwise positions with few choices, such as the last,
-    # would be filled first, and would stretch the answer to the full length.
-    if forbidden is None or softmax == "tempered":
-        logits = _confidence_logits(logits, settings, softmax)
+    if (settings.schedule == "dream" and not settings.is_parallel) or (settings.temperature and softmax == "filtered"):
+        logits = _apply_filters(logits, settings)
+    elif settings.temperature and softmax == "tempered":
+        logits = _apply_temperature(logits, settings.temperature)
     doubt = confidence.token_doubt(logits, tokens)
     if settings.order == "confidence":
         rank = doubt
@@ -112,14 +112,6 @@ def propose(
     drawn = confidence.token_doubt(drawn_from, tokens) if settings.logprobs and drawn_from is not logits else doubt
     best = tokens if best is None else best
     return torch.stack([tokens.float(), doubt, rank, entropy, drawn, best.float()], dim=1)  # exact for ids up to 2^24
-
-
-def _confidence_logits(logits: Tensor, settings: Settings, softmax: str) -> Tensor:
-    if (settings.schedule == "dream" and not settings.is_parallel) or (settings.temperature and softmax == "filtered"):
-        return _apply_filters(logits, settings)
-    if settings.temperature and softmax == "tempered":
-        return _apply_temperature(logits, settings.temperature)
-    return logits
 
 
 def drawing_logits(logits: Tensor, settings: Settings, model: Model) -> Tensor:

@@ -1,0 +1,16 @@
+# Guidance under DiffusionGemma's sampler, on the tiny model of `python -m training.gemma runs/study/tiny-gemma`.
+#
+# The comparisons, fixed before the run, are those that `acfg report` makes by default, also at equal cost.
+model: runs/study/tiny-gemma
+out: runs/study/gemma
+tasks: [sudoku_generated:4, sudoku_generated:5, sudoku_generated:6]
+tune_first: true
+scale: [0.25, 1]
+steps_per_block: 4
+guidance:
+  - none: {steps_per_block: [4, 8, 12]}
+  - static
+  - adaptive
+  - short: {keep: 2}
+  - shallow
+  - examples/no_self_conditioning.py:NoSelfConditioning
