@@ -30,7 +30,7 @@ UNNEEDED_TENSORS = re.compile(
     r"pooler\.|seq_relationship\.|contact_head\.|\.position_(ids|embeddings\.weight)$|\.inv_freq$"
 )
 # Their code on the Hub is the network that acfg implements. A copy of it in a folder is compared with RELEASES.
-AUTHORS = ("GSAI-ML", "Dream-org", "inclusionAI", "JetLM", "Gen-Verse", "dllm-hub", "kuleshov-group")
+AUTHORS = ("GSAI-ML", "Dream-org", "inclusionAI", "JetLM", "Gen-Verse", "dllm-hub", "kuleshov-group", "nvidia")
 RELEASES = {
     "LLaDA": ("GSAI-ML/LLaDA-8B-Instruct", "GSAI-ML/LLaDA-8B-Base", "GSAI-ML/LLaDA-1.5"),
     "Dream": ("Dream-org/Dream-v0-Instruct-7B", "Dream-org/Dream-v0-Base-7B"),
