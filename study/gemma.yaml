@@ -3,12 +3,12 @@
 # The comparisons, fixed before the run, are those that `acfg report` makes by default, also at equal cost.
 model: runs/study/tiny-gemma
 out: runs/study/gemma
-tasks: [sudoku_generated:4, sudoku_generated:5, sudoku_generated:6]
+tasks: [sudoku_generated:4, sudoku_generated:5]
 tune_first: true
 scale: [0.25, 1]
-steps_per_block: 4
+steps_per_block: [48, 2]  # the default, and so few that more unguided steps cost as much as guidance
 guidance:
-  - none: {steps_per_block: [4, 8, 12]}
+  - none: {steps_per_block: [48, 2, 3, 4]}
   - static
   - adaptive
   - short: {keep: 2}
