@@ -13,7 +13,7 @@ from acfg.evals.spec import Spec
 from acfg.evals.tasks.building import build_tasks
 from acfg.method.algorithm import predict
 from acfg.method.mixing import logit_chunks
-from acfg.method.query import Query
+from acfg.method.passes import Query
 from acfg.sampling.prompts import make_layout
 from acfg.settings import MODEL, Settings
 from benchmarks.meters import interleaved, ratio

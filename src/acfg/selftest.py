@@ -25,7 +25,7 @@ from acfg.models.memory import free_bytes
 from acfg.models.model import domain_of, source_of
 from acfg.models.native import SHORT_LENGTH, Native
 from acfg.models.network.transformer import Batch
-from acfg.models.pool import Pool
+from acfg.models.pool import Pool, Slot
 from acfg.models.runner import Pass, Runner
 from acfg.sampling.canvas import Canvas
 from acfg.sampling.fidelity import kl_by_row
@@ -81,8 +81,8 @@ class Sample(NamedTuple):
     start: int  # where the answer starts
     grid: Grid | None = None  # after a causal prefix, the answer is one block
 
-    def masked(self, mask_id: int) -> Tensor:
-        return self.ids.index_fill(0, self.targets, mask_id)
+    def masked(self, mask_id: int, slot: Slot | None = None) -> Pass:
+        return Pass(self.ids.index_fill(0, self.targets, mask_id), self.targets, slot, grid=self.grid)
 
 
 def samples_for(model: Model, every: int = 3) -> list[Sample]:
@@ -99,14 +99,8 @@ def samples_for(model: Model, every: int = 3) -> list[Sample]:
         excess = max(len(ids) - model.max_length, 0)
         start = max(len(prompt_ids) - excess, 1)
         targets = torch.arange(start + 1 + i % every, len(prompt_ids) + len(answer_ids) - excess, every)
-        samples.append(
-            Sample(
-                torch.tensor(ids[excess:]),
-                targets,
-                start,
-                Grid(len(ids), start, True) if runner_of(model).is_causal else None,
-            )
-        )
+        grid = Grid(len(ids), start, True) if runner_of(model).is_causal else None
+        samples.append(Sample(torch.tensor(ids[excess:]), targets, start, grid))
     return samples
 
 
@@ -146,7 +140,7 @@ def plain_logits(model: Model, ids: Tensor, grid: Grid | None = None, noise: Noi
 
 def target_logits(runner: Runner, samples: list[Sample], mask_id: int, is_batched: bool = True) -> Tensor:
     """The logits [total targets, V] at the masked positions of all samples."""
-    passes = [Pass(sample.masked(mask_id), sample.targets, grid=sample.grid) for sample in samples]
+    passes = [sample.masked(mask_id) for sample in samples]
     rows = runner.trunk(passes) if is_batched else [runner.trunk([work])[0] for work in passes]
     return runner.head(torch.cat(rows))
 
@@ -172,7 +166,7 @@ def engine_checks(
     quantize = source and source.quantize
     # With int8 activations, even a tiny difference grows to the size of the quantization error.
     limit = QUANTIZED_TOLERANCE if quantize == "w8a8" else TOLERANCES[model.dtype]
-    plain = torch.cat([plain_logits(model, sample.masked(mask_id), sample.grid)[sample.targets] for sample in samples])
+    plain = torch.cat([plain_logits(model, each.masked(mask_id).ids, each.grid)[each.targets] for each in samples])
     if isinstance(runner, Native):
         eager = Native(runner.network, mask_id, blockwise=runner.blockwise)
         cause = f"the fused attention kernel is wrong on this device. Try --dtype float32. {PLEASE_REPORT}"
@@ -201,10 +195,7 @@ def _cached_logits(runner: Runner, samples: list[Sample]) -> Tensor:
     """The logits of a cached pass in which no token has changed. They must equal those of the full pass."""
     pool = runner.persistent_pool or Pool()
     slots = [pool.take(len(sample.ids)) for sample in samples]
-    passes = [
-        Pass(each.masked(runner.mask_id), each.targets, slot, grid=each.grid)
-        for each, slot in zip(samples, slots, strict=True)
-    ]
+    passes = [sample.masked(runner.mask_id, slot) for sample, slot in zip(samples, slots, strict=True)]
     runner.trunk(passes)
     for work in passes:
         work.stale = torch.zeros(len(work.ids), dtype=torch.bool)
@@ -264,16 +255,14 @@ def sanity_checks(model: Model, samples: list[Sample], chat: bool | None = None)
         found = f"loss {own_loss:.2f}, against {alternatives[best]:.2f} with {best}"
         return Result.of(name, not is_better, found, f"the model does better with {best}. {advice}")
 
-    cause = "the weights, config and tokenizer do not match, unless a check below finds another cause"
-    found = f"loss {own_loss:.2f}, against {uniform_loss:.2f} for a uniform guess"
-    yield Result.of("masked words", own_loss <= MAX_RELATIVE_LOSS * uniform_loss, found, cause)
+    losses = {"masked words": own_loss}
     if runner.is_causal:  # the prefix is read in another way than the blocks, so it has its own test
-        losses = [
-            F.cross_entropy(model.logits(each.ids).cpu()[each.targets], each.ids[each.targets]) for each in samples
-        ]
-        next_loss = float(sum(losses)) / len(losses)
-        found = f"loss {next_loss:.2f}, against {uniform_loss:.2f} for a uniform guess"
-        yield Result.of("next words", next_loss <= MAX_RELATIVE_LOSS * uniform_loss, found, cause)
+        next_logits = torch.cat([model.logits(sample.ids).cpu()[sample.targets] for sample in samples])
+        losses["next words"] = float(F.cross_entropy(next_logits, target_ids))
+    cause = "the weights, config and tokenizer do not match, unless a check below finds another cause"
+    for name, value in losses.items():
+        found = f"loss {value:.2f}, against {uniform_loss:.2f} for a uniform guess"
+        yield Result.of(name, value <= MAX_RELATIVE_LOSS * uniform_loss, found, cause)
     shifted = copy(runner)
     shifted.shift = not runner.shift
     name = "row i - 1 predicting position i" if shifted.shift else "no shift"

@@ -9,7 +9,7 @@ import torch
 
 import acfg
 from acfg.method.algorithm import predict
-from acfg.method.query import Query
+from acfg.method.passes import Query
 from acfg.sampling.prompts import make_layout
 from acfg.sampling.scheduler import Scheduler
 from acfg.sampling.sequence import Denoising

@@ -230,10 +230,44 @@ def test_every_command_runs(model, cli, tmp_path, monkeypatch):
     assert last.result == expected and all(expected.text.startswith(step.text) for step in steps)
 
 
+def test_a_trace_of_several_blocks_shows_what_each_step_saw(model):
+    options = {"length": 11, "steps_per_block": 2, **FORCED}
+    (result,) = acfg.generate(model, [PROMPT], trace=True, **options)
+    assert [result] == acfg.generate(model, [PROMPT], **options)
+    for step in acfg.generate(model, [PROMPT], None, trace=True, **options)[0].trace.steps:
+        assert len(step.confidence) == len(result.trace.ids) and step.min_confidence > 0
+        for choice in step.choices if model.family != "DiffusionGemma" else ():  # whose choices are tempered
+            assert step.confidence[choice.position] == pytest.approx(choice.confidence, abs=1e-3)
+
+
+def test_a_dry_run_counts_gemmas_steps(gemma, cli, tmp_path):
+    write_rows(task := tmp_path / "q.jsonl", [{"question": "1?", "answer": "a"}])
+    options = ["--tasks", task, "--guidance", "none", "--length", 11, "--dry-run"]
+    assert re.search(rf"up to {2 * 48}\b", cli("eval", "--model", gemma[0].name, *options)[1])
+
+
+def test_rounding_does_not_break_the_tie_of_nemotrons_first_two_positions(nemotron, monkeypatch):
+    model, head, seen = nemotron[0], nemotron[0]._runner.head, []
+
+    class Watching(acfg.Adaptive):
+        def hide(self, view):
+            seen.append(view.doubt[:2].tolist())
+            return super().hide(view)
+
+    monkeypatch.setattr(model._runner, "head", lambda rows: head(rows) * torch.linspace(1, 1.001, len(rows))[:, None])
+    acfg.generate(model, [PROMPT], Watching(), length=1)
+    assert seen and all(first == second for first, second in seen)
+
+
 def test_a_pattern_holds(model):
     options = {"regex": r"[雪-雲]{2}\d+", "length": 11, "steps_per_block": 3, "temperature": 1, "n": 3}
     for result in acfg.generate(model, "Hello", **options):
         assert re.fullmatch(options["regex"], result.text) and result.finish_reason == "stop"
+
+
+def test_gemmas_logprobs_are_among_the_tokens_that_a_pattern_allows(gemma):
+    (result,) = acfg.generate(gemma[0], [PROMPT], regex=r"\d+", length=11, steps_per_block=3, logprobs=True)
+    assert min(result.logprobs) > -3  # each is the likeliest of ten digits
 
 
 def test_the_engine_passes_its_own_checks(model):
@@ -246,6 +280,16 @@ def all_at_once(x):
     yield x.predict()
 
 
+def after_a_part(x):
+    block = x.blocks[0].positions
+    yield x.predict(block, after=(yield x.predict(block[:3])))
+
+
+class LongerAnswer(acfg.Guidance):
+    def weaken(self, view):
+        return acfg.Weak(torch.cat([view.ids, view.ids[:2]]))
+
+
 def test_what_cannot_work_is_refused_by_name(nemotron, gemma, tmp_path, monkeypatch):
     for model, options, cause in [
         (nemotron[0], {"sampler": all_at_once}, "one of x.blocks at a time"),
@@ -253,7 +297,11 @@ def test_what_cannot_work_is_refused_by_name(nemotron, gemma, tmp_path, monkeypa
         (nemotron[0], {"guidance": acfg.ShortContext(keep=0)}, "no token before the answer"),
         (gemma[0], {"sampler": "remdm"}, "this sampler does not apply"),
         (gemma[0], {"threshold": 0.9}, "this threshold does not apply"),
-        (gemma[0], {"speed": "fast"}, "cache needs"),
+        (gemma[0], {"speed": "fast"}, "this speed does not apply"),
+        (gemma[0], {"cache": "dual"}, "this cache does not apply"),
+        (gemma[0], {"guidance": acfg.Adaptive(scope="prompt")}, "Adaptive.weaken hid a part of the prompt"),
+        (gemma[0], {"sampler": after_a_part}, "sampler after_a_part failed.*`after` must be"),
+        (nemotron[0], {"guidance": LongerAnswer()}, "LongerAnswer.weaken changed the answer's length"),
         (gemma[0], {"guidance": acfg.WeakModel(nemotron[0])}, "weak model"),
     ]:
         with pytest.raises(ValueError, match=cause):

@@ -13,7 +13,7 @@ import torch
 
 import acfg
 from acfg.method.algorithm import predict
-from acfg.method.query import Query
+from acfg.method.passes import Query
 from acfg.models.network import attention
 from acfg.models.pool import Pool
 from acfg.models.runner import Pass

@@ -20,7 +20,7 @@ from acfg.models.network.linear import float32_product
 from acfg.models.network.transformer import compiled_stages
 from acfg.models.pool import Pool
 from acfg.sampling import scheduler
-from acfg.sampling.candidates import propose
+from acfg.sampling.prediction import propose
 from acfg.sampling.scheduler import Scheduler
 from acfg.scoring.pairs import encode_pair
 from acfg.scoring.scorer import Scorer

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import acfg
-from acfg.sampling import fidelity, frontier
+from acfg.sampling import fidelity
 from acfg.sampling.plan import plan_blocks
 from acfg.sampling.prompts import make_layout
 from acfg.server.bodies import CompletionBody
@@ -149,8 +149,8 @@ def test_parallel_decoding_follows_the_exact_run_in_fewer_steps(tiny):
 
 def test_the_fastest_within_the_tolerance_is_recommended():
     rows = [("exact", 1, 0), ("careful", 4, 0.2), ("fast", 3, 0.4), ("fastest", 9, 0.6)]
-    points = [frontier.Point(name, rate, fidelity.Fidelity(0, share, 0, 1, 1, 1)) for name, rate, share in rows]
-    assert [frontier.recommend(points, most).speed for most in (0, 0.5, 0.6)] == ["exact", "careful", "fastest"]
+    points = [fidelity.Point(name, rate, fidelity.Fidelity(0, share, 0, 1, 1, 1)) for name, rate, share in rows]
+    assert [fidelity.recommend(points, most).speed for most in (0, 0.5, 0.6)] == ["exact", "careful", "fastest"]
 
 
 def test_the_speed_command(cli, tiny_folder, tmp_path):

@@ -50,7 +50,7 @@ def generate(
         raise ValueError(f"--trace holds at most {MAX_TRACES} answers, and this command would give {len(rows) * n}")
 
     from acfg.sampling.choosing import sampler_of
-    from acfg.sampling.in_order import generate_in_order
+    from acfg.sampling.generation import generate_in_order
     from acfg.sampling.prompts import uses_chat
     from acfg.sampling.trace import check_replaceable, save_page
 

@@ -15,7 +15,7 @@ from acfg.util.checks import check_integer, check_number
 from acfg.util.progress import Progress
 
 if TYPE_CHECKING:
-    from acfg.sampling.frontier import Point
+    from acfg.sampling.fidelity import Point
 
 LENGTH = 64  # two blocks are enough to show a cache's speedup, and much faster than the usual length
 SETTINGS = {name: o.SAMPLER[name] for name in ("seed", "temperature", "top_k", "top_p", "order", "stop", "suffix")} | {
@@ -42,7 +42,7 @@ def speed(
     options, batch = building.sampling_settings(flags, chat=chat), building.batch_options(flags)
     rows, prompts = building.read_prompts(prompt, input, limit)
 
-    from acfg.sampling.frontier import measure, recommend
+    from acfg.sampling.fidelity import measure, recommend
 
     guidance, model = building.one_guidance(flags), building.load_model(flags)
     note(building.describe(model))

@@ -143,9 +143,8 @@ def numbers(lows: list[tuple[float, bool]], highs: list[tuple[float, bool]], dec
             for size in range(places + 1, DIGITS + 1):
                 start, stop = max(first, 10 ** (size - 1) if size > places + 1 else 0), min(last, 10**size - 1)
                 for digits in _between(f"{start:0{size}}", f"{stop:0{size}}") if start <= stop else ():
-                    patterns.append(
-                        "".join([sign, *digits[: size - places], r"\." * bool(places), *digits[size - places :]])
-                    )
+                    whole, fraction = "".join(digits[: size - places]), "".join(digits[size - places :])
+                    patterns.append(rf"{sign}{whole}\.{fraction}" if places else sign + whole)
     return patterns
 
 

@@ -193,11 +193,9 @@ class _Rewriter:
                 pattern = pattern.replace("{1,}", f"{{1,{part}}}").replace("{0,}", f"{{0,{min(4 * part, high // 16)}}}")
         if high is not None and low > high:
             return None
-        return (
-            {"type": "string"} | counts
-            if pattern is None
-            else self.slot([f'"{Translation(pattern, True, low, high)}"'])
-        )
+        if pattern is None:
+            return {"type": "string"} | counts
+        return self.slot([f'"{Translation(pattern, True, low, high)}"'])
 
     def _scalar(self, schema: Schema, _: object) -> Schema | None:
         bounds = {name: schema[name] for name in BOUNDS if name in schema}

@@ -235,7 +235,8 @@ def _list_inputs(answerer: Answerer, requests: list[Request]) -> Iterator[_Input
         similar = list(group)
         if kind == "generation":
             for layout in map(answerer.layout, similar):
-                yield from _list_denoising_steps(layout, plan_answer(model, layout, Settings(**settings)))
+                plan = plan_answer(model, layout, Settings(**settings))
+                yield from _list_denoising_steps(layout, plan, runner_of(model).has_noise)
             continue
         scorer = answerer.scorer(similar[0], [None])
         if settings["samples"]:
@@ -252,13 +253,15 @@ def _list_inputs(answerer: Answerer, requests: list[Request]) -> Iterator[_Input
                 yield from _list_denoising_steps(layout, plan_as_scored(model, layout, Settings(), scorer.grid))
 
 
-def _list_denoising_steps(layout: Layout, plan: Plan) -> Iterator[_Input]:
+def _list_denoising_steps(layout: Layout, plan: Plan, has_noise: bool = False) -> Iterator[_Input]:
     length, done = sum(len(block.positions) for block in plan.blocks), 0
     for block in plan.blocks:
         stop = plan.grid and plan.grid.stop_of(int(block.positions[0]))
         size, visible = len(block.positions), replace(layout, ids=plan.ids[:stop])
         is_scheduled = not plan.settings.is_parallel and plan.settings.edit_threshold is None
         starts = [0, *accumulate(block.counts[:-1])] if is_scheduled else range(size)
+        if has_noise:  # the number of steps does not follow from the block's size
+            starts = [size * step // len(block.counts) for step in range(len(block.counts))]
         span = slice(int(block.positions[0]), int(block.positions[-1]) + 1)
         for step, start in enumerate([*(x for x in starts if x < size), *[size] * (plan.settings.post_steps or 0)]):
             yield _Input(visible, "generation", (done + start) / length, 1, (plan.settings, step, span))

@@ -6,11 +6,10 @@ from numbers import Real
 import torch
 
 from acfg.method import user_code
-from acfg.method.block_cache import BatchCaches
+from acfg.method.cache import BatchCaches
 from acfg.method.guidance import CONTROLS, Guidance, has_weak_pass, scale_at, traits
 from acfg.method.mixing import GuidedPasses
-from acfg.method.passes import PassQueue
-from acfg.method.query import Query
+from acfg.method.passes import PassQueue, Query
 from acfg.method.user_code import GuidanceErrors, collect_errors
 from acfg.models.runner import Runner
 

@@ -202,9 +202,7 @@ def with_prompt(view: View, prompt: Prompt) -> Weak:
 
 def default_mix(cond: "Tensor", weak: "Tensor", scale: "float | Tensor") -> "Tensor":
     guided = cond + scale * (cond - weak)  # = U + (w + 1)(C - U)
-    return cond.where(
-        cond.isneginf() | weak.isneginf(), guided
-    )  # a token with logit -inf in either pass stays unguided
+    return cond.where(cond.isneginf() | weak.isneginf(), guided)  # a token at -inf in either pass stays unguided
 
 
 def is_built_in(guidance: Guidance | None) -> bool:

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from acfg.method import user_code
 from acfg.method.guidance import Guidance, default_mix, has_weak_pass, overrides
-from acfg.method.passes import QueuedPass
-from acfg.method.query import Query
+from acfg.method.passes import Query, QueuedPass
 from acfg.models import Runner
 from acfg.models.runner import Piece
 from acfg.util.batching import join, upload
@@ -159,10 +158,8 @@ def _reused_differences(pieces: list[tuple[Piece, GuidedPasses]]) -> Tensor:
     sources = [each.guiding_step for _, each in pieces]
     cond = join([source.cond.rows for source in sources]).float()
     weak = join([(source.uncond or source.cond).rows for source in sources]).float()
-    starts = accumulate((len(source.cond.rows) for source in sources), initial=0)
-    rows = join(
-        [start + piece.of(each.indices_in_reused_step) for (piece, each), start in zip(pieces, starts, strict=False)]
-    )
+    starts = [0, *accumulate(len(source.cond.rows) for source in sources)]
+    rows = join([starts[i] + piece.of(each.indices_in_reused_step) for i, (piece, each) in enumerate(pieces)])
     return _difference(cond, weak)[upload(rows, cond.device)]
 
 
@@ -175,9 +172,7 @@ def logit_chunks(
     turns on the plausibility cut, which must not affect likelihoods.
     """
     needs_logits = [prediction.needs_both_logits(tokenizer_size is not None) for prediction in predictions]
-    sizes = [
-        0 if is_separate else len(each.cond.rows) for each, is_separate in zip(predictions, needs_logits, strict=True)
-    ]
+    sizes = [0 if needs_logits[i] else len(each.cond.rows) for i, each in enumerate(predictions)]
     for chunk in runner.chunks(sizes):
         yield chunk, runner.head(_mix_hidden_states(predictions, chunk))
     lm_head = lru_cache(CACHED_LOGITS)(QueuedPass.logits)
@@ -191,7 +186,12 @@ def logit_chunks(
 
 def _implausible(cond: Tensor, plausibility: float, mask_id: int, tokenizer_size: int) -> Tensor:
     """[t, V] bool: the tokens to exclude. The best valid token always stays, even if the mask is far more likely."""
-    valid = cond[:, :tokenizer_size].clone()
-    valid[:, mask_id : mask_id + 1] = -inf
-    floor = torch.minimum(cond.amax(-1) + log(plausibility), valid.amax(-1))
+    floor = torch.minimum(cond.amax(-1) + log(plausibility), valid_logits(cond, mask_id, tokenizer_size).amax(-1))
     return cond < floor[:, None]
+
+
+def valid_logits(logits: Tensor, mask_id: int, tokenizer_size: int) -> Tensor:
+    """A copy of the logits that excludes the mask token and any ids beyond the tokenizer's vocabulary."""
+    allowed = logits[:, :tokenizer_size].clone()
+    allowed[:, mask_id : mask_id + 1] = -inf
+    return allowed

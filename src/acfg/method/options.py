@@ -17,7 +17,7 @@ from acfg.util.checks import check_choice
 
 Kind = type[Guidance] | None
 NAMES = ("none", *BUILT_IN)
-PLAIN_TYPES = (bool, int, float, str, type(None), list, tuple, set, dict)
+PLAIN = (bool, int, float, str, type(None), list, tuple, set, dict)
 
 
 @lru_cache
@@ -102,9 +102,7 @@ def _arguments_of(guidance: Guidance) -> dict[str, Any]:
         found |= {each.name: getattr(guidance, each.name) for each in fields(kind) if each.name in found}
     for name in found.keys() & vars(guidance).keys() - set(CONTROLS):
         current, argument = vars(guidance)[name], found[name]
-        differs = (
-            isinstance(current, PLAIN_TYPES) and isinstance(argument, PLAIN_TYPES) and repr(current) != repr(argument)
-        )
+        differs = isinstance(current, PLAIN) and isinstance(argument, PLAIN) and repr(current) != repr(argument)
         # If a new instance has the same value, the constructor derived it from the argument, and nobody changed it.
         if differs and repr(current) != repr(getattr(kind(*arguments, **keywords), name, None)):
             found[name] = current
@@ -118,9 +116,8 @@ def build(kind: Kind, given: dict[str, Any]) -> Guidance | None:
     names = accepted(kind)
     options = {names[option]: value for option, value in given.items()}
     if len(options) < len(given):
-        raise SettingError(
-            f"an option of {name_of(kind)!r} is given under two names, among {', '.join(given)}", "options"
-        )
+        listed = ", ".join(given)
+        raise SettingError(f"an option of {name_of(kind)!r} is given under two names, among {listed}", "options")
     for name, parameter in parameters(kind).items():
         if parameter.default is parameter.empty and name not in options:
             raise SettingError(f"guidance {name_of(kind)!r} needs {_flag_name(parameter)}", "guidance")

@@ -2,7 +2,7 @@
 
 import linecache
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy, deepcopy
 from dataclasses import replace
@@ -18,14 +18,13 @@ import torch
 from torch import Tensor, nn
 
 from acfg.errors import GuidanceError, SamplerError, TooLongError
-from acfg.method.guidance import Guidance, View, Weak, has_weak_pass, traits
+from acfg.method.guidance import CANNOT_SKIP_LAYERS, Guidance, View, Weak, has_weak_pass, traits
 from acfg.method.importing import activate_folder_of
-from acfg.method.passes import NotRunYet, QueuedPass
-from acfg.method.query import Query, check_weak, weaken_error
-from acfg.models import Model, check_ids
+from acfg.method.passes import NotRunYet, Query, QueuedPass
 from acfg.models.memory import is_out_of_memory
+from acfg.models.model import Model, check_cacheable, check_ids, check_same_vocabulary, runner_of
 from acfg.models.runner import Runner
-from acfg.util.checks import is_library_file
+from acfg.util.checks import as_list, is_ids, is_library_file
 from acfg.util.fingerprint import fingerprint, is_library
 from acfg.util.reads import watching
 
@@ -112,8 +111,7 @@ def weaken(guidance: Guidance, x: Query, cond: QueuedPass) -> Generator[None, No
     def call(instance: Guidance) -> tuple[Weak | None, State]:
         weak = instance.weaken(view := x.view(guidance, cond, x.state))
         if weak is not None:
-            _check_types(weak, guidance)
-            _check_contents(x, weak := replace(weak, ids=weak.ids.to("cpu", copy=True)), guidance, cond.runner)
+            weak = _check_users_weak(x, weak, guidance, cond.runner)
         return weak, vars(view).get("state", x.state)
 
     if not cond.has_run:
@@ -125,8 +123,53 @@ def weaken(guidance: Guidance, x: Query, cond: QueuedPass) -> Generator[None, No
     return _call_guidance(guidance, call)
 
 
-def _check_types(weak: Weak, guidance: Guidance) -> None:
-    error = partial(weaken_error, guidance)
+def check_weak(x: Query, weak: Weak, guidance: Guidance, runner: Runner) -> None:
+    """Check that any guidance's unconditional input fits the query and the model."""
+    mask_id, error = runner.mask_id, partial(_weaken_error, guidance)
+    if weak.offset or len(weak.ids) != len(x.ids):
+        masks = x.targets[x.ids[x.targets] == mask_id].tolist()
+        if lost := [position for position in masks if not 0 <= position + weak.offset < len(weak.ids)]:
+            raise error(f"gave {len(weak.ids)} ids at offset {weak.offset}, which leaves out the mask at {lost[0]}")
+    if x.grid and x.grid.is_causal:
+        prefix = x.grid.final_tokens(len(x.ids))
+        if x.given.any() and int(x.given.sum()) + weak.offset < 1:
+            raise error("left no token before the answer, from which a causal prefix could predict it")
+        if prefix < len(x.ids) and len(weak.ids) != len(x.ids) + weak.offset:
+            raise error("changed the answer's length, but after a causal prefix the last block must stay the last")
+        if runner.has_noise and (weak.ids[: prefix + weak.offset] == mask_id).sum() > (x.ids[:prefix] == mask_id).sum():
+            raise error("hid a part of the prompt or of a finished block, but this model reads no noise there")
+    if weak.model is not None:
+        other = runner_of(weak.model)
+        if other.is_causal != runner.is_causal or other.has_noise or runner.has_noise:
+            raise error("gave a weak model, which works with a causal prefix only if both are Nemotron-Labs-Diffusion")
+        if x.source.model:
+            check_same_vocabulary(x.source.model, weak.model)
+        elif weak.model.mask_id != mask_id:
+            raise error(f"gave a model whose mask is {weak.model.mask_id}, not {mask_id}")
+        if x.weak_cache and not x.grid:
+            check_cacheable(weak.model)
+
+    for name in ("skip_layers", "skip_attention"):
+        indices = as_list(getattr(weak, name))
+        if not isinstance(indices, Collection) or not is_ids(list(indices)):
+            raise error(f"must give {name} as a list or range of layer indices, not {indices!r:.80}")
+        if not len(indices):
+            continue
+        layers = (runner_of(weak.model) if weak.model else runner).layers
+        if layers is None:
+            raise error(f"gave {name}, but {CANNOT_SKIP_LAYERS}")
+        if outside := [i for i in indices if not 0 <= i < layers]:
+            raise error(f"gave {name} {outside[0]}, but the model's layers are 0 to {layers - 1}")
+
+    model = weak.model or x.source.model
+    if model and len(weak.ids) > model.max_length:
+        cause = f"{len(weak.ids)} tokens exceed {model.name}'s limit of {model.max_length}"
+        raise TooLongError(f"the unconditional pass of {type(guidance).__name__} is too long: {cause}")
+
+
+def _check_users_weak(x: Query, weak: Weak, guidance: Guidance, runner: Runner) -> Weak:
+    """`check_weak`, and the checks that only a user's input needs. Returns it with a copy of its ids on the host."""
+    error, main_model = partial(_weaken_error, guidance), x.source.model
     if not isinstance(weak, Weak):
         raise error(f"must return an acfg.Weak or None, not {weak!r:.80}")
     if not isinstance(weak.ids, Tensor) or weak.ids.dtype != torch.int64 or weak.ids.ndim != 1 or not len(weak.ids):
@@ -136,11 +179,8 @@ def _check_types(weak: Weak, guidance: Guidance) -> None:
     if not isinstance(weak.model, Model | None):
         raise error(f"must give a model from acfg.load or acfg.wrap, not {weak.model!r:.80}")
 
-
-def _check_contents(x: Query, weak: Weak, guidance: Guidance, runner: Runner) -> None:
-    """`check_weak`, and the checks that only a user's unconditional input needs."""
-    main_model, ids = x.source.model, weak.ids.tolist()
-    limit = main_model and main_model._weak_prompt_limit
+    weak = replace(weak, ids=weak.ids.to("cpu", copy=True))
+    ids, limit = weak.ids.tolist(), main_model and main_model._weak_prompt_limit
     prompt_tokens = len(ids) - int((~x.given).sum())
     if limit and prompt_tokens > limit and len(ids) > len(x.ids):
         cause = f"{prompt_tokens} tokens exceed this server's {limit}"
@@ -149,12 +189,17 @@ def _check_contents(x: Query, weak: Weak, guidance: Guidance, runner: Runner) ->
     if weak.offset or len(ids) != len(x.ids):
         masks = x.targets[x.ids[x.targets] == runner.mask_id].tolist()
         if ids.count(runner.mask_id) >= len(masks) and any(ids[at + weak.offset] != runner.mask_id for at in masks):
-            raise weaken_error(guidance, f"moved the answer's masks, but not by its offset of {weak.offset}")
+            raise error(f"moved the answer's masks, but not by its offset of {weak.offset}")
     if model := weak.model or main_model:
         try:
             check_ids(model, ids)
-        except ValueError as error:
-            raise weaken_error(guidance, f"gave ids that the model cannot read: {error}") from None
+        except ValueError as problem:
+            raise error(f"gave ids that the model cannot read: {problem}") from None
+    return weak
+
+
+def _weaken_error(guidance: Guidance, cause: str) -> GuidanceError:
+    return GuidanceError(f"{type(guidance).__name__}.weaken {cause}", guidance)
 
 
 def mix(
@@ -198,10 +243,8 @@ class _StateWatch:
         if self.calls > 16 and self.calls % 2 ** (self.calls.bit_length() - 2):
             return None
         owners = (*(base for base in type(guidance).__mro__[::-1] if not is_library(base.__module__)), guidance)
-        state = {name: value for owner in owners for name, value in vars(owner).items() if not name.startswith("_abc")}
-        state = {
-            name: value for name, value in state.items() if not name.endswith("__") and not hasattr(value, "__get__")
-        }
+        own = {name: value for owner in owners for name, value in vars(owner).items() if not name.startswith("_abc")}
+        state = {key: value for key, value in own.items() if not key.endswith("__") and not hasattr(value, "__get__")}
         models: dict[int, Any] = {}  # they are too large to copy
         now = _digest(state, models)
         if self.calls == 1:

@@ -11,12 +11,10 @@ from torch import Tensor
 
 from acfg.models.blocks import BlockDiffusionConfig, Noise
 from acfg.models.checkpoint.families import Config
-from acfg.models.checkpoint.lora import holds_adapter
 from acfg.models.checkpoint.tokenizer_files import generation_config, load_tokenizer
-from acfg.models.domain import Domain
 from acfg.models.foreign import skipping
-from acfg.models.generic import check_loaded
-from acfg.models.model import Model, Source
+from acfg.models.generic import load_pretrained
+from acfg.models.model import Domain, Model, Source
 from acfg.models.network.architecture import NO_SKIPS
 from acfg.models.network.attention import without_cudnn
 from acfg.models.runner import Pass, Runner
@@ -69,9 +67,8 @@ class GemmaRunner(Runner):
         if new := prefix[len(known) :]:
             encoder = self.module.model.encoder
             with skipping(encoder.language_model.layers, NO_SKIPS if len(block) else work.skips, ATTENTION_OUTPUT):
-                states.append(
-                    encoder(input_ids=torch.tensor([new], device=self.device), cache=cache).last_hidden_state[0]
-                )
+                output = encoder(input_ids=torch.tensor([new], device=self.device), cache=cache)
+            states.append(output.last_hidden_state[0])
         if len(block):
             noise.prefixes.append((prefix, cache))
             states.append(self._decode(work, block, noise, cache))
@@ -87,8 +84,6 @@ class GemmaRunner(Runner):
         random_ids = torch.randint(self.vocabulary, block.shape, generator=seeds.generator(noise.seed, "noise"))
         canvas, decoder = random_ids.where(block == self.mask_id, block), self.module.model.decoder
         signal = noise.signal and noise.signal()[None, :, : self.vocabulary].to(self.module.dtype)
-        if signal is not None and signal.shape[1] != len(block):
-            raise ValueError("self-conditioning needs a prediction for the whole canvas, in both passes")
         with ExitStack() as hooks:
             hooks.enter_context(skipping(decoder.layers, work.skips, ATTENTION_OUTPUT))
             if signal is not None and noise.block is not None and not block.equal(noise.block):
@@ -115,22 +110,16 @@ def load_gemma(name: str, source: Source, config: Config, device: torch.device, 
     """On the meta device, no weights are read. On `cuda` without an index, they are spread over all GPUs."""
     from transformers import AutoConfig, DiffusionGemmaForBlockDiffusion
 
-    folder, options = source.folder, dict[str, Any](dtype=dtype, use_safetensors=True, output_loading_info=True)
+    folder, options = source.folder, dict[str, Any](dtype=dtype)
     if device.type == "meta":
         with device:
             module = DiffusionGemmaForBlockDiffusion(AutoConfig.from_pretrained(folder))
     else:
-        if holds_adapter(folder):
-            raise ValueError(f"{folder} holds both a model and an adapter: merge the adapter, or move it elsewhere")
         if device.type != "cpu" or config.get("quantization_config"):
             if not find_spec("accelerate"):
                 raise missing_extra("DiffusionGemma", "accelerate", "quantize")
             options["device_map"] = "auto" if device == torch.device("cuda") else device
-        try:
-            module, report = DiffusionGemmaForBlockDiffusion.from_pretrained(folder, **options)
-        except Exception as error:  # transformers may raise any exception
-            raise ValueError(f"transformers could not load {name}: {' '.join(str(error).split())[:300]}") from error
-        check_loaded(name, module, report, config)
+        module = load_pretrained(name, DiffusionGemmaForBlockDiffusion, folder, config, options)
     text = module.config.text_config
     ends = {"eos_token_id": config.get("eos_token_id") or text.eos_token_id}
     tokenizer = load_tokenizer(source.tokenizer or folder, ends, None, generation_config(folder), new_mask=NOISE_TOKEN)

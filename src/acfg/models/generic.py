@@ -2,7 +2,8 @@
 
 import re
 import sys
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ import torch
 from acfg.models.checkpoint import files
 from acfg.models.checkpoint.families import Config, Family, find_family
 from acfg.models.checkpoint.files import Stored, open_checkpoint
-from acfg.models.checkpoint.lora import holds_adapter
 from acfg.models.checkpoint.tokenizer_files import (
     ROLES,
     backend_of,
@@ -83,44 +83,28 @@ def load_generic(
     import transformers
 
     folder, family = source.folder, find_family(config)
-    key_mapping = {}
-    if device.type != "meta":
-        if holds_adapter(folder):  # transformers would apply it, but only if peft is installed
-            raise ValueError(f"{folder} holds both a model and an adapter: merge the adapter, or move it elsewhere")
-        with ExitStack() as stack:
-            key_mapping = _key_mapping(open_checkpoint(stack, folder))
+    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": trust_remote_code}
     auto_map = (config.get("auto_map") or {}) if trust_remote_code else {}
     loader: Any = getattr(transformers, next((loader for loader in LOADERS if loader in auto_map), LOADERS[0]))
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # hides its harmless warning about unused pooler weights
-    try:
-        if family is None:
-            hf_tokenizer = transformers.AutoTokenizer.from_pretrained(
-                source.tokenizer or folder, trust_remote_code=trust_remote_code
-            )
-        options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": trust_remote_code}
-        if device.type == "meta":
-            with device:
-                hf_config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-                network = loader.from_config(hf_config, **options)
-        else:
-            if key_mapping:
+    if device.type == "meta":
+        with _in_transformers(name), device:
+            hf_config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            network = loader.from_config(hf_config, **options)
+    else:
+        with ExitStack() as stack:
+            if key_mapping := _key_mapping(open_checkpoint(stack, folder)):
                 options["key_mapping"] = key_mapping
-            network, report = loader.from_pretrained(folder, use_safetensors=True, output_loading_info=True, **options)
-    except Exception as error:  # transformers and remote code may raise any exception
-        raise ValueError(f"transformers could not load {name}: {' '.join(str(error).split())[:300]}") from error
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-    if device.type != "meta":
-        check_loaded(name, network, report, config)
+        network = load_pretrained(name, loader, folder, config, options)
 
     limit = config.get("max_position_embeddings") or config.get("max_sequence_length") or sys.maxsize
     if family:  # we know a family's special tokens, whichever code runs its network
         tokenizer = load_tokenizer(source.tokenizer or folder, config, family, generation_config(folder))
     else:
+        origin = str(source.tokenizer or folder)
+        with _in_transformers(name):
+            hf_tokenizer = transformers.AutoTokenizer.from_pretrained(origin, trust_remote_code=trust_remote_code)
         declared = {role: getattr(hf_tokenizer, role, None) for role in ROLES}
-        configs = [config, generation_config(folder)]
-        origin, backend = str(source.tokenizer or folder), backend_of(hf_tokenizer)
+        configs, backend = [config, generation_config(folder)], backend_of(hf_tokenizer)
         check_mask_id(origin, config.get("mask_token_id"), backend, declared)
         tokenizer = build_tokenizer(origin, configs, backend, declared, hf_tokenizer.chat_template, {})
         # RoBERTa numbers positions from just after its padding id.
@@ -151,7 +135,24 @@ def _key_mapping(tensors: dict[str, Stored]) -> dict[str, str]:
     return key_mapping
 
 
-def check_loaded(name: str, network: Any, report: dict[str, Any], config: Config) -> None:
+@contextmanager
+def _in_transformers(name: str) -> Iterator[None]:
+    import transformers
+
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # hides its harmless warning about unused pooler weights
+    try:
+        yield
+    except Exception as error:  # transformers and remote code may raise any exception
+        raise ValueError(f"transformers could not load {name}: {' '.join(str(error).split())[:300]}") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def load_pretrained(name: str, loader: Any, folder: Path, config: Config, options: dict[str, Any]) -> Any:
+    """Load a network with a class of transformers, and check that the weights fit it exactly."""
+    with _in_transformers(name):
+        network, report = loader.from_pretrained(folder, use_safetensors=True, output_loading_info=True, **options)
     if report["missing_keys"]:
         raise ValueError(f"the weights of {name} lack {min(report['missing_keys'])}: it is not a complete masked LM")
     if unused := [key for key in report["unexpected_keys"] if not UNNEEDED_TENSORS.search(key)]:
@@ -163,3 +164,4 @@ def check_loaded(name: str, network: Any, report: dict[str, Any], config: Config
         head = network.get_output_embeddings()
         if head is not None and not head.weight.equal(network.get_input_embeddings().weight):
             raise ValueError(DIFFERENT_HEAD.format(name))
+    return network

@@ -16,9 +16,8 @@ from acfg.models.checkpoint.lora import Lora, find_base_model, holds_adapter
 from acfg.models.checkpoint.tokenizer_files import generation_config, has_vocabulary, load_tokenizer, read_template
 from acfg.models.checkpoint.variants import is_named_base, resolve_family
 from acfg.models.checkpoint.weights import load_weights
-from acfg.models.domain import Domain
 from acfg.models.hardware import choose_device, choose_dtype, choose_dtype_that_fits
-from acfg.models.model import Model, Source
+from acfg.models.model import Domain, Model, Source
 from acfg.models.native import Native
 from acfg.models.network.quantized import check_quantize
 from acfg.models.network.transformer import Network
@@ -70,9 +69,11 @@ def load(
         for option, value in {"adapter": adapter, "quantize": quantize, "compile": compile}.items():
             if value and value != NO_ADAPTER:
                 raise ValueError(f"{option} needs one of acfg's own networks, but {name} uses transformers{advice}")
-        source = source._replace(folder=_fetch_weights(base, revision, files.CODE if trust_remote_code else []))
+        folder = _fetch_weights(base, revision, files.CODE if trust_remote_code else [])
         try:
-            return _load_generic(name, source, config, device, torch_dtype, trust_remote_code)
+            if holds_adapter(folder):  # transformers would apply it, but only if peft is installed
+                raise ValueError(f"{folder} holds both a model and an adapter: merge the adapter, or move it elsewhere")
+            return _load_generic(name, source._replace(folder=folder), config, device, torch_dtype, trust_remote_code)
         except ValueError as error:
             raise ValueError(f"{error}{advice}") from error
     assert known_family

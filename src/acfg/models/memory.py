@@ -64,7 +64,6 @@ def keep_freed_pages() -> None:
 
 def is_out_of_memory(error: BaseException) -> bool:
     # Only CUDA has an exception class for this. Other devices raise a RuntimeError, so the message is checked.
-    match = isinstance(error, RuntimeError) and re.search(
-        "out of memory|can't allocate memory|ALLOC_FAILED", str(error)
-    )
-    return bool(match) or isinstance(error, MemoryError | torch.OutOfMemoryError)
+    if isinstance(error, RuntimeError) and re.search("out of memory|can't allocate memory|ALLOC_FAILED", str(error)):
+        return True
+    return isinstance(error, MemoryError | torch.OutOfMemoryError)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from copy import copy
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,14 +12,41 @@ from torch import Tensor
 
 from acfg.errors import SettingError, TooLongError
 from acfg.models.blocks import Grid
-from acfg.models.domain import Domain
 from acfg.models.runner import Pass, Runner
 from acfg.models.tokenizer import Tokenizer
 from acfg.settings import DIFFUSION_LENGTH, ENCODER_LENGTH
-from acfg.util.checks import as_list, check_integer, is_ids
+from acfg.util.checks import as_list, check_choice, check_integer, is_ids
 from acfg.util.logs import warn_once
 
 MODEL_FILES = (".safetensors", ".json", ".txt", ".jinja", ".model", ".py")
+
+
+@dataclass(frozen=True)
+class Domain:
+    """The limits of a model that was trained on a single task, from the key `acfg` in its config.json."""
+
+    answer_length: int | None = None  # the longest answer that it was trained on, in tokens
+    trained_length: int | None = None  # the longest sequence that it was trained on, if it accepts longer ones
+    prompt_pattern: str | None = None  # a regular expression that a prompt must match after encoding and decoding
+    unknown_token_id: int | None = None  # the token for text that the model cannot read
+    reads: str = "the prompts that it was trained on"  # describes the valid prompts in error messages
+    held_out_puzzles: bool = False  # it was trained on our generated puzzles, so it is tested on the held-out ones
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> "Domain":
+        for key in fields:
+            check_choice("key under `acfg` in config.json", key, list(cls.__dataclass_fields__))
+        for key in ("answer_length", "trained_length"):
+            if fields.get(key) is not None:
+                check_integer(f"config.json's {key}", fields[key])
+        return cls(**fields)
+
+    def can_read(self, tokenizer: Tokenizer, ids: Sequence[int], is_prompt: bool) -> bool:
+        if self.unknown_token_id is not None and self.unknown_token_id in ids:
+            return False
+        if is_prompt and self.prompt_pattern:
+            return re.fullmatch(self.prompt_pattern, tokenizer.decode(ids)) is not None
+        return True
 
 
 class Source(NamedTuple):
@@ -127,9 +155,8 @@ def with_template_kwargs(model: Model, variables: Any) -> Model:
     """A copy of the model that shares its weights, with extra chat template variables such as `enable_thinking`."""
     if variables is None or variables == {}:
         return model
-    is_flat = isinstance(variables, Mapping) and all(
-        isinstance(x, str | int | float | None) for x in variables.values()
-    )
+    plain = str | int | float | None
+    is_flat = isinstance(variables, Mapping) and all(isinstance(value, plain) for value in variables.values())
     if not is_flat or not all(isinstance(name, str) and name.isidentifier() for name in variables):
         problem = f"must map names to text, numbers, true or false, not {variables!r:.80}"
         raise SettingError(f"chat_template_kwargs {problem}", "chat_template_kwargs")
@@ -208,9 +235,8 @@ def check_vocabulary(model: Model, ids: Sequence[int]) -> None:
 def check_same_vocabulary(model: Model, weak: Model) -> None:
     is_same = model.tokenizer.vocabulary_digest == weak.tokenizer.vocabulary_digest and model.mask_id == weak.mask_id
     if not is_same or weak._vocabulary < min(len(model.tokenizer), model._vocabulary):
-        raise SettingError(
-            f"the weak model {weak.name} does not have the vocabulary and mask token of {model.name}", "weak_model"
-        )
+        cause = f"the weak model {weak.name} does not have the vocabulary and mask token of {model.name}"
+        raise SettingError(cause, "weak_model")
 
 
 def check_cacheable(model: Model) -> None:

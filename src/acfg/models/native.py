@@ -87,13 +87,9 @@ class Native(Runner):
         return self.network.head.in_float32(rows.to(self.network.embedding.dtype))
 
     def active_parameters(self) -> int:
-        arch, sizes = self.network.arch, {name: weight.numel() for name, weight in self.network.named_parameters()}
-        used_share = arch.experts_per_token / max(arch.experts, 1)
-        return round(
-            sum(
-                size * (used_share if ".experts_" in name else 1) for name, size in sizes.items() if name != "embedding"
-            )
-        )
+        used_share = self.network.arch.experts_per_token / max(self.network.arch.experts, 1)
+        sizes = {name: weight.numel() for name, weight in self.network.named_parameters() if name != "embedding"}
+        return round(sum(size * (used_share if ".experts_" in name else 1) for name, size in sizes.items()))
 
     @attention.without_cudnn()
     def trunk(self, passes: Sequence[Pass]) -> list[Tensor]:

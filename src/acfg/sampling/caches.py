@@ -7,16 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acfg.method.algorithm import count_passes, is_on
-from acfg.method.block_cache import BlockCache
-from acfg.method.cache import Cache
+from acfg.method.cache import BlockCache, Cache
 from acfg.method.guidance import Guidance, traits
 from acfg.method.mixing import GuidedPasses
-from acfg.method.query import Query
+from acfg.method.passes import Query
 from acfg.models.pool import Pool
 from acfg.models.runner import Runner
 from acfg.settings import CONDITIONAL_CACHES, LOOKBACK, Settings
-
-Window = tuple[slice, int]  # the positions to recompute, and how many before them
 
 
 class SequenceCaches:
@@ -44,8 +41,8 @@ class SequenceCaches:
         self.pairs = []
         self.prefixes: list[Any] = []  # the caches of a runner that keeps its own
         self.doubts: dict[str, Tensor] = {}  # for `weak_lag`, if no cache keeps them
-        self.last: tuple[Query, slice] | None = None  # the last step's query and window
-        self.step = 0  # how many steps that window has had
+        self.last: Query | None = None  # the last step's
+        self.last_window, self.steps = slice(0), 0  # that step's window, and how many steps the window has had
         self.last_weak_step: GuidedPasses | None = None  # under `weak_every`, the step whose C - U is reused
 
     def attach(self, index: int, query: Query, length: int, pool: Pool) -> None:
@@ -54,10 +51,8 @@ class SequenceCaches:
         A cache is not tied to one fork, since it recomputes any token that differs from its last pass.
         """
         if index == len(self.pairs):
-            cond, weak = (
-                self.cache_class(pool) if is_kept else None for is_kept in (self.caches_cond, self.caches_weak)
-            )
-            self.pairs.append((cond, weak))
+            new = self.cache_class
+            self.pairs.append((new(pool) if self.caches_cond else None, new(pool) if self.caches_weak else None))
         query.cond_cache, query.weak_cache = cond, weak = self.pairs[index]
         query.doubts = cond.doubts if cond else self.doubts if self.settings.weak_lag else None
         query.owner = self if cond or weak or self.settings.reuse_setting else None
@@ -69,11 +64,12 @@ class SequenceCaches:
 
     def apply_approximations(self, query: Query, window: slice) -> None:
         """Set which work the query may skip or reuse. `window` covers the blocks that it predicts."""
-        settings, step = self.settings, self._steps_in_window(query, window)
-        self.window = window
+        is_same_window = self.last and (len(self.last.ids), self.last_window) == (len(query.ids), window)
+        settings, step = self.settings, self.steps if is_same_window else 0
+        self.pending = window, step + 1  # they count only if the step finishes, since it may be tried again
         guided = is_on(self.guidance, query.progress)
         # An unguided step keeps no confidences, so the first guided step after it must be exact.
-        starts_guidance = guided and self.last is not None and not is_on(self.guidance, self.last[0].progress)
+        starts_guidance = guided and self.last is not None and not is_on(self.guidance, self.last.progress)
         is_exact = self._is_exact(step) or starts_guidance
         earlier = self.last_weak_step
         may_reuse = guided and not is_exact and not _is_due(step, self.weak_every)
@@ -82,52 +78,45 @@ class SequenceCaches:
         query.lags = settings.weak_lag and not is_exact
         if query.lags and self.last:  # until a pass has measured a new token, it counts as the least confident
             for doubt in (query.doubts or {}).values():
-                doubt[query.ids != self.last[0].ids] = doubt.max()
+                doubt[query.ids != self.last.ids] = doubt.max()
 
         cond, weak = (None, None) if is_exact else self._windows(step, window)
         if query.weak_cache:
-            query.weak_cache.set_window(*weak or (None,))
+            query.weak_cache.set_window(weak)
         if query.cond_cache and not query.grid:  # a block model's exact cache is as cheap as any approximation
-            query.cond_cache.set_window(*cond or (None,))
+            query.cond_cache.set_window(cond)
 
     def _is_exact(self, step: int) -> bool:
         return step == 0 or _is_due(step, self.settings.refresh)
 
-    def _windows(self, step: int, block: slice) -> tuple[Window | None, Window | None]:
+    def _windows(self, step: int, block: slice) -> tuple[slice | None, slice | None]:
         """What the conditional and the unconditional pass recompute at a step that is not exact. None is everything."""
         settings = self.settings
-        window = slice(block.start, None) if settings.cache == "prefix" else block
+        stop = None if settings.cache == "prefix" else block.stop
         # Most of a cache's error arises next to the block. The mix multiplies the conditional pass's error by 1 + w
         # and the unconditional pass's only by w, so the unconditional pass looks back a third as far.
         lookback = self.lookback if _is_due(step, settings.lookback_every or 1) else 0
-        cond = None if _is_due(step, settings.refresh_first) else (window, lookback)
-        return cond, None if settings.cache == "none" else (window, lookback // 3)
+        cond = None if _is_due(step, settings.refresh_first) else slice(block.start - lookback, stop)
+        return cond, None if settings.cache == "none" else slice(block.start - lookback // 3, stop)
 
     def rows_at(self, step: int, block: slice, length: int, weak_length: int) -> tuple[int, int]:
         """For estimates: the rows that both passes compute at a block's step, without any tokens that changed."""
         if self._is_exact(step) or self.cache_class is BlockCache:
             return length, weak_length
 
-        def count(is_cached: bool, window: Window | None, full: int) -> int:
+        def count(is_cached: bool, window: slice | None, full: int) -> int:
             if not is_cached or window is None:
                 return full
-            return min(len(range(length)[max(window[0].start - window[1], 0) : window[0].stop]), full)
+            return min(len(range(length)[max(window.start, 0) : window.stop]), full)
 
         cond, weak = self._windows(step, block)
         is_reused = self.weak_every and not _is_due(step, self.weak_every)
         return count(self.caches_cond, cond, length), 0 if is_reused else count(self.caches_weak, weak, weak_length)
 
     def finish_approximate_step(self, passes: GuidedPasses) -> None:
-        self.step, self.last = self._steps_in_window(passes.query, self.window) + 1, (passes.query, self.window)
+        self.last, (self.last_window, self.steps) = passes.query, self.pending
         if self.weak_every and not passes.reused_step:
             self.last_weak_step = passes
-
-    def _steps_in_window(self, query: Query, window: slice) -> int:
-        """How many steps this window has had. A new window or a new length starts again at 0."""
-        if self.last is None:
-            return 0
-        last_query, last_window = self.last
-        return self.step if len(last_query.ids) == len(query.ids) and last_window == window else 0
 
 
 def _is_due(step: int, every: int | None) -> bool:

@@ -15,7 +15,7 @@ from acfg.models.model import check_vocabulary
 from acfg.sampling.answer import Settled, settle
 from acfg.sampling.history import History, TokenLogprobs
 from acfg.sampling.plan import Block, Plan, plan_blocks
-from acfg.sampling.prediction import Prediction
+from acfg.sampling.prediction import BEST, TOKEN, Prediction
 from acfg.settings import Settings
 from acfg.util import seeds
 from acfg.util.batching import tensor_of
@@ -50,7 +50,8 @@ class SharedState:
     row: Mapping[str, Any]
     starts_in_reasoning: bool  # whether the prompt ends with `<think>`; only checked if there are stop strings
     committed_logprobs: Mapping[int, TokenLogprobs] | None = None  # by position, if they were requested
-    predictions: Sequence[Prediction] = ()  # of the last step, if there is a constraint
+    predictions: Sequence[Prediction] = ()  # of the last step
+    step: int = 0  # its number, from 0
     forks: int = 0  # the number of forks made so far
     calls: int = 0  # calls of canvas methods since the last step
 
@@ -66,7 +67,7 @@ class Canvas:
         self.mask_id, self.tokenizer, self.settings = shared.model.mask_id, shared.model.tokenizer, shared.plan.settings
         self.is_blockwise, self.has_noise = shared.plan.grid is not None, shared.model._runner.has_noise
         self._shared, self._span, self._history = shared, span, history  # the span is what the result reports
-        self._seed, self._request_count, self._fork_count, self._fork_number = seed, 0, 0, 0
+        self._seed, self._request_count, self._fork_count = seed, 0, 0
         self._inserts: tuple[tuple[int, int], ...] = ()  # the (position, count) of each `insert`
         # These are replaced and never changed in place, so forks and requests share them without copies.
         self._set_ids(shared.plan.ids, tensor_of(shared.plan.ids))
@@ -141,6 +142,10 @@ class Canvas:
             start = grid.start_of(int(wanted.max()))
             if int(wanted.min()) < start or self.mask_id in self._tokens[:start]:
                 raise ValueError("after a causal prefix, predict one of x.blocks at a time, from left to right")
+            if self.has_noise and after is not None:
+                block = list(range(start, min(grid.stop_of(start), len(self._tokens))))
+                if not isinstance(after, Prediction) or after.positions.tolist() != block:
+                    raise ValueError("`after` must be a prediction for all positions of this block, in their order")
         settings = self.settings if temperature is None else replace(self.settings, temperature=temperature)
         progress = sum(self._tokens[at] != self.mask_id for at in self._answer_set) / len(self._answer_set)
         seed = seeds.derive(self._seed, self._request_count)
@@ -162,9 +167,10 @@ class Canvas:
         written, redrawn = dict(zip(places, values, strict=True)), {}
         if not self._can_match(self._tokens_with(written)):
             redrawn = self._redraw_conflicts(written)
-            written |= {at: int(row[0]) for at, row in redrawn.items()}
+            written |= {at: int(row[TOKEN]) for at, row in redrawn.items()}
         if self._history:
-            self._history.write(self._ids, written, redrawn, self._fork_number)
+            self._history.find_source(self._ids, self._shared.predictions)
+            self._history.write(self._tokens, written, redrawn, self._shared.step)
         if written:
             ids = self._ids.index_put((tensor_of(list(written)),), tensor_of(list(written.values())))
             self._set_ids(self._tokens_with(written), ids)
@@ -202,8 +208,8 @@ class Canvas:
         self._fork_count += 1
         self._shared.forks += 1
         other = copy(self)
-        other._seed, other._fork_number = seeds.derive(self._seed, "fork", self._fork_count), self._shared.forks
-        other._history = copy(self._history)
+        other._seed = seeds.derive(self._seed, "fork", self._fork_count)
+        other._history = self._history and replace(self._history, fork=self._shared.forks)
         vars(other).pop("rng", None)
         return other
 
@@ -237,21 +243,21 @@ class Canvas:
         """Each candidate fits alone. Take them best first, and return a new one for each that no longer fits."""
         constraint, redrawn = self._shared.plan.constraint, {}
         assert constraint
-        candidates: dict[int, tuple[Any, Prediction, int]] = {}  # by position: the rank, the prediction and its row
+        candidates: dict[int, tuple[Any, Prediction]] = {}  # by position: the sort key, which ends with its row of p
         for p in sorted(self._shared.predictions, key=lambda p: p._ids.equal(self._ids)):  # this fork's own wins
-            for key, at, row in zip(p._sort_keys(), p.positions.tolist(), p._rows, strict=True):
-                if written.get(at) in (row[0], row[5]):
-                    candidates[at] = key, p, key[-1]
+            for key, at, values in zip(p._sort_keys(), p.positions.tolist(), p._rows, strict=True):
+                if written.get(at) in (values[TOKEN], values[BEST]):
+                    candidates[at] = key, p
         tokens = self._tokens_with({at: token for at, token in written.items() if at not in candidates})
         if not self._can_match(tokens):
             shown = {at: self.tokenizer.piece(token) for at, token in written.items() if at not in candidates}
             raise ValueError(f"after writing {shown!r:.120}, no answer matches the {constraint.name}")
-        for at, (_, p, row) in sorted(candidates.items(), key=lambda each: each[1][0]):
-            tokens[at] = written[at]
+        for at, (key, p) in sorted(candidates.items(), key=lambda each: each[1][0]):
+            tokens[at], row = written[at], key[-1]
             if not self._can_match(tokens):
                 forbidden = constraint.forbidden_tokens(self._forbidden(tokens, tensor_of([at])), p._model.device)
-                redrawn[at] = p._redraw(row, forbidden, is_greedy=written[at] != p._rows[row][0])
-                tokens[at] = int(redrawn[at][0])
+                redrawn[at] = p._redraw(row, forbidden, is_greedy=written[at] != p._rows[row][TOKEN])
+                tokens[at] = int(redrawn[at][TOKEN])
         return redrawn
 
     def _set_ids(self, tokens: list[int], ids: Tensor) -> None:

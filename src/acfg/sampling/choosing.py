@@ -22,9 +22,7 @@ class Sampler(str):
 
     @classmethod
     def of(cls, function: Callable[..., Any], options: dict[str, Any], label: str | None = None) -> Self:
-        shown = ", ".join(
-            f"{name}={getattr(value, '__name__', value)!s:.40}" for name, value in sorted(options.items())
-        )
+        shown = ", ".join(f"{key}={getattr(value, '__name__', value)!s:.40}" for key, value in sorted(options.items()))
         self = cls(label or name_of(function) + (f"({shown})" if shown else ""))
         self.function, self.options = function, options
         return self

@@ -1,27 +1,31 @@
-"""Measures how far an approximation's predictions are from the exact algorithm's.
+"""Measures how far an approximation's predictions are from the exact algorithm's, and how fast each speed preset is.
 
 The approximation is forced to write the exact run's tokens, so that both predict the same masks from the same text.
 """
 
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from statistics import fmean, stdev
+from statistics import fmean, median, stdev
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from acfg.method.guidance import Guidance
+from acfg.method.algorithm import is_on
+from acfg.method.guidance import Guidance, Prompt
 from acfg.models import Model
 from acfg.sampling.canvas import Canvas
+from acfg.sampling.generation import checked_layout, stream
 from acfg.sampling.prediction import Prediction
 from acfg.sampling.prompts import Layout
 from acfg.sampling.samplers.default import Loop, default
 from acfg.sampling.scheduler import Scheduler
 from acfg.sampling.sequence import Denoising
-from acfg.settings import Settings
+from acfg.settings import SPEEDS, Settings
 
 Mode = tuple[Guidance | None, Settings]
+NO_EFFECT = "the KL error is measured relative to the guidance's effect, and {} has none on these prompts"
 
 
 class ExactStep(NamedTuple):
@@ -69,8 +73,8 @@ class Fidelity:
         return cls(fmean(kls), share, stderr, fmean(same_top), fmean(written or [0]), fmean(counts))
 
 
-def exact_run(model: Model, layout: Layout, mode: Mode) -> list[tuple[Prediction, dict[int, int]]]:
-    """Run the default sampler. Returns each step's prediction and the tokens that the step wrote."""
+def exact_steps(model: Model, layout: Layout, mode: Mode) -> list[ExactStep]:
+    """Run the default sampler, and record its steps."""
     steps = []
 
     def recording(x: Canvas) -> Loop:
@@ -82,19 +86,17 @@ def exact_run(model: Model, layout: Layout, mode: Mode) -> list[tuple[Prediction
                 request = loop.send(p)
             except StopIteration:
                 request = None
-            steps.append((p, {at: int(x.ids[at]) for at in p.positions.tolist() if x.ids[at] != p._ids[at]}))
+            tokens = {at: int(x.ids[at]) for at in p.positions.tolist() if x.ids[at] != p._ids[at]}
+            steps.append(ExactStep(p.positions, p._choice[0] if p._choice else 0, tokens, partial(_both_logits, p)))
         return x
 
     _run(model, layout, mode, recording)
     return steps
 
 
-def exact_steps(model: Model, layout: Layout, mode: Mode) -> list[ExactStep]:
-    steps = exact_run(model, layout, mode)
-    return [
-        ExactStep(p.positions, p._choice[0] if p._choice else 0, tokens, partial(_both_logits, p))
-        for p, tokens in steps
-    ]
+def _both_logits(p: Prediction) -> tuple[Tensor, Tensor]:
+    """The guided and unguided logits, without the plausibility cut, which would make the KL infinite."""
+    return p._logits(), p._logits(is_guided=False)
 
 
 def follow(model: Model, layout: Layout, modes: Mapping[str, Mode], exact: list[ExactStep]) -> dict[str, Distances]:
@@ -137,12 +139,57 @@ def _run(model: Model, layout: Layout, mode: Mode, sampler: Callable[[Canvas], L
     list(Scheduler(model).run([(None, Denoising(model, layout, guidance, replace(settings, sampler=sampler)))]))
 
 
-def _both_logits(p: Prediction) -> tuple[Tensor, Tensor]:
-    """The guided and unguided logits, without the plausibility cut, which would make the KL infinite."""
-    return p._logits(), p._logits(is_guided=False)
-
-
 def kl_by_row(truth: Tensor, guess: Tensor) -> Tensor:
     """KL(truth || guess) for each row [t] of two sets of logits [t, V]."""
     truth, guess = truth.log_softmax(-1), guess.log_softmax(-1)
     return (truth.exp() * (truth - guess)).masked_fill_(truth.isneginf(), 0).sum(-1)
+
+
+@dataclass(frozen=True)
+class Point:
+    speed: str
+    tokens_a_second: float
+    fidelity: Fidelity
+
+
+def measure(
+    model: Model,
+    prompts: Sequence[Prompt],
+    guidance: Guidance | None,
+    options: Mapping[str, Any],
+    batch: Mapping[str, Any],
+    rounds: int,
+    show: Callable[[str, float], None],
+) -> list[Point]:
+    """Measure every speed preset. `options` are the settings that they share, and `show` reports the progress."""
+    if not is_on(guidance, None):
+        raise ValueError(NO_EFFECT.format(guidance or "`none`"))
+    modes = {speed: (guidance, Settings.of({**options, "speed": speed})) for speed in SPEEDS}
+    layouts = [checked_layout(model, i, prompt, None, *modes["fast"]) for i, prompt in enumerate(prompts)]
+    exact = modes.pop("exact")
+    parts, runs, counts = len(prompts) * (1 + rounds), [], []
+
+    for i, layout in enumerate(layouts):  # this also warms the device up
+        show(f"fidelity on prompt {i + 1} of {len(prompts)}", i / parts)
+        runs.append(follow(model, layout, modes, steps := exact_steps(model, layout, exact)))
+        counts += [len(step.tokens) for step in steps]
+    fidelities = {speed: Fidelity.over([run[speed] for run in runs]) for speed in modes}
+    fidelities["exact"] = Fidelity(0, 0, None, same_top=1, same_written=1, tokens_a_step=fmean(counts))
+    if fidelities["fast"].share is None:
+        raise ValueError(NO_EFFECT.format(guidance))
+
+    rates: dict[str, list[float]] = {speed: [] for speed in SPEEDS}
+    for i in range(rounds):  # interleave the presets, so that changes in the machine's load affect them all equally
+        show(f"timing, round {i + 1} of {rounds}", len(prompts) * (1 + i) / parts)
+        for speed in SPEEDS:
+            settings: dict[str, Any] = {**batch, **options, "speed": speed}
+            started = time.perf_counter()
+            tokens = sum(len(step.revealed) for step in stream(model, prompts, guidance, **settings))
+            rates[speed].append(tokens / (time.perf_counter() - started))
+    return [Point(speed, median(rates[speed]), fidelities[speed]) for speed in SPEEDS]
+
+
+def recommend(points: Sequence[Point], tolerance: float) -> Point:
+    """The fastest preset whose relative KL error is within the tolerance. `exact` always qualifies."""
+    close = [point for point in points if (point.fidelity.share or 0) <= tolerance]
+    return max(close, key=lambda point: point.tokens_a_second)

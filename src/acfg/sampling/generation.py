@@ -1,23 +1,24 @@
-"""`generate` and `stream`: two thin layers over the scheduler."""
+"""`generate`, `stream`, and the generation of a long file of prompts: thin layers over the scheduler."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
-from acfg.errors import naming_prompt
+from acfg.errors import PromptError, naming_prompt
 from acfg.method.builtin import DEFAULT
 from acfg.method.guidance import Guidance, Prompt, check_guidance, traits
 from acfg.models import Model, runner_of
 from acfg.models.model import check_template_kwargs, with_template_kwargs
 from acfg.sampling.choosing import sampler_of
-from acfg.sampling.plan import check_layout
+from acfg.sampling.plan import can_be_tried, check_layout
 from acfg.sampling.prompts import Layout, make_layout
 from acfg.sampling.scheduler import Scheduler
 from acfg.sampling.sequence import Denoising, Generation
 from acfg.settings import BATCH_TOKENS, Settings
 from acfg.util.checks import as_list, is_ids
 from acfg.util.logs import log
+from acfg.util.ranks import Ranks
 from acfg.util.rows import prompts_in
 
 
@@ -74,7 +75,7 @@ def _run(
     model: Model, prompts: Any, guidance: Guidance | None, batch_size: int | None, batch_tokens: int, settings: Any
 ) -> Iterator[tuple[int, Denoising]]:
     listed, rows = _as_prompt_list(prompts)
-    checked = checked_settings(model, listed, guidance, Settings.of(settings))
+    checked = _checked_settings(model, listed, guidance, Settings.of(settings))
     scheduler = Scheduler(model, batch_size, batch_tokens)
     check_template_kwargs(model)
     layouts = [checked_layout(model, i, listed[i], rows[i], guidance, checked) for i in range(len(listed))]
@@ -82,9 +83,7 @@ def _run(
     return scheduler.run(enumerate(sequences))
 
 
-def checked_settings(
-    model: Model, prompts: Sequence[Prompt], guidance: Guidance | None, settings: Settings
-) -> Settings:
+def _checked_settings(model: Model, prompts: Sequence[Any], guidance: Guidance | None, settings: Settings) -> Settings:
     """Check the guidance and the settings. Returns the settings with the sampler resolved to a function."""
     check_guidance(guidance)
     settings = replace(settings, sampler=sampler_of(settings), sampler_options=None)
@@ -129,3 +128,56 @@ def _stream_steps(steps: Iterator[tuple[int, Denoising]]) -> Iterator[Step]:
         if not sequence.result:
             shown[index] = list(ids), len(canvas._inserts)
         yield Step(index, ids, revealed, sequence.shared.committed.text, sequence.result)
+
+
+def generate_in_order(
+    model: Model,
+    prompts: Sequence[Prompt],
+    rows: Sequence[Any],
+    guidance: Guidance | None,
+    settings: Settings,
+    batch: dict[str, Any],
+    team: Ranks,
+    start: int = 0,
+) -> Iterator[tuple[int, Generation]]:
+    """Yield the answers from index `start` on, in order, on one rank or several.
+
+    Prompts are tokenized as they are needed. A bad prompt raises on every rank, after all earlier answers.
+    """
+    settings = _checked_settings(model, prompts, guidance, settings)
+    if guidance and (guidance.row_fields or (can_be_tried(guidance) and traits(guidance).reads_row)):
+        for number in range(start // settings.n, len(prompts)):  # a row that lacks a field is refused before the run
+            checked_layout(model, number, prompts[number], rows[number], guidance, settings)
+    errors: dict[int, PromptError] = {}
+
+    def sequences() -> Iterator[tuple[int, Denoising]]:
+        # Ranks take turns, so that they move through the prompts together and few answers wait for an earlier one.
+        for index in range(start + team.rank, len(prompts) * settings.n, team.size):
+            if errors and index > min(errors):
+                return
+            number, sample = divmod(index, settings.n)
+            try:
+                layout = checked_layout(model, number, prompts[number], rows[number], guidance, settings)
+            except PromptError as error:
+                errors[index] = error
+                return
+            yield index, Denoising(model, layout, guidance, settings, sample)
+
+    def outcomes() -> Iterator[tuple[int, Generation | PromptError]]:
+        for index, sequence in Scheduler(model, **batch).run(sequences()):
+            if sequence.result:
+                yield index, sequence.result
+        yield from list(errors.items())
+
+    waiting: dict[int, Generation] = {}
+    next_index = start
+    for index, outcome in team.gather(outcomes()):
+        if isinstance(outcome, PromptError):
+            errors[index] = outcome
+            continue
+        waiting[index] = outcome
+        while next_index in waiting:
+            yield next_index, waiting.pop(next_index)
+            next_index += 1
+    if errors:
+        raise errors[min(errors)]

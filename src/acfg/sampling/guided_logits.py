@@ -12,7 +12,7 @@ from acfg.errors import NanError
 from acfg.method.algorithm import predict
 from acfg.method.guidance import Guidance, check_guidance
 from acfg.method.mixing import logit_chunks
-from acfg.method.query import Query, Source
+from acfg.method.passes import Query, Source
 from acfg.models import Model, check_ids, runner_of
 from acfg.models.foreign import CallableRunner
 from acfg.models.model import grid_of
@@ -53,15 +53,12 @@ def guided_logits(
     if given is None and guidance and (guidance.interval or guidance.final_scale is not None):
         raise ValueError("interval and final_scale need `given`, to tell how much of the answer is unmasked")
     runner = _as_runner(model, ids, mask_id, shift)
-    if runner.has_noise or (runner.is_causal and given is None):
-        raise ValueError(
-            "guided_logits needs `given` after a causal prefix, and has no self-conditioning for DiffusionGemma"
-        )
+    if runner.has_noise:
+        raise ValueError("guided_logits has no self-conditioning for DiffusionGemma: write a sampler instead")
+    if runner.is_causal and given is None:
+        raise ValueError("a model with a causal prefix needs `given`, the prompt's positions")
     if block is not None and not isinstance(model, Model):
-        raise ValueError(
-            "block is for a block diffusion model from acfg.load: other models make their own attention mask"
-        )
-    grid = grid_of(model, block) if isinstance(model, Model) else None
+        raise ValueError("block is for a block diffusion model from acfg.load: others make their own attention mask")
     attended = _as_bool_mask("attention_mask", attention_mask, ids, True)
     prompt = _as_bool_mask("given", given, ids, False)
     if not attended.any(-1).all():
@@ -69,15 +66,15 @@ def guided_logits(
 
     queries = []
     for padded, keep, is_prompt in zip(ids.cpu().long(), attended, prompt, strict=True):
-        row, is_prompt = padded[keep], is_prompt[keep]
+        row, is_prompt, grid = padded[keep], is_prompt[keep], None
         if isinstance(model, Model):
             check_ids(model, row.tolist())
+            grid = grid_of(model, block, answer_start=int(is_prompt.sum()))
         answer = max(int((~is_prompt).sum()), 1)
         progress = (answer - int((row == runner.mask_id).sum())) / answer
         row_seed = seeds.derive(int(seed), row.tolist())
         source = _source(model, row.tolist())._replace(is_known=given is not None)
-        own = grid._replace(answer_start=int(is_prompt.sum())) if grid and grid.is_causal else grid
-        queries.append(Query(row, is_prompt, torch.arange(len(row)), row_seed, max(progress, 0), source, own))
+        queries.append(Query(row, is_prompt, torch.arange(len(row)), row_seed, max(progress, 0), source, grid))
 
     predictions = predict(runner, [(query, guidance) for query in queries])
     tokenizer_size = len(model.tokenizer) if isinstance(model, Model) else sys.maxsize

@@ -1,6 +1,6 @@
 """Records what happens to one canvas, for a trace or for log-probabilities. It never changes a token."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import NamedTuple
@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from acfg.method import confidence
-from acfg.method.mixing import GuidedPasses
-from acfg.models import Pass
-from acfg.sampling.candidates import CandidateRequest, candidates_for, drawing_logits, valid_logits
-from acfg.sampling.prediction import Prediction
-from acfg.sampling.trace import Choice, TraceStep
+from acfg.method.mixing import GuidedPasses, valid_logits
+from acfg.models import Model, Pass
+from acfg.sampling.prediction import DRAWN_DOUBT, TOKEN, Prediction, draw_candidates
+from acfg.sampling.trace import Choice, Trace, TraceStep
 from acfg.settings import Settings
 
 
@@ -38,67 +37,72 @@ class History:
     span: slice
     settings: Settings
     top_logprobs: int | None  # set by the server
-    last_step: list[tuple[Prediction, int, int]] = field(default_factory=list)  # with seed and step; shared by forks
+    fork: int = 0  # the canvas's number: 0 is the original
     steps: tuple[TraceStep, ...] = ()
     logprobs: Mapping[int, TokenLogprobs] = field(default_factory=dict)  # by position
     source: Prediction | None = None  # the prediction that the next writes are based on
     rows: Mapping[int, int] = field(default_factory=dict)  # position -> its index in `source`
     unguided: Prediction | None = None  # `source` without guidance, sampled with the same random numbers
 
-    def begin_step(self, p: Prediction, seed: int, _: int, fork: int) -> None:
+    def begin_step(self, p: Prediction) -> None:
         if p._passes:
             self.source, self.rows = p, {position: row for row, position in enumerate(p.positions.tolist())}
             if self.settings.trace:
-                self._trace_step(p, p._passes, seed, fork)
+                self._trace_step(p, p._passes)
 
     @torch.no_grad()
-    def _trace_step(self, p: Prediction, passes: GuidedPasses, seed: int, fork: int) -> None:
+    def _trace_step(self, p: Prediction, passes: GuidedPasses) -> None:
         cond, weak, runner = passes.cond, passes.guiding_step.uncond, passes.cond.runner
-        request = CandidateRequest(GuidedPasses(passes.query, cond), p.positions, p._settings, seed)
-        self.unguided = Prediction(
-            p._model, p._settings, p._ids, p.positions, None, *candidates_for(p._model, [request])
-        )
+        alone = GuidedPasses(passes.query, cond)
+        self.unguided = Prediction(p._model, p._settings, p._ids, p.positions, p._seed, alone)
+        draw_candidates(p._model, [self.unguided])
         # Run a separate pass: reading every position in the step's own pass would change what a cache recomputes.
+        ids = cond.ids if runner.is_causal else p._ids  # after a causal prefix, the step's block must be the last
         noise = cond.noise and replace(cond.noise, prefixes=[])
-        (rows,) = runner.trunk([Pass(p._ids, torch.arange(len(p._ids)), grid=cond.grid, noise=noise)])
+        (rows,) = runner.trunk([Pass(ids, torch.arange(len(ids)), grid=cond.grid, noise=noise)])
         doubt = torch.cat([confidence.max_doubt(runner.head(part)) for part in rows.split(runner.head_rows)])
-        confidences = _rounded(doubt.cpu().neg().sigmoid())
+        measured = _rounded(doubt.cpu().neg().sigmoid())
+        answer, confidences = measured[self.span], measured + [0.0] * (len(p._ids) - len(ids))
         hidden = _hidden_positions(cond.ids.tolist(), weak.ids.tolist(), weak.offset, runner.mask_id) if weak else []
         scale = passes.scale if weak or passes.is_mix_only else 0
-        answer = confidences[self.span]
-        self.steps += (TraceStep(confidences, fmean(answer), min(answer), scale, hidden, [], fork=fork),)
+        self.steps += (TraceStep(confidences, fmean(answer), min(answer), scale, hidden, [], fork=self.fork),)
 
-    def write(self, ids: Tensor, tokens: dict[int, int], redrawn: Mapping[int, list[float]], fork: int) -> None:
-        """Record that `tokens` (position -> id) are being written on `ids`. `redrawn` has any replaced candidates."""
-        # Another fork may have a prediction for exactly these ids, as a draft in speculative sampling does.
-        same = next((each for each in self.last_step if each[0]._ids.equal(ids)), None)
+    def find_source(self, ids: Tensor, predictions: Sequence[Prediction]) -> None:
+        """Another fork may have a prediction for exactly these ids, as a draft in speculative sampling does."""
+        same = next((p for p in predictions if p._ids.equal(ids)), None)
         if same and not (self.source and self.source._ids.equal(ids)):
-            self.begin_step(*same, fork)
+            self.begin_step(same)
+
+    def write(self, before: list[int], tokens: dict[int, int], redrawn: Mapping[int, list[float]], step: int) -> None:
+        """Record that `tokens` (position -> id) are being written. `redrawn` has any replaced candidates."""
         if self.settings.logprobs or self.top_logprobs is not None:
-            self.logprobs = {
-                **self.logprobs,
-                **{at: self._logprobs(at, token, redrawn.get(at)) for at, token in tokens.items()},
-            }
+            new = {at: self._logprobs(at, token, redrawn.get(at), step) for at, token in tokens.items()}
+            self.logprobs = {**self.logprobs, **new}
         if self.steps:
-            self.steps = (*self.steps[:-1], self._with_writes(self.steps[-1], ids.tolist(), tokens))
+            self.steps = (*self.steps[:-1], self._with_writes(self.steps[-1], before, tokens))
         elif self.settings.trace:
             self.first_ids = [tokens.get(at, token) for at, token in enumerate(self.first_ids)]
 
-    def _logprobs(self, position: int, token: int, redrawn: list[float] | None) -> TokenLogprobs:
-        p, row, step = self.source, self.rows.get(position), self.last_step[0][2] if self.last_step else 0
+    def trace(self, model: Model, guidance: str, sampler: str) -> Trace:
+        ids, span, steps = list(self.first_ids), (self.span.start, self.span.stop), list(self.steps)
+        chosen = {token for step in steps for each in step.choices for token in (each.token, each.unguided_token)}
+        pieces = {token: model.tokenizer.piece(token) for token in {*ids, *chosen}}
+        return Trace(ids, span, model.mask_id, guidance, steps, pieces, model.name, sampler, self.fork)
+
+    def _logprobs(self, position: int, token: int, redrawn: list[float] | None, step: int) -> TokenLogprobs:
+        p, row = self.source, self.rows.get(position)
         if p is None or row is None or token == p._model.mask_id:  # the sampler wrote it without a prediction
             return TokenLogprobs(token, 0.0, [], step)
         if self.top_logprobs is None:
-            if token == (candidate := redrawn or p._rows[row])[0]:
-                return TokenLogprobs(token, -float(np.logaddexp(0, candidate[4])), [], step)
-            values = drawing_logits(p.logits[row, None], p._settings, p._model).log_softmax(-1)[0]
+            if token == (candidate := redrawn or p._rows[row])[TOKEN]:
+                return TokenLogprobs(token, -float(np.logaddexp(0, candidate[DRAWN_DOUBT])), [], step)
+            values = p._drawing_logits(row).log_softmax(-1)
             return TokenLogprobs(token, float(values[token]) if token < len(values) else -np.inf, [], step)
         values = p.logits[row, None].log_softmax(-1)
         allowed = valid_logits(values, p._model.mask_id, len(p._model.tokenizer))[0]
         best, tokens = allowed.topk(min(self.top_logprobs, len(allowed) - 1))
-        return TokenLogprobs(
-            token, float(values[0, token]), list(zip(tokens.tolist(), best.tolist(), strict=True)), step
-        )
+        top = list(zip(tokens.tolist(), best.tolist(), strict=True))
+        return TokenLogprobs(token, float(values[0, token]), top, step)
 
     def _with_writes(self, step: TraceStep, before: list[int], tokens: dict[int, int]) -> TraceStep:
         p, unguided = self.source, self.unguided

@@ -1,5 +1,6 @@
 """Plans one answer: its blocks, and their steps. A block diffusion model uses its authors' blocks and defaults."""
 
+import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -14,13 +15,12 @@ from acfg.errors import SettingError
 from acfg.method.algorithm import weak_passes
 from acfg.method.guidance import BUILT_IN_MODULE, Guidance
 from acfg.method.options import name_of
-from acfg.method.passes import PassQueue
-from acfg.method.query import Query, check_weak, skips_of
+from acfg.method.passes import PassQueue, Query, skips_of
+from acfg.method.user_code import check_weak
 from acfg.models import Model, runner_of
-from acfg.models.blocks import Grid
+from acfg.models.blocks import BlockDiffusionConfig, Grid
 from acfg.models.model import check_cacheable, grid_of
 from acfg.sampling.prompts import Layout, check_suffix
-from acfg.sampling.schedule import blockwise_counts, full_attention_counts
 from acfg.settings import BUILT_IN_SAMPLERS, EDITING, POST_STEPS, SPEED_BLOCK, SPEEDS, STEP_COUNT_SETTINGS, Settings
 from acfg.util.reasoning import opens_reasoning
 from acfg.util.rows import is_blank
@@ -51,6 +51,8 @@ class Plan(NamedTuple):
 def settings_for(model: Model, settings: Settings) -> Settings:
     """The settings with the model's own defaults filled in. Raises if the model does not support a setting."""
     blockwise = runner_of(model).blockwise
+    if blockwise and blockwise.has_noise:
+        settings = _noise_settings(model, settings, blockwise.size)
     if settings.cache != "none":
         check_cacheable(model)
     if settings.constraint:
@@ -63,17 +65,15 @@ def settings_for(model: Model, settings: Settings) -> Settings:
 
     check_suffix(model, settings.suffix)
     if settings.schedule != "even":
-        raise SettingError(
-            "a block diffusion model keeps its own schedule, not Dream's: give --schedule even", "schedule"
-        )
+        cause = "a block diffusion model keeps its own schedule, not Dream's"
+        raise SettingError(f"{cause}: give --schedule even", "schedule")
     if settings.cache != "none" and not settings.exact_cache:
         raise SettingError("an approximate cache builds on the exact one: turn exact_cache on", "exact_cache")
     if blockwise.is_causal and settings.infill:
-        raise SettingError(
-            f"infill does not apply to {model.name}, which reads its prompt from left to right", "infill"
-        )
+        cause = "which reads its prompt from left to right"
+        raise SettingError(f"infill does not apply to {model.name}, {cause}", "infill")
     if blockwise.has_noise:
-        return _noise_settings(model, settings, blockwise.size)
+        return settings
     defaults: dict[str, Any] = {"block": settings.block or blockwise.size}
     if not settings.is_parallel and settings.order == "confidence":
         defaults["threshold"] = blockwise.threshold
@@ -94,10 +94,8 @@ def settings_for(model: Model, settings: Settings) -> Settings:
 
 def _noise_settings(model: Model, settings: Settings, block: int) -> Settings:
     """The defaults of DiffusionGemma's sampler, which has no greedy mode."""
-    unsupported = [
-        name for name in ("threshold", "factor", "weak_every", *EDITING) if getattr(settings, name) is not None
-    ]
-    unsupported += [name for name in ("weak_lag", "defer_eos") if getattr(settings, name)]
+    fixed = ("speed", "cache", "threshold", "factor", "weak_every", "weak_lag", "defer_eos", *EDITING)
+    unsupported = [name for name in fixed if getattr(settings, name) != getattr(DEFAULTS, name)]
     unsupported += ["order"] * (settings.order not in ("confidence", "entropy"))
     unsupported += ["sampler"] * (str(settings.sampler).partition("(")[0] in BUILT_IN_SAMPLERS[1:])
     if unsupported:
@@ -134,39 +132,35 @@ def _checked_constraint(model: Model, layout: Layout, settings: Settings) -> Con
     constraint = constraint_for(model, settings.constraint)
     constraint.check_length(layout.answer.stop - layout.answer.start)
     if opens_reasoning(layout.ids[: layout.answer.start], model.tokenizer.decode):
-        cause = (
-            "the prompt opens <think>, so it would constrain the reasoning. Set the template's enable_thinking to false"
-        )
-        raise SettingError(f"{constraint.name} is refused: {cause}", constraint.name)
+        cause = f"{constraint.name} is refused: the prompt opens <think>, so it would constrain the reasoning"
+        raise SettingError(f"{cause}. Set the template's enable_thinking to false", constraint.name)
     return constraint
 
 
 def plan_blocks(model: Model, answer: list[int], span: slice, settings: Settings, grid: Grid | None) -> list[Block]:
     """Divide the positions in `answer` into blocks. Positions beyond `span` only complete the last block."""
-    if grid and (blockwise := runner_of(model).blockwise):
-        groups = [list(group) for _, group in groupby(answer, grid.stop_of)]
-        length = sum(position < span.stop for position in answer)
-        counts = blockwise_counts(list(map(len, groups)), length, settings, blockwise)
-        if blockwise.is_causal and not blockwise.has_noise:  # each block's first token has a step of its own
-            rest = blockwise_counts([max(len(group) - 1, 1) for group in groups], length, settings, blockwise)
-            parts = [
-                part for group, own in zip(groups, rest, strict=True) for part in ((group[:1], [1]), (group[1:], own))
-            ]
-            return [Block(torch.tensor(group), own) for group, own in parts if group]
-    else:
+    if not (grid and (blockwise := runner_of(model).blockwise)):
         size = settings.block or (len(answer) if settings.speed == "exact" else SPEED_BLOCK)
         groups = [answer[start : start + size] for start in range(0, len(answer), size)]
-        counts = full_attention_counts(list(map(len, groups)), settings)
-    return list(map(Block, map(torch.tensor, groups), counts))
+        return list(map(Block, map(torch.tensor, groups), _full_attention_counts(list(map(len, groups)), settings)))
+
+    groups, blocks = [list(group) for _, group in groupby(answer, grid.stop_of)], []
+    length = sum(position < span.stop for position in answer)
+    for group in groups:
+        if blockwise.is_causal and not blockwise.has_noise:  # each block's first token has a step of its own
+            blocks.append(Block(torch.tensor([group.pop(0)]), [1]))
+        if group:
+            counts = _block_counts(len(group), len(groups), length, settings, blockwise)
+            blocks.append(Block(torch.tensor(group), counts))
+    return blocks
 
 
 def plan_as_scored(model: Model, layout: Layout, settings: Settings, grid: Grid | None) -> Plan:
     """The plan for the greedy match of a likelihood task: one token per step, on the same blocks as in scoring."""
     if grid is None:
         return plan_answer(model, layout, settings)
-    blocks = [
-        Block(torch.tensor(span), [1] * len(span)) for span in grid.spans(layout.answer.start, layout.answer.stop)
-    ]
+    spans = grid.spans(layout.answer.start, layout.answer.stop)
+    blocks = [Block(torch.tensor(span), [1] * len(span)) for span in spans]
     return Plan(settings, _complete_last_block(model, layout.ids, grid), blocks, grid)
 
 
@@ -198,14 +192,8 @@ def weak_length(model: Model, layout: Layout, guidance: Guidance, cache: str = "
     if not can_be_tried(guidance):
         return len(layout.ids)
     ids, runner = torch.tensor(layout.ids), runner_of(model)
-    given = ids != model.mask_id
-    x = Query(
-        ids,
-        given,
-        (~given).nonzero()[:, 0],
-        source=layout.source(model),
-        grid=grid_of(model, None, layout.answer.start),
-    )
+    given, grid = ids != model.mask_id, grid_of(model, None, layout.answer.start)
+    x = Query(ids, given, (~given).nonzero()[:, 0], source=layout.source(model), grid=grid)
     try:
         weak = guidance.weaken(x.view(guidance, PassQueue(runner).conditional_pass(x), {}))
     except ValueError as error:
@@ -219,3 +207,58 @@ def weak_length(model: Model, layout: Layout, guidance: Guidance, cache: str = "
     if (skips := skips_of(weak)) and runner.layers and runner.saves_skipped_work:
         return ceil(skips.tokens(skips.attention[0], runner.layers, len(weak.ids), len(x.targets)))
     return len(weak.ids)
+
+
+def _full_attention_counts(sizes: list[int], settings: Settings) -> list[list[int]]:
+    """For each block of `sizes[i]` masks, how many each step unmasks. Steps that would unmask nothing are left out."""
+    steps = settings.steps or sum(sizes)
+    block_steps = _divide_steps(sizes, steps if settings.schedule == "dream" else min(steps, sum(sizes)))
+    counts = _dream_counts if settings.schedule == "dream" else _even_counts
+    return [[count for count in block if count] for block in map(counts, sizes, block_steps)]
+
+
+def _block_counts(masks: int, blocks: int, length: int, settings: Settings, config: BlockDiffusionConfig) -> list[int]:
+    """The counts for one of the `blocks` of a block diffusion model's answer, which has `length` tokens."""
+    if config.has_noise:  # only the number of steps matters
+        return [1] * (settings.steps_per_block or ceil((settings.steps or 1) / blocks))
+    if settings.min_reveal:
+        return [settings.min_reveal]
+    if settings.steps:
+        return _a2d_counts(masks, ceil(settings.steps / blocks))
+    # The schedule is that of a whole block, even if the prompt fills a part of this one.
+    size = masks if config.counts_from_answer else settings.block or config.size
+    steps = min(settings.steps_per_block or size, size, length if config.steps_within_length else size)
+    return _even_counts(size, steps)[:masks]
+
+
+def _a2d_counts(masks: int, steps: int) -> list[int]:
+    """A2D's schedule: each step takes its share of the masks that are left."""
+    counts = []
+    for steps_left in range(min(steps, masks), 0, -1):
+        counts.append(round(masks / steps_left))
+        masks -= counts[-1]
+    return counts
+
+
+def _divide_steps(sizes: list[int], steps: int) -> list[int]:
+    """Divide the steps among the blocks: one each, then each further step to the block with most tokens per step."""
+    block_steps = [1] * len(sizes)
+    queue = sorted((-float(size), i) for i, size in enumerate(sizes))
+    for _ in range(steps - len(sizes)):
+        i = queue[0][1]
+        block_steps[i] += 1
+        heapq.heapreplace(queue, (-sizes[i] / block_steps[i], i))
+    return block_steps
+
+
+def _even_counts(size: int, steps: int) -> list[int]:
+    return [size // steps + (step < size % steps) for step in range(steps)]
+
+
+def _dream_counts(size: int, steps: int) -> list[int]:
+    """floor(masks * (1 - t[i + 1] / t[i])) with t[i] = 1 - 0.999 i / steps, in integers. The last gets the rest."""
+    counts = []
+    for step in range(steps - 1):
+        counts.append(size * 999 // (1000 * steps - 999 * step))
+        size -= counts[-1]
+    return [*counts, size]

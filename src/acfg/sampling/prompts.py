@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from acfg.errors import SettingError, TooLongError
 from acfg.method.guidance import Prompt
-from acfg.method.query import Source
+from acfg.method.passes import Source
 from acfg.models import Model, check_fits, check_ids
 from acfg.models.model import capped_length, check_readable, check_vocabulary, encode_text
 from acfg.models.tokenizer import Tokenizer

@@ -4,19 +4,18 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import islice, takewhile
-from typing import Any, TypeVar
+from itertools import chain, islice, takewhile
+from typing import TypeVar
 
 import torch
 
 from acfg.method.algorithm import predict
 from acfg.method.mixing import Cost
-from acfg.method.user_code import collect_errors
+from acfg.method.user_code import GuidanceErrors, collect_errors
 from acfg.models import Model, runner_of
 from acfg.models.memory import free_bytes
 from acfg.models.pool import Pool
-from acfg.sampling.candidates import CandidateRequest, candidates_for
-from acfg.sampling.canvas import Request
+from acfg.sampling.prediction import Prediction, draw_candidates
 from acfg.sampling.sequence import Denoising
 from acfg.settings import BATCH_TOKENS, CPU_BATCH_SIZE, GPU_BATCH_SIZE, check_batch
 
@@ -118,14 +117,11 @@ class Scheduler:
     def _fits_the_cache(self, newcomers: list[Denoising]) -> bool:
         if not any(sequence.cache_rows for sequence in newcomers):
             return True
-        return sum(sequence.cache_rows for sequence in (*self.running, *newcomers)) <= self._cache_limit()
-
-    def _cache_limit(self) -> float:
         if self.cache_limit is None:
             free = free_bytes(self.model.device)
             room = math.inf if free is None else CACHE_SHARE * (free + self.pool.bytes_held())
             self.cache_limit = room / self.runner.cache_row_bytes
-        return self.cache_limit
+        return sum(sequence.cache_rows for sequence in (*self.running, *newcomers)) <= self.cache_limit
 
     def _advance(self, batch: list[Denoising]) -> list[Denoising]:
         """One step: run the network for all requests, then resume each sampler until it yields again."""
@@ -134,31 +130,24 @@ class Scheduler:
                 if sequence.loop is None:
                     sequence.resume([])
             active = [sequence for sequence in batch if not (sequence.result or sequence.error)]
-            for sequence, results, cost in self._predict(active):
-                sequence.finish_step(results, cost)
+            predictions, seconds_per_token = self._predict(active)
+            for sequence, own in predictions.items():
+                sequence.finish_step(own, seconds_per_token)
         for sequence in batch:
             if sequence.result or sequence.error:
                 self.leave(sequence)
         return batch
 
     @torch.inference_mode()
-    def _predict(self, batch: list[Denoising]) -> list[tuple[Denoising, dict[Request, Any], Cost]]:
-        """Run the passes and sample the candidates. No canvas changes, so this can be retried if memory runs out."""
-        started, errors = time.perf_counter(), dict[int, BaseException]()
-        work = [(each, request, query) for each in batch for request, query in each.queries(self.pool).items()]
-        passes = predict(self.runner, [(query, sequence.guidance) for sequence, _, query in work], errors=errors)
+    def _predict(self, batch: list[Denoising]) -> tuple[dict[Denoising, list[Prediction]], float]:
+        """Each sequence's predictions, and the seconds for one token. No canvas changes, so this can be tried again."""
+        started, errors = time.perf_counter(), GuidanceErrors()
+        work = {request: (x, each.guidance) for each in batch for request, x in each.queries(self.pool).items()}
+        passes = dict(zip(work, predict(self.runner, list(work.values()), errors=errors), strict=True))
         while True:  # if a guidance fails, end its sequences and sample the others again, from the same passes
             for sequence in batch:
                 sequence.error = errors.get(id(sequence.guidance))
-            left = [
-                (each, request, own) for (each, request, _), own in zip(work, passes, strict=True) if not each.error
-            ]
+            predictions = {sequence: sequence.predictions(passes) for sequence in batch if not sequence.error}
             with collect_errors(errors):
-                wanted = [CandidateRequest(own, r.positions, r._settings, r._seed) for _, r, own in left]
-                candidates = candidates_for(self.model, wanted)
-                break
-        results: dict[Denoising, dict[Request, Any]] = {sequence: {} for sequence in batch if not sequence.error}
-        for (sequence, request, own), rows in zip(left, candidates, strict=True):
-            results[sequence][request] = own, rows
-        seconds_per_token = (time.perf_counter() - started) / max(Cost.of(passes).tokens, 1)
-        return [(each, own, Cost.of([p for p, _ in own.values()], seconds_per_token)) for each, own in results.items()]
+                draw_candidates(self.model, list(chain(*predictions.values())))
+                return predictions, (time.perf_counter() - started) / max(Cost.of(passes.values()).tokens, 1)

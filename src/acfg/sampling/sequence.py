@@ -1,35 +1,33 @@
 """One answer being denoised: it runs the sampler, turns its requests into queries, and sends it the predictions."""
 
 from collections.abc import Generator
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from inspect import isgenerator
 from itertools import product
 from math import isnan
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from acfg.errors import NanError, SettingError
 from acfg.method import user_code
 from acfg.method.guidance import Guidance
 from acfg.method.mixing import Cost, GuidedPasses
-from acfg.method.query import Query
+from acfg.method.passes import Query
 from acfg.models import Model, runner_of
 from acfg.models.blocks import Noise
 from acfg.models.pool import Pool
 from acfg.sampling.answer import Settled
 from acfg.sampling.caches import SequenceCaches
-from acfg.sampling.candidates import COLUMNS
 from acfg.sampling.canvas import Canvas, Request, SharedState
 from acfg.sampling.choosing import DEFAULT, sampler_of
 from acfg.sampling.history import GIVEN, History
 from acfg.sampling.plan import Plan, plan_answer
-from acfg.sampling.prediction import Prediction
+from acfg.sampling.prediction import DOUBT, LOGITS, Prediction
 from acfg.sampling.prompts import Layout
 from acfg.sampling.samplers import speculative
-from acfg.sampling.trace import Trace, make_trace
+from acfg.sampling.trace import Trace
 from acfg.settings import Settings
 from acfg.util import seeds
 from acfg.util.batching import tensor_of
@@ -109,57 +107,59 @@ class Denoising:
             stop = self.grid.stop_of(int(request.positions.max())) if self.grid else None  # the last requested block's
             equal.setdefault((stop, request.ids[:stop].numpy().tobytes(), request._progress), []).append(request)
         # Requests on equal tokens get the same targets and seed, so that they share their passes.
-        for (stop, _, _), group in equal.items():
+        for (stop, _, progress), group in equal.items():
             ids, given, targets, seed = group[0].ids[:stop], group[0]._given[:stop], group[0].positions, group[0]._seed
             if self.guidance and self.guidance.predicts_whole_answer:
                 targets = (~given).nonzero()[:, 0]
             elif targets.tolist() != (wanted := sorted({at for each in group for at in each.positions.tolist()})):
                 targets = tensor_of(wanted)
             for request in group:
-                x = queries[request] = Query(
-                    ids, given, targets, seed, request._progress, self.source, self.grid, request._state
-                )
-                tokens = request.ids
-                if self.grid and request._canvas.has_noise:
-                    start, kept = (
-                        self.grid.final_tokens(len(ids)),
-                        self.caches.prefixes if self.settings.exact_cache else [],
-                    )
-                    x.noise = Noise(seed, ids[start:], request._after._signal() if request._after else None, kept)
-                    tokens = tokens.index_fill(0, targets, self.model.mask_id)  # each step may replace them all
-                if constraint := self.shared.plan.constraint:
-                    x.constraint, x.forbidden = constraint, request._canvas._forbidden(tokens.tolist(), targets)
-                self.caches.attach(len(queries) - 1, x, len(request.ids), pool)
-                if self.settings.reuse_setting:
-                    self.caches.apply_approximations(x, _window(request))
+                queries[request] = Query(ids, given, targets, seed, progress, self.source, self.grid, request._state)
+        for index, (request, x) in enumerate(queries.items()):
+            tokens = request.ids
+            if self.grid and request._canvas.has_noise:
+                start, signal = self.grid.final_tokens(len(x.ids)), request._after._signal() if request._after else None
+                prefixes = self.caches.prefixes if self.settings.exact_cache else []
+                x.noise = Noise(x.seed, x.ids[start:], signal, prefixes)
+                tokens = tokens.index_fill(0, x.targets[x.targets >= start], self.model.mask_id)  # a step replaces all
+            if constraint := self.shared.plan.constraint:
+                x.constraint, x.forbidden = constraint, request._canvas._forbidden(tokens.tolist(), x.targets)
+            self.caches.attach(index, x, len(request.ids), pool)
+            if self.settings.reuse_setting:
+                self.caches.apply_approximations(x, _window(request))
         return queries
 
-    def finish_step(self, results: dict[Request, tuple[GuidedPasses, Tensor]], cost: Cost) -> None:
+    def predictions(self, passes: dict[Request, GuidedPasses]) -> list[Prediction]:
+        """One for each request, still without candidates."""
+        return [Prediction(self.model, r._settings, r.ids, r.positions, r._seed, passes.get(r)) for r in self.requests]
+
+    def finish_step(self, predictions: list[Prediction], seconds_per_token: float) -> None:
         """Send the sampler its predictions. An error ends only this sequence, and is stored in `error`."""
-        self.steps, self.cost, predictions = self.steps + 1, self.cost + cost, []
-        for request in self.requests:
-            passes, rows = results.get(request) or (None, torch.empty(0, COLUMNS))
-            predictions.append(Prediction(self.model, request._settings, request.ids, request.positions, passes, rows))
-            if passes:
+        self.steps += 1
+        self.cost += Cost.of({p._passes for p in predictions if p._passes}, seconds_per_token)
+        for request, p in zip(self.requests, predictions, strict=True):
+            if passes := p._passes:
                 request._canvas._state = passes.state if passes.final_state is None else passes.final_state
                 if self.settings.reuse_setting:
                     self.caches.finish_approximate_step(passes)
-        if any(isnan(row[1]) for p in predictions for row in p._rows):
+        if any(isnan(row[DOUBT]) for p in predictions for row in p._rows):
             self.error = NanError()
         elif self.root._state and self.sampler.function is speculative:
-            self.error = SettingError(
-                "sampler speculative predicts ahead, so a guidance cannot use view.state", "sampler"
-            )
+            cause = "sampler speculative predicts ahead, so a guidance cannot use view.state"
+            self.error = SettingError(cause, "sampler")
         else:
             self.resume(predictions)
 
     def resume(self, predictions: list[Prediction]) -> None:
         """Run the sampler up to its next requests, or its end. The first call starts it."""
-        self.shared.calls, root_ids = 0, self.root.ids
-        self.shared.predictions = predictions if self.settings.constraint else ()
+        self.shared.calls, self.shared.predictions, root_ids = 0, predictions, self.root.ids
+        self.shared.step = max(self.steps - 1, 0)
         try:
-            self._record_history(predictions)
-            with self._sampler_error_context():
+            for request, p in zip(self.requests, predictions, strict=True):
+                if request._canvas._history:
+                    request._canvas._history.begin_step(p)
+            is_default = self.sampler is DEFAULT
+            with nullcontext() if is_default else user_code.running(self.sampler.function, lambda: self.loop):
                 try:
                     self._accept_requests(self._send(predictions))
                 except StopIteration as end:
@@ -171,19 +171,8 @@ class Denoising:
         except BaseException as error:
             self.error = error
         finally:  # a whole batch's logits might not fit in memory. They are computed again if they are read later
-            for name, p in product(("logits", "unguided", "_uncut"), predictions):
+            for name, p in product(LOGITS, predictions):
                 vars(p).pop(name, None)
-
-    def _sampler_error_context(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.sampler is DEFAULT else user_code.running(self.sampler.function, lambda: self.loop)
-
-    def _record_history(self, predictions: list[Prediction]) -> None:
-        if self.root._history:
-            pairs = zip(predictions, self.requests, strict=True)
-            self.root._history.last_step[:] = [(p, request._seed, self.steps - 1) for p, request in pairs]
-            for request, each in zip(self.requests, self.root._history.last_step, strict=True):
-                assert request._canvas._history
-                request._canvas._history.begin_step(*each, request._canvas._fork_number)
 
     def _send(self, predictions: list[Prediction]) -> Any:
         if self.loop:
@@ -214,15 +203,15 @@ class Denoising:
         if not canvas.is_finished:
             raise ValueError(f"it left a mask at position {int(canvas.masks[0])}, before the answer's end")
         canvas.commit()
-        self.canvas, self.requests, self.shared.predictions, trace = canvas, [], (), None
-        if (history := canvas._history) and self.settings.trace:
-            about = str(self.guidance or "no guidance"), str(self.sampler), canvas._fork_number
-            trace = make_trace(self.model, history.first_ids, canvas._span, list(history.steps), *about)
-        text, ids, reason = self.shared.committed
-        self.result = Generation(text, ids, str(reason), self.cost.passes, trace)
+        self.canvas, self.requests, self.shared.predictions = canvas, [], ()
+        (text, ids, reason), history = self.shared.committed, canvas._history
+        trace = logprobs = steps = None
+        if history and self.settings.trace:
+            trace = history.trace(self.model, str(self.guidance or "no guidance"), str(self.sampler))
         if history and self.settings.logprobs:
             written = [history.logprobs.get(canvas._span.start + i, GIVEN) for i in range(len(ids))]
-            self.result = replace(self.result, logprobs=[x.logprob for x in written], steps=[x.step for x in written])
+            logprobs, steps = [each.logprob for each in written], [each.step for each in written]
+        self.result = Generation(text, ids, str(reason), self.cost.passes, trace, logprobs, steps)
 
 
 def _window(request: Request) -> slice:

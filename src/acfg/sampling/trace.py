@@ -7,7 +7,6 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from acfg.models import Model
 from acfg.pages import render
 from acfg.util.writing import check_writable, write_text
 
@@ -64,9 +63,8 @@ class Trace:
 
     def _repr_html_(self) -> str:
         # Use an iframe, so that several traces in one notebook do not share styles and elements.
-        return (
-            f'<iframe srcdoc="{escape(_render_page([self]))}" sandbox="allow-scripts" style="{FRAME_STYLE}"></iframe>'
-        )
+        page = escape(_render_page([self]))
+        return f'<iframe srcdoc="{page}" sandbox="allow-scripts" style="{FRAME_STYLE}"></iframe>'
 
 
 # The page's data format is public: keys may be added, but never renamed or removed.
@@ -76,15 +74,6 @@ STORED_KEYS = {
     TraceStep: "confidence mean_confidence min_confidence scale remasked choices masked_again replaced inserted fork",
     Choice: "position token confidence revealed unguided_token unguided_confidence unguided_revealed",
 }
-
-
-def make_trace(
-    model: Model, ids: list[int], answer: slice, steps: list[TraceStep], guidance: str, sampler: str, fork: int
-) -> Trace:
-    chosen = {token for step in steps for each in step.choices for token in (each.token, each.unguided_token)}
-    pieces = {token: model.tokenizer.piece(token) for token in {*ids, *chosen}}
-    span = answer.start, answer.stop
-    return Trace(list(ids), span, model.mask_id, guidance, steps, pieces, model.name, sampler, fork)
 
 
 def check_replaceable(path: Path) -> None:

@@ -30,10 +30,8 @@ def is_enumerated(length: int, samples: int) -> bool:
 
 def plan_draws(length: int, samples: int, seed: int) -> list[Draw]:
     if is_enumerated(length, samples):
-        sizes = range(1, length + 1)
-        return [
-            Draw(hidden, 1 / (k * comb(length, k)), None) for k in sizes for hidden in combinations(range(length), k)
-        ]
+        weights = {k: 1 / (k * comb(length, k)) for k in range(1, length + 1)}
+        return [Draw(hidden, weights[k], None) for k in weights for hidden in combinations(range(length), k)]
 
     # Stratified sampling of k. Each stratum has two draws (the last has three if `samples` is odd), which is the
     # fewest that still give an estimate of the variance.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from acfg.method.mixing import Cost
 from acfg.sampling.plan import plan_as_scored
@@ -26,11 +27,8 @@ def greedy_matches(scheduler: Scheduler, pairs: list[Pair], scorer: Scorer) -> l
     guidances = scorer.guidances
     if scorer.runner.is_causal:  # one pass tells
         one_pass = Scorer(scorer.model, guidances, 1, scorer.seed, greedy=True, exact_cache=scorer.exact_cache)
-        found = {scores.tag: scores for batch in one_pass.score_batches(enumerate(pairs)) for scores in batch}
-        return [
-            [Match(matched, found[i].cost(g)) for g, matched in enumerate(found[i].is_greedy or ())]
-            for i in range(len(pairs))
-        ]
+        found = sorted(chain(*one_pass.score_batches(enumerate(pairs))), key=lambda scores: scores.tag)
+        return [[Match(matched, each.cost(g)) for g, matched in enumerate(each.is_greedy or ())] for each in found]
     candidates: dict[object, list[int]] = {}
     for index, pair in enumerate(pairs):
         candidates.setdefault(pair.frame(), []).append(index)
@@ -47,9 +45,8 @@ def greedy_matches(scheduler: Scheduler, pairs: list[Pair], scorer: Scorer) -> l
     for (indices, g), sequence in scheduler.run(work()):
         written, mask_id = sequence.answer_ids, sequence.model.mask_id
         for i in indices:
-            matches[i][g].matched &= all(
-                own in (mask_id, true) for own, true in zip(written, pairs[i].answer, strict=True)
-            )
+            tokens = zip(written, pairs[i].answer, strict=True)
+            matches[i][g].matched &= all(own in (mask_id, true) for own, true in tokens)
         matches[indices[0]][g].cost = sequence.cost
         if not any(matches[i][g].matched for i in indices):
             scheduler.leave(sequence)

@@ -79,10 +79,8 @@ def encode_pair(model: Model, context: Any, answer: Any, chat: bool = False, suf
 
 def _first_context(model: Model) -> list[int]:
     """A next-token likelihood cannot start from nothing. So it starts from a BOS or an end token."""
-    starts = sorted(token for token in model.tokenizer.start_ids if token is not None) or sorted(
-        model.tokenizer.end_ids
-    )
-    return starts[:1] if model._runner.is_causal else []
+    starts = [token for token in model.tokenizer.start_ids if token is not None]
+    return sorted(starts or model.tokenizer.end_ids)[:1] if model._runner.is_causal else []
 
 
 def _encode_jointly(model: Model, context: str, answer: str) -> tuple[list[int], list[int]]:

@@ -12,14 +12,13 @@ import torch
 
 from acfg.errors import NanError, SettingError
 from acfg.method.algorithm import count_passes, predict
-from acfg.method.block_cache import BatchCaches
+from acfg.method.cache import BatchCaches
 from acfg.method.guidance import Guidance, overrides
-from acfg.method.mixing import Cost, GuidedPasses, logit_chunks
+from acfg.method.mixing import Cost, GuidedPasses, logit_chunks, valid_logits
 from acfg.method.options import name_of
-from acfg.method.query import Query
+from acfg.method.passes import Query
 from acfg.models import Model, runner_of
 from acfg.models.model import grid_of
-from acfg.sampling.candidates import valid_logits
 from acfg.sampling.prompts import Layout
 from acfg.scoring.draws import Draw, estimate, plan_block_draws, plan_draws
 from acfg.scoring.pairs import Pair
@@ -239,25 +238,21 @@ class Scorer:
         single = [i for i, noisy in enumerate(batch) if len(noisy.pair.answer) == 1 or noisy.is_causal]
         if not single:
             return
-        count, tokenizer_size = len(self.guidances), len(self.model.tokenizer)
-        groups, best = [], []
-        for chunk, logits in logit_chunks(
-            self.runner, [each for i in single for each in predictions[i]], tokenizer_size
-        ):
-            groups += [piece.group for piece in chunk for _ in range(piece.size)]
+        steps, tokenizer_size = [each for i in single for each in predictions[i]], len(self.model.tokenizer)
+        owners, best = [], []  # for each row: its step, and its best token
+        for chunk, logits in logit_chunks(self.runner, steps, tokenizer_size):
+            owners += [steps[piece.group] for piece in chunk for _ in range(piece.size)]
             best.append(valid_logits(logits, self.runner.mask_id, tokenizer_size).argmax(-1))
-        written: dict[int, list[int]] = {}
-        for group, token in zip(groups, join(best).cpu().tolist(), strict=True):
-            written.setdefault(group, []).append(token)
-        for j, i in enumerate(single):
+        written: dict[GuidedPasses, list[int]] = {step: [] for step in steps}
+        for step, token in zip(owners, join(best).cpu().tolist(), strict=True):
+            written[step].append(token)
+        for i in single:
             for scores in batch[i].readers:
-                scores.is_greedy = [written[j * count + g] == scores.answer for g in range(count)]
+                scores.is_greedy = [written[step] == scores.answer for step in predictions[i]]
 
 
 def total(parts: Sequence[Likelihood]) -> Likelihood:
     """The sum of independent estimates."""
     errors = [part.stderr for part in parts if part.stderr is not None]
-    stderr = math.hypot(*errors) if len(errors) == len(parts) else None
-    return Likelihood(
-        math.fsum(part.value for part in parts), stderr, sum(p.tokens for p in parts), sum(p.passes for p in parts)
-    )
+    value, stderr = math.fsum(part.value for part in parts), math.hypot(*errors) if len(errors) == len(parts) else None
+    return Likelihood(value, stderr, sum(part.tokens for part in parts), sum(part.passes for part in parts))

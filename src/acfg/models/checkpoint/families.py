@@ -70,15 +70,14 @@ def _llada(config: Config) -> Architecture:
     _check_options_off(config, "include_bias", "include_qkv_bias", "bias_for_layer_norm", "attention_layer_norm")
     _check_options_off(config, "input_emb_norm", "scale_logits", "alibi", "multi_query_attention")
     width, heads = _read_size(config, "d_model"), _read_size(config, "n_heads")
+    has_inner = config.get("mlp_hidden_size")
     return Architecture(
         vocabulary=_read_size(config, "embedding_size", "vocab_size"),
         width=width,
         heads=heads,
         kv_heads=_read_size(config, "n_kv_heads", "n_heads"),
         head_size=width // heads,
-        inner=_read_size(config, "mlp_hidden_size")
-        if config.get("mlp_hidden_size")
-        else _read_size(config, "mlp_ratio") * width,
+        inner=_read_size(config, "mlp_hidden_size") if has_inner else _read_size(config, "mlp_ratio") * width,
         layers=(LayerSpec(_read_rope_theta(config)),) * _read_size(config, "n_layers"),
         eps=_read_number(config, "rms_norm_eps"),
         context=_read_size(config, "max_sequence_length"),
@@ -89,12 +88,9 @@ def _llada(config: Config) -> Architecture:
 
 def _llama(config: Config, inner: str = "intermediate_size", **switches: Any) -> Architecture:
     layers = _read_size(config, "num_hidden_layers")
-    _check_options(
-        config, hidden_act=("silu",), attention_bias=(*OFF, switches.get("qkv_bias")), layer_norm_eps=(None,)
-    )
-    _check_options(
-        config, clip_qkv=(None,), partial_rotary_factor=(None, 1), layer_types=(None, ["full_attention"] * layers)
-    )
+    _check_options(config, hidden_act=("silu",), attention_bias=(*OFF, switches.get("qkv_bias")))
+    _check_options(config, layer_norm_eps=(None,), clip_qkv=(None,), partial_rotary_factor=(None, 1))
+    _check_options(config, layer_types=(None, ["full_attention"] * layers))
     _check_options_off(config, "mlp_bias", "use_sliding_window", "is_causal")
     width, heads = _read_size(config, "hidden_size"), _read_size(config, "num_attention_heads")
     return Architecture(

@@ -70,9 +70,8 @@ def read_template(folder: Path) -> str | None:
 
 
 def has_vocabulary(folder: Path) -> bool:
-    return (folder / "tokenizer.json").exists() or all(
-        (folder / name).exists() for name in ("vocab.json", "merges.txt")
-    )
+    has_two_files = (folder / "vocab.json").exists() and (folder / "merges.txt").exists()
+    return has_two_files or (folder / "tokenizer.json").exists()
 
 
 def check_mask_id(origin: str, mask_id: Any, backend: tokenizers.Tokenizer, declared: dict[str, str | None]) -> None:
@@ -156,9 +155,7 @@ def _read_backend(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenize
         raise ValueError(f"the tokenizer in {folder} cannot be read: {error}") from None
 
     listed = read_json(folder / "added_tokens.json", optional=True)
-    added: dict[int, dict[str, Any]] = {
-        i: {"content": text, "special": True, "normalized": False} for text, i in listed.items()
-    }
+    added: dict[int, Any] = {i: {"content": text, "special": True, "normalized": False} for text, i in listed.items()}
     added |= {int(i): token for i, token in settings.get("added_tokens_decoder", {}).items()}
     present = backend.get_added_tokens_decoder()
     for i, token in sorted(added.items()):
@@ -173,11 +170,7 @@ def _qwen2_backend(folder: Path) -> tokenizers.Tokenizer:
     """Build Qwen2's byte-level BPE, as Dream's remote code does. Dream has only vocab.json and merges.txt."""
     backend = tokenizers.Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
     backend.normalizer = normalizers.NFC()
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(QWEN2_SPLIT), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(QWEN2_SPLIT), "isolated"), to_bytes])
     backend.decoder = decoders.ByteLevel()
     return backend

@@ -46,21 +46,15 @@ LLAMA = {"embedding": ["model.embed_tokens"], "norm": ["model.norm"], "head": ["
 NEMOTRON = {ours: [name.replace("model.", "encoder.") for name in theirs] for ours, theirs in LLAMA.items()}
 NEMOTRON["head"] = ["diffusion_head"]
 
-LLADA2 = {"embedding": ["model.word_embeddings"], "norm": ["model.norm"], "head": ["lm_head"]} | _layers(
+LLADA2 = LLAMA | {"embedding": ["model.word_embeddings"]}
+LLADA2 |= _layers(
     "model.layers",
     {
-        "attention_norm": ["input_layernorm"],
         "qkv": ["attention.query_key_value"],
         "q_norm": ["attention.query_layernorm"],
         "k_norm": ["attention.key_layernorm"],
         "out": ["attention.dense"],
-        "mlp_norm": ["post_attention_layernorm"],
-        "mlp.gate_up": ["mlp.gate_proj", "mlp.up_proj"],
-        "mlp.down": ["mlp.down_proj"],
-        "mlp.router": ["mlp.gate"],
         "mlp.expert_bias": ["mlp.gate.expert_bias"],
-        "mlp.experts_gate_up": ["mlp.experts.{e}.gate_proj", "mlp.experts.{e}.up_proj"],
-        "mlp.experts_down": ["mlp.experts.{e}.down_proj"],
         "mlp.shared.gate_up": ["mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj"],
         "mlp.shared.down": ["mlp.shared_experts.down_proj"],
     },

@@ -71,9 +71,8 @@ def load_weights(
         loaded, total = 0, sum(shape.numel() for shape in shapes.values())
         # The LM head is the largest tensor that is briefly in memory twice, so it loads first, while memory is free.
         for name in sorted(sources, key=lambda name: name != "head.weight"):
-            value = torch.empty(
-                shapes[name], device=device, dtype=torch.float32 if name.endswith(EXPERT_BIAS) else dtype
-            )
+            own_dtype = torch.float32 if name.endswith(EXPERT_BIAS) else dtype
+            value = torch.empty(shapes[name], device=device, dtype=own_dtype)
             _read_into(value, {part: tensors[part] for part in sources[name]}, lora)
             _set_parameter(network, name, value, layout)
             del value
