@@ -31,7 +31,7 @@ class Choice:
 class TraceStep:
     """What the model saw and chose at one step."""
 
-    confidence: list[float]  # at every position, before the step: the largest unguided probability
+    confidence: list[float]  # at every position, before the step: the largest unguided probability, or 0 if not read
     mean_confidence: float  # over the answer's positions
     min_confidence: float
     scale: float  # 0 if the step was unguided
