@@ -325,3 +325,12 @@ def test_gemma_leaves_a_canvas_once_it_is_stable_and_sure(gemma, monkeypatch):
         monkeypatch.setattr(model._runner, "head", lambda rows, logits=logits: logits.repeat(len(rows), 1))
         (result,) = acfg.generate(model, [PROMPT], None, length=12, steps_per_block=5)
         assert (result.ids, result.passes) == ([65] * 12, passes)
+
+
+def test_gemma_takes_bfloat16_or_is_refused_if_memory_is_short(gemma, monkeypatch):
+    weights = sum(weight.numel() for weight in gemma[1].model.decoder.parameters())
+    monkeypatch.setattr("acfg.models.memory.free_bytes", lambda _: 3 * weights)
+    model = acfg.load(gemma[0].name, device="cpu")
+    assert model.dtype == torch.bfloat16 and acfg.generate(model, [PROMPT], length=4, steps_per_block=2)[0].passes == 3
+    with pytest.raises(ValueError, match="does not fit"):
+        acfg.load(gemma[0].name, device="cpu", dtype="float32")

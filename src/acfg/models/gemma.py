@@ -3,17 +3,21 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib.util import find_spec
+from math import inf
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from acfg.models import memory
 from acfg.models.blocks import BlockDiffusionConfig, Noise
 from acfg.models.checkpoint.families import Config
 from acfg.models.checkpoint.tokenizer_files import generation_config, load_tokenizer
 from acfg.models.foreign import skipping
 from acfg.models.generic import load_pretrained
+from acfg.models.hardware import MAX_FLOAT32_MEMORY_SHARE
 from acfg.models.model import Domain, Model, Source
 from acfg.models.network.architecture import NO_SKIPS
 from acfg.models.network.attention import without_cudnn
@@ -106,14 +110,38 @@ def check_transformers() -> None:
         raise ValueError(f"DiffusionGemma needs transformers {TRANSFORMERS} or later, not {transformers.__version__}")
 
 
+def dtype_that_fits(name: str, folder: Path, device: torch.device, dtype: torch.dtype, is_auto: bool) -> torch.dtype:
+    """Checked before the download. On `cuda`, transformers itself places what does not fit on other devices."""
+    module = _empty_module(folder)
+    if device == torch.device("cuda") or getattr(module.config, "quantization_config", None):
+        return dtype
+    weights, free = (
+        sum(weight.numel() for weight in module.model.decoder.parameters()),
+        memory.free_bytes(device) or inf,
+    )
+    if is_auto and dtype == torch.float32 and weights * dtype.itemsize > MAX_FLOAT32_MEMORY_SHARE * free:
+        dtype = torch.bfloat16
+    if (size := weights * dtype.itemsize) > free:
+        raise ValueError(
+            f"{name} does not fit: its weights take {size / 1e9:.3g} GB, and {device} has {free / 1e9:.3g}"
+        )
+    return dtype
+
+
+def _empty_module(folder: Path) -> Any:
+    from transformers import AutoConfig, DiffusionGemmaForBlockDiffusion
+
+    with torch.device("meta"):
+        return DiffusionGemmaForBlockDiffusion(AutoConfig.from_pretrained(folder))
+
+
 def load_gemma(name: str, source: Source, config: Config, device: torch.device, dtype: torch.dtype) -> Model:
     """On the meta device, no weights are read. On `cuda` without an index, they are spread over all GPUs."""
-    from transformers import AutoConfig, DiffusionGemmaForBlockDiffusion
+    from transformers import DiffusionGemmaForBlockDiffusion
 
     folder, options = source.folder, dict[str, Any](dtype=dtype)
     if device.type == "meta":
-        with device:
-            module = DiffusionGemmaForBlockDiffusion(AutoConfig.from_pretrained(folder))
+        module = _empty_module(folder)
     else:
         if device.type != "cpu" or config.get("quantization_config"):
             if not find_spec("accelerate"):

@@ -69,6 +69,8 @@ def load(
         for option, value in {"adapter": adapter, "quantize": quantize, "compile": compile}.items():
             if value and value != NO_ADAPTER:
                 raise ValueError(f"{option} needs one of acfg's own networks, but {name} uses transformers{advice}")
+        if config.get("model_type") == gemma.MODEL_TYPE:
+            torch_dtype = gemma.dtype_that_fits(name, source.folder, device, torch_dtype, dtype == "auto")
         folder = _fetch_weights(base, revision, files.CODE if trust_remote_code else [])
         try:
             if holds_adapter(folder):  # transformers would apply it, but only if peft is installed
