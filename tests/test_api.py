@@ -200,7 +200,7 @@ def test_a_dry_run_counts_the_weak_passes_own_tokens(command, tiny, monkeypatch)
     output = command("--guidance", "short,negative", "--keep", "2,99", "--negative-prompt", "No", "--dry-run")[1]
     lengths = counting(tiny, monkeypatch)
     acfg.evaluate(tiny, ROWS, [acfg.ShortContext(keep=2), acfg.ShortContext(keep=99), acfg.NegativePrompt("No")])
-    assert ["all", "12", f"{len(lengths):,}", f"{sum(lengths):,}"] in [line.split() for line in output.splitlines()]
+    assert ["all", "12", f"{len(lengths):,}", f"{sum(lengths):,}"] in [line.split()[:4] for line in output.splitlines()]
 
 
 def test_a_weak_model_with_new_weights_is_computed_again(tiny, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 import tokenizers
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import acfg
@@ -93,7 +93,6 @@ PATTERNS = st.recursive(
 )
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(PATTERNS, st.integers(1, 4))
 def test_generated_patterns_match_alone_and_in_a_schema(tiny, pattern, steps):
     options = {"n": 2, "length": 80, "steps": steps, **RANDOM}
@@ -126,7 +125,6 @@ def test_the_allowed_tokens_are_those_of_some_match(tiny):
             assert {token for token in (a, b, end) if not forbidden[at, token]} == expected
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(st.integers(-1200, 1200), st.integers(0, 1500), st.booleans(), st.booleans())
 def test_bounds_accept_exactly_the_numbers_between_them(low, width, is_low_open, is_high_open):
     pattern = re.compile("|".join(numbers([(low / 10, is_low_open)], [((low + width) / 10, is_high_open)], 1)) or "x")

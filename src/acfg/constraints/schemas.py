@@ -22,6 +22,7 @@ from acfg.constraints.patterns import DECIMALS, DIGITS, Translation, either, lit
 Schema = dict[str, Any]
 DEPTH = 3  # levels of a value that the schema leaves open, and of a recursive schema
 SLOT = token_hex(8)  # a text that no schema holds
+MAX_LENGTH = 2000  # each character takes ten states, so a longer string is refused before it is compiled
 DRAFTS = (jsonschema.Draft3Validator, jsonschema.Draft7Validator, jsonschema.Draft201909Validator)
 KEYWORDS = {name for draft in (*DRAFTS, jsonschema.Draft202012Validator) for name in draft.VALIDATORS}
 KEYWORDS |= {"then", "else"}  # any other name is a note, such as `description`, and restricts nothing
@@ -193,6 +194,8 @@ class _Rewriter:
                 pattern = pattern.replace("{1,}", f"{{1,{part}}}").replace("{0,}", f"{{0,{min(4 * part, high // 16)}}}")
         if high is not None and low > high:
             return None
+        if not name and max(low, high or 0) > MAX_LENGTH:
+            raise ValueError(f"a minLength or maxLength above {MAX_LENGTH:,} is too large to enforce")
         if pattern is None:
             return {"type": "string"} | counts
         return self.slot([f'"{Translation(pattern, True, low, high)}"'])
