@@ -97,7 +97,9 @@ class Looped:
         outputs, is_grouped = list[Tensor](), k.shape[1] < q.shape[1]
         parts = q.split([call.queries for call in self.calls])
         for queries, (size, _, rows, mask) in zip(parts, self.calls, strict=True):
-            if mask is None and len(rows) * q.shape[2] >= size * LONG_KEYS and prefers_onednn(q):
+            # With few queries, as in a cached step, copying the keys costs more than the faster products save.
+            is_large = len(queries) >= size * PRODUCT_QUERY_CHUNK and len(rows) * q.shape[2] >= size * LONG_KEYS
+            if mask is None and is_large and prefers_onednn(q):
                 own = (x.chunk(size) for x in (queries, k[rows.start : rows.stop], v[rows.start : rows.stop]))
                 outputs += map(_by_products, *own)
                 continue
