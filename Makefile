@@ -27,7 +27,9 @@ gpu-check:
 	$(BIN)/pip install --quiet $(INSTALL_FLAGS) "$(TORCH)" --editable .
 	touch $@
 
+# uv installs the many development packages three times as fast. pip chooses torch's build, as it does for users.
 .venv/dev-installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(INSTALL_FLAGS) "$(TORCH)" --editable ".[dev]"
+	$(BIN)/pip install --quiet $(INSTALL_FLAGS) "$(TORCH)" uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python "$(TORCH)" --editable ".[dev]"
 	touch $@ .venv/core-installed

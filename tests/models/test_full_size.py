@@ -53,8 +53,12 @@ def test_one_sequence_that_runs_out_of_memory_gets_fewer_logits_at_once(tiny_fol
     expected = acfg.generate(model, "a" * 40, length=40, steps=2), acfg.loglikelihood(model, pairs)[0].value
     monkeypatch.setattr(model._runner, "head", lambda rows: head(rows) if len(rows) <= 32 else torch.empty(2**60))
     assert acfg.generate(model, "a" * 40, length=40, steps=2) == expected[0]
-    model._runner.head_rows = 1000
+    model._runner.head_rows = model._runner.full_head_rows = 1000
     assert acfg.loglikelihood(model, pairs)[0].value == pytest.approx(expected[1], abs=1e-4)
+    cramped(model, monkeypatch, tokens=1)
+    with pytest.raises(RuntimeError, match="allocate"):
+        acfg.generate(model, "a", length=4)
+    assert model._runner.head_rows == 1000
 
 
 def test_only_dtype_auto_falls_back_to_bfloat16(tiny, tiny_folder, monkeypatch):

@@ -114,7 +114,7 @@ def test_remdm_and_smc_run_on_block_models_with_exact_caches(small, family, samp
 def test_a_reward_between_0_and_1_is_resampled_by_at_the_default_strength(tiny):
     a, b = tiny.tokenizer.encode("ab")
     coin = scripted(tiny, lambda ids: torch.zeros(len(ids), 272).index_fill(1, torch.tensor([a, b]), 30))
-    settings = {"length": 16, "temperature": 1, "order": "sequential", "n": 16, "sampler": "smc"}
+    settings = {"length": 16, "temperature": 1, "order": "sequential", "n": 40, "sampler": "smc"}
 
     def total(every):
         options = {"particles": 8, "every": every, "reward": lambda text: text.count("a") / 16}

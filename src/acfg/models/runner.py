@@ -71,6 +71,7 @@ class Runner(ABC):
     persistent_pool: Pool | None = None  # the pool that all samplers must use, because CUDA graphs hold its addresses
     call_tokens: int  # the most tokens in one call of the network
     head_rows: int  # how many rows of logits may exist at once
+    full_head_rows = 0  # and how many that was, before memory ran out
 
     @abstractmethod
     def trunk(self, passes: Sequence[Pass]) -> list[Tensor]:
@@ -86,11 +87,15 @@ class Runner(ABC):
 
     def should_retry_smaller(self, error: Exception, batch: int) -> bool:
         """Whether `error` is an out-of-memory error that half the batch, or else fewer logits at once, may avoid."""
-        if not is_out_of_memory(error) or (batch < 2 and self.head_rows <= FEWEST_HEAD_ROWS):
+        if not is_out_of_memory(error):
             return False
-        error.__traceback__ = None  # the traceback keeps the batch's tensors alive
         if batch < 2:
-            self.head_rows = max(self.head_rows // 4, FEWEST_HEAD_ROWS)
+            self.full_head_rows = self.full_head_rows or self.head_rows
+            if self.head_rows <= FEWEST_HEAD_ROWS:  # the logits were not the cause, so later work gets all rows again
+                self.head_rows = self.full_head_rows
+                return False
+            self.head_rows = max(min(self.head_rows, 256) // 4, FEWEST_HEAD_ROWS)
+        error.__traceback__ = None  # the traceback keeps the batch's tensors alive
         smaller = "half the batch" if batch > 1 else f"logits for {self.head_rows} positions at a time"
         log.warning("%s ran out of memory on a batch of %d: retrying with %s", self.device, batch, smaller)
         return True

@@ -60,7 +60,7 @@ def is_worked_solution(text: str) -> bool:
 
 
 def grade_text(item: Item, answer: dict[str, Any]) -> list[Score]:
-    openings = ("{", "[") if "json_schema" in item.requests[0].settings else ("{", "[{")
+    openings = ("{", "[") if any("json_schema" in each.settings for each in item.requests) else ("{", "[{")
     if all(target.startswith(openings) and _json_in(target, target[0]) for target in item.target):
         found = _json_in(answer.get("uncut", answer["text"]), item.target[0][0])
         is_right = found in (_json_in(target, target[0]) for target in item.target)
