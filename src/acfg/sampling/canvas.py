@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from acfg.models import Model, check_fits
+from acfg.models import Model, check_fits, runner_of
 from acfg.models.model import check_vocabulary
 from acfg.sampling.answer import Settled, settle
 from acfg.sampling.history import History, TokenLogprobs
@@ -65,7 +65,7 @@ class Canvas:
 
     def __init__(self, shared: SharedState, span: slice, seed: int, history: History | None) -> None:
         self.mask_id, self.tokenizer, self.settings = shared.model.mask_id, shared.model.tokenizer, shared.plan.settings
-        self.is_blockwise, self.has_noise = shared.plan.grid is not None, shared.model._runner.has_noise
+        self.is_blockwise, self.has_noise = shared.plan.grid is not None, runner_of(shared.model).has_noise
         self._shared, self._span, self._history = shared, span, history  # the span is what the result reports
         self._seed, self._request_count, self._fork_count = seed, 0, 0
         self._inserts: tuple[tuple[int, int], ...] = ()  # the (position, count) of each `insert`

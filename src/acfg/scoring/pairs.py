@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from acfg.models import Model, check_fits
+from acfg.models import Model, check_fits, runner_of
 from acfg.models.model import check_readable, check_vocabulary, encode_text
 from acfg.models.tokenizer import Tokenizer
 from acfg.sampling.prompts import Layout, check_size, check_suffix, checked_ids, encode_suffix, is_messages
@@ -80,7 +80,7 @@ def encode_pair(model: Model, context: Any, answer: Any, chat: bool = False, suf
 def _first_context(model: Model) -> list[int]:
     """A next-token likelihood cannot start from nothing. So it starts from a BOS or an end token."""
     starts = [token for token in model.tokenizer.start_ids if token is not None]
-    return sorted(starts or model.tokenizer.end_ids)[:1] if model._runner.is_causal else []
+    return sorted(starts or model.tokenizer.end_ids)[:1] if runner_of(model).is_causal else []
 
 
 def _encode_jointly(model: Model, context: str, answer: str) -> tuple[list[int], list[int]]:
