@@ -40,7 +40,7 @@ def print_fit(name: str) -> None:
 def print_hours(name: str, data_dir: str | None) -> None:
     """For no guidance and A-CFG together. Some items are counted, and the count is scaled to all."""
     answerer = Answerer(load_without_weights(name))
-    tokens_an_hour = 3600 * ASSUMED_TFLOPS * 1e12 / (2 * answerer.model._runner.active_parameters())
+    tokens_an_hour = 3600 * ASSUMED_TFLOPS * 1e12 / (2 * answerer.model.runner.active_parameters())
     for task, items in ITEMS.items():
         hours = []
         for speed in ("exact", "careful"):

@@ -39,7 +39,7 @@ class FlopCounter:
     """Counts the floating-point operations of the matrix products and attention in the model's runner."""
 
     def __init__(self, model: acfg.Model) -> None:
-        self.runner, self.arch, self.operations = model._runner, model._runner.network.arch, 0
+        self.runner, self.arch, self.operations = model.runner, model.runner.network.arch, 0
 
     def count(self, run: Callable[[], Any]) -> Any:
         runner, arch, self.operations = self.runner, self.arch, 0

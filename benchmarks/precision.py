@@ -28,10 +28,10 @@ def predict_once(
     """For each guidance, return the log-probabilities at the masks and the set of re-masked positions."""
     masks = ids == model.mask_id
     x = Query(ids, ~masks, masks.nonzero()[:, 0])
-    predictions = predict(model._runner, [(x, guidance) for guidance in guidances])
+    predictions = predict(model.runner, [(x, guidance) for guidance in guidances])
     return [
         (
-            torch.cat([logits for _, logits in logit_chunks(model._runner, [each])]).log_softmax(-1),
+            torch.cat([logits for _, logits in logit_chunks(model.runner, [each])]).log_softmax(-1),
             set((each.passes[-1].ids.cpu() != ids).nonzero()[:, 0].tolist()),
         )
         for each in predictions

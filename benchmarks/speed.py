@@ -122,12 +122,12 @@ def measure_host_time() -> None:
             steps = acfg.stream(model, prompts, length=32, speed=speed, batch_size=batch, stop_at_eos=False)
             with (
                 patch.object(Looped, "__call__", lambda _, q, k, v: q.flatten(1)),
-                patch.object(model._runner, "call_tokens", GPU_ROWS),
+                patch.object(model.runner, "call_tokens", GPU_ROWS),
             ):
                 next_steps = partial(_take, steps, 3 * batch)  # `fast` repeats itself every three steps
                 next_steps()
                 whole = interleaved({"": next_steps}, rounds=4)[""]
-                with patch.object(model._runner, "forward", lambda rows: torch.zeros(len(rows.read), arch.width)):
+                with patch.object(model.runner, "forward", lambda rows: torch.zeros(len(rows.read), arch.width)):
                     outside = interleaved({"": next_steps}, rounds=4)[""]
             cells.append(f"{median(whole) / 3e-3:.1f} ms, {median(outside) / 3e-3:.1f} of them outside the layers")
         print(f"| {batch} | {' | '.join(cells)} |", flush=True)

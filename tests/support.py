@@ -73,7 +73,7 @@ def scripted(like, logits):
         like.tokenizer,
         family="scripted",
         dtype=torch.float32,
-        vocabulary=like._vocabulary,
+        vocabulary=like.vocabulary,
         max_length=4096,
     )
     model.seen = seen
@@ -118,13 +118,13 @@ def write_rows(path, rows):
 
 def counting(model, monkeypatch):
     """A list that gains the length of every pass that the model runs."""
-    trunk, lengths = model._runner.trunk, []
+    trunk, lengths = model.runner.trunk, []
 
     def counted(passes):
         lengths.extend(len(work.ids) for work in passes)
         return trunk(passes)
 
-    monkeypatch.setattr(model._runner, "trunk", counted)
+    monkeypatch.setattr(model.runner, "trunk", counted)
     return lengths
 
 
@@ -153,11 +153,11 @@ def wait_for(condition, seconds=120):
 
 
 def cramped(model, monkeypatch, tokens):
-    trunk = model._runner.trunk
+    trunk = model.runner.trunk
 
     def limited(passes):
         if sum(len(work.ids) for work in passes) > tokens:
             torch.empty(2**60, dtype=torch.uint8)  # the allocator's own error
         return trunk(passes)
 
-    monkeypatch.setattr(model._runner, "trunk", limited)
+    monkeypatch.setattr(model.runner, "trunk", limited)

@@ -17,39 +17,24 @@ from acfg.method.guidance import Guidance, View, Weak
 from acfg.settings import VERSION
 
 __version__ = VERSION
-# Most of these need torch, so they are imported on first use: `acfg --help` should not wait for it.
-_LAZY_MODULES = (
-    "api",
-    "models",
-    "sampling.guided_logits",
-    "sampling.trace",
-    "sampling.canvas",
-    "sampling.prediction",
-    "sampling.generation",
-    "scoring.likelihood",
-)
-__all__ = [
-    "Adaptive",
-    "Context",
-    "Guidance",
-    "NegativePrompt",
-    "RandomRemask",
-    "Shallow",
-    "ShortContext",
-    "Static",
-    "View",
-    "Weak",
-    "WeakModel",
-]
+
+__all__ = ["Guidance", "View", "Weak"]
+__all__ += ["Adaptive", "Context", "NegativePrompt", "RandomRemask", "Shallow", "ShortContext", "Static", "WeakModel"]
 __all__ += ["Model", "guided_logits", "load", "wrap"]
 __all__ += ["Method", "Report", "Run", "compare", "evaluate", "open_run"]
 __all__ += ["Choice", "Generation", "Step", "Trace", "TraceStep", "generate", "stream"]
 __all__ += ["Block", "Canvas", "Prediction", "Request"]
 __all__ += ["Likelihood", "loglikelihood", "rolling_loglikelihood"]
 
+# Most of these need torch, so they are imported on first use: `acfg --help` should not wait for it.
+_LAZY_MODULES = ["api", "models.loading", "models.wrapping", "scoring.likelihood"]
+_LAZY_MODULES += [f"sampling.{name}" for name in ("trace", "canvas", "generation", "guided_logits")]
+
 if TYPE_CHECKING:
     from acfg.api import Method, Report, Run, compare, evaluate, open_run
-    from acfg.models import Model, load, wrap
+    from acfg.models.loading import load
+    from acfg.models.model import Model
+    from acfg.models.wrapping import wrap
     from acfg.sampling.canvas import Canvas, Request
     from acfg.sampling.generation import Generation, Step, generate, stream
     from acfg.sampling.guided_logits import guided_logits

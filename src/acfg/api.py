@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
+from acfg.errors import as_list, log
 from acfg.evals.arms import guidance_label
 from acfg.evals.keywords import Method, spec_of
 from acfg.evals.records import guidance_record
@@ -20,11 +21,9 @@ from acfg.report import tables
 from acfg.report.report import Report, summary
 from acfg.report.runs import read_runs
 from acfg.settings import BATCH_TOKENS, SAMPLES
-from acfg.util.checks import as_list
-from acfg.util.logs import log
 
 if TYPE_CHECKING:
-    from acfg.models import Model
+    from acfg.models.model import Model
 
 __all__ = ["Method", "Report", "Run", "compare", "evaluate", "open_run"]
 Folder = str | os.PathLike[str]
@@ -114,12 +113,11 @@ def evaluate(
     given = without(locals(), ("model", "out", "chat_template_kwargs", "batch_size", "batch_tokens"))  # for the spec
     from acfg.evals import run
     from acfg.evals.answering import Answerer
-    from acfg.models import runner_of
-    from acfg.models.model import check_template_kwargs, with_template_kwargs
+    from acfg.models.model import check_model
 
-    runner_of(model)
-    model = with_template_kwargs(model, chat_template_kwargs)
-    check_template_kwargs(model)
+    check_model(model)
+    model = model.with_template_kwargs(chat_template_kwargs)
+    model.check_template_kwargs()
     given |= {"samples": None if samples == SAMPLES else samples, "n": None if n == 1 else n}
     given |= {"seeds": as_list(seeds), "instructions": instructions or {}}
     spec = spec_of(**given)

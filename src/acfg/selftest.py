@@ -19,10 +19,9 @@ from acfg.evals.tasks.planning import PUZZLES, is_held_out
 from acfg.method.builtin import Adaptive
 from acfg.method.confidence import max_doubt
 from acfg.method.guidance import default_mix
-from acfg.models import Model, runner_of
 from acfg.models.blocks import Grid, Noise
 from acfg.models.memory import free_bytes
-from acfg.models.model import domain_of, source_of
+from acfg.models.model import Model
 from acfg.models.native import SHORT_LENGTH, Native
 from acfg.models.network.transformer import Batch
 from acfg.models.pool import Pool, Slot
@@ -87,7 +86,7 @@ class Sample(NamedTuple):
 
 def samples_for(model: Model, every: int = 3) -> list[Sample]:
     """Build the samples, with one in `every` answer tokens as a target. A puzzle model gets puzzles instead of text."""
-    tokenizer, domain, texts = model.tokenizer, domain_of(model), TEXTS
+    tokenizer, domain, texts = model.tokenizer, model.domain, TEXTS
     if domain.held_out_puzzles:
         puzzles = (row for row in PUZZLES["countdown"].rules.generate(3, random.Random(0)) if is_held_out(row[0]))
         texts = [(f"Input: {puzzle} Output:", solution) for puzzle, solution in islice(puzzles, 24)]
@@ -99,7 +98,7 @@ def samples_for(model: Model, every: int = 3) -> list[Sample]:
         excess = max(len(ids) - model.max_length, 0)
         start = max(len(prompt_ids) - excess, 1)
         targets = torch.arange(start + 1 + i % every, len(prompt_ids) + len(answer_ids) - excess, every)
-        grid = Grid(len(ids), start, True) if runner_of(model).is_causal else None
+        grid = Grid(len(ids), start, True) if model.runner.is_causal else None
         samples.append(Sample(torch.tensor(ids[excess:]), targets, start, grid))
     return samples
 
@@ -125,7 +124,7 @@ def _plain_attention(mask: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def plain_logits(model: Model, ids: Tensor, grid: Grid | None = None, noise: Noise | None = None) -> Tensor:
     """Logits [n, V] with plain attention. A model that does not use our network returns its uncached logits."""
     work = Pass(ids, torch.arange(len(ids)), grid=grid, noise=noise and replace(noise, prefixes=[]))
-    if not isinstance(runner := runner_of(model), Native):
+    if not isinstance(runner := model.runner, Native):
         return runner.head(runner.trunk([work])[0])
     positions, kernels = torch.arange(len(ids)), {}
     for i, layer in enumerate(runner.network.arch.layers):
@@ -162,7 +161,7 @@ def engine_checks(
 
     `unquantized` holds the logits of `target_logits` without quantization, or None.
     """
-    runner, mask_id, source = runner_of(model), model.mask_id, source_of(model)
+    runner, mask_id, source = model.runner, model.mask_id, model.source
     quantize = source and source.quantize
     # With int8 activations, even a tiny difference grows to the size of the quantization error.
     limit = QUANTIZED_TOLERANCE if quantize == "w8a8" else TOLERANCES[model.dtype]
@@ -207,7 +206,7 @@ def _cached_logits(runner: Runner, samples: list[Sample]) -> Tensor:
 
 
 def _check_guided_steps(model: Model, sample: Sample, limit: float) -> Iterator[Result]:
-    guidance, runner, steps = Adaptive(), runner_of(model), []
+    guidance, runner, steps = Adaptive(), model.runner, []
 
     def recording(x: Canvas) -> Any:
         for positions in [block.positions for block in x.blocks] if runner.is_causal else [x.answer]:
@@ -236,7 +235,7 @@ def _check_guided_steps(model: Model, sample: Sample, limit: float) -> Iterator[
 
 def sanity_checks(model: Model, samples: list[Sample], chat: bool | None = None) -> Iterator[Result]:
     """Check how the model was loaded. Its loss must be low, and no other shift, mask id or RoPE base may beat it."""
-    runner, domain = runner_of(model), domain_of(model)
+    runner, domain = model.runner, model.domain
     if domain.prompt_pattern and not domain.held_out_puzzles:
         yield Result("masked words", "skipped", f"the model reads only {domain.reads}")
         return
@@ -281,8 +280,8 @@ def _alternative_mask_tokens(model: Model) -> list[tuple[int, str]]:
     """Other special tokens to try as the mask token. Tokens with "mask" in their name come first."""
     specials = [(i, token) for token, i in model.tokenizer.special_ids.items() if i != model.mask_id]
     specials.sort(key=lambda each: not re.search("(?i)mask", each[1]))
-    count = 0 if runner_of(model).has_noise else MAX_MASK_CANDIDATES
-    return [(i, token) for i, token in specials if i < model._vocabulary][:count]
+    count = 0 if model.runner.has_noise else MAX_MASK_CANDIDATES
+    return [(i, token) for i, token in specials if i < model.vocabulary][:count]
 
 
 def _alternative_rope_bases(runner: Runner) -> Iterator[tuple[float, Runner]]:
@@ -313,7 +312,7 @@ def capacity(model: Model) -> dict[str, Any]:
     prompt = list(islice(cycle(sample.ids[: sample.start].tolist()), min(PROMPT_TOKENS, model.max_length - answer)))
     batch = default_batch_size(model) if model.device.type == "cuda" else 2  # a CPU gains little from more
     single_speed, batch_speed = (_measure_steps_per_second(model, prompt, answer, size) for size in (1, batch))
-    free, row_bytes = free_bytes(model.device), runner_of(model).cache_row_bytes
+    free, row_bytes = free_bytes(model.device), model.runner.cache_row_bytes
     return {
         "sequence_tokens": len(prompt) + answer,
         "tokens_a_second": single_speed,
@@ -332,7 +331,7 @@ def _measure_steps_per_second(model: Model, prompt: list[int], answer: int, batc
     options: dict[str, Any] = {"length": answer, "stop_at_eos": False, "batch_size": batch, "exact_cache": False}
     times = []
     # Identical sequences would share their forward passes, so sample in random order to make them differ.
-    order = "entropy" if runner_of(model).has_noise else "random"
+    order = "entropy" if model.runner.has_noise else "random"
     for step in stream(model, [prompt], n=batch, order=order, temperature=1, **options):
         if step.index == 0:
             times.append(time.perf_counter())

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, fields
 from os.path import abspath
 from typing import Any, NamedTuple
 
-from acfg.errors import SettingError
-from acfg.util.checks import check_choice, check_flag, check_integer, check_number, check_text
+from acfg.errors import SettingError, check_choice, check_flag, check_integer, check_number, check_text
 
 VERSION = "0.4.0"
 MODEL = "answerdotai/ModernBERT-base"

@@ -30,7 +30,7 @@ def failed(results):
 
 def misconfigured(model, fault):
     """The same weights, with a wrong mask id, shift or RoPE base."""
-    wrong, network = copy(model), copy(model._runner.network)
+    wrong, network = copy(model), copy(model.runner.network)
     if fault == "mask id":
         wrong.mask_id = next(i for i in model.tokenizer.special_ids.values() if i != model.mask_id)
     if fault == "logit shift":
@@ -39,7 +39,7 @@ def misconfigured(model, fault):
         factor = 100 if model.family == "LLaDA" else 1 / 50
         layers = tuple(each._replace(theta=each.theta * factor) for each in network.arch.layers)
         network.arch = replace(network.arch, layers=layers)
-    wrong._runner = Native(network, wrong.mask_id)
+    wrong.runner = Native(network, wrong.mask_id)
     return wrong
 
 

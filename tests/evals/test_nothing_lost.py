@@ -49,7 +49,7 @@ def scale_sensitive_model(tiny):
         return table
 
     model = scripted(tiny, logits)
-    model._source = tiny._source  # so that its answers are reused
+    model.source = tiny._source  # so that its answers are reused
     return model
 
 

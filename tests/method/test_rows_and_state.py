@@ -52,8 +52,8 @@ class ByProgress(acfg.Guidance):
 def test_context_is_the_prompt_without_the_passage(tiny_chat, monkeypatch, options):
     options = {"chat": False} | options
     alone = [ids_of(tiny_chat, shown(row), without_passage(row), **options)[0] for row in ROWS]
-    calls, trunk = [], tiny_chat._runner.trunk
-    monkeypatch.setattr(tiny_chat._runner, "trunk", lambda passes: calls.append(len(passes)) or trunk(passes))
+    calls, trunk = [], tiny_chat.runner.trunk
+    monkeypatch.setattr(tiny_chat.runner, "trunk", lambda passes: calls.append(len(passes)) or trunk(passes))
     assert ids_of(tiny_chat, ROWS, acfg.Context(3), **options) == alone
     assert calls == [8] * 6 and alone != ids_of(tiny_chat, ROWS, None, **options)  # all rows share each batch
 

@@ -160,7 +160,7 @@ def test_under_an_approximate_cache_sharing_the_first_layers_changes_nothing(tin
     if cache == "weak":  # the conditional pass is exact, so `shallow` is exact too
         assert shared[0] == exact[0]
     else:
-        monkeypatch.setattr(model._runner, "saves_skipped_work", False)
+        monkeypatch.setattr(model.runner, "saves_skipped_work", False)
         assert list(map(run, guidances)) == shared
 
 
@@ -171,7 +171,7 @@ def test_padded_attention_graphs_and_compilation_give_the_eager_result(tiny, nam
     def runs():
         return [acfg.generate(model, PROMPTS, each, **settings) for each in (acfg.Shallow(W, 0.5), Skipping((0,)))]
 
-    expected, runner = runs(), model._runner
+    expected, runner = runs(), model.runner
     monkeypatch.setattr(attention, "Looped", attention.Padded)
     log = with_graphs(model)
     assert [runs(), runs()] == [expected] * 2 and "replay" in log
@@ -184,7 +184,7 @@ def test_padded_attention_graphs_and_compilation_give_the_eager_result(tiny, nam
 
 def test_shallow_takes_one_call_and_one_host_sync_at_any_batch_size(tiny, monkeypatch):
     rows, model = [], random_model(tiny, "dream")
-    for layer in model._runner.network.layers:
+    for layer in model.runner.network.layers:
         layer.mlp.register_forward_pre_hook(lambda _, x: rows.append(len(x[0])))
     acfg.generate(model, [random_ids(20)], acfg.Shallow(W, 0.5), length=3, steps=1)
     assert rows == [23, 3, 3]  # the first layer runs once

@@ -46,7 +46,7 @@ def aligned(network, shift):
 def model_and_formulas(request, tiny_folder, weak_folder):
     """The model, each guidance, and each one's formula for a prompt of a given length."""
     model, weak = (acfg.load(folder, device="cpu") for folder in (tiny_folder, weak_folder))
-    model._runner.shift = weak._runner.shift = request.param
+    model.runner.shift = weak.runner.shift = request.param
     network, other = (aligned(PlainNetwork(folder), request.param) for folder in (tiny_folder, weak_folder))
 
     def formula(name, start):
@@ -136,15 +136,15 @@ def test_with_one_layer_a_cache_is_exact_at_any_offset_and_length(tmp_path, weak
 
 
 def test_short_context_costs_only_its_tokens_and_one_lm_head_call(tiny, monkeypatch):
-    lengths, head, projected = counting(tiny, monkeypatch), tiny._runner.head, []
-    monkeypatch.setattr(tiny._runner, "head", lambda rows: projected.append(len(rows)) or head(rows))
+    lengths, head, projected = counting(tiny, monkeypatch), tiny.runner.head, []
+    monkeypatch.setattr(tiny.runner, "head", lambda rows: projected.append(len(rows)) or head(rows))
     acfg.generate(tiny, [random_ids(50)], acfg.ShortContext(keep=8), length=4, steps=1)
     assert (lengths, projected) == ([54, 12], [4])
     assert acfg.generate(tiny, [random_ids(8)], acfg.ShortContext(keep=8), length=1)[0].passes == 1
 
 
 def weak_input(like, prompt, guidance, scored=False, **settings):
-    model = scripted(like, lambda ids: torch.zeros(len(ids), like._vocabulary))
+    model = scripted(like, lambda ids: torch.zeros(len(ids), like.vocabulary))
     if scored:
         acfg.loglikelihood(model, [(prompt, [40])], guidance, **settings)
     else:
@@ -225,7 +225,7 @@ def test_only_equal_weak_inputs_are_shared(tiny, monkeypatch):
 
     def rows(together):
         x = Query(ids, ids != MASK, torch.tensor([30]))
-        return [each.logits(None) for each in predict(tiny._runner, [(x, guidance) for guidance in together])]
+        return [each.logits(None) for each in predict(tiny.runner, [(x, guidance) for guidance in together])]
 
     alone, passes = [rows([guidance])[0] for guidance in guidances], counting(tiny, monkeypatch)
     torch.testing.assert_close(rows(guidances), alone)

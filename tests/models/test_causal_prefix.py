@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import load_file
 
 import acfg
-from acfg.models import Pass
 from acfg.models.blocks import Grid
+from acfg.models.runner import Pass
 from acfg.selftest import engine_checks, samples_for
 from acfg.util import seeds
 from reference import causal, plain
@@ -46,7 +46,7 @@ def model(request):
 def test_nemotron_matches_its_authors_code():
     folder = asset("checkpoints/nemotron")
     model, expected = acfg.load(folder, device="cpu"), json.loads((folder / "expected.json").read_text())
-    tensors, runner = load_file(folder / "expected.safetensors"), model._runner
+    tensors, runner = load_file(folder / "expected.safetensors"), model.runner
     for i, prefix in enumerate(expected["logits_prefix_lengths"]):
         ids, rows = tensors[f"input_ids.{i}"].long().flatten(), tensors[f"logits.{i}"]
         at = torch.arange(1, len(ids))
@@ -163,14 +163,14 @@ EMPTY_TURN = [{"role": "user", "content": ""}]
 def test_gemma_repeats_a_seed_in_any_batch_and_keeps_no_logits(gemma, monkeypatch):
     model, options = gemma[0], {"length": 10, "steps_per_block": 3, "logprobs": True, **FORCED}
     alone = acfg.generate(model, [PROMPT], **options)
-    head, alive, most = model._runner.head, torch.utils.weak.WeakIdKeyDictionary(), []
+    head, alive, most = model.runner.head, torch.utils.weak.WeakIdKeyDictionary(), []
 
     def watched(rows):
         alive[logits := head(rows)] = True
         most.append(len(alive))
         return logits
 
-    monkeypatch.setattr(model._runner, "head", watched)
+    monkeypatch.setattr(model.runner, "head", watched)
     batch = acfg.generate(model, [OTHER, PROMPT], n=6, batch_size=12, **options)
     assert batch[6] == alone[0] and len({tuple(each.ids) for each in batch}) > 6 and max(most) <= 8
     assert acfg.generate(model, [PROMPT], seed=1, exact_cache=False, **options) != alone
@@ -247,14 +247,14 @@ def test_a_dry_run_counts_gemmas_steps(gemma, cli, tmp_path):
 
 
 def test_rounding_does_not_break_the_tie_of_nemotrons_first_two_positions(nemotron, monkeypatch):
-    model, head, seen = nemotron[0], nemotron[0]._runner.head, []
+    model, head, seen = nemotron[0], nemotron[0].runner.head, []
 
     class Watching(acfg.Adaptive):
         def hide(self, view):
             seen.append(view.doubt[:2].tolist())
             return super().hide(view)
 
-    monkeypatch.setattr(model._runner, "head", lambda rows: head(rows) * torch.linspace(1, 1.001, len(rows))[:, None])
+    monkeypatch.setattr(model.runner, "head", lambda rows: head(rows) * torch.linspace(1, 1.001, len(rows))[:, None])
     acfg.generate(model, [PROMPT], Watching(), length=1)
     assert seen and all(first == second for first, second in seen)
 
@@ -321,8 +321,8 @@ def test_what_cannot_work_is_refused_by_name(nemotron, gemma, tmp_path, monkeypa
 def test_gemma_leaves_a_canvas_once_it_is_stable_and_sure(gemma, monkeypatch):
     model = gemma[0]
     for sharpness, passes in ((30, 2 * 2), (1, 2 * 5)):
-        logits = torch.eye(model._vocabulary)[65] * sharpness
-        monkeypatch.setattr(model._runner, "head", lambda rows, logits=logits: logits.repeat(len(rows), 1))
+        logits = torch.eye(model.vocabulary)[65] * sharpness
+        monkeypatch.setattr(model.runner, "head", lambda rows, logits=logits: logits.repeat(len(rows), 1))
         (result,) = acfg.generate(model, [PROMPT], None, length=12, steps_per_block=5)
         assert (result.ids, result.passes) == ([65] * 12, passes)
 

@@ -38,7 +38,7 @@ class OnDevice(unittest.TestCase):
         model = acfg.load(self.folder)
         assert model.device.type == "cuda"
         if torch.cuda.get_device_capability() >= (8, 0):
-            assert model.dtype == torch.bfloat16 and attention._has_flash(model._runner.network.embedding, 8)
+            assert model.dtype == torch.bfloat16 and attention._has_flash(model.runner.network.embedding, 8)
 
     def test_sampling_is_seeded(self):
         model = acfg.load(self.folder, DEVICE)
@@ -99,10 +99,10 @@ class OnDevice(unittest.TestCase):
             pool = Pool()
             slots = [pool.take(len(prompt)) for prompt in PROMPTS[::-1]][::-1]  # not in the batch's order
             passes = [Pass(torch.tensor(p), torch.arange(2, 5), slot) for p, slot in zip(PROMPTS, slots, strict=True)]
-            whole = model._runner.trunk(passes)
+            whole = model.runner.trunk(passes)
             for work in passes:
                 work.stale = torch.arange(len(work.ids)) == 3
-            return torch.cat([*whole, *model._runner.trunk(passes)]).float().cpu()
+            return torch.cat([*whole, *model.runner.trunk(passes)]).float().cpu()
 
         for name in ARCHITECTURES:
             with self.subTest(name=name):
@@ -110,14 +110,14 @@ class OnDevice(unittest.TestCase):
                 assert (rows(half) - rows(full)).abs().mean() < 0.05
 
     def test_a_bfloat16_head_gives_float32_logits(self):
-        runner = random_model(self.tiny, "dream", torch.bfloat16, DEVICE)._runner
+        runner = random_model(self.tiny, "dream", torch.bfloat16, DEVICE).runner
         rows = torch.randn(5, 32).to(DEVICE, torch.bfloat16)
         expected = rows.double() @ runner.network.head.weight.double().T
         torch.testing.assert_close(runner.head(rows), expected.float(), atol=1e-4, rtol=0)
 
     @only_on_cuda
     def test_a_prediction_that_needs_no_confidences_does_not_synchronise(self):
-        runner, ids = acfg.load(self.folder)._runner, torch.tensor([*PROMPTS[1], 257])
+        runner, ids = acfg.load(self.folder).runner, torch.tensor([*PROMPTS[1], 257])
         queries = [
             (Query(ids, ids != 257, torch.tensor([30])), each) for each in (None, acfg.Static(), acfg.RandomRemask())
         ]
@@ -134,7 +134,7 @@ class OnDevice(unittest.TestCase):
         expected = acfg.generate(self.tiny, PROMPTS, cache="dual", **SHAPE)
         for _ in range(3):  # warm up, record, replay
             assert acfg.generate(compiled, PROMPTS, cache="dual", **SHAPE) == expected
-        assert DEVICE == "cpu" or compiled._runner.graphs.recordings
+        assert DEVICE == "cpu" or compiled.runner.graphs.recordings
 
     def test_replayed_graphs_in_half_precision_give_the_unrecorded_result(self):
         half = acfg.load(self.folder, DEVICE, "bfloat16", compile=True)

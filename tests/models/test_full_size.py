@@ -49,16 +49,16 @@ def test_a_model_that_cannot_fit_is_refused_from_its_config_alone(
 
 def test_one_sequence_that_runs_out_of_memory_gets_fewer_logits_at_once(tiny_folder, monkeypatch):
     model = acfg.load(tiny_folder, device="cpu")
-    head, pairs = model._runner.head, [("a" * 40, "bc")]
+    head, pairs = model.runner.head, [("a" * 40, "bc")]
     expected = acfg.generate(model, "a" * 40, length=40, steps=2), acfg.loglikelihood(model, pairs)[0].value
-    monkeypatch.setattr(model._runner, "head", lambda rows: head(rows) if len(rows) <= 32 else torch.empty(2**60))
+    monkeypatch.setattr(model.runner, "head", lambda rows: head(rows) if len(rows) <= 32 else torch.empty(2**60))
     assert acfg.generate(model, "a" * 40, length=40, steps=2) == expected[0]
-    model._runner.head_rows = model._runner.full_head_rows = 1000
+    model.runner.head_rows = model.runner.full_head_rows = 1000
     assert acfg.loglikelihood(model, pairs)[0].value == pytest.approx(expected[1], abs=1e-4)
     cramped(model, monkeypatch, tokens=1)
     with pytest.raises(RuntimeError, match="allocate"):
         acfg.generate(model, "a", length=4)
-    assert model._runner.head_rows == 1000
+    assert model.runner.head_rows == 1000
 
 
 def test_only_dtype_auto_falls_back_to_bfloat16(tiny, tiny_folder, monkeypatch):
@@ -128,7 +128,7 @@ def test_nf4_is_the_network_with_bitsandbytes_rounded_weights(small, family, mon
     load, ids = partial(acfg.load, small(family).folder, "cpu", "float32"), random_ids(20)
     quantized, rounded = load(quantize="nf4"), load()
     error = (quantized.logits(ids) - rounded.logits(ids)).abs().max()
-    for name, weight in rounded._runner.network.layers.named_parameters():
+    for name, weight in rounded.runner.network.layers.named_parameters():
         for matrix in weight.view(-1, *weight.shape[-2:]) if weight.ndim > 1 and "router" not in name else ():
             matrix.data.copy_(dequantize_4bit(*quantize_4bit(matrix.data, blocksize=64, quant_type="nf4")))
     assert (quantized.logits(ids) - rounded.logits(ids)).abs().max() < error / 100
@@ -147,7 +147,7 @@ def test_nf4_merges_an_adapter_first(small, tmp_path):
 @pytest.mark.parametrize("family", ["llada-moe", "llada2.0"])
 def test_int8_covers_the_experts(small, family):
     quantized, ids = acfg.load(small(family).folder, device="cpu", quantize="int8"), random_ids(20)
-    experts = [module for name, module in quantized._runner.network.named_modules() if ".experts_" in name]
+    experts = [module for name, module in quantized.runner.network.named_modules() if ".experts_" in name]
     assert experts and all(module.values.dtype == torch.int8 and not [*module.parameters()] for module in experts)
     assert 0 < (quantized.logits(ids) - small(family).model.logits(ids)).abs().median() < 0.1
 

@@ -43,7 +43,7 @@ def test_padded_and_looped_kernels_give_the_same_tokens(tiny, name, monkeypatch)
 def test_short_sequences_are_not_padded_to_a_long_one(tiny, monkeypatch):
     monkeypatch.setattr(attention, "Looped", attention.Padded)
     shapes, prompts = [], [random_ids(n) for n in (9, 2000, 30)]
-    with tiny._runner.network.register_forward_pre_hook(lambda _, x: shapes.append(x[0].kernels[0].k_rows.shape)):
+    with tiny.runner.network.register_forward_pre_hook(lambda _, x: shapes.append(x[0].kernels[0].k_rows.shape)):
         acfg.generate(tiny, prompts, None, length=1)
     assert shapes == [(2, 31), (1, 2001)]
 
@@ -55,7 +55,7 @@ def test_short_sequences_are_not_padded_with_a_shared_prefix(tiny, monkeypatch, 
     prompts = [long, *(start + random_ids(9, seed) for seed in range(2, 5)), [*long[:1050], 5], long[:40]]
     expected, shapes = acfg.generate(model, prompts, guidance, length=2, exact_cache=False), []
     monkeypatch.setattr(attention, "Looped", attention.Padded)
-    with model._runner.network.register_forward_pre_hook(lambda _, x: shapes.append(x[0].kernels[0].k_rows.shape)):
+    with model.runner.network.register_forward_pre_hook(lambda _, x: shapes.append(x[0].kernels[0].k_rows.shape)):
         assert acfg.generate(model, prompts, guidance, length=2) == expected
     assert max(size for size, keys in shapes if keys > 1000) <= (4 if guidance == acfg.Static() else 2)
 
@@ -132,7 +132,7 @@ def with_graphs(model):
         output = torch.full_like(run(), torch.nan)
         return replay, output
 
-    model._runner.graphs, model._runner.persistent_pool = Graphs(model._runner.forward, lambda: record), Pool()
+    model.runner.graphs, model.runner.persistent_pool = Graphs(model.runner.forward, lambda: record), Pool()
     return log
 
 
@@ -158,19 +158,19 @@ def test_graphs_work_on_a_block_model_with_a_shared_prefix(tiny):
     expected = acfg.generate(model, prompts, exact_cache=False, **SHAPE)
     log = with_graphs(model)
     assert [acfg.generate(model, prompts, **SHAPE) for _ in range(3)] == [expected] * 3
-    assert "replay" in log and not model._runner.persistent_pool.slots
+    assert "replay" in log and not model.runner.persistent_pool.slots
 
 
 def test_a_dropped_stream_releases_its_cache_slots(tiny):
     with_graphs(model := random_model(tiny, "dream"))
     next(acfg.stream(model, PROMPTS, cache="dual", **SHAPE))
-    assert not model._runner.persistent_pool.slots
+    assert not model.runner.persistent_pool.slots
 
 
 def test_free_memory_limits_the_cached_batch(tiny, monkeypatch):
     prompts = [random_ids(10, seed=i) for i in range(6)]
     expected = acfg.generate(tiny, prompts, cache="dual", **SHAPE)
-    two = 2 * 2 * 20 * tiny._runner.cache_row_bytes  # sequences, passes, tokens
+    two = 2 * 2 * 20 * tiny.runner.cache_row_bytes  # sequences, passes, tokens
     monkeypatch.setattr(scheduler, "free_bytes", lambda device: two / scheduler.CACHE_SHARE)
     steps = list(acfg.stream(tiny, prompts, cache="dual", **SHAPE))
     assert [step.result for step in steps if step.result] == expected
@@ -179,16 +179,14 @@ def test_free_memory_limits_the_cached_batch(tiny, monkeypatch):
 
 
 def test_bfloat16_logits_do_not_tie_at_the_top(tiny):
-    runner = random_model(tiny, "dream", torch.bfloat16)._runner
+    runner = random_model(tiny, "dream", torch.bfloat16).runner
     runner.network.head.weight.zero_()[:2, :2] = torch.tensor([[20, 0], [20, 0.03125]])
     assert runner.head(torch.ones(1, 32))[0, :2].tolist() == [20, 20.03125]
 
 
 def test_cudnn_attention_is_off_only_during_a_forward_pass(tiny):
     seen = []
-    with tiny._runner.network.register_forward_pre_hook(
-        lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled())
-    ):
+    with tiny.runner.network.register_forward_pre_hook(lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled())):
         tiny.logits(random_ids(5))
     assert seen == [False] and torch.backends.cuda.cudnn_sdp_enabled()
 
@@ -308,7 +306,7 @@ def test_a_draw_of_zero_does_not_pick_an_unlikely_token(monkeypatch):
 def test_every_network_compiles_whole_in_a_few_graphs(tiny, name):
     torch.compiler.reset()
     model = random_model(tiny, name)
-    runner, counter = model._runner, CompileCounterWithBackend("eager")
+    runner, counter = model.runner, CompileCounterWithBackend("eager")
     eager = acfg.generate(model, PROMPTS[1:], cache="weak", **SHAPE)
     runner.forward = partial(runner.network, stages=compiled_stages(runner.network.arch, counter))
     assert acfg.generate(model, PROMPTS[1:], cache="weak", **SHAPE) == eager  # a graph break would raise

@@ -27,7 +27,7 @@ for folder in sys.argv[2:]:
     before = psutil.Process().memory_full_info().uss
     models.append(acfg.load(folder, device="cpu"))
     models[-1].logits([1, 2, 3])
-layers = [module for module in models[-1]._runner.network.modules() if isinstance(module, linear.Linear)]
+layers = [module for module in models[-1].runner.network.modules() if isinstance(module, linear.Linear)]
 assert all(layer.weight.is_mkldnn for layer in layers)
 print(psutil.Process().memory_full_info().uss - before)
 """
@@ -75,7 +75,7 @@ def test_packing_is_optional(tiny, tiny_folder, monkeypatch):
     expected = tiny.logits(ids)
     monkeypatch.setattr("torch.backends.mkldnn.enabled", False)
     plain = acfg.load(tiny_folder, device="cpu")
-    assert not any(weight.is_mkldnn for weight in plain._runner.network.parameters())
+    assert not any(weight.is_mkldnn for weight in plain.runner.network.parameters())
     torch.testing.assert_close(plain.logits(ids), expected, atol=1e-4, rtol=0)
 
 
@@ -84,7 +84,7 @@ def test_a_tied_head_is_not_held_twice(copy):
     weights = load_file(copy / "model.safetensors")
     del weights["model.transformer.ff_out.weight"]
     save_file(weights, copy / "model.safetensors")
-    tied = acfg.load(copy, device="cpu")._runner.network
+    tied = acfg.load(copy, device="cpu").runner.network
     assert tied.head.weight is tied.embedding
 
 

@@ -66,7 +66,7 @@ torch.ops.mkl = torch.ops.mkldnn = types.SimpleNamespace()
 del torch.cpu.get_capabilities
 import acfg
 model = acfg.load({str(tiny_folder)!r}, device="cpu")
-assert not any(weight.is_mkldnn for weight in model._runner.network.parameters())
+assert not any(weight.is_mkldnn for weight in model.runner.network.parameters())
 print(acfg.generate(model, "Hi", length=4)[0].ids)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -36,7 +36,7 @@ def test_refreshing_at_every_step_is_exact(tiny, guidance, cache):
 @pytest.mark.parametrize("guidance", ALL, ids=repr)
 @pytest.mark.parametrize("shift", [False, True])
 def test_one_layer_makes_cached_keys_exact(one_layer, guidance, shift, monkeypatch):
-    monkeypatch.setattr(one_layer._runner, "shift", shift)
+    monkeypatch.setattr(one_layer.runner, "shift", shift)
     exact = acfg.generate(one_layer, PROMPTS, guidance, **SHAPE)
     # The other modes also cache confidences, which are not exact even with one layer.
     for cache in ["weak"] if guidance and guidance.measure else CACHES[1:]:
@@ -63,14 +63,14 @@ def test_near_with_a_lookback_over_the_whole_prompt_is_exact(tiny):
 
 def test_near_looks_back_as_far_as_a_sliding_window(modernbert):
     rows = []
-    with modernbert._runner.network.register_forward_pre_hook(lambda _, x: rows.append(len(x[0].ids))):
+    with modernbert.runner.network.register_forward_pre_hook(lambda _, x: rows.append(len(x[0].ids))):
         acfg.generate(modernbert, [list(range(1000, 1070))], None, length=2, cache="near", stop_at_eos=False)
     assert rows == [70 + 2, 64 + 2]
 
 
 def test_near_measures_the_confidences_of_the_lookback_and_keeps_the_others(tiny):
     rows = []
-    with tiny._runner.network.layers[-1].mlp.register_forward_pre_hook(lambda _, x: rows.append(len(x[0]))):
+    with tiny.runner.network.layers[-1].mlp.register_forward_pre_hook(lambda _, x: rows.append(len(x[0]))):
         acfg.generate(tiny, [random_ids(10)], length=2, cache="near", lookback=4, stop_at_eos=False)
     assert rows == [10 + 2, 2, 4 + 2, 1]
 
@@ -106,14 +106,14 @@ def test_modernbert_under_a_cache(modernbert):
 )
 def test_the_rows_that_each_call_computes(tiny, settings, rows):
     calls = []
-    with tiny._runner.network.register_forward_pre_hook(lambda _, inputs: calls.append(len(inputs[0].ids))):
+    with tiny.runner.network.register_forward_pre_hook(lambda _, inputs: calls.append(len(inputs[0].ids))):
         acfg.generate(tiny, [random_ids(10)], acfg.Static(), length=8, block=4, stop_at_eos=False, **settings)
     assert calls == rows  # independent passes share a call
 
 
 def test_the_last_layer_computes_only_rows_that_are_read(tiny):
     rows = []
-    with tiny._runner.network.layers[-1].mlp.register_forward_pre_hook(lambda _, x: rows.append(len(x[0]))):
+    with tiny.runner.network.layers[-1].mlp.register_forward_pre_hook(lambda _, x: rows.append(len(x[0]))):
         next(acfg.stream(tiny, [random_ids(10)], length=8, block=4))
     assert rows == [10 + 4, 4]
 

@@ -129,8 +129,8 @@ def test_all_prompts_and_forks_share_one_call_and_equal_requests_run_once(tiny, 
         yield [x.predict(), x.fork().predict(x.answer[:1]), other.predict()]
         x.write(x.answer, 7)
 
-    calls, trunk = [], tiny._runner.trunk
-    monkeypatch.setattr(tiny._runner, "trunk", lambda passes: calls.append(len(passes)) or trunk(passes))
+    calls, trunk = [], tiny.runner.trunk
+    monkeypatch.setattr(tiny.runner, "trunk", lambda passes: calls.append(len(passes)) or trunk(passes))
     results = acfg.generate(tiny, PROMPTS, None, sampler=three_requests, length=3)
     assert calls == [4] and [result.passes for result in results] == [2, 2]
 

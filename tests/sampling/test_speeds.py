@@ -75,14 +75,14 @@ def test_weak_every_and_weak_lag_equal_the_reference(tiny, plain_tiny, guidance,
 )
 def test_the_rows_that_each_call_computes(tiny, settings, rows):
     calls = []
-    with tiny._runner.network.register_forward_pre_hook(lambda _, inputs: calls.append(len(inputs[0].ids))):
+    with tiny.runner.network.register_forward_pre_hook(lambda _, inputs: calls.append(len(inputs[0].ids))):
         acfg.generate(tiny, [random_ids(10)], acfg.Static(), length=4, stop_at_eos=False, **settings)
     assert calls == rows
 
 
 def test_a_lag_lets_both_passes_share_a_call(tiny):
     calls = []
-    with tiny._runner.network.register_forward_pre_hook(lambda *_: calls.append(1)):
+    with tiny.runner.network.register_forward_pre_hook(lambda *_: calls.append(1)):
         (result,) = acfg.generate(tiny, [random_ids(10)], weak_lag=True, cache="near", **SHAPE)
     assert (result.passes, len(calls)) == (24, 12 + 2)  # each block's first step is exact
 

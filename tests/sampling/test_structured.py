@@ -274,7 +274,7 @@ def test_the_constraint_acts_after_guidance_and_before_the_cut(tiny):
     a, b, c, d = tiny.tokenizer.encode("a b c d".replace(" ", ""))
 
     def logits(ids):
-        values = torch.full((*ids.shape, tiny._vocabulary), -30.0)
+        values = torch.full((*ids.shape, tiny.vocabulary), -30.0)
         is_weak = (ids[0] == tiny.mask_id).float()
         values[..., a], values[..., b], values[..., c], values[..., d] = 5, 4 + 3 * is_weak, 3, -10 - 90 * is_weak
         return values
@@ -313,8 +313,8 @@ def test_a_tokenizer_that_drops_the_first_space(tiny, kind):
     backend.add_special_tokens(["[UNK]", "[MASK]", "[SEP]"])
     model = scripted(tiny, lambda ids: torch.zeros(*ids.shape, len(words) + 3))
     model.tokenizer = Tokenizer(backend, backend.token_to_id("[MASK]"), [backend.token_to_id("[SEP]")])
-    model.mask_id = model._runner.mask_id = model.tokenizer.mask_id
-    model._vocabulary = len(words) + 3
+    model.mask_id = model.runner.mask_id = model.tokenizer.mask_id
+    model.vocabulary = len(words) + 3
     texts = {each.text for each in acfg.generate(model, [0], None, regex="ab? b", length=6, n=30, **RANDOM)}
     assert texts == {"a b", "ab b"}
 

@@ -9,12 +9,11 @@ import pytest
 from fastapi.testclient import TestClient
 
 import acfg
+from acfg.errors import warn_once
 from acfg.method.options import Menu
-from acfg.models.model import with_template_kwargs
 from acfg.server.app import create_app
 from acfg.server.config import Config
 from acfg.server.engine import Engine
-from acfg.util.logs import warn_once
 from acfg.util.reasoning import split_reasoning
 from tests.support import edit_json, reciting, results_of
 
@@ -156,7 +155,7 @@ def test_the_template_fields_of_vllm(thinker):
         assert prompt(MESSAGES, reasoning_effort="high") == plain + encode("<think>")
         both = {"continue_final_message": True, "add_generation_prompt": True}
         assert post("chat/completions", messages=started, **both).status_code == 400
-    with client_of(with_template_kwargs(model, {"enable_thinking": True})) as post:
+    with client_of(model.with_template_kwargs({"enable_thinking": True})) as post:
         assert prompt(MESSAGES, reasoning_effort="none") == plain != prompt(MESSAGES)
 
 

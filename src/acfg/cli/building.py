@@ -152,10 +152,8 @@ def describe(model: "acfg.Model") -> str:
 def load_model(flags: Values) -> "acfg.Model":
     given = template_kwargs(flags)
 
-    from acfg.models.model import check_template_kwargs, with_template_kwargs
-
     arguments = {name: flags[name] for name in o.MODEL if name not in ("model", "chat_template_kwargs")}
-    check_template_kwargs(model := with_template_kwargs(acfg.load(model_name(flags), **arguments), given))
+    (model := acfg.load(model_name(flags), **arguments).with_template_kwargs(given)).check_template_kwargs()
     return model
 
 

@@ -32,11 +32,10 @@ def chat(
     menu, model = building.guidance_menu(flags), building.load_model(flags)
     note(building.describe(model))
 
-    from acfg.models import check_chat
     from acfg.sampling.plan import settings_for
     from acfg.settings import Settings
 
-    check_chat(model, chat, "name a chat model, such as --model GSAI-ML/LLaDA-8B-Instruct, or use `acfg generate`")
+    model.check_chat(chat, "name a chat model, such as --model GSAI-ML/LLaDA-8B-Instruct, or use `acfg generate`")
     with suppress(ImportError):
         import readline  # noqa: F401 (it gives input() editing and history)
 

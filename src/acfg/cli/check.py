@@ -79,7 +79,6 @@ def _unquantized_logits(flags: dict[str, Any]) -> "Tensor | None":
     """Logits of the unquantized model, or None if it does not fit. It is freed before the quantized model loads."""
     import torch
 
-    from acfg.models import runner_of
     from acfg.models.hardware import choose_device
     from acfg.models.memory import is_out_of_memory
     from acfg.selftest import samples_for, target_logits
@@ -87,7 +86,7 @@ def _unquantized_logits(flags: dict[str, Any]) -> "Tensor | None":
     @torch.inference_mode()
     def logits() -> "Tensor":
         model = building.load_model(flags | {"quantize": None, "compile": False})
-        return target_logits(runner_of(model), samples_for(model, every=1), model.mask_id).cpu()
+        return target_logits(model.runner, samples_for(model, every=1), model.mask_id).cpu()
 
     result = None
     try:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import yaml
 
 from acfg.cli import options as o
+from acfg.errors import check_choice
 from acfg.evals.spec import PER_TASK
 from acfg.method.options import accepted, find
 from acfg.settings import DECLARED
-from acfg.util.checks import check_choice
 from acfg.util.reading import read_text
 
 MAX_CHARACTERS = 2**20

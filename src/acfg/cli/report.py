@@ -9,12 +9,12 @@ from typer import Argument, Option
 from acfg.api import compare
 from acfg.cli.options import LIST_HELP, TUNE_HELP, split
 from acfg.cli.terminal import note, print_table, print_text, visible
+from acfg.errors import check_choice
 from acfg.report.report import FORMATS, PLOT_FORMATS, Report, can_compare
 from acfg.report.runs import read_runs
 from acfg.report.scores import cautions, run_tables
 from acfg.report.tables import Table
 from acfg.settings import TUNE
-from acfg.util.checks import check_choice
 
 RUNS_HELP = "Run folders. If several use the same model, each is also compared with the first of them."
 BASELINE_HELP = "Compare every setting only with this one: a guidance's name, or a label from the report."

@@ -15,8 +15,8 @@ from typer import Option
 from acfg.cli import building
 from acfg.cli import options as o
 from acfg.cli.terminal import note
+from acfg.errors import check_integer, missing_extra
 from acfg.server.config import Config
-from acfg.util.checks import check_integer, missing_extra
 
 SEED: o.Flags = {"seed": o.Flag(int, "The seed for requests that give none.  [default: random, or 0 at temperature 0]")}
 CONFIG: o.Flags = {  # each is a field of `Config`

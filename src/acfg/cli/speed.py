@@ -8,10 +8,9 @@ from typer import Argument, Option
 from acfg.cli import building
 from acfg.cli import options as o
 from acfg.cli.terminal import note, print_json, print_table, print_text
-from acfg.errors import PromptError
+from acfg.errors import PromptError, check_integer, check_number
 from acfg.report.tables import Table
 from acfg.settings import ENCODER_LENGTH, SPEED_BLOCK
-from acfg.util.checks import check_integer, check_number
 from acfg.util.progress import Progress
 
 if TYPE_CHECKING:

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 
 from acfg.constraints.automaton import BEGIN, END, MAX_MEMORY, Automaton, Vocabulary
-from acfg.errors import SettingError
-from acfg.models import Model, Runner, runner_of
+from acfg.errors import SettingError, missing_extra
+from acfg.models.model import Model
+from acfg.models.runner import Runner
 from acfg.util.batching import upload
-from acfg.util.checks import missing_extra
 
 MAX_SECONDS = 10  # to compile
 MAX_KEPT = 32  # compiled constraints, for each model
@@ -108,19 +108,19 @@ _compiled: WeakKeyDictionary[Runner, _Compiled] = WeakKeyDictionary()
 
 
 def is_compiled(model: Model, source: tuple[str, str]) -> bool:
-    return runner_of(model) in _compiled and source in _compiled[runner_of(model)].constraints
+    return model.runner in _compiled and source in _compiled[model.runner].constraints
 
 
 def constraint_for(model: Model, source: tuple[str, str]) -> Constraint:
     """`source` is the setting's name, regex or json_schema, and its text. Each is compiled once."""
-    name, runner = source[0], runner_of(model)
+    name, runner = source[0], model.runner
     if runner not in _compiled:
         if not all(map(find_spec, ("outlines_core", "jsonschema"))):
             raise missing_extra(name, "outlines-core and jsonschema", "structured")
-        ends = [token for token in model.tokenizer.end_ids if token < model._vocabulary]
+        ends = [token for token in model.tokenizer.end_ids if token < model.vocabulary]
         if not ends:
             raise SettingError(f"{name} needs an end token, and {model.name} has none", name)
-        _compiled[runner] = _Compiled(Vocabulary(*model.tokenizer.writable_pieces(model._vocabulary), ends))
+        _compiled[runner] = _Compiled(Vocabulary(*model.tokenizer.writable_pieces(model.vocabulary), ends))
     kept = _compiled[runner].constraints
     if (constraint := kept.get(source)) is None:
         automaton = _compile(*source, _compiled[runner].vocabulary)

@@ -9,8 +9,7 @@ from acfg.evals.records import Record
 from acfg.evals.tasks.task import Request
 from acfg.method.guidance import Guidance
 from acfg.method.mixing import Cost
-from acfg.models import Model
-from acfg.models.model import capped_length, encode_text
+from acfg.models.model import Model
 from acfg.sampling.choosing import sampler_of
 from acfg.sampling.plan import settings_for
 from acfg.sampling.prompts import Layout, check_suffix, make_layout
@@ -61,9 +60,9 @@ class Answerer:
         prompt, tokenizer = request.prompt, self.model.tokenizer
         # An encoder always needs its special tokens.
         if not request.bos and isinstance(prompt, str) and not tokenizer.suffix:
-            prompt = encode_text(self.model, prompt, is_prompt=True)
+            prompt = self.model.encode_text(prompt, is_prompt=True)
         settings = _settings(request)
-        length = capped_length(self.model, settings.length or self.model.default_length)
+        length = self.model.capped_length(settings.length or self.model.default_length)
         layout = make_layout(self.model, prompt, replace(settings, length=length), request.row)
         return replace(layout, prompt=request.prompt)
 

@@ -19,7 +19,6 @@ from acfg.evals.tuning import tuning_ids
 from acfg.method.algorithm import count_passes, weak_passes
 from acfg.method.builtin import NegativePrompt, WeakModel
 from acfg.method.guidance import is_built_in
-from acfg.models.model import check_vocabulary, domain_of, runner_of
 from acfg.sampling.caches import SequenceCaches
 from acfg.sampling.plan import Plan, check_layout, plan_answer, plan_as_scored, weak_length
 from acfg.sampling.prompts import Layout, check_size
@@ -38,7 +37,7 @@ class Checker:
         self._last_prompt: tuple[str, int] = "", 0  # and its token count, cached because an item's choices share it
 
     def _count_tokens(self, text: str) -> int:
-        check_vocabulary(self.model, ids := self.model.tokenizer.encode(text))
+        self.model.check_vocabulary(ids := self.model.tokenizer.encode(text))
         return len(ids)
 
     def rough_size(self, request: Request) -> tuple[int, int] | None:
@@ -47,7 +46,7 @@ class Checker:
         Each paragraph is tokenized separately and cached, because a task's prompts share their few-shot examples.
         """
         prompt, settings = request.prompt, request.settings
-        if not isinstance(prompt, str) or request.kind == "rolling" or domain_of(self.model).prompt_pattern:
+        if not isinstance(prompt, str) or request.kind == "rolling" or self.model.domain.prompt_pattern:
             return None
         if prompt != self._last_prompt[0]:
             check_size(prompt)
@@ -220,7 +219,7 @@ def estimate(answerer: Answerer, task: Task, guidances: Guidances) -> Budget:
                             lengths[shape] = weak_length(answerer.model, layout, guidance)
                     rows = len(layout.ids), *(lengths[shape] for shape in shapes)
                     if step and step[0].reuse_setting:
-                        caches = SequenceCaches(group[0], step[0], runner_of(answerer.model))
+                        caches = SequenceCaches(group[0], step[0], answerer.model.runner)
                         rows = caches.rows_at(step[1], step[2], rows[0], sum(rows[1:]))
                     passes += count * sum(map(bool, rows))
                     tokens += count * sum(rows)
@@ -236,7 +235,7 @@ def _list_inputs(answerer: Answerer, requests: list[Request]) -> Iterator[_Input
         if kind == "generation":
             for layout in map(answerer.layout, similar):
                 plan = plan_answer(model, layout, Settings(**settings))
-                yield from _list_denoising_steps(layout, plan, runner_of(model).has_noise)
+                yield from _list_denoising_steps(layout, plan, model.runner.has_noise)
             continue
         scorer = answerer.scorer(similar[0], [None])
         if settings["samples"]:

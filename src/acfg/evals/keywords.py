@@ -4,14 +4,13 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from acfg.errors import SettingError
+from acfg.errors import SettingError, check_choice
 from acfg.evals.records import guidance_record
 from acfg.evals.spec import Layer, Listed, Spec, without
 from acfg.method.builtin import Static
 from acfg.method.guidance import check_guidance
 from acfg.method.options import grid
 from acfg.settings import SAMPLER_KEYS
-from acfg.util.checks import check_choice
 from acfg.util.rows import is_conversation, is_frame, matching_names, rows_of
 
 UNNAMED = "rows"

@@ -27,7 +27,7 @@ from acfg.settings import APPROXIMATIONS, MAX_SAMPLES, Settings
 from acfg.util.reasoning import without_reasoning
 
 if TYPE_CHECKING:
-    from acfg.models import Model
+    from acfg.models.model import Model
 
 # What is wrong with an old run's answers. The first rules out any verdict, and the second one against another run.
 SHARED_DRAWS = (

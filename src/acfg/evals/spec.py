@@ -15,7 +15,7 @@ from os.path import abspath, expanduser, isdir
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from acfg.errors import SettingError
+from acfg.errors import SettingError, as_list, check_choice, check_flag, check_integer, check_text
 from acfg.evals.presets import PRESETS, SUITES, Recipe
 from acfg.method.guidance import Guidance
 from acfg.method.importing import reference_to
@@ -30,7 +30,6 @@ from acfg.settings import (
     check_seed,
     check_tune,
 )
-from acfg.util.checks import as_list, check_choice, check_flag, check_integer, check_text
 from acfg.util.reading import TABLE_ENDINGS
 
 Layer = dict[str, Any]  # settings by name. A list is a sweep

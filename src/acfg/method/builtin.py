@@ -13,15 +13,15 @@ from fractions import Fraction
 from math import ceil, floor
 from typing import TYPE_CHECKING, Annotated, Any
 
+from acfg.errors import as_list, check_choice, check_integer, check_number
 from acfg.method.guidance import Guidance, Prompt, Traits, View, Weak, with_prompt
 from acfg.settings import DEPTH, KEEP, MEASURES, RHO, SCALE, SCOPES
-from acfg.util.checks import as_list, check_choice, check_integer, check_number
 from acfg.util.rows import is_blank, is_shown, passages_of
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from acfg.models import Model
+    from acfg.models.model import Model
 
 # An option's type, its `--help` text, and the name of its flag if that differs from the field's name.
 Scale = Annotated[float, "The guidance scale w; 0 is no guidance."]
@@ -229,10 +229,11 @@ class WeakModel(Guidance):
     _traits = PLAIN
 
     def __post_init__(self) -> None:
-        from acfg.models import runner_of
+
+        from acfg.models.model import check_model
 
         super().__post_init__()
-        runner_of(self.model)
+        check_model(self.model)
 
     def weaken(self, view: View) -> Weak | None:
         return Weak(view.ids, model=self.model)

@@ -8,15 +8,14 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from acfg.errors import GuidanceError, SettingError
+from acfg.errors import GuidanceError, SettingError, as_list, check_choice, check_number, is_ids
 from acfg.settings import MAX_SCALE, MEASURES, SCALE, SCOPES
 from acfg.util import seeds
-from acfg.util.checks import as_list, check_choice, check_number, is_ids
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
 
-    from acfg.models import Model
+    from acfg.models.model import Model
 
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, ids or chat messages

@@ -13,8 +13,7 @@ from torch import Tensor
 from acfg.method import user_code
 from acfg.method.guidance import Guidance, default_mix, has_weak_pass, overrides
 from acfg.method.passes import Query, QueuedPass
-from acfg.models import Runner
-from acfg.models.runner import Piece
+from acfg.models.runner import Piece, Runner
 from acfg.util.batching import join, upload
 
 CACHED_LOGITS = 4  # how many passes' logits are cached: a sweep's guidances read the same few passes in turn

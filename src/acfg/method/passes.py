@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from acfg.constraints.constraint import Constraint
+from acfg.errors import as_list
 from acfg.method import confidence
 from acfg.method.cache import BatchCaches, Cache, PrefixTrie
 from acfg.method.guidance import Guidance, Prompt, View, Weak, traits
 from acfg.models.blocks import Grid, Noise
-from acfg.models.model import Model, runner_of
+from acfg.models.model import Model
 from acfg.models.network.architecture import Skips
 from acfg.models.runner import Pass, Runner
 from acfg.util.batching import join, upload
-from acfg.util.checks import as_list
 
 
 class Source(NamedTuple):
@@ -161,7 +161,7 @@ class PassQueue:
             cond.doubts[guidance.measure] = torch.zeros(len(cond.ids))
 
     def weak_pass(self, x: Query, cond: QueuedPass, weak: Weak, guidance: Guidance) -> QueuedPass:
-        runner = self.runner if weak.model is None else runner_of(weak.model)
+        runner = self.runner if weak.model is None else weak.model.runner
         ids, skips = weak.ids, skips_of(weak)
         # A guidance that waited for the conditional pass comes too late to share its first layers.
         may_share = skips and runner is self.runner and runner.saves_skipped_work and not cond.has_run

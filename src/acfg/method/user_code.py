@@ -17,16 +17,15 @@ from weakref import WeakSet, finalize
 import torch
 from torch import Tensor, nn
 
-from acfg.errors import GuidanceError, SamplerError, TooLongError
+from acfg.errors import GuidanceError, SamplerError, TooLongError, as_list, is_ids
 from acfg.method.guidance import CANNOT_SKIP_LAYERS, Guidance, View, Weak, has_weak_pass, traits
 from acfg.method.importing import activate_folder_of
 from acfg.method.passes import NotRunYet, Query, QueuedPass
 from acfg.models.memory import is_out_of_memory
-from acfg.models.model import Model, check_cacheable, check_ids, check_same_vocabulary, runner_of
+from acfg.models.model import Model
 from acfg.models.runner import Runner
-from acfg.util.checks import as_list, is_ids, is_library_file
 from acfg.util.fingerprint import fingerprint, is_library
-from acfg.util.reads import watching
+from acfg.util.reads import is_library_file, watching
 
 KEEPS_STATE = (
     "{} keeps state on itself, and its results depend on that. One object serves all sequences of a batch: "
@@ -139,15 +138,15 @@ def check_weak(x: Query, weak: Weak, guidance: Guidance, runner: Runner) -> None
         if runner.has_noise and (weak.ids[: prefix + weak.offset] == mask_id).sum() > (x.ids[:prefix] == mask_id).sum():
             raise error("hid a part of the prompt or of a finished block, but this model reads no noise there")
     if weak.model is not None:
-        other = runner_of(weak.model)
+        other = weak.model.runner
         if other.is_causal != runner.is_causal or other.has_noise or runner.has_noise:
             raise error("gave a weak model, which works with a causal prefix only if both are Nemotron-Labs-Diffusion")
         if x.source.model:
-            check_same_vocabulary(x.source.model, weak.model)
+            x.source.model.check_same_vocabulary(weak.model)
         elif weak.model.mask_id != mask_id:
             raise error(f"gave a model whose mask is {weak.model.mask_id}, not {mask_id}")
         if x.weak_cache and not x.grid:
-            check_cacheable(weak.model)
+            weak.model.check_cacheable()
 
     for name in ("skip_layers", "skip_attention"):
         indices = as_list(getattr(weak, name))
@@ -155,7 +154,7 @@ def check_weak(x: Query, weak: Weak, guidance: Guidance, runner: Runner) -> None
             raise error(f"must give {name} as a list or range of layer indices, not {indices!r:.80}")
         if not len(indices):
             continue
-        layers = (runner_of(weak.model) if weak.model else runner).layers
+        layers = (weak.model.runner if weak.model else runner).layers
         if layers is None:
             raise error(f"gave {name}, but {CANNOT_SKIP_LAYERS}")
         if outside := [i for i in indices if not 0 <= i < layers]:
@@ -180,7 +179,7 @@ def _check_users_weak(x: Query, weak: Weak, guidance: Guidance, runner: Runner) 
         raise error(f"must give a model from acfg.load or acfg.wrap, not {weak.model!r:.80}")
 
     weak = replace(weak, ids=weak.ids.to("cpu", copy=True))
-    ids, limit = weak.ids.tolist(), main_model and main_model._weak_prompt_limit
+    ids, limit = weak.ids.tolist(), main_model and main_model.weak_prompt_limit
     prompt_tokens = len(ids) - int((~x.given).sum())
     if limit and prompt_tokens > limit and len(ids) > len(x.ids):
         cause = f"{prompt_tokens} tokens exceed this server's {limit}"
@@ -192,7 +191,7 @@ def _check_users_weak(x: Query, weak: Weak, guidance: Guidance, runner: Runner) 
             raise error(f"moved the answer's masks, but not by its offset of {weak.offset}")
     if model := weak.model or main_model:
         try:
-            check_ids(model, ids)
+            model.check_ids(ids)
         except ValueError as problem:
             raise error(f"gave ids that the model cannot read: {problem}") from None
     return weak

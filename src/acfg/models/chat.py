@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from jinja2 import Template
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from acfg.util.logs import warn_once
+from acfg.errors import warn_once
 
 Messages = Sequence[Mapping[str, Any]]
 

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from acfg.errors import missing_extra
 from acfg.models import memory
 from acfg.models.blocks import BlockDiffusionConfig, Noise
 from acfg.models.checkpoint.families import Config
@@ -23,7 +24,6 @@ from acfg.models.network.architecture import NO_SKIPS
 from acfg.models.network.attention import without_cudnn
 from acfg.models.runner import Pass, Runner
 from acfg.util import seeds
-from acfg.util.checks import missing_extra
 
 MODEL_TYPE, NOISE_TOKEN = "diffusion_gemma", "<|acfg_noise|>"
 TRANSFORMERS = "5.27"  # the first version that acfg's calls were tested with

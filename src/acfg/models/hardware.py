@@ -6,14 +6,13 @@ from glob import glob
 
 import torch
 
+from acfg.errors import check_choice, log
 from acfg.models import memory
 from acfg.models.network.feed_forward import GroupedLinear
 from acfg.models.network.linear import Linear, has_bfloat16
 from acfg.models.network.quantized import BYTES_PER_WEIGHT
 from acfg.models.network.transformer import Network
 from acfg.settings import DTYPES
-from acfg.util.checks import check_choice
-from acfg.util.logs import log
 from acfg.util.ranks import local_rank
 
 GPU_FILES = "/dev/nvidia[0-9]*"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from acfg.errors import log
 from acfg.models import gemma, generic
 from acfg.models.checkpoint import files
 from acfg.models.checkpoint.families import Config, Family
@@ -23,7 +24,6 @@ from acfg.models.network.quantized import check_quantize
 from acfg.models.network.transformer import Network
 from acfg.models.tokenizer import Tokenizer
 from acfg.settings import NO_ADAPTER
-from acfg.util.logs import log
 from acfg.util.reading import read_json
 
 METADATA_FILES = files.CONFIG + files.TOKENIZER

@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from acfg.errors import SettingError, TooLongError
+from acfg.errors import SettingError, TooLongError, as_list, check_choice, check_integer, is_ids, warn_once
 from acfg.models.blocks import Grid
 from acfg.models.runner import Pass, Runner
 from acfg.models.tokenizer import Tokenizer
 from acfg.settings import DIFFUSION_LENGTH, ENCODER_LENGTH
-from acfg.util.checks import as_list, check_choice, check_integer, is_ids
-from acfg.util.logs import warn_once
 
 MODEL_FILES = (".safetensors", ".json", ".txt", ".jinja", ".model", ".py")
 
@@ -105,22 +103,22 @@ class Model:
             raise ValueError(f"the mask id {tokenizer.mask_id} is beyond the model's {vocabulary} embeddings")
         self.name, self.family, self.tokenizer, self.mask_id = name, family, tokenizer, tokenizer.mask_id
         self.dtype, self.max_length = dtype, max_length
-        self._domain = domain or Domain()
+        self.domain = domain or Domain()
         usual_length = ENCODER_LENGTH if encoder and not tokenizer.is_chat else DIFFUSION_LENGTH
-        self.default_length = self._domain.answer_length or usual_length
-        self._runner, self._vocabulary = runner, vocabulary
-        self._source = source and source.with_stamps()
-        self._weak_prompt_limit: int | None = None  # a server's limit on an unconditional pass's prompt tokens
+        self.default_length = self.domain.answer_length or usual_length
+        self.runner, self.vocabulary = runner, vocabulary
+        self.source = source and source.with_stamps()
+        self.weak_prompt_limit: int | None = None  # a server's limit on an unconditional pass's prompt tokens
 
     @property
     def device(self) -> torch.device:
         """The device of the weights."""
-        return self._runner.device
+        return self.runner.device
 
     @property
     def block(self) -> int | None:
         """A block diffusion model's trained block length. None for other models."""
-        return self._runner.blockwise.size if self._runner.blockwise else None
+        return self.runner.blockwise.size if self.runner.blockwise else None
 
     def __repr__(self) -> str:
         return f"<acfg.Model {self.name} ({self.family}, {self.device}, {self.dtype})>"
@@ -135,131 +133,112 @@ class Model:
         values = as_list(ids)
         if not is_ids(values) or not values:
             raise ValueError("ids must be one non-empty sequence of integers")
-        check_ids(self, values)
-        grid = grid_of(self, block, answer_start=len(values))
-        (rows,) = self._runner.trunk([Pass(torch.tensor(values), torch.arange(len(values)), grid=grid)])
-        logits = self._runner.head(rows)
-        if self._runner.shift and len(ids) > 1:
+        self.check_ids(values)
+        grid = self.grid(block, answer_start=len(values))
+        (rows,) = self.runner.trunk([Pass(torch.tensor(values), torch.arange(len(values)), grid=grid)])
+        logits = self.runner.head(rows)
+        if self.runner.shift and len(ids) > 1:
             logits[1] = logits[0]  # one hidden state predicts both positions, so rounding must not make them differ
         return logits
 
+    # The methods below are for the engine, and are not public.
 
-def runner_of(model: object) -> Runner:
-    """Return the model's runner, which is the engine's only access to the network."""
+    def with_template_kwargs(self, variables: Any) -> "Model":
+        # A copy of the model that shares its weights, with extra chat template variables such as `enable_thinking`.
+        if variables is None or variables == {}:
+            return self
+        plain = str | int | float | None
+        is_flat = isinstance(variables, Mapping) and all(isinstance(value, plain) for value in variables.values())
+        if not is_flat or not all(isinstance(name, str) and name.isidentifier() for name in variables):
+            problem = f"must map names to text, numbers, true or false, not {variables!r:.80}"
+            raise SettingError(f"chat_template_kwargs {problem}", "chat_template_kwargs")
+        for name in variables:
+            if name in ("messages", "add_generation_prompt") or name.endswith("_token"):
+                raise SettingError(f"chat_template_kwargs cannot set {name:.80}", "chat_template_kwargs")
+        other = copy(self)
+        other.tokenizer = self.tokenizer.with_template_kwargs(variables)
+        return other
+
+    def grid(self, block: int | None, answer_start: int = 0) -> Grid | None:
+        # The grid as in training: from position 0, or from a causal prefix's end. None without block attention.
+        if block is not None:
+            check_integer("block", block)
+        if self.block is None:
+            if block is not None:
+                cause = f"block applies here only to block diffusion models, and {self.name} is not one"
+                raise SettingError(cause, "block")
+            return None
+        is_causal = self.runner.is_causal
+        return Grid(int(block or self.block), answer_start if is_causal else None, is_causal)
+
+    def capped_length(self, ceiling: int) -> int:
+        # The answer length to use: `ceiling`, or less if the model was trained only on shorter answers.
+        return min(ceiling, self.domain.answer_length or ceiling)
+
+    def encode_text(self, text: str, is_prompt: bool = False) -> list[int]:
+        ids = self.tokenizer.encode(text)
+        self.check_readable(text, ids, is_prompt)
+        return ids
+
+    def check_template_kwargs(self) -> None:
+        for name in self.tokenizer.template_kwargs:
+            if not re.search(rf"\b{name}\b", self.tokenizer.template or ""):
+                cause = f"{self.name} has no chat template that reads {name}: check the spelling, or leave it out"
+                raise SettingError(cause, "chat_template_kwargs")
+
+    def check_readable(self, text: str, ids: Sequence[int], is_prompt: bool = False) -> None:
+        # Raise if a single-task model cannot read `text`, whose token ids are `ids`.
+        if not self.domain.can_read(self.tokenizer, ids, is_prompt):
+            shown = text if len(text) <= 80 else f"{text[:40]}...{text[-40:]}"
+            raise ValueError(f"{self.name} cannot read {shown!r}: it reads only {self.domain.reads}")
+
+    def check_ids(self, ids: Sequence[int]) -> None:
+        self.check_fits(len(ids))
+        self.check_vocabulary(ids)
+
+    def check_vocabulary(self, ids: Sequence[int]) -> None:
+        # Raise if an id has no embedding. Even encoded text can fail: a tokenizer may have more ids than the model.
+        if not ids or 0 <= min(ids) <= max(ids) < self.vocabulary:
+            return
+        bad = min(ids) if min(ids) < 0 else max(ids)
+        problem = f"id {bad} is outside the model's vocabulary of {self.vocabulary}"
+        if 0 <= bad < len(self.tokenizer):
+            token = self.tokenizer.piece(bad)
+            problem += f": the tokenizer has it as {token!r}, but the weights have no embedding for it"
+        raise ValueError(problem)
+
+    def check_same_vocabulary(self, weak: "Model") -> None:
+        is_same = self.tokenizer.vocabulary_digest == weak.tokenizer.vocabulary_digest and self.mask_id == weak.mask_id
+        if not is_same or weak.vocabulary < min(len(self.tokenizer), self.vocabulary):
+            cause = f"the weak model {weak.name} does not have the vocabulary and mask token of {self.name}"
+            raise SettingError(cause, "weak_model")
+
+    def check_cacheable(self) -> None:
+        if not self.runner.can_cache:
+            cause = "is wrapped, runs its checkpoint's own code, or belongs to a family that acfg does not implement"
+            advice = "If its code is unchanged from a family that acfg implements, leave out --trust-remote-code"
+            raise SettingError(f"cache needs one of acfg's own networks, and {self.name} {cause}. {advice}", "cache")
+
+    def check_chat(self, chat: bool | None, advice: str) -> None:
+        # Raise if the model cannot take a conversation. `chat` is the user's --chat or --no-chat, or None.
+        if chat is False:
+            raise ValueError(f"a conversation needs the chat template, which --no-chat turns off: {advice}")
+        if self.tokenizer.template is None:
+            raise ValueError(f"{self.name} has no chat template: {advice}")
+        if not chat and not self.tokenizer.is_chat:
+            cause = f"{self.name} has no chat template that it was trained on, judging by its vocabulary and name"
+            raise ValueError(f"{cause}: if it is a chat model, pass --chat; otherwise {advice}")
+
+    def check_fits(self, prompt: int, answer: int = 0) -> None:
+        if prompt + answer > self.max_length:
+            parts = f"a prompt of {prompt} tokens and an answer of {answer}" if answer else f"{prompt} tokens"
+            raise TooLongError(f"the input is too long: {parts} exceed the model's limit of {self.max_length}")
+        if (trained := self.domain.trained_length) and prompt + answer > trained:
+            warn_once(
+                f"{self.name} was trained on up to {trained:,} tokens, and its results on longer inputs may be poor"
+            )
+
+
+def check_model(model: object) -> None:
     if not isinstance(model, Model):
         raise ValueError(f"model must come from acfg.load or acfg.wrap, not {model!r:.80}")
-    return model._runner
-
-
-def with_template_kwargs(model: Model, variables: Any) -> Model:
-    """A copy of the model that shares its weights, with extra chat template variables such as `enable_thinking`."""
-    if variables is None or variables == {}:
-        return model
-    plain = str | int | float | None
-    is_flat = isinstance(variables, Mapping) and all(isinstance(value, plain) for value in variables.values())
-    if not is_flat or not all(isinstance(name, str) and name.isidentifier() for name in variables):
-        problem = f"must map names to text, numbers, true or false, not {variables!r:.80}"
-        raise SettingError(f"chat_template_kwargs {problem}", "chat_template_kwargs")
-    for name in variables:
-        if name in ("messages", "add_generation_prompt") or name.endswith("_token"):
-            raise SettingError(f"chat_template_kwargs cannot set {name:.80}", "chat_template_kwargs")
-    runner_of(model)  # raises if it is not a Model
-    other = copy(model)
-    other.tokenizer = model.tokenizer.with_template_kwargs(variables)
-    return other
-
-
-def check_template_kwargs(model: Model) -> None:
-    for name in model.tokenizer.template_kwargs:
-        if not re.search(rf"\b{name}\b", model.tokenizer.template or ""):
-            cause = f"{model.name} has no chat template that reads {name}: check the spelling, or leave it out"
-            raise SettingError(cause, "chat_template_kwargs")
-
-
-def grid_of(model: Model, block: int | None, answer_start: int = 0) -> Grid | None:
-    """The grid as in training: from position 0, or from a causal prefix's end. None without block attention."""
-    if block is not None:
-        check_integer("block", block)
-    if model.block is None:
-        if block is not None:
-            cause = f"block applies here only to block diffusion models, and {model.name} is not one"
-            raise SettingError(cause, "block")
-        return None
-    is_causal = model._runner.is_causal
-    return Grid(int(block or model.block), answer_start if is_causal else None, is_causal)
-
-
-def source_of(model: Model) -> Source | None:
-    return model._source
-
-
-def domain_of(model: Model) -> Domain:
-    return model._domain
-
-
-def capped_length(model: Model, ceiling: int) -> int:
-    """The answer length to use: `ceiling`, or less if the model was trained only on shorter answers."""
-    return min(ceiling, model._domain.answer_length or ceiling)
-
-
-def encode_text(model: Model, text: str, is_prompt: bool = False) -> list[int]:
-    ids = model.tokenizer.encode(text)
-    check_readable(model, text, ids, is_prompt)
-    return ids
-
-
-def check_readable(model: Model, text: str, ids: Sequence[int], is_prompt: bool = False) -> None:
-    """Raise if a single-task model cannot read `text`, whose token ids are `ids`."""
-    if not model._domain.can_read(model.tokenizer, ids, is_prompt):
-        shown = text if len(text) <= 80 else f"{text[:40]}...{text[-40:]}"
-        raise ValueError(f"{model.name} cannot read {shown!r}: it reads only {model._domain.reads}")
-
-
-def check_ids(model: Model, ids: Sequence[int]) -> None:
-    check_fits(model, len(ids))
-    check_vocabulary(model, ids)
-
-
-def check_vocabulary(model: Model, ids: Sequence[int]) -> None:
-    """Raise if an id has no embedding. Even encoded text can fail: a tokenizer may have more ids than the model."""
-    if not ids or 0 <= min(ids) <= max(ids) < model._vocabulary:
-        return
-    bad = min(ids) if min(ids) < 0 else max(ids)
-    problem = f"id {bad} is outside the model's vocabulary of {model._vocabulary}"
-    if 0 <= bad < len(model.tokenizer):
-        token = model.tokenizer.piece(bad)
-        problem += f": the tokenizer has it as {token!r}, but the weights have no embedding for it"
-    raise ValueError(problem)
-
-
-def check_same_vocabulary(model: Model, weak: Model) -> None:
-    is_same = model.tokenizer.vocabulary_digest == weak.tokenizer.vocabulary_digest and model.mask_id == weak.mask_id
-    if not is_same or weak._vocabulary < min(len(model.tokenizer), model._vocabulary):
-        cause = f"the weak model {weak.name} does not have the vocabulary and mask token of {model.name}"
-        raise SettingError(cause, "weak_model")
-
-
-def check_cacheable(model: Model) -> None:
-    if not model._runner.can_cache:
-        cause = "is wrapped, runs its checkpoint's own code, or belongs to a family that acfg does not implement"
-        advice = "If its code is unchanged from a family that acfg implements, leave out --trust-remote-code"
-        raise SettingError(f"cache needs one of acfg's own networks, and {model.name} {cause}. {advice}", "cache")
-
-
-def check_chat(model: Model, chat: bool | None, advice: str) -> None:
-    """Raise if the model cannot take a conversation. `chat` is the user's --chat or --no-chat, or None."""
-    if chat is False:
-        raise ValueError(f"a conversation needs the chat template, which --no-chat turns off: {advice}")
-    if model.tokenizer.template is None:
-        raise ValueError(f"{model.name} has no chat template: {advice}")
-    if not chat and not model.tokenizer.is_chat:
-        cause = f"{model.name} has no chat template that it was trained on, judging by its vocabulary and name"
-        raise ValueError(f"{cause}: if it is a chat model, pass --chat; otherwise {advice}")
-
-
-def check_fits(model: Model, prompt: int, answer: int = 0) -> None:
-    if prompt + answer > model.max_length:
-        parts = f"a prompt of {prompt} tokens and an answer of {answer}" if answer else f"{prompt} tokens"
-        raise TooLongError(f"the input is too long: {parts} exceed the model's limit of {model.max_length}")
-    if (trained := model._domain.trained_length) and prompt + answer > trained:
-        warn_once(f"{model.name} was trained on up to {trained:,} tokens, and its results on longer inputs may be poor")

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from acfg.errors import log
 from acfg.models.blocks import BlockDiffusionConfig, Grid, Noise
 from acfg.models.memory import is_out_of_memory
 from acfg.models.network.architecture import NO_SKIPS, Skips
 from acfg.models.pool import Pool, Slot
 from acfg.util.batching import pack
-from acfg.util.logs import log
 
 FEWEST_HEAD_ROWS = 16
 

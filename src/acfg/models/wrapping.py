@@ -10,6 +10,7 @@ import tokenizers
 import torch
 from torch import Tensor, nn
 
+from acfg.errors import check_flag, check_integer
 from acfg.models.checkpoint import files
 from acfg.models.checkpoint.families import find_family
 from acfg.models.checkpoint.tokenizer_files import ROLES, backend_of, build_tokenizer, load_tokenizer
@@ -17,7 +18,6 @@ from acfg.models.foreign import CallableRunner
 from acfg.models.model import Model
 from acfg.models.runner import Pass
 from acfg.models.tokenizer import Tokenizer
-from acfg.util.checks import check_flag, check_integer
 from acfg.util.fingerprint import fingerprint
 from acfg.util.reading import read_json
 

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 
+from acfg.errors import check_choice, missing_extra
 from acfg.evals.arms import sampler_label
 from acfg.evals.config_export import config_text
 from acfg.evals.old_folders import OLD_REPEATS
@@ -22,7 +23,6 @@ from acfg.report.scores import cautions, difference_tables, paper_figure, run_ta
 from acfg.report.study import Comparison, Study, find_baseline
 from acfg.report.tables import Table, html, is_number, latex, markdown, plain, spreadsheet
 from acfg.settings import TUNE, check_tune
-from acfg.util.checks import check_choice, missing_extra
 
 FORMATS = ("markdown", "latex", "csv", "paper-markdown", "paper-latex")
 PLOT_FORMATS = ("pdf", "svg")

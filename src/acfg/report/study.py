@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
+from acfg.errors import check_choice
 from acfg.evals import stats, tuning
 from acfg.evals.arms import MethodName, arm_title, guidance_label, sampler_label
 from acfg.evals.old_folders import OLD_REPLIES, SHARED_DRAWS
 from acfg.evals.tasks.task import JUDGE_METRIC, group_by, metric_label
 from acfg.evals.tuning import EQUAL_COST, Tuning, common_items
 from acfg.report.runs import Cell, cost_ratio
-from acfg.util.checks import check_choice
 
 NOT_GUIDED = "no step guided"
 CONTROLS = ("static", "random")  # A-CFG is compared with these, and every other method with A-CFG

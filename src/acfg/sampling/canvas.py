@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from acfg.models import Model, check_fits, runner_of
-from acfg.models.model import check_vocabulary
+from acfg.errors import as_list, is_ids
+from acfg.models.model import Model
 from acfg.sampling.answer import Settled, settle
 from acfg.sampling.history import History, TokenLogprobs
 from acfg.sampling.plan import Block, Plan, plan_blocks
@@ -19,7 +19,6 @@ from acfg.sampling.prediction import BEST, TOKEN, Prediction
 from acfg.settings import Settings
 from acfg.util import seeds
 from acfg.util.batching import tensor_of
-from acfg.util.checks import as_list, is_ids
 
 MAX_CALLS = 100_000  # calls of a canvas's methods between two steps. This limit ends a loop that never yields
 
@@ -65,7 +64,7 @@ class Canvas:
 
     def __init__(self, shared: SharedState, span: slice, seed: int, history: History | None) -> None:
         self.mask_id, self.tokenizer, self.settings = shared.model.mask_id, shared.model.tokenizer, shared.plan.settings
-        self.is_blockwise, self.has_noise = shared.plan.grid is not None, runner_of(shared.model).has_noise
+        self.is_blockwise, self.has_noise = shared.plan.grid is not None, shared.model.runner.has_noise
         self._shared, self._span, self._history = shared, span, history  # the span is what the result reports
         self._seed, self._request_count, self._fork_count = seed, 0, 0
         self._inserts: tuple[tuple[int, int], ...] = ()  # the (position, count) of each `insert`
@@ -162,7 +161,7 @@ class Canvas:
         values = values * len(places) if len(values) == 1 else values
         if len(values) != len(places):
             raise ValueError(f"write got {len(places)} positions and {len(values)} tokens")
-        check_vocabulary(self._shared.model, values)
+        self._shared.model.check_vocabulary(values)
         self._check_not_committed(min(places, default=len(self._tokens)))
         written, redrawn = dict(zip(places, values, strict=True)), {}
         if not self._can_match(self._tokens_with(written)):
@@ -183,7 +182,7 @@ class Canvas:
         if not first <= position <= stop or count < 0:
             raise ValueError(f"insert takes a position from {first} to {stop} and a count, not {position} and {count}")
         self._check_not_committed(position)
-        check_fits(self._shared.model, len(self._ids) - len(self._answer), len(self._answer) + count)
+        self._shared.model.check_fits(len(self._ids) - len(self._answer), len(self._answer) + count)
         if not count:
             return
 

@@ -7,11 +7,10 @@ from itertools import product
 from math import prod
 from typing import Any, Self
 
-from acfg.errors import SettingError
+from acfg.errors import SettingError, check_choice
 from acfg.method.importing import import_function
 from acfg.sampling import samplers
 from acfg.settings import BUILT_IN_SAMPLERS, Settings, check_grid_size
-from acfg.util.checks import check_choice
 
 
 class Sampler(str):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from acfg.method.algorithm import is_on
 from acfg.method.guidance import Guidance, Prompt
-from acfg.models import Model
+from acfg.models.model import Model
 from acfg.sampling.canvas import Canvas
 from acfg.sampling.generation import checked_layout, stream
 from acfg.sampling.prediction import Prediction

@@ -5,19 +5,16 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
-from acfg.errors import PromptError, naming_prompt
+from acfg.errors import PromptError, as_list, is_ids, log, naming_prompt
 from acfg.method.builtin import DEFAULT
 from acfg.method.guidance import Guidance, Prompt, check_guidance, traits
-from acfg.models import Model, runner_of
-from acfg.models.model import check_template_kwargs, with_template_kwargs
+from acfg.models.model import Model, check_model
 from acfg.sampling.choosing import sampler_of
 from acfg.sampling.plan import can_be_tried, check_layout
 from acfg.sampling.prompts import Layout, make_layout
 from acfg.sampling.scheduler import Scheduler
 from acfg.sampling.sequence import Denoising, Generation
 from acfg.settings import BATCH_TOKENS, Settings
-from acfg.util.checks import as_list, is_ids
-from acfg.util.logs import log
 from acfg.util.ranks import Ranks
 from acfg.util.rows import prompts_in
 
@@ -50,8 +47,7 @@ def generate(
     `chat_template_kwargs` are variables for the chat template, such as `enable_thinking`.
     docs/generation.md has the settings.
     """
-    model = with_template_kwargs(model, chat_template_kwargs)
-    steps = _run(model, prompts, guidance, batch_size, batch_tokens, settings)
+    steps = _run(model, prompts, guidance, (batch_size, batch_tokens), chat_template_kwargs, settings)
     results = {index: sequence.result for index, sequence in steps if sequence.result}
     return [results[index] for index in range(len(results))]
 
@@ -67,17 +63,18 @@ def stream(
     **settings: Any,
 ) -> Iterator[Step]:
     """Like `generate`, but yields every step. All prompts are checked before this returns."""
-    model = with_template_kwargs(model, chat_template_kwargs)
-    return _stream_steps(_run(model, prompts, guidance, batch_size, batch_tokens, settings))
+    return _stream_steps(_run(model, prompts, guidance, (batch_size, batch_tokens), chat_template_kwargs, settings))
 
 
 def _run(
-    model: Model, prompts: Any, guidance: Guidance | None, batch_size: int | None, batch_tokens: int, settings: Any
+    model: Model, prompts: Any, guidance: Guidance | None, batch: Any, template_kwargs: Any, settings: Any
 ) -> Iterator[tuple[int, Denoising]]:
+    check_model(model)
+    model = model.with_template_kwargs(template_kwargs)
     listed, rows = _as_prompt_list(prompts)
     checked = _checked_settings(model, listed, guidance, Settings.of(settings))
-    scheduler = Scheduler(model, batch_size, batch_tokens)
-    check_template_kwargs(model)
+    scheduler = Scheduler(model, *batch)
+    model.check_template_kwargs()
     layouts = [checked_layout(model, i, listed[i], rows[i], guidance, checked) for i in range(len(listed))]
     sequences = (Denoising(model, layout, guidance, checked, k) for layout in layouts for k in range(checked.n))
     return scheduler.run(enumerate(sequences))
@@ -87,7 +84,7 @@ def _checked_settings(model: Model, prompts: Sequence[Any], guidance: Guidance |
     """Check the guidance and the settings. Returns the settings with the sampler resolved to a function."""
     check_guidance(guidance)
     settings = replace(settings, sampler=sampler_of(settings), sampler_options=None)
-    is_random = settings.is_random or runner_of(model).has_noise
+    is_random = settings.is_random or model.runner.has_noise
     is_greedy = not is_random and settings.sampler in ("default", "speculative")
     if settings.n > 1 and is_greedy and not traits(guidance).is_random:
         raise ValueError(f"n={settings.n} needs a temperature above 0: greedy samples would all be the same")

@@ -8,20 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from acfg.errors import NanError
+from acfg.errors import NanError, check_integer
 from acfg.method.algorithm import predict
 from acfg.method.guidance import Guidance, check_guidance
 from acfg.method.mixing import logit_chunks
 from acfg.method.passes import Query, Source
-from acfg.models import Model, check_ids, runner_of
 from acfg.models.foreign import CallableRunner
-from acfg.models.model import grid_of
+from acfg.models.model import Model
 from acfg.models.runner import Runner
 from acfg.models.wrapping import checked_config
 from acfg.sampling.prompts import Layout
 from acfg.settings import check_seed
 from acfg.util import seeds
-from acfg.util.checks import check_integer
 
 
 @torch.no_grad()
@@ -68,8 +66,8 @@ def guided_logits(
     for padded, keep, is_prompt in zip(ids.cpu().long(), attended, prompt, strict=True):
         row, is_prompt, grid = padded[keep], is_prompt[keep], None
         if isinstance(model, Model):
-            check_ids(model, row.tolist())
-            grid = grid_of(model, block, answer_start=int(is_prompt.sum()))
+            model.check_ids(row.tolist())
+            grid = model.grid(block, answer_start=int(is_prompt.sum()))
         answer = max(int((~is_prompt).sum()), 1)
         progress = (answer - int((row == runner.mask_id).sum())) / answer
         row_seed = seeds.derive(int(seed), row.tolist())
@@ -99,7 +97,7 @@ def _as_runner(model: Model | Callable[[Tensor], Any], ids: Tensor, mask_id: int
             raise ValueError("shift is for a raw Dream model: the logits of acfg's models are already aligned")
         if mask_id not in (None, model.mask_id):
             raise ValueError(f"mask_id is {mask_id}, but this model's mask is {model.mask_id}")
-        return runner_of(model)
+        return model.runner
     if not callable(model):
         raise ValueError(f"model must come from acfg.load or be callable, not {model!r}")
     config = checked_config(model, shift)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from acfg.method import confidence
 from acfg.method.mixing import GuidedPasses, valid_logits
-from acfg.models import Model, Pass
+from acfg.models.model import Model
+from acfg.models.runner import Pass
 from acfg.sampling.prediction import DRAWN_DOUBT, TOKEN, Prediction, draw_candidates
 from acfg.sampling.trace import Choice, Trace, TraceStep
 from acfg.settings import Settings

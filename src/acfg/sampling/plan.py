@@ -17,9 +17,8 @@ from acfg.method.guidance import BUILT_IN_MODULE, Guidance
 from acfg.method.options import name_of
 from acfg.method.passes import PassQueue, Query, skips_of
 from acfg.method.user_code import check_weak
-from acfg.models import Model, runner_of
 from acfg.models.blocks import BlockDiffusionConfig, Grid
-from acfg.models.model import check_cacheable, grid_of
+from acfg.models.model import Model
 from acfg.sampling.prompts import Layout, check_suffix
 from acfg.settings import BUILT_IN_SAMPLERS, EDITING, POST_STEPS, SPEED_BLOCK, SPEEDS, STEP_COUNT_SETTINGS, Settings
 from acfg.util.reasoning import opens_reasoning
@@ -50,11 +49,11 @@ class Plan(NamedTuple):
 
 def settings_for(model: Model, settings: Settings) -> Settings:
     """The settings with the model's own defaults filled in. Raises if the model does not support a setting."""
-    blockwise = runner_of(model).blockwise
+    blockwise = model.runner.blockwise
     if blockwise and blockwise.has_noise:
         settings = _noise_settings(model, settings, blockwise.size)
     if settings.cache != "none":
-        check_cacheable(model)
+        model.check_cacheable()
     if settings.constraint:
         constraint_for(model, settings.constraint)
     if blockwise is None:
@@ -107,7 +106,7 @@ def _noise_settings(model: Model, settings: Settings, block: int) -> Settings:
 
 
 def plan_answer(model: Model, layout: Layout, settings: Settings) -> Plan:
-    settings, blockwise = settings_for(model, settings), runner_of(model).blockwise
+    settings, blockwise = settings_for(model, settings), model.runner.blockwise
     ids, first, grid = layout.ids, layout.ids.index(model.mask_id), None
     if blockwise:
         grid = blockwise.grid(settings.block, first)
@@ -139,7 +138,7 @@ def _checked_constraint(model: Model, layout: Layout, settings: Settings) -> Con
 
 def plan_blocks(model: Model, answer: list[int], span: slice, settings: Settings, grid: Grid | None) -> list[Block]:
     """Divide the positions in `answer` into blocks. Positions beyond `span` only complete the last block."""
-    if not (grid and (blockwise := runner_of(model).blockwise)):
+    if not (grid and (blockwise := model.runner.blockwise)):
         size = settings.block or (len(answer) if settings.speed == "exact" else SPEED_BLOCK)
         groups = [answer[start : start + size] for start in range(0, len(answer), size)]
         return list(map(Block, map(torch.tensor, groups), _full_attention_counts(list(map(len, groups)), settings)))
@@ -191,8 +190,8 @@ def weak_length(model: Model, layout: Layout, guidance: Guidance, cache: str = "
     """The cost of the unconditional pass in tokens, or 0 if there is none. By default, the sequence's length."""
     if not can_be_tried(guidance):
         return len(layout.ids)
-    ids, runner = torch.tensor(layout.ids), runner_of(model)
-    given, grid = ids != model.mask_id, grid_of(model, None, layout.answer.start)
+    ids, runner = torch.tensor(layout.ids), model.runner
+    given, grid = ids != model.mask_id, model.grid(None, layout.answer.start)
     x = Query(ids, given, (~given).nonzero()[:, 0], source=layout.source(model), grid=grid)
     try:
         weak = guidance.weaken(x.view(guidance, PassQueue(runner).conditional_pass(x), {}))
@@ -203,7 +202,7 @@ def weak_length(model: Model, layout: Layout, guidance: Guidance, cache: str = "
         return 0
     check_weak(x, weak, guidance, runner)
     if cache != "none":
-        check_cacheable(weak.model or model)
+        (weak.model or model).check_cacheable()
     if (skips := skips_of(weak)) and runner.layers and runner.saves_skipped_work:
         return ceil(skips.tokens(skips.attention[0], runner.layers, len(weak.ids), len(x.targets)))
     return len(weak.ids)

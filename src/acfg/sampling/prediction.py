@@ -9,13 +9,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from acfg.errors import as_list, check_integer
 from acfg.method import confidence
 from acfg.method.mixing import GuidedPasses, logit_chunks, valid_logits
-from acfg.models import Model, runner_of
+from acfg.models.model import Model
 from acfg.settings import Settings
 from acfg.util import seeds
 from acfg.util.batching import join, tensor_of, upload
-from acfg.util.checks import as_list, check_integer
 
 Generators = Sequence[tuple[int, torch.Generator | None]]  # for each request, its number of rows and its generator
 # The columns of a table of candidates. It has one row for each position, so that one transfer brings it to the host.
@@ -148,7 +148,7 @@ class Prediction:
     @torch.no_grad()
     def _logits(self, is_guided: bool = True, tokenizer_size: int | None = None) -> Tensor:
         if self._passes is None:
-            return torch.empty(0, self._model._vocabulary, device=self._model.device)
+            return torch.empty(0, self._model.vocabulary, device=self._model.device)
         passes = self._passes if is_guided else GuidedPasses(self._passes.query, self._passes.cond)
         logits = join([chunk for _, chunk in logit_chunks(passes.cond.runner, [passes], tokenizer_size)])
         # Indexing also makes a copy, with which a sampler can take gradients.
@@ -185,7 +185,7 @@ def _confidence_to_doubt(confidence: float) -> float:
 
 def draw_candidates(model: Model, predictions: Sequence[Prediction]) -> None:
     """Sample the candidates of all the predictions of a step at once."""
-    runner, tokenizer_size = runner_of(model), len(model.tokenizer)
+    runner, tokenizer_size = model.runner, len(model.tokenizer)
     softmax = runner.blockwise.confidence if runner.blockwise else "plain"
     predictions, passes = [p for p in predictions if p._passes], [p._passes for p in predictions if p._passes]
     rng_of = cache(lambda i: seeds.generator(predictions[i]._seed, "sampling", runner.device))

@@ -7,15 +7,12 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Any, cast
 
-from acfg.errors import SettingError, TooLongError
+from acfg.errors import SettingError, TooLongError, as_list, check_integer, is_ids, warn_once
 from acfg.method.guidance import Prompt
 from acfg.method.passes import Source
-from acfg.models import Model, check_fits, check_ids
-from acfg.models.model import capped_length, check_readable, check_vocabulary, encode_text
+from acfg.models.model import Model
 from acfg.models.tokenizer import Tokenizer
 from acfg.settings import MAX_PROMPT, Settings
-from acfg.util.checks import as_list, check_integer, is_ids
-from acfg.util.logs import warn_once
 
 
 @dataclass(frozen=True)
@@ -30,8 +27,8 @@ class Layout:
     def after(
         cls, model: Model, prompt: Sequence[int], length: int, suffix: Sequence[int] = (), chat: bool = False
     ) -> "Layout":
-        check_fits(model, len(prompt) + len(suffix), length)
-        check_vocabulary(model, [*prompt, *suffix])
+        model.check_fits(len(prompt) + len(suffix), length)
+        model.check_vocabulary([*prompt, *suffix])
         return cls([*prompt, *[model.mask_id] * length, *suffix], slice(len(prompt), len(prompt) + length), chat)
 
     def with_length(self, model: Model, length: int) -> "Layout":
@@ -61,8 +58,8 @@ def _encode_other_prompt(model: Model, lead: list[int], chat: bool, scored: bool
 
 def _encode_checked(model: Model, prompt: Any) -> list[int]:
     ids = _encode_json(model.tokenizer, json.dumps(prompt, default=dict))
-    check_vocabulary(model, ids)
-    check_readable(model, str(prompt), ids)
+    model.check_vocabulary(ids)
+    model.check_readable(str(prompt), ids)
     return ids
 
 
@@ -74,7 +71,7 @@ def _encode_json(tokenizer: Tokenizer, prompt: str) -> list[int]:
 
 def checked_ids(model: Model, ids: Sequence[int]) -> list[int]:
     """Check ids that a user passed instead of text. No special tokens are added."""
-    check_ids(model, ids)
+    model.check_ids(ids)
     if model.mask_id in ids:
         raise ValueError(f"the ids hold the mask id {model.mask_id}: to fill masks, use infill=True (--infill)")
     return [int(token) for token in ids]
@@ -101,12 +98,12 @@ def _encode_layout(model: Model, prompt: Any, settings: Settings) -> Layout:
     tokenizer = model.tokenizer
     if settings.infill:
         return _infill_layout(model, prompt)
-    if settings.length and settings.length > capped_length(model, settings.length):
+    if settings.length and settings.length > model.capped_length(settings.length):
         warn_once(f"{model.name} was trained on answers of up to {model.default_length} tokens, not {settings.length}")
     length, suffix = settings.length or model.default_length, encode_suffix(tokenizer, settings.suffix)
     if isinstance(prompt, str):
         if not uses_chat(model, settings):
-            ids = [*tokenizer.prefix, *encode_text(model, prompt, is_prompt=True)]
+            ids = [*tokenizer.prefix, *model.encode_text(prompt, is_prompt=True)]
             return Layout.after(model, ids, length, suffix + tokenizer.suffix)
         prompt = [{"role": "user", "content": prompt}]
     elif is_ids(prompt):
@@ -146,7 +143,7 @@ def _infill_layout(model: Model, prompt: Any) -> Layout:
     if model.mask_id not in body:
         raise ValueError("infill found no mask to fill: write [MASK] for one token, or [MASK*8] for eight")
     ids = [*prefix, *body, *suffix]
-    check_ids(model, ids)
+    model.check_ids(ids)
     return Layout(ids, slice(len(prefix), len(prefix) + len(body)))
 
 
@@ -154,9 +151,9 @@ def _encode_with_masks(model: Model, text: str) -> list[int]:
     # A mask includes the space before it, since a word's token begins with that space.
     mask_pattern = rf" ?(?:\[MASK(?:\*([0-9]{{1,18}}))?\]|{re.escape(model.tokenizer.mask_token)})"
     first, *rest = re.split(mask_pattern, text)
-    ids = encode_text(model, first)
+    ids = model.encode_text(first)
     for count, piece in zip(rest[::2], rest[1::2], strict=True):
         check_integer("the N of [MASK*N]", int(count or 1))
-        check_fits(model, len(ids), int(count or 1))
-        ids += [model.mask_id] * int(count or 1) + encode_text(model, piece)
+        model.check_fits(len(ids), int(count or 1))
+        ids += [model.mask_id] * int(count or 1) + model.encode_text(piece)
     return ids

@@ -12,8 +12,8 @@ import torch
 from acfg.method.algorithm import predict
 from acfg.method.mixing import Cost
 from acfg.method.user_code import GuidanceErrors, collect_errors
-from acfg.models import Model, runner_of
 from acfg.models.memory import free_bytes
+from acfg.models.model import Model
 from acfg.models.pool import Pool
 from acfg.sampling.prediction import Prediction, draw_candidates
 from acfg.sampling.sequence import Denoising
@@ -31,7 +31,7 @@ def default_batch_size(model: Model) -> int:
 class Scheduler:
     def __init__(self, model: Model, batch_size: int | None = None, batch_tokens: int = BATCH_TOKENS) -> None:
         check_batch(batch_size, batch_tokens)
-        self.runner = runner_of(model)
+        self.runner = model.runner
         self.model, self.batch_tokens = model, batch_tokens
         self.full_size = batch_size or default_batch_size(model)
         self.batch_size, self.steps_since_oom = self.full_size, 0

@@ -15,8 +15,8 @@ from acfg.method import user_code
 from acfg.method.guidance import Guidance
 from acfg.method.mixing import Cost, GuidedPasses
 from acfg.method.passes import Query
-from acfg.models import Model, runner_of
 from acfg.models.blocks import Noise
+from acfg.models.model import Model
 from acfg.models.pool import Pool
 from acfg.sampling.answer import Settled
 from acfg.sampling.caches import SequenceCaches
@@ -80,7 +80,7 @@ class Denoising:
         self.loop: Generator[Any, Any, Any] | None = None
         self.requests: list[Request] = []  # of the next step
         self.yielded_list = False
-        self.caches = SequenceCaches(guidance, self.settings, runner_of(model))
+        self.caches = SequenceCaches(guidance, self.settings, model.runner)
         self.steps, self.cost = 0, Cost()
         self.result: Generation | None = None
         self.error: BaseException | None = None  # set instead of `result` if the sequence failed

@@ -3,15 +3,14 @@
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
-from acfg.errors import naming_prompt
+from acfg.errors import check_flag, check_text, naming_prompt
 from acfg.method.builtin import DEFAULT
 from acfg.method.guidance import Guidance, Prompt, check_guidance
-from acfg.models import Model
+from acfg.models.model import Model
 from acfg.sampling.plan import check_layout
 from acfg.scoring.pairs import encode_pair, rolling_pairs
 from acfg.scoring.scorer import Likelihood, Scorer, total
 from acfg.settings import BATCH_TOKENS, SAMPLES, Settings
-from acfg.util.checks import check_flag, check_text
 from acfg.util.rows import pairs_in, texts_in
 
 

@@ -6,13 +6,12 @@ from functools import lru_cache
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from acfg.models import Model, check_fits, runner_of
-from acfg.models.model import check_readable, check_vocabulary, encode_text
+from acfg.errors import as_list, check_integer, is_ids
+from acfg.models.model import Model
 from acfg.models.tokenizer import Tokenizer
 from acfg.sampling.prompts import Layout, check_size, check_suffix, checked_ids, encode_suffix, is_messages
 from acfg.settings import ROLLING_WINDOW
 from acfg.util import seeds
-from acfg.util.checks import as_list, check_integer, is_ids
 
 
 class Pair(NamedTuple):
@@ -48,7 +47,7 @@ def encode_pair(model: Model, context: Any, answer: Any, chat: bool = False, suf
     if chat and isinstance(context, str):
         context = [{"role": "user", "content": context}]
 
-    ids = encode_text(model, answer) if isinstance(answer, str) else checked_ids(model, answer)
+    ids = model.encode_text(answer) if isinstance(answer, str) else checked_ids(model, answer)
     if isinstance(context, str):
         if isinstance(answer, str):
             before, ids = _encode_jointly(model, context, answer)
@@ -66,10 +65,10 @@ def encode_pair(model: Model, context: Any, answer: Any, chat: bool = False, suf
     pair = pair._replace(suffix=encode_suffix(tokenizer, suffix) + pair.suffix)
     if not pair.answer:
         raise ValueError(f"the answer {answer!r:.80} has no tokens, so there is nothing to score")
-    check_fits(model, len(pair.context) + len(pair.suffix), len(pair.answer))
-    check_vocabulary(model, pair.answer)
+    model.check_fits(len(pair.context) + len(pair.suffix), len(pair.answer))
+    model.check_vocabulary(pair.answer)
     if isinstance(context, str):
-        check_readable(model, context, pair.context)
+        model.check_readable(context, pair.context)
         # The salt must not depend on the answer, but `pair.context` does if a token spans the boundary between them.
         context_ids = [*tokenizer.prefix, *_encode_context(tokenizer, context.rstrip())]
     else:
@@ -80,7 +79,7 @@ def encode_pair(model: Model, context: Any, answer: Any, chat: bool = False, suf
 def _first_context(model: Model) -> list[int]:
     """A next-token likelihood cannot start from nothing. So it starts from a BOS or an end token."""
     starts = [token for token in model.tokenizer.start_ids if token is not None]
-    return sorted(starts or model.tokenizer.end_ids)[:1] if runner_of(model).is_causal else []
+    return sorted(starts or model.tokenizer.end_ids)[:1] if model.runner.is_causal else []
 
 
 def _encode_jointly(model: Model, context: str, answer: str) -> tuple[list[int], list[int]]:
@@ -102,7 +101,7 @@ def rolling_pairs(model: Model, text: Any, window: int | None = None) -> list[Pa
     """Split a text into windows that score each token once. After the first window, the first half is context."""
     tokenizer, text = model.tokenizer, as_list(text)
     if isinstance(text, str):
-        prefix, ids, suffix = tokenizer.prefix, encode_text(model, text), tokenizer.scoring_suffix
+        prefix, ids, suffix = tokenizer.prefix, model.encode_text(text), tokenizer.scoring_suffix
     elif is_ids(text):
         prefix, ids, suffix = [], text, []
     else:

@@ -10,22 +10,20 @@ from typing import Any, TypeVar
 
 import torch
 
-from acfg.errors import NanError, SettingError
+from acfg.errors import NanError, SettingError, check_flag
 from acfg.method.algorithm import count_passes, predict
 from acfg.method.cache import BatchCaches
 from acfg.method.guidance import Guidance, overrides
 from acfg.method.mixing import Cost, GuidedPasses, logit_chunks, valid_logits
 from acfg.method.options import name_of
 from acfg.method.passes import Query
-from acfg.models import Model, runner_of
-from acfg.models.model import grid_of
+from acfg.models.model import Model, check_model
 from acfg.sampling.prompts import Layout
 from acfg.scoring.draws import Draw, estimate, plan_block_draws, plan_draws
 from acfg.scoring.pairs import Pair
 from acfg.settings import BATCH_TOKENS, SAMPLES, check_batch, check_samples, check_seed
 from acfg.util import seeds
 from acfg.util.batching import join, pack, upload
-from acfg.util.checks import check_flag
 
 Tag = TypeVar("Tag")
 MAX_SHARING_PAIRS = 64  # the most pairs whose inputs are compared at once, to run equal inputs only once
@@ -101,10 +99,11 @@ class Scorer:
         exact_cache: bool = True,
     ) -> None:
         """With `greedy`, also record whether greedy decoding writes each one-token answer. That needs no extra pass."""
+        check_model(model)
         check_samples(samples)
         check_seed(seed)
         check_batch(batch_size, batch_tokens)
-        self.model, self.runner, self.guidances = model, runner_of(model), guidances
+        self.model, self.runner, self.guidances = model, model.runner, guidances
         self.samples, self.seed, self.greedy = int(samples), int(seed), greedy
         # A batch larger than one call of the network would only delay the results.
         self.batch_size, self.batch_tokens = batch_size, min(batch_tokens, self.runner.call_tokens)
@@ -114,7 +113,7 @@ class Scorer:
             if has_no_tokens and overrides(guidance, "hide"):
                 cause = f"{model.name}'s likelihood is the next-token one, in which only the prompt can change"
                 raise SettingError(f"guidance {name_of(guidance)!r} has nothing to act on: {cause}", "guidance")
-        self.grid, self.exact_cache = grid_of(model, block), exact_cache
+        self.grid, self.exact_cache = model.grid(block), exact_cache
         self.caches = BatchCaches() if self.grid and exact_cache and self.runner.can_cache else None
         if self.caches:  # then the limit is the caches' memory: each pass stores all its tokens but computes few
             self.batch_tokens = max(batch_tokens // count_passes(guidances), 1)

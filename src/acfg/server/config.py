@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from acfg.errors import check_integer
 from acfg.method.options import Menu
-from acfg.util.checks import check_integer
 
 if TYPE_CHECKING:
     from acfg.sampling.choosing import Sampler

@@ -11,15 +11,14 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from acfg.errors import GuidanceError, SamplerError, TooLongError
+from acfg.errors import GuidanceError, SamplerError, TooLongError, log
 from acfg.method import user_code
-from acfg.models import Model
 from acfg.models.memory import is_out_of_memory
+from acfg.models.model import Model
 from acfg.sampling.answer import ids_within
 from acfg.sampling.history import TokenLogprobs
 from acfg.sampling.scheduler import Scheduler
 from acfg.sampling.sequence import Denoising
-from acfg.util.logs import log
 
 STUCK_CALL_SECONDS = 10  # the server reports "stuck" if one call of a user's code takes longer than this
 STUCK_STEP_SECONDS = 900  # the same for one step, which may include compiling

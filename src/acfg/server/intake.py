@@ -9,13 +9,12 @@ from typing import Any
 
 from acfg import settings as groups
 from acfg.constraints.constraint import is_compiled
-from acfg.errors import SettingError, TooLongError
+from acfg.errors import SettingError, TooLongError, check_choice, check_text, is_ids, warn_once
 from acfg.method import user_code
 from acfg.method.builtin import NegativePrompt
 from acfg.method.guidance import Guidance
 from acfg.method.options import OPTIONS
-from acfg.models import Model, check_chat, runner_of
-from acfg.models.model import capped_length, check_same_vocabulary, with_template_kwargs
+from acfg.models.model import Model
 from acfg.sampling.choosing import DEFAULT, Sampler, check_applicable, choose, name_of, sampler_of
 from acfg.sampling.plan import check_layout, settings_for, weak_length
 from acfg.sampling.prompts import Layout, check_size, check_suffix, make_layout
@@ -26,8 +25,6 @@ from acfg.server.bodies import ChatBody, CompletionBody, GenerationBody, Guidanc
 from acfg.server.config import MAX_ANSWERS, Config
 from acfg.server.replies import ApiError
 from acfg.settings import BUILT_IN_SAMPLERS, Settings
-from acfg.util.checks import check_choice, check_text, is_ids
-from acfg.util.logs import warn_once
 
 MAX_SCORED_TOKENS = 2**22  # the choices' tokens times samples. All of them are planned before scoring starts
 MAX_POST_STEPS = 64
@@ -55,11 +52,11 @@ def _as_bad_request(body: GuidanceBody, param: str | None = None) -> Iterator[No
 class Intake:
     def __init__(self, model: Model, config: Config) -> None:
         self.model, self.config, self.name = copy(model), config, config.name or model.name
-        self.model._weak_prompt_limit = config.max_prompt_tokens
+        self.model.weak_prompt_limit = config.max_prompt_tokens
         self.max_answers = min(MAX_ANSWERS, config.max_queue)
         self.weak_models = {weak.name: weak for weak in config.menu.values.get("weak_model", ())}
         for weak in self.weak_models.values():
-            check_same_vocabulary(model, weak)
+            model.check_same_vocabulary(weak)
         self.samplers = {name: choose(name, {}) for name in BUILT_IN_SAMPLERS}
         for sampler in reversed(config.samplers):  # if a sampler is listed twice, its first options win
             self.samplers[name_of(sampler.function)] = sampler
@@ -74,14 +71,14 @@ class Intake:
         if effort := body.reasoning_effort:
             variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
         with _as_bad_request(body):
-            model = with_template_kwargs(self.model, variables)
+            model = self.model.with_template_kwargs(variables)
             guidance, settings = self._guidance(body), self._settings(body, chat=True, prompts=1)
         self._check_chat_fields(body)
         continues, opens_turn, messages = body.continue_final_message, body.add_generation_prompt, plain(body.messages)
         if continues is None and opens_turn is not None:
             continues = False
         with _as_bad_request(body, "messages"):
-            check_chat(model, self.config.chat, "use /v1/completions")
+            model.check_chat(self.config.chat, "use /v1/completions")
             check_size(messages)
             ids = model.tokenizer.encode_chat(
                 messages, continue_final_message=continues, add_generation_prompt=opens_turn is not False
@@ -130,7 +127,7 @@ class Intake:
         if len(body.choices) > self.max_answers:
             raise ApiError(400, f"a request may score at most {self.max_answers} choices", "choices")
         with _as_bad_request(body):
-            model, guidance = with_template_kwargs(self.model, body.chat_template_kwargs), self._guidance(body)
+            model, guidance = self.model.with_template_kwargs(body.chat_template_kwargs), self._guidance(body)
             check_text("suffix", body.suffix)
             check_suffix(model, body.suffix)
         self._check_block_settings(body)
@@ -233,7 +230,7 @@ class Intake:
                 requested["stop"] += self.config.sampler.get("stop", [])
         options = self._defaults_beside(set(requested)) | requested | {"chat": chat}
         options["seed"] = self._choose_seed(
-            body, is_sampled=bool(options.get("temperature")) or runner_of(self.model).has_noise
+            body, is_sampled=bool(options.get("temperature")) or self.model.runner.has_noise
         )
         settings = Settings.of(options | {"sampler": self._choose_sampler(body), "sampler_options": None})
         settings_for(self.model, settings)
@@ -310,7 +307,7 @@ class Intake:
         if body.length:
             return body.length
         if caps and min(caps) <= min(limit, room):
-            return capped_length(self.model, min(caps))
+            return self.model.capped_length(min(caps))
         return min(self.config.sampler.get("length", self.model.default_length), limit, room)
 
 

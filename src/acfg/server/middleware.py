@@ -9,10 +9,10 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from acfg.errors import log
 from acfg.server.config import Config
 from acfg.server.engine import Engine
 from acfg.server.replies import ApiError
-from acfg.util.logs import log
 
 BODY_TIMEOUT_SECONDS = 60
 LATENCY_BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from acfg.util.checks import is_library_file
+from acfg.util.reads import is_library_file
 
 CACHED_FUNCTION: Any = type(cache(print))
 # Attributes that Python and dataclasses add to a class. They hold locations, and do not affect results.

@@ -9,8 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from acfg.errors import MissingFieldError
-from acfg.util.checks import is_ids, missing_extra
+from acfg.errors import MissingFieldError, is_ids, missing_extra
 from acfg.util.rows import Row, as_row, has_names, is_conversation, rows_of
 
 MAX_BYTES = 2**28

@@ -7,6 +7,7 @@ import ast
 import linecache
 import os
 import sys
+import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -16,9 +17,8 @@ from importlib.util import resolve_name, source_from_cache
 from pathlib import Path
 from typing import Any
 
-from acfg.util.checks import is_library_file
-
 Digests = dict[str, str | None]  # by path. None stands for a file that was looked for, and did not exist
+LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]))
 EVENTS = ("open", "os.listdir", "os.scandir")
 SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/")
 _opened: dict[str, dict[str, Digests]] = {}  # by the module and the name of the code
@@ -159,3 +159,8 @@ def _hash(path: str, size: int, changed: int) -> str | None:
     with suppress(OSError), open(path, "rb") as file:
         return file_digest(file, "sha256").hexdigest()[:32]
     return None
+
+
+def is_library_file(file: str) -> bool:
+    """Whether the file belongs to Python itself, to an installed package or to acfg."""
+    return file.startswith(LIBRARY_FOLDERS) or bool({"site-packages", "dist-packages"} & set(Path(file).parts))

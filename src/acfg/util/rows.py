@@ -12,9 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from acfg.errors import MissingFieldError
-from acfg.util.checks import as_list
-from acfg.util.logs import log
+from acfg.errors import MissingFieldError, as_list, log
 
 ALTERNATIVE_NAMES = {"prompt": ("messages", "question")}  # a row may have one of these instead
 STRING = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from acfg.errors import GatedError, MissingFieldError, SettingError
+from acfg.errors import GatedError, MissingFieldError, SettingError, as_list, check_choice, log, missing_extra
 from acfg.evals.spec import IN_MEMORY, Functions, Spec, is_file_task, is_user_metric
 from acfg.evals.tasks.open_ended import Judge, OpenEnded, why_not_open_ended
 from acfg.evals.tasks.planning import PUZZLES, Planning, puzzle_of
@@ -34,8 +34,6 @@ from acfg.evals.tasks.task import (
 from acfg.evals.tasks.user_task import UserTask
 from acfg.method.importing import import_function
 from acfg.settings import MAX_SAMPLES
-from acfg.util.checks import as_list, check_choice, missing_extra
-from acfg.util.logs import log
 from acfg.util.reading import read_rows
 from acfg.util.reads import files_read, watching
 from acfg.util.rows import Row, as_row, has_names

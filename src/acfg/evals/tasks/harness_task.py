@@ -11,6 +11,7 @@ from typing import Any
 from lm_eval.api.metrics import mean
 from lm_eval.defaults import DEFAULT_OTHER_SEED
 
+from acfg.errors import missing_extra
 from acfg.evals.presets import PAPER_BENCHMARKS, SIZES, Recipe
 from acfg.evals.spec import Spec, is_user_metric
 from acfg.evals.tasks.harness_loading import load_harness_tasks
@@ -18,7 +19,6 @@ from acfg.evals.tasks.lm_eval_internals import apply_filters, is_truthfulqa_mc2,
 from acfg.evals.tasks.matching import as_vote, contains_answer, final_answer, leading_letter
 from acfg.evals.tasks.task import Answers, Item, Metric, Request, Score, Task, code_digest, digest
 from acfg.settings import DIFFUSION_LENGTH
-from acfg.util.checks import missing_extra
 from acfg.util.progress import Progress
 from acfg.util.reads import files_read, watching
 from acfg.util.rows import to_json_value

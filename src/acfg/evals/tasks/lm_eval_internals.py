@@ -21,8 +21,8 @@ from unittest.mock import patch
 import lm_eval.tasks
 from lm_eval.api.task import ConfigurableTask
 
+from acfg.errors import missing_extra
 from acfg.evals.tasks.task import pass_at
-from acfg.util.checks import missing_extra
 from acfg.util.programs import run_programs
 
 try:

@@ -11,11 +11,10 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
-from acfg.errors import SettingError
+from acfg.errors import SettingError, log
 from acfg.evals.spec import Spec, is_user_metric, without
 from acfg.evals.tasks.task import JUDGE_METRIC, Answers, Item, Metric, Request, Score, Task, digest
 from acfg.settings import MAX_SAMPLES
-from acfg.util.logs import log
 from acfg.util.reads import digest_of
 from acfg.util.rows import (
     Row,

@@ -11,12 +11,12 @@ from types import ModuleType
 from typing import Any
 from urllib.request import urlopen
 
+from acfg.errors import check_choice, check_integer
 from acfg.evals.presets import PLANNING_SHOTS
 from acfg.evals.spec import Spec
 from acfg.evals.tasks import countdown, sudoku
 from acfg.evals.tasks.task import Answers, Item, Request, Score, Task
 from acfg.settings import DIFFUSION_LENGTH
-from acfg.util.checks import check_choice, check_integer
 from acfg.util.reading import read_rows, tables_in
 from acfg.util.writing import write_text
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from acfg.errors import check_integer, check_number
 from acfg.models.blocks import BlockDiffusionConfig
 from acfg.models.checkpoint import mdlm, weight_names
 from acfg.models.network.architecture import Architecture, ExpertGroups, LayerSpec, Yarn
-from acfg.util.checks import check_integer, check_number
 
 Config = dict[str, Any]
 OFF = (None, False)

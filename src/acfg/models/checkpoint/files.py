@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from acfg.util.checks import check_choice
+from acfg.errors import check_choice
 from acfg.util.reading import read_json
 
 BUILT_IN = Path(__file__).parent.parent / "builtin"

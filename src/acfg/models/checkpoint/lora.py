@@ -9,9 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from acfg.errors import check_number, log
 from acfg.models.checkpoint import files
-from acfg.util.checks import check_number
-from acfg.util.logs import log
 from acfg.util.reading import read_json
 
 CONFIG, WEIGHTS = files.ADAPTER_CONFIG, files.ADAPTER_WEIGHTS

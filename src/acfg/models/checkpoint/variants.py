@@ -4,9 +4,8 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from acfg.errors import check_choice, check_integer, log
 from acfg.models.checkpoint.families import FAMILIES, Config, Family, find_family
-from acfg.util.checks import check_choice, check_integer
-from acfg.util.logs import log
 
 # model_type -> variant -> (a pattern for the checkpoint's name, a key of FAMILIES).
 LLADA2 = {"llada2.0": (r"llada[-_ ]?2[._]0", "llada2_moe"), "llada2.1": (r"llada[-_ ]?2[._]1", "llada2.1")}

@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from acfg.errors import check_choice, missing_extra
 from acfg.models.memory import trim_heap
 from acfg.models.network.feed_forward import active_experts, grouped_product
 from acfg.models.network.linear import float32_product, is_emulated_bfloat16
 from acfg.models.network.w8a8 import uses_onednn
 from acfg.settings import QUANTIZATIONS
 from acfg.util.batching import join, upload
-from acfg.util.checks import check_choice, missing_extra
 
 # A whole weight is converted to floats for each product, so weights are split into blocks of at most this many
 # elements. On a CPU, a block then fits in the cache. On a GPU, only the LM head is large enough to be split.

@@ -6,13 +6,12 @@ They reach the engine only through the public `Canvas`, `Request` and `Predictio
 
 from typing import Any
 
-from acfg.errors import SettingError
+from acfg.errors import SettingError, check_choice, check_integer, check_number
 from acfg.sampling.samplers.default import default
 from acfg.sampling.samplers.remdm import ETA_TIMES_STEPS, remdm
 from acfg.sampling.samplers.smc import smc
 from acfg.sampling.samplers.speculative import speculative
 from acfg.settings import EDITING, PARALLEL_RULES, Settings
-from acfg.util.checks import check_choice, check_integer, check_number
 
 __all__ = ["default", "remdm", "smc", "speculative"]
 MAX_FORKS = 256
