@@ -11,9 +11,9 @@ from acfg.evals.keywords import spec_of
 from acfg.evals.run import resolve
 from acfg.evals.tasks.building import build_tasks
 from acfg.models.checkpoint import files
-from acfg.models.checkpoint.variants import resolve_family
+from acfg.models.checkpoint.families import resolve_family
 from acfg.models.hardware import weight_bytes, working_bytes
-from acfg.models.loading import load_without_weights
+from acfg.models.loading import Checkpoint
 from acfg.models.network.transformer import Network
 from acfg.settings import ASSUMED_TFLOPS
 from acfg.util.reading import read_json
@@ -39,7 +39,7 @@ def print_fit(name: str) -> None:
 
 def print_hours(name: str, data_dir: str | None) -> None:
     """For no guidance and A-CFG together. Some items are counted, and the count is scaled to all."""
-    answerer = Answerer(load_without_weights(name))
+    answerer = Answerer(Checkpoint(name).without_weights())
     tokens_an_hour = 3600 * ASSUMED_TFLOPS * 1e12 / (2 * answerer.model.runner.active_parameters())
     for task, items in ITEMS.items():
         hours = []

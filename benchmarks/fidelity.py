@@ -79,7 +79,7 @@ def measure(model: acfg.Model, prompts: list[str], modes: dict[str, Mode], folde
     return {name: summarize(each) for name, each in found.items()}
 
 
-def print_table(found: dict[str, dict[str, Any]]) -> None:
+def show(found: dict[str, dict[str, Any]]) -> None:
     header = ["Mode", "KL", "Relative KL error", "Median prompt", "Worst", "Above 1", "Same top token", "Tokens/step"]
     print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|")
     for name, row in found.items():
@@ -103,7 +103,7 @@ if __name__ == "__main__":
     model = acfg.load(arguments.model)
     prompts = few_shot_prompts(model, arguments.data_dir, arguments.part)[: arguments.prompts]
     found = measure(model, prompts, {name: ALL[name] for name in arguments.modes}, arguments.out / "distances")
-    print_table(found)
+    show(found)
     path = arguments.out / f"fidelity-{arguments.part}.json"
     earlier = json.loads(path.read_text()) if path.exists() else {}  # modes may be measured a few at a time
     path.write_text(json.dumps(earlier | found, indent=2))

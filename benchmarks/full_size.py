@@ -17,8 +17,8 @@ from safetensors.torch import save_file
 
 import acfg
 from acfg.models.checkpoint import files
+from acfg.models.checkpoint.families import resolve_family
 from acfg.models.checkpoint.files import INDEX
-from acfg.models.checkpoint.variants import resolve_family
 from acfg.models.checkpoint.weights import stored_names
 from acfg.models.network.transformer import Network
 from acfg.util.reading import read_json

@@ -18,9 +18,8 @@ from acfg.models.memory import free_bytes
 from acfg.models.native import Native
 from acfg.models.network.architecture import Architecture, LayerSpec
 from acfg.models.network.linear import Linear
-from acfg.models.network.quantized import NF4Linear, check_quantize
+from acfg.models.network.quantized import NF4Linear, W8A8Linear, check_quantize
 from acfg.models.network.transformer import Network
-from acfg.models.network.w8a8 import W8A8Linear
 from acfg.models.tokenizer import Tokenizer
 from acfg.settings import MODEL
 from reference.checkpoint import byte_tokenizer, write_checkpoint
@@ -84,7 +83,7 @@ def puzzles(kind: str, level: int, count: int) -> list[str]:
     """Prompts for `builtin:puzzles`, from the generated puzzles that it was not trained on."""
     from acfg.evals.tasks.planning import PUZZLES, is_held_out
 
-    drawn = (puzzle for puzzle, _ in PUZZLES[kind].rules.generate(level, Random(0)) if is_held_out(puzzle))
+    drawn = (puzzle for puzzle, _ in PUZZLES[kind].generate(level, Random(0)) if is_held_out(puzzle))
     return [f"Input: {puzzle} Output:" for puzzle in islice(drawn, count)]
 
 

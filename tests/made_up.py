@@ -82,8 +82,8 @@ def write_benchmarks(folder):
         rows = [mmlu(i) | {"subject": subject} for subject in mmlu_subjects() for i in indices]
         write_rows(folder / f"mmlu/{split}.jsonl", rows)
     for puzzle in PUZZLES.values():
-        for level in puzzle.levels:
-            pairs = islice(puzzle.rules.generate(level, random.Random(0)), ROWS)
+        for level in puzzle.LEVELS:
+            pairs = islice(puzzle.generate(level, random.Random(0)), ROWS)
             rows = [{"input": question, "output": answer} for question, answer in pairs]
-            write_rows(folder / "planning" / puzzle.file.format(level), rows)
+            write_rows(folder / "planning" / puzzle.DREAM_FILE.format(level), rows)
     return folder

@@ -3,10 +3,10 @@
 import torch
 
 import acfg
-from acfg.models.blocks import BlockDiffusionConfig
 from acfg.models.native import Native
 from acfg.models.network.architecture import Architecture, ExpertGroups, LayerSpec
 from acfg.models.network.transformer import Network
+from acfg.models.runner import BlockDiffusionConfig
 
 
 def random_ids(length, seed=0):

@@ -18,7 +18,7 @@ from acfg.evals.run import regrade
 from acfg.evals.spec import Listed
 from acfg.evals.store import RunFolder
 from acfg.evals.tasks.building import build_tasks
-from acfg.models.foreign import CallableRunner
+from acfg.models.wrapping import CallableRunner
 from reference import plain
 from tests.networks import random_ids as random_ids
 
@@ -161,3 +161,21 @@ def cramped(model, monkeypatch, tokens):
         return trunk(passes)
 
     monkeypatch.setattr(model.runner, "trunk", limited)
+
+
+def recording_through(wrap):
+    """A replacement for `RunFolder.recording`, which saves each answer through `wrap(save)`."""
+    recording = RunFolder.recording
+
+    @contextmanager
+    def wrapped(folder, environment):
+        with recording(folder, environment) as (name, save):
+            yield name, wrap(save)
+
+    return wrapped
+
+
+def likelihoods_by_guidance(scorer, pairs):
+    """For each tag, the pair's likelihood under each of the scorer's guidances."""
+    finished = [scores for batch in scorer.score_batches(pairs) for scores in batch]
+    return {scores.tag: list(map(scores.likelihood, range(len(scorer.guidances)))) for scores in finished}

@@ -13,6 +13,7 @@ from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import typer
@@ -105,6 +106,9 @@ def test_commands_print_what_the_manual_shows(page, cli, tiny_chat, small, monke
     def stand_in(name="", *_, **__):
         return block_model if BLOCK_MODEL.search(str(name)) else tiny_chat
 
+    def checkpoint(name, *_, **__):
+        return SimpleNamespace(without_weights=lambda: stand_in(name))
+
     for script, shown in examples(page, "sh"):
         printed = ""
         for line in re.findall(r"(?:^|-m )acfg ([^>\n]*)", script.replace("\\\n", " "), re.MULTILINE):
@@ -119,7 +123,7 @@ def test_commands_print_what_the_manual_shows(page, cli, tiny_chat, small, monke
             elif not any(each.startswith(("study/", "runs/")) for each in arguments):  # test_study.py runs those
                 with monkeypatch.context() as patch:
                     patch.setattr("acfg.load", stand_in)
-                    patch.setattr("acfg.models.loading.load_without_weights", stand_in)
+                    patch.setattr("acfg.models.loading.Checkpoint", checkpoint)
                     run_on_a_stand_in(cli, name, arguments)
         if shown:
             assert_prints(printed, shown, whole=False)

@@ -90,7 +90,7 @@ def test_parallel_decoding_and_speculation_save_steps(model):
 
 def test_the_early_checkpoint_is_a_weaker_model_that_can_guide(model):
     early = acfg.load("builtin:puzzles-early", device="cpu")
-    rows = islice((row for row in PUZZLES["countdown"].rules.generate(3, random.Random(0)) if is_held_out(row[0])), 8)
+    rows = islice((row for row in PUZZLES["countdown"].generate(3, random.Random(0)) if is_held_out(row[0])), 8)
     pairs = [(f"Input: {puzzle} Output:", solution) for puzzle, solution in rows]
     weak, strong = (sum(each.value for each in acfg.loglikelihood(m, pairs, None, samples=4)) for m in (early, model))
     assert weak < strong - 8

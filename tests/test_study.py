@@ -29,7 +29,7 @@ def workplace(tmp_path, monkeypatch):
     shutil.copytree(STUDY, tmp_path / "study")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.path", list(sys.path))
-    monkeypatch.setattr("acfg.cli.report.can_compare", lambda: False)
+    monkeypatch.setattr("acfg.report.report.can_compare", lambda: False)
 
 
 @pytest.fixture

@@ -32,7 +32,7 @@ BATCHES = [("countdown", [3], 80), ("countdown", [4], 32), ("sudoku", [4, 4, 5, 
 def build_tokenizer() -> Tokenizer:
     pieces = [*map(str, range(NUMBERS)), *"+-*/=,\n", *LABELS, UNKNOWN]
     tokenizer = Tokenizer(models.WordLevel({piece: i for i, piece in enumerate(pieces)}, UNKNOWN))
-    instructions = "|".join(re.escape(puzzle.instruction) for puzzle in PUZZLES.values())
+    instructions = "|".join(re.escape(puzzle.INSTRUCTION) for puzzle in PUZZLES.values())
     replacements = [
         (rf"\A\s*({instructions})\s*", ""),
         # Remove the few-shot examples. A model trained on the task does not need them, and they are 8/9 of a prompt.
@@ -65,7 +65,7 @@ class Data:
         self.dream_puzzles = {
             canonical(puzzle)
             for kind in PUZZLES
-            for level in PUZZLES[kind].levels
+            for level in PUZZLES[kind].LEVELS
             for puzzle, _ in read_dream_file(kind, level, data_dir)[1]
         }
 
@@ -78,7 +78,7 @@ class Data:
         return batches
 
     def pairs(self, kind: str, level: int, rng: random.Random) -> Iterator[tuple[str, str]]:
-        for puzzle, solution in PUZZLES[kind].rules.generate(level, rng):
+        for puzzle, solution in PUZZLES[kind].generate(level, rng):
             if is_held_out(puzzle) or canonical(puzzle) in self.dream_puzzles:
                 continue
             if kind == "sudoku":

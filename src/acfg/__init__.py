@@ -3,18 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from acfg.method.builtin import (
-    Adaptive,
-    Context,
-    NegativePrompt,
-    RandomRemask,
-    Shallow,
-    ShortContext,
-    Static,
-    WeakModel,
-)
-from acfg.method.guidance import Guidance, View, Weak
-from acfg.settings import VERSION
+from .method.builtin import Adaptive, Context, NegativePrompt, RandomRemask, Shallow, ShortContext, Static, WeakModel
+from .method.guidance import Guidance, View, Weak
+from .settings import VERSION
 
 __version__ = VERSION
 
@@ -31,17 +22,17 @@ _LAZY_MODULES = ["api", "models.loading", "models.wrapping", "scoring.likelihood
 _LAZY_MODULES += [f"sampling.{name}" for name in ("trace", "canvas", "generation", "guided_logits")]
 
 if TYPE_CHECKING:
-    from acfg.api import Method, Report, Run, compare, evaluate, open_run
-    from acfg.models.loading import load
-    from acfg.models.model import Model
-    from acfg.models.wrapping import wrap
-    from acfg.sampling.canvas import Canvas, Request
-    from acfg.sampling.generation import Generation, Step, generate, stream
-    from acfg.sampling.guided_logits import guided_logits
-    from acfg.sampling.plan import Block
-    from acfg.sampling.prediction import Prediction
-    from acfg.sampling.trace import Choice, Trace, TraceStep
-    from acfg.scoring.likelihood import Likelihood, loglikelihood, rolling_loglikelihood
+    from .api import Method, Report, Run, compare, evaluate, open_run
+    from .models.loading import load
+    from .models.model import Model
+    from .models.wrapping import wrap
+    from .sampling.canvas import Canvas, Request
+    from .sampling.generation import Generation, Step, generate, stream
+    from .sampling.guided_logits import guided_logits
+    from .sampling.plan import Block
+    from .sampling.prediction import Prediction
+    from .sampling.trace import Choice, Trace, TraceStep
+    from .scoring.likelihood import Likelihood, loglikelihood, rolling_loglikelihood
 else:
 
     def __getattr__(name: str) -> object:

@@ -17,6 +17,7 @@ from acfg.evals.store import RunFolder, read_items
 from acfg.evals.tasks.building import build_tasks
 from acfg.method.guidance import Guidance
 from acfg.method.options import name_of
+from acfg.pages import render
 from acfg.report import tables
 from acfg.report.report import Report, summary
 from acfg.report.runs import read_runs
@@ -56,14 +57,14 @@ class Run:
         return self.path
 
     @cached_property
-    def _summary(self) -> tuple[list[Any], list[str]]:
+    def _summary(self) -> list[Any]:
         return summary(self._stored._replace(path=self._current_path()))
 
     def __repr__(self) -> str:
-        return tables.plain(*self._summary)
+        return tables.plain(self._summary)
 
     def _repr_html_(self) -> str:
-        return tables.html(*self._summary)
+        return render("tables.html", parts=self._summary)
 
 
 def evaluate(
@@ -163,4 +164,6 @@ def compare(
     paths = [run._current_path() if isinstance(run, Run) else Path(run).expanduser() for run in runs]
     if isinstance(baseline, Guidance):
         baseline = guidance_label(guidance_record(baseline))
-    return Report(paths, tune, name_of(baseline) if isinstance(baseline, type) else baseline, runs, across_models)
+    report = Report(paths, tune, name_of(baseline) if isinstance(baseline, type) else baseline, across_models)
+    report._runs = runs
+    return report

@@ -15,6 +15,7 @@ from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any
 
+MAX_GRID = 10_000  # settings in one evaluation
 log = logging.getLogger("acfg")
 warn_once = lru_cache(log.warning)
 
@@ -124,3 +125,32 @@ def _describe_bounds(low: float, high: float) -> str:
     if high < math.inf:
         return f" from {low} to {high}"
     return f" of at least {low}" if low > -math.inf else ""
+
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Begin the message of a ValueError with the place where it arose."""
+    try:
+        yield
+    except ValueError as error:
+        error.args = (f"{place}: {error}",)
+        raise
+
+
+def check_seed(seed: Any) -> None:
+    check_integer("seed", seed, low=-math.inf)
+
+
+def check_tune(share: Any) -> None:
+    check_number("tune", share, low=0.01, high=0.99)
+
+
+def check_grid_size(settings: int) -> None:
+    if settings > MAX_GRID:
+        raise ValueError(f"the lists of values make {settings:,} settings, and acfg's limit is {MAX_GRID:,}")
+
+
+def check_batch(batch_size: Any, batch_tokens: Any) -> None:
+    if batch_size is not None:
+        check_integer("batch_size", batch_size)
+    check_integer("batch_tokens", batch_tokens)

@@ -1,10 +1,11 @@
 """The tests of `acfg check`, which need a user's own weights and device, and its measurement of speed and memory."""
 
+import gc
 import math
 import random
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -19,13 +20,12 @@ from acfg.evals.tasks.planning import PUZZLES, is_held_out
 from acfg.method.builtin import Adaptive
 from acfg.method.confidence import max_doubt
 from acfg.method.guidance import default_mix
-from acfg.models.blocks import Grid, Noise
-from acfg.models.memory import free_bytes
+from acfg.models.hardware import choose_device
+from acfg.models.memory import free_bytes, is_out_of_memory
 from acfg.models.model import Model
 from acfg.models.native import SHORT_LENGTH, Native
 from acfg.models.network.transformer import Batch
-from acfg.models.pool import Pool, Slot
-from acfg.models.runner import Pass, Runner
+from acfg.models.runner import Grid, Noise, Pass, Pool, Runner, Slot
 from acfg.sampling.canvas import Canvas
 from acfg.sampling.fidelity import kl_by_row
 from acfg.sampling.generation import generate, stream
@@ -88,7 +88,7 @@ def samples_for(model: Model, every: int = 3) -> list[Sample]:
     """Build the samples, with one in `every` answer tokens as a target. A puzzle model gets puzzles instead of text."""
     tokenizer, domain, texts = model.tokenizer, model.domain, TEXTS
     if domain.held_out_puzzles:
-        puzzles = (row for row in PUZZLES["countdown"].rules.generate(3, random.Random(0)) if is_held_out(row[0]))
+        puzzles = (row for row in PUZZLES["countdown"].generate(3, random.Random(0)) if is_held_out(row[0]))
         texts = [(f"Input: {puzzle} Output:", solution) for puzzle, solution in islice(puzzles, 24)]
     samples = []
     for i, (prompt, answer) in enumerate(texts):
@@ -142,6 +142,22 @@ def target_logits(runner: Runner, samples: list[Sample], mask_id: int, is_batche
     passes = [sample.masked(mask_id) for sample in samples]
     rows = runner.trunk(passes) if is_batched else [runner.trunk([work])[0] for work in passes]
     return runner.head(torch.cat(rows))
+
+
+@torch.inference_mode()
+def unquantized_logits(load: Callable[[], Model], device: str) -> Tensor | None:
+    """Logits of the unquantized model, or None if it does not fit. It is freed before the quantized model loads."""
+    logits = model = None
+    try:
+        logits = target_logits((model := load()).runner, samples_for(model, every=1), model.mask_id).cpu()
+    except (ValueError, RuntimeError, MemoryError) as error:  # other errors appear again at the next load
+        if not isinstance(error, ValueError) and not is_out_of_memory(error):
+            raise
+    del model
+    gc.collect()
+    if (chosen := choose_device(device)).type == "cuda":
+        torch.cuda.reset_peak_memory_stats(chosen)
+    return logits
 
 
 def mean_kl(expected: Tensor, actual: Tensor) -> float:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from os.path import abspath
 from typing import Any, NamedTuple
 
-from acfg.errors import SettingError, check_choice, check_flag, check_integer, check_number, check_text
+from acfg.errors import SettingError, check_choice, check_flag, check_integer, check_number, check_seed, check_text
 
 VERSION = "0.4.0"
 MODEL = "answerdotai/ModernBERT-base"
@@ -25,7 +25,6 @@ CPU_BATCH_SIZE = 8
 GPU_BATCH_SIZE = 32
 MAX_PROMPT = 1_000_000  # characters
 MAX_CONSTRAINT = 100_000  # characters of a schema or pattern
-MAX_GRID = 10_000  # settings in one evaluation
 MAX_STEPS = 100_000
 MAX_TEMPERATURE = 1000
 MAX_SCALE = 1000
@@ -117,6 +116,7 @@ def setting(kind: type, default: Any, group: str, help: str, **limits: Any) -> A
     return field(default=default, metadata={"declared": declared})
 
 
+USUAL_LENGTHS = f"{DIFFUSION_LENGTH}; encoders {ENCODER_LENGTH}"
 SAMPLING, APPROXIMATION, BLOCKS = "Sampling", "Approximations", "Block diffusion models"
 
 
@@ -128,9 +128,7 @@ class Settings:
     cache: str = setting(str, "none", APPROXIMATION, "An approximate KV cache", choices=CACHES)
     speed: str = setting(str, "exact", APPROXIMATION, "A preset of approximations", choices=list(SPEEDS))
     sampler: str | Callable[..., Any] = "default"
-    length: int | None = setting(
-        int, None, SAMPLING, f"Answer tokens.  [default: {DIFFUSION_LENGTH}; encoders {ENCODER_LENGTH}; or the task's]"
-    )
+    length: int | None = setting(int, None, SAMPLING, f"Answer tokens.  [default: {USUAL_LENGTHS}; or the task's]")
     block: int | None = setting(int, None, SAMPLING, "The block length.  [default: one block, or as trained]")
     temperature: float = setting(float, 0.0, SAMPLING, "0 takes the most likely token.", high=MAX_TEMPERATURE)
     top_k: int | None = setting(int, None, SAMPLING, "Sample only from the k most likely tokens.")
@@ -148,11 +146,7 @@ class Settings:
         float, None, APPROXIMATION, "Unmask tokens while sum(entropies) - max(entropies) <= X."
     )
     lookback: int | None = setting(
-        int,
-        None,
-        APPROXIMATION,
-        f"For --cache near: tokens before the block to recompute.  [default: {LOOKBACK}]",
-        low=0,
+        int, None, APPROXIMATION, f"For --cache near: earlier tokens to recompute.  [default: {LOOKBACK}]", low=0
     )
     lookback_every: int | None = setting(int, None, APPROXIMATION, "Recompute the lookback only every N steps.")
     weak_every: int | None = setting(int, None, APPROXIMATION, "Run the unconditional pass only every N steps.")
@@ -160,12 +154,7 @@ class Settings:
     steps_per_block: int | None = setting(int, None, BLOCKS, "The most steps for a block.", high=MAX_STEPS)
     edit_threshold: float | None = setting(float, None, BLOCKS, "Replace a token by one above this confidence.", high=1)
     post_steps: int | None = setting(
-        int,
-        None,
-        BLOCKS,
-        f"With editing: the most steps on a full block.  [default: {POST_STEPS}]",
-        low=0,
-        high=MAX_STEPS,
+        int, None, BLOCKS, f"The most editing steps on a full block.  [default: {POST_STEPS}]", low=0, high=MAX_STEPS
     )
     min_reveal: int | None = setting(int, None, BLOCKS, "With editing: the fewest tokens a step.", high=MAX_STEPS)
     exact_cache: bool = setting(bool, True, BLOCKS, "Cache finished blocks. Results do not change.  [default: on]")
@@ -290,24 +279,5 @@ def weak_model_arguments(name: str, main: Any, loading: Mapping[str, Any]) -> di
     return shared
 
 
-def check_seed(seed: Any) -> None:
-    check_integer("seed", seed, low=-math.inf)
-
-
 def check_samples(samples: Any) -> None:
     check_integer("samples", samples, high=MAX_SAMPLES)
-
-
-def check_grid_size(settings: int) -> None:
-    if settings > MAX_GRID:
-        raise ValueError(f"the lists of values make {settings:,} settings, and acfg's limit is {MAX_GRID:,}")
-
-
-def check_tune(share: Any) -> None:
-    check_number("tune", share, low=0.01, high=0.99)
-
-
-def check_batch(batch_size: Any, batch_tokens: Any) -> None:
-    if batch_size is not None:
-        check_integer("batch_size", batch_size)
-    check_integer("batch_tokens", batch_tokens)

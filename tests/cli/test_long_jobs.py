@@ -1,11 +1,12 @@
 """`generate --input` streams, and `--out` resumes."""
 
 import json
+from contextlib import ExitStack
 
 import pytest
 
 import acfg
-from acfg.cli.answer_file import open_answer_file
+from acfg.cli.generate import AnswerFile
 from acfg.cli.terminal import print_json
 from tests.support import counting, write_rows
 
@@ -95,7 +96,8 @@ def test_a_file_that_acfg_did_not_write_is_refused_before_the_model_loads(genera
 
 
 def test_two_jobs_cannot_write_one_file(generate, out):
-    with open_answer_file(out):
+    with ExitStack() as stack:
+        AnswerFile(out, stack)
         status, _, errors = generate("--out", out)
         assert status == 2 and "another acfg generate is writing" in errors
     assert generate("--out", out)[0] == 0

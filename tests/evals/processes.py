@@ -52,14 +52,15 @@ def hang_at_fourth_answer():
     import itertools
     import time
 
-    from acfg.evals.store import Recorder
+    from acfg.evals.store import RunFolder
+    from tests.support import recording_through
 
-    save, calls = Recorder.save, itertools.count()
+    calls = itertools.count()
 
-    def save_three(self, answers):
+    def save_three(save, key, answer):
         if next(calls) == 3:
             print("hanging", flush=True)
             time.sleep(120)
-        save(self, answers)
+        save(key, answer)
 
-    Recorder.save = save_three
+    RunFolder.recording = recording_through(lambda save: lambda *saved: save_three(save, *saved))

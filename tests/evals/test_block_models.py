@@ -68,9 +68,8 @@ def test_a_setting_that_the_model_cannot_take_is_refused_before_any_work(cli, co
 
 def test_greedy_matching_agrees_with_the_likelihoods_own_passes(small):
     from acfg.sampling.scheduler import Scheduler
-    from acfg.scoring.greedy import greedy_matches
     from acfg.scoring.pairs import encode_pair
-    from acfg.scoring.scorer import Scorer
+    from acfg.scoring.scorer import Scorer, greedy_matches
 
     model, prompt = small("sdar").model, [1, 2, 3, 4, 5, 6, 7]
     first = int(model.logits([*prompt, model.mask_id])[7, : model.mask_id].argmax())

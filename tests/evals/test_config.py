@@ -46,7 +46,7 @@ def run(cli, tiny, tiny_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.path", list(sys.path))
     monkeypatch.setattr("acfg.load", lambda *arguments, **options: tiny)
-    monkeypatch.setattr("acfg.cli.report.can_compare", lambda: False)  # these tests read results.json
+    monkeypatch.setattr("acfg.report.report.can_compare", lambda: False)  # these tests read results.json
     (tmp_path / "mine.py").write_text(CLASS)
     write_rows(tmp_path / "quiz.jsonl", [{"prompt": f"Q{i}", "choices": ["a", "b"], "answer": "a"} for i in range(6)])
 

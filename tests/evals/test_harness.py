@@ -154,7 +154,7 @@ def test_guidance_acts_and_simple_evaluate_agrees(cli, tiny, tiny_folder, made_u
 
 def test_other_stock_tasks_run_by_name(cli, tiny, made_up, tmp_path, monkeypatch):
     model = reciting(tiny, tiny.tokenizer.encode(" three"))
-    model.source = tiny._source
+    model.source = tiny.source
     monkeypatch.setattr(acfg, "load", lambda *args, **options: model)
     flags = "--tasks lambada_openai,wikitext --guidance static --samples 2"
     assert cli("eval", "--data-dir", made_up, "--out", tmp_path, *flags.split())[0] == 0
@@ -189,7 +189,7 @@ def test_generation_and_rolling_requests(tiny):
 
 def test_chat_keeps_the_templates_tokens_and_the_messages_text(cli, tiny_chat, made_up, tmp_path, monkeypatch):
     model = scripted(tiny_chat, lambda ids: torch.zeros(len(ids), 272))
-    model.source = tiny_chat._source
+    model.source = tiny_chat.source
     monkeypatch.setattr(acfg, "load", lambda *args, **options: model)
     flags = "--tasks piqa --guidance none --samples 1 --shots 2 --chat"
     assert cli("eval", "--data-dir", made_up, "--out", tmp_path, *flags.split())[0] == 0

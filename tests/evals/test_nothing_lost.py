@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 import acfg
-from acfg.evals.store import Recorder, RunFolder
+from acfg.evals.store import RunFolder
 from acfg.util.progress import Progress
-from tests.support import items_of, regraded, results_of, scripted, write_rows
+from tests.support import items_of, recording_through, regraded, results_of, scripted, write_rows
 
 ROWS = [{"prompt": f"Question {i}: ", "choices": ["x", "y"], "answer": "AB"[i % 2]} for i in range(5)]
 EDITS = {
@@ -49,7 +49,7 @@ def scale_sensitive_model(tiny):
         return table
 
     model = scripted(tiny, logits)
-    model.source = tiny._source  # so that its answers are reused
+    model.source = tiny.source  # so that its answers are reused
     return model
 
 
@@ -171,8 +171,9 @@ def test_any_order_of_commands_edits_and_interruptions(tiny, tmp_path, monkeypat
             return call
 
         with pytest.MonkeyPatch.context() as patch, suppress(KeyboardInterrupt):
-            for owner, name in [(Path, "replace"), (Path, "rename"), (Path, "unlink"), (Recorder, "save")]:
+            for owner, name in [(Path, "replace"), (Path, "rename"), (Path, "unlink")]:
                 patch.setattr(owner, name, interruptible(getattr(owner, name)))
+            patch.setattr(RunFolder, "recording", recording_through(interruptible))
             command()
             return True
         return False

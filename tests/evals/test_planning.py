@@ -73,20 +73,20 @@ def assert_only_the_gold_answer_passes(rules, puzzle, gold, rng):
 @pytest.mark.parametrize("kind", PUZZLES)
 def test_every_gold_answer_passes_and_every_corrupted_one_fails(kind):
     puzzle, rng = PUZZLES[kind], random.Random(0)
-    for level in puzzle.levels:
-        content = asset(f"data/planning/{puzzle.file.format(level)}").read_bytes()
-        assert sha256(content).hexdigest() == planning.CHECKSUMS[puzzle.file.format(level)]
+    for level in puzzle.LEVELS:
+        content = asset(f"data/planning/{puzzle.DREAM_FILE.format(level)}").read_bytes()
+        assert sha256(content).hexdigest() == planning.CHECKSUMS[puzzle.DREAM_FILE.format(level)]
         rows = [json.loads(line) for line in content.splitlines()]
-        assert len(rows) == 8 + puzzle.size
+        assert len(rows) == 8 + puzzle.SIZE
         for row in rows:
-            assert_only_the_gold_answer_passes(puzzle.rules, row["input"], row["output"], rng)
+            assert_only_the_gold_answer_passes(puzzle, row["input"], row["output"], rng)
 
 
 @pytest.mark.parametrize("kind", PUZZLES)
 def test_generated_puzzles_are_distinct_solvable_and_seeded(kind):
-    rules, rng = PUZZLES[kind].rules, random.Random(0)
+    rules, rng = PUZZLES[kind], random.Random(0)
     assert len(sudoku.solved_grids()) == 288
-    for level in PUZZLES[kind].levels:
+    for level in PUZZLES[kind].LEVELS:
         rows, again, other = (list(islice(rules.generate(level, random.Random(seed)), 20)) for seed in (0, 0, 1))
         assert rows == again != other and len(dict(rows)) == 20
         for puzzle, solution in rows:

@@ -143,7 +143,7 @@ def test_only_replies_that_ended_wrongly_are_generated_again(
     tiny_chat, tmp_path, text, stop_string, chat, is_written_again
 ):
     model, settings = replying(tiny_chat, f"{THOUGHT}Lisbon")
-    model.source = tiny_chat._source
+    model.source = tiny_chat.source
     acfg.evaluate(model, QUIZ, None, tmp_path, chat=chat, **settings)
     assert outcomes(store_as_released(tmp_path, text=text, stop_string=stop_string))[0] == (
         "unparsed" if is_written_again and stop_string else "wrong"

@@ -134,7 +134,7 @@ def test_right_wrong_empty_and_unparsed_answers_are_counted_separately(cli, tiny
         return torch.nn.functional.one_hot(torch.tensor([0] * (len(ids) - 64) + reply), 272).float()
 
     model = scripted(tiny, logits)
-    model.source = tiny._source
+    model.source = tiny.source
     monkeypatch.setattr(acfg, "load", lambda *args, **options: model)
     flags = "--tasks countdown_generated:3 --limit 5 --shots 0 --length 64 --steps 2 --guidance none"
     output = cli("eval", "--out", tmp_path, *flags.split())[1]

@@ -52,7 +52,7 @@ USES = {
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.path", list(sys.path))
-    monkeypatch.setattr("acfg.util.reads._opened", {})
+    monkeypatch.setattr("acfg.util.fingerprint._opened", {})
     for name, text in {"stale_code.py": CODE, "stale_helper.py": "TOKEN = 65", "stride.txt": "2"}.items():
         (tmp_path / name).write_text(text)
     write_rows(tmp_path / "q.jsonl", ROWS)

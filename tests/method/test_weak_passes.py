@@ -17,7 +17,7 @@ from acfg.settings import CACHES, Settings
 from reference import plain
 from reference.checkpoint import write_checkpoint
 from reference.network import PlainNetwork
-from tests.support import counting, edit_json, random_ids, scripted
+from tests.support import counting, edit_json, likelihoods_by_guidance, random_ids, scripted
 
 MASK, W, KEEP = 257, 1.5, 3
 NEGATIVE = random_ids(7, seed=99)
@@ -100,7 +100,9 @@ def test_exact_likelihood_equals_the_formula(model_and_formulas, together):
     model, guidances, formula = model_and_formulas
     pairs = [(prompt, random_ids(3, seed=i)) for i, prompt in enumerate(PROMPTS)]
     if together:
-        found = dict(Scorer(model, [*guidances.values()]).run(enumerate(encode_pair(model, *pair) for pair in pairs)))
+        found = likelihoods_by_guidance(
+            Scorer(model, [*guidances.values()]), enumerate(encode_pair(model, *pair) for pair in pairs)
+        )
     else:
         found = {i: [acfg.loglikelihood(model, [p], g)[0] for g in guidances.values()] for i, p in enumerate(pairs)}
     for i, (context, answer) in enumerate(pairs):

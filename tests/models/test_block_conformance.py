@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import acfg
-from acfg.models.checkpoint.variants import resolve_family
+from acfg.models.checkpoint.families import resolve_family
 from acfg.models.checkpoint.weights import stored_names
 from acfg.models.network.transformer import Network
 from acfg.sampling.prompts import make_layout

@@ -12,8 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 import acfg
-from acfg.models.blocks import Grid
-from acfg.models.runner import Pass
+from acfg.models.runner import Grid, Pass
 from acfg.selftest import engine_checks, samples_for
 from acfg.util import seeds
 from reference import causal, plain
@@ -329,8 +328,15 @@ def test_gemma_leaves_a_canvas_once_it_is_stable_and_sure(gemma, monkeypatch):
 
 def test_gemma_takes_bfloat16_or_is_refused_if_memory_is_short(gemma, monkeypatch):
     weights = sum(weight.numel() for weight in gemma[1].model.decoder.parameters())
-    monkeypatch.setattr("acfg.models.memory.free_bytes", lambda _: 3 * weights)
+    monkeypatch.setattr("acfg.models.hardware.working_bytes", lambda *_: 0)
+    monkeypatch.setattr("acfg.models.memory.free_bytes", lambda _: 6 * weights)
+    assert acfg.load(gemma[0].name, device="cpu").dtype == torch.float32
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")  # two processes share the machine's memory
     model = acfg.load(gemma[0].name, device="cpu")
     assert model.dtype == torch.bfloat16 and acfg.generate(model, [PROMPT], length=4, steps_per_block=2)[0].passes == 3
     with pytest.raises(ValueError, match="does not fit"):
         acfg.load(gemma[0].name, device="cpu", dtype="float32")
+    monkeypatch.undo()
+    monkeypatch.setattr("acfg.models.memory.free_bytes", lambda _: 2 * weights + 1)
+    with pytest.raises(ValueError, match="a step needs about"):
+        acfg.load(gemma[0].name, device="cpu")

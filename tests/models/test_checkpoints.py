@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 import acfg
 from acfg.evals.identity import identify
-from acfg.models.loading import load_without_weights
+from acfg.models.loading import Checkpoint
 from tests.models.test_loading import save_transformers_model
 from tests.support import edit_json
 
@@ -208,7 +208,7 @@ def test_an_adapter_given_as_the_model(tiny, tiny_folder, tmp_path):
     assert torch.equal(logits(adapter), logits(tiny_folder, adapter=adapter))
     assert not torch.allclose(logits(adapter), tiny.logits(IDS))
     assert fingerprint(adapter) == fingerprint(tiny_folder, adapter=adapter)
-    assert load_without_weights(str(adapter)).family == "LLaDA"
+    assert Checkpoint(str(adapter)).without_weights().family == "LLaDA"
     for options in ({"adapter": adapter}, {"trust_remote_code": True}):
         with pytest.raises(ValueError, match="name its base"):
             logits(adapter, **options)

@@ -12,8 +12,7 @@ import acfg
 from acfg.models.checkpoint.families import find_family
 from acfg.models.checkpoint.tokenizer_files import load_tokenizer
 from acfg.models.checkpoint.weights import stored_names
-from acfg.models.network.feed_forward import grouped_product
-from acfg.models.network.transformer import Network
+from acfg.models.network.transformer import Network, grouped_product
 from acfg.models.tokenizer import unescape
 from tests.support import FAMILIES, asset, upstream
 

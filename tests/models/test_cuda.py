@@ -15,8 +15,7 @@ import acfg
 from acfg.method.algorithm import predict
 from acfg.method.passes import Query
 from acfg.models.network import attention
-from acfg.models.pool import Pool
-from acfg.models.runner import Pass
+from acfg.models.runner import Pass, Pool
 from acfg.settings import CACHES
 from reference.checkpoint import write_checkpoint
 from reference.families import BLOCK_LAYOUTS, LAYOUTS, write_family

@@ -11,9 +11,8 @@ from torch import nn
 import acfg
 from acfg.evals.identity import identify
 from acfg.models import memory
-from acfg.models.network.quantized import BLOCK, Int8GroupedLinear, Int8Linear
+from acfg.models.network.quantized import BLOCK, Int8GroupedLinear, Int8Linear, W8A8Linear
 from acfg.models.network.transformer import compiled_stages
-from acfg.models.network.w8a8 import W8A8Linear
 from tests.support import GUIDANCES, cramped, edit_json, random_ids, results_of
 
 
@@ -165,7 +164,7 @@ def test_int8_experts_are_the_product_with_rounded_weights(monkeypatch):
 @pytest.fixture(params=["onednn", "torch"])
 def w8a8_product(request, monkeypatch):
     if request.param == "torch":
-        monkeypatch.setattr("acfg.models.network.w8a8.IS_X86", False)
+        monkeypatch.setattr("acfg.models.network.quantized.IS_X86", False)
 
 
 def test_w8a8_keeps_small_channels_beside_an_outlier(w8a8_product):
@@ -204,7 +203,7 @@ def test_w8a8_stays_near_the_float_network(small, family, w8a8_product):
 def test_w8a8_compiles_only_with_torchs_product(tiny_folder, monkeypatch):
     with pytest.raises(ValueError, match="leave out compile"):
         acfg.load(tiny_folder, device="cpu", quantize="w8a8", compile=True)
-    monkeypatch.setattr("acfg.models.network.w8a8.IS_X86", False)
+    monkeypatch.setattr("acfg.models.network.quantized.IS_X86", False)
     monkeypatch.setattr("acfg.models.native.compiled_stages", lambda arch: compiled_stages(arch, "eager"))
     compiled, eager = (acfg.load(tiny_folder, device="cpu", quantize="w8a8", compile=on) for on in (True, False))
     torch.testing.assert_close(compiled.logits(random_ids(9)), eager.logits(random_ids(9)))

@@ -14,11 +14,10 @@ from torch.utils._pytree import tree_leaves
 import acfg
 from acfg.models.hardware import choose_device, choose_dtype
 from acfg.models.network import attention, operators
-from acfg.models.network.feed_forward import grouped_product
 from acfg.models.network.graphs import Graphs
 from acfg.models.network.linear import float32_product
-from acfg.models.network.transformer import compiled_stages
-from acfg.models.pool import Pool
+from acfg.models.network.transformer import compiled_stages, grouped_product
+from acfg.models.runner import Pool
 from acfg.sampling import scheduler
 from acfg.sampling.prediction import propose
 from acfg.sampling.scheduler import Scheduler
@@ -26,6 +25,7 @@ from acfg.scoring.pairs import encode_pair
 from acfg.scoring.scorer import Scorer
 from acfg.settings import Settings
 from tests.networks import ARCHITECTURES, PROMPTS, SHAPE, random_ids, random_model
+from tests.support import likelihoods_by_guidance
 
 
 def runs(model):
@@ -291,15 +291,15 @@ def test_scoring_syncs_and_operators_do_not_grow_with_the_batch(tiny, monkeypatc
     for batch in (1, 32):
         pairs = [(i, encode_pair(model, random_ids(20, seed=i), [40, 41, 42])) for i in range(batch)]
         with Device() as device:
-            assert len(list(Scorer(model, guidances, samples=1).run(pairs))) == batch
+            assert len(likelihoods_by_guidance(Scorer(model, guidances, samples=1), pairs)) == batch
         counts.append(device)
     one, many = counts
     assert one.waits == many.waits == 2 and 0 < many.operators <= 1.2 * one.operators
 
 
-def test_a_draw_of_zero_does_not_pick_an_unlikely_token(monkeypatch):
+def test_a_draw_of_zero_does_not_pick_an_unlikely_token(tiny, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "exponential_", lambda self, generator: self.copy_(torch.tensor([1.0, 0, 1])))
-    assert propose(torch.tensor([[0.0, -30, -1]]), Settings(temperature=1), 2, 3, [(1, None)])[0, 0] == 0
+    assert propose(tiny, torch.tensor([[0.0, -30, -1]]), Settings(temperature=1), [(1, None)])[0, 0] == 0
 
 
 @pytest.mark.parametrize("name", ["dream", "encoder", "experts"])

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import acfg
-from acfg.models.pool import SCRATCH_ROW, Pool
+from acfg.models.runner import SCRATCH_ROW, Pool
 from acfg.sampling.prompts import make_layout
 from acfg.sampling.scheduler import Scheduler
 from acfg.sampling.sequence import Denoising

@@ -147,10 +147,13 @@ def test_parallel_decoding_follows_the_exact_run_in_fewer_steps(tiny):
     assert (found.counts, found.kl, found.same_written) == ([3, 1], [0] * 5, [True] * 4)
 
 
-def test_the_fastest_within_the_tolerance_is_recommended():
+def test_the_fastest_within_the_tolerance_is_recommended(cli, tiny_folder, monkeypatch):
     rows = [("exact", 1, 0), ("careful", 4, 0.2), ("fast", 3, 0.4), ("fastest", 9, 0.6)]
-    points = [fidelity.Point(name, rate, fidelity.Fidelity(0, share, 0, 1, 1, 1)) for name, rate, share in rows]
-    assert [fidelity.recommend(points, most).speed for most in (0, 0.5, 0.6)] == ["exact", "careful", "fastest"]
+    points = [{"speed": name, "tokens_a_second": rate, "share": share} for name, rate, share in rows]
+    monkeypatch.setattr(fidelity, "measure", lambda *_: points)
+    for tolerance, expected in {0: "exact", 0.5: "careful", 0.6: "fastest"}.items():
+        lines = cli("speed", "A prompt", "--model", tiny_folder, "--json", "--tolerance", tolerance)[1].splitlines()
+        assert [row["speed"] for row in map(json.loads, lines) if row["recommended"]] == [expected]
 
 
 def test_the_speed_command(cli, tiny_folder, tmp_path):

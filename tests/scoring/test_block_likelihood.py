@@ -12,7 +12,7 @@ from acfg.scoring.pairs import encode_pair
 from acfg.scoring.scorer import Scorer
 from reference import blocks
 from tests.sampling.test_blocks import KINDS, guidance_and_oracle, record_pass_tokens
-from tests.support import cramped, random_ids
+from tests.support import cramped, likelihoods_by_guidance, random_ids
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -62,7 +62,7 @@ def test_a_sweep_shares_doubts_and_gives_each_guidances_own_value(small, monkeyp
     pairs = [([*random_ids(20), *random_ids(size)], random_ids(5)) for size in (1, 3, 6)]
     expected = [acfg.loglikelihood(model, pairs, guidance, exact_cache=False) for guidance in guidances]
     cramped(model, monkeypatch, 400)
-    found = dict(Scorer(model, guidances).run(enumerate(encode_pair(model, *pair) for pair in pairs)))
+    found = likelihoods_by_guidance(Scorer(model, guidances), enumerate(encode_pair(model, *pair) for pair in pairs))
     for g, own in enumerate(expected):
         assert [found[i][g].value for i in range(3)] == pytest.approx([each.value for each in own], abs=2e-3)
 

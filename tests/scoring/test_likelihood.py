@@ -17,7 +17,7 @@ from benchmarks.passes import count_passes
 from reference import plain
 from reference.families import LAYOUTS
 from tests.made_up import ROWS
-from tests.support import GUIDANCES, asset, oracle, random_ids, scripted, upstream
+from tests.support import GUIDANCES, asset, likelihoods_by_guidance, oracle, random_ids, scripted, upstream
 
 
 def exact(model, network, guidance, context, answer, suffix=()):
@@ -131,7 +131,7 @@ def test_values_do_not_depend_on_batch_or_order(tiny, guidance):
 def test_guidances_scored_together_equal_each_alone(tiny):
     guidances = [*GUIDANCES, acfg.RandomRemask(), acfg.Adaptive(scope="answer", measure="entropy"), acfg.Adaptive(0)]
     pair = encode_pair(tiny, "Question", " an answer")
-    ((_, together),) = Scorer(tiny, guidances, samples=6).run([(0, pair)])
+    together = likelihoods_by_guidance(Scorer(tiny, guidances, samples=6), [(0, pair)])[0]
     alone = [acfg.loglikelihood(tiny, [("Question", " an answer")], guidance, 6)[0] for guidance in guidances]
     assert [r.value for r in together] == pytest.approx([r.value for r in alone], abs=1e-4)
     assert [r.passes for r in together] == [r.passes for r in alone]

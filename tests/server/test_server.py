@@ -23,9 +23,9 @@ import acfg
 from acfg.cli import app
 from acfg.sampling.prompts import make_layout
 from acfg.sampling.sequence import Denoising
+from acfg.server.app import Guard
 from acfg.server.config import Config
 from acfg.server.engine import Engine, FairScheduler, Job
-from acfg.server.middleware import Guard
 from acfg.settings import Settings
 from tests.support import cramped, random_ids, reciting, running, scripted, wait_for
 
@@ -362,7 +362,7 @@ def test_a_stalled_upload_times_out(monkeypatch):
     async def send(message):
         sent.append(message)
 
-    monkeypatch.setattr("acfg.server.middleware.BODY_TIMEOUT_SECONDS", 0.01)
+    monkeypatch.setattr("acfg.server.app.BODY_TIMEOUT_SECONDS", 0.01)
     scope, sent = {"type": "http", "method": "POST", "headers": [(b"content-type", b"application/json")]}, []
     with ThreadPoolExecutor(1) as thread:  # the browser's driver may hold this thread's event loop
         thread.submit(asyncio.run, Guard(None, Config())(scope, lambda: asyncio.sleep(60), send)).result()

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import acfg
-from acfg.cli import chat, check, evaluate, generate, report, score, serve, speed
+from acfg.cli import chat, check, evaluate, generate, score, serve, speed
 from acfg.cli.help import GroupedCommand
 from acfg.cli.terminal import print_user_traceback, visible
 from acfg.util.ranks import is_launched
@@ -19,7 +19,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "chat": chat.chat,
     "score": score.score,
     "eval": evaluate.evaluate,
-    "report": report.report,
+    "report": evaluate.report,
     "grade": evaluate.grade,
     "config": evaluate.config,
     "check": check.check,
@@ -38,23 +38,19 @@ for name, command in COMMANDS.items():
     app.command(name, cls=GroupedCommand)(command)
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+@app.callback(invoke_without_command=True)
+def _options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Guided generation and evaluation with masked diffusion language models."""
+    if version:
         print(f"acfg {acfg.__version__}")
         raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
-    """Guided generation and evaluation with masked diffusion language models."""
 
 
 parser = typer.main.get_command(app)  # built once: calling `app` would build it for each command
 
 
 def main() -> None:
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")  # MMLU would show several for each of 57 subjects
     if isinstance(sys.stdout, io.TextIOWrapper):  # a legacy code page may be unable to encode the answer
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     try:

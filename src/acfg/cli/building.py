@@ -11,6 +11,7 @@ import acfg
 from acfg import settings as defaults
 from acfg.cli import options as o
 from acfg.cli.terminal import note
+from acfg.errors import check_batch
 from acfg.method.guidance import Guidance
 from acfg.method.options import OPTIONS, TEXT_OPTIONS, Menu, accepted, check_applicable, find, grid
 from acfg.util.reading import read_rows, read_text
@@ -51,7 +52,7 @@ def sampling_settings(flags: Values, **more: Any) -> dict[str, Any]:
 
 def batch_options(flags: Values) -> dict[str, Any]:
     options = {name: flags[name] for name in o.BATCH}
-    defaults.check_batch(**options)
+    check_batch(**options)
     return options
 
 

@@ -1,27 +1,23 @@
 """`acfg check`. It saves the speed that it measures, for the time estimate of `acfg eval --dry-run`."""
 
-import gc
-import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import product
+from json import dumps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
 from acfg.cli import building
 from acfg.cli import options as o
-from acfg.cli.terminal import print_json, print_text
-from acfg.evals.tasks.planning import cache_folder
+from acfg.cli.terminal import print_json, show
 from acfg.evals.tasks.task import digest
 from acfg.settings import MODEL
 from acfg.util.reading import read_json
-from acfg.util.writing import write_text
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from acfg.util.writing import cache_folder, write_text
 
 FORMAT_VERSION = 1
 
@@ -38,22 +34,23 @@ def check(
     from acfg import selftest
     from acfg.evals.identity import environment
 
-    unquantized = _unquantized_logits(flags) if flags["quantize"] else None
+    load_plain = partial(building.load_model, flags | {"quantize": None, "compile": False})
+    unquantized = selftest.unquantized_logits(load_plain, flags["device"]) if flags["quantize"] else None
     model, results, measured = building.load_model(flags), list[selftest.Result](), dict[str, Any]()
     info = {"model": model.name, "family": model.family, "dtype": str(model.dtype).removeprefix("torch.")}
     info |= {name: flags[name] for name in ("quantize", "compile", "adapter")} | environment(model)
 
-    def show(text: str) -> None:
+    def say(text: str) -> None:
         if not json:
-            print_text(text)
+            show(text)
 
     def report(result: selftest.Result) -> None:
         results.append(result)
-        show(f"{result.status:8}{result.name:14}{result.found}")
+        say(f"{result.status:8}{result.name:14}{result.found}")
         if result.cause:
-            show(f"        Likely cause: {result.cause}.")
+            say(f"        Likely cause: {result.cause}.")
 
-    show(f"{model.name} ({model.family}) on {info['device_name']} ({model.device}) in {info['dtype']}")
+    say(f"{model.name} ({model.family}) on {info['device_name']} ({model.device}) in {info['dtype']}")
     with torch.inference_mode():
         for result in selftest.all_checks(model, chat, flags["compile"], unquantized):
             report(result)
@@ -64,40 +61,17 @@ def check(
     if measured:
         # Save the speed under every name of this device and dtype, so that --dry-run finds it under any of them.
         devices, dtypes = (flags["device"], model.device.type, str(model.device)), (flags["dtype"], info["dtype"])
+        saved = dumps({"format_version": FORMAT_VERSION, "device_name": info["device_name"]} | measured)
         for device, dtype in product(devices, dtypes):
-            _save_speed(flags | {"device": device, "dtype": dtype}, measured | {"device_name": info["device_name"]})
+            with suppress(OSError, ValueError):  # if the cache folder is not writable, only the time estimate is lost
+                write_text(_speed_file(flags | {"device": device, "dtype": dtype}), saved, makes_folder=True)
         for line in _capacity_lines(measured):
-            show(line)
+            say(line)
     passed = all(result.status != "failed" for result in results)
-    show("All checks passed." if passed else "A check failed.")
+    say("All checks passed." if passed else "A check failed.")
     if json:
         print_json(info | {"passed": passed, "checks": [result._asdict() for result in results]} | measured)
     raise Exit(0 if passed else 1)
-
-
-def _unquantized_logits(flags: dict[str, Any]) -> "Tensor | None":
-    """Logits of the unquantized model, or None if it does not fit. It is freed before the quantized model loads."""
-    import torch
-
-    from acfg.models.hardware import choose_device
-    from acfg.models.memory import is_out_of_memory
-    from acfg.selftest import samples_for, target_logits
-
-    @torch.inference_mode()
-    def logits() -> "Tensor":
-        model = building.load_model(flags | {"quantize": None, "compile": False})
-        return target_logits(model.runner, samples_for(model, every=1), model.mask_id).cpu()
-
-    result = None
-    try:
-        result = logits()
-    except (ValueError, RuntimeError, MemoryError) as error:  # other errors appear again at the next load
-        if not isinstance(error, ValueError) and not is_out_of_memory(error):
-            raise
-    gc.collect()
-    if (device := choose_device(flags["device"])).type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    return result
 
 
 def _capacity_lines(measured: dict[str, Any]) -> Iterator[str]:
@@ -117,12 +91,6 @@ def _speed_file(flags: building.Values) -> Path:
     key = {name: flags[name] for name in ("device", "dtype", "quantize", "compile")}
     key["model"] = os.path.abspath(model) if os.path.isdir(model) else model
     return cache_folder() / "throughput" / f"{digest(key)}.json"
-
-
-def _save_speed(flags: building.Values, measured: dict[str, Any]) -> None:
-    with suppress(OSError, ValueError):  # if the cache folder is not writable, only the time estimate is lost
-        (path := _speed_file(flags)).parent.mkdir(parents=True, exist_ok=True)
-        write_text(path, json.dumps({"format_version": FORMAT_VERSION} | measured))
 
 
 def saved_speed(flags: building.Values) -> dict[str, Any] | None:

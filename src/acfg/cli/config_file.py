@@ -2,15 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
 from acfg.cli import options as o
-from acfg.errors import check_choice
+from acfg.errors import check_choice, naming
 from acfg.evals.spec import PER_TASK
 from acfg.method.options import accepted, find
 from acfg.settings import DECLARED
@@ -80,15 +80,11 @@ class _Reader:
         self.path, self.source, self.flags, self.values_read = path, source, flags, 0
         self.top_level_keys = [*(name for name in flags if name != "config"), "methods"]
 
-    def error_at(self, node: yaml.Node, cause: object) -> ValueError:
-        return ValueError(f"{self.path}, line {node.start_mark.line + 1}: {cause}")
+    def place_of(self, node: yaml.Node) -> str:
+        return f"{self.path}, line {node.start_mark.line + 1}"
 
-    @contextmanager
-    def located(self, node: yaml.Node) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            raise self.error_at(node, error) from None
+    def error_at(self, node: yaml.Node, cause: object) -> ValueError:
+        return ValueError(f"{self.place_of(node)}: {cause}")
 
     def check_commas(self, name: str, node: yaml.Node, pattern: str) -> None:
         """Refuse a number written with a comma. This needs the source text: YAML splits `[0,5, 1,5]` into four."""
@@ -111,7 +107,7 @@ class _Reader:
             if name not in allowed and allow_options:
                 options.append(self.option(written, value))
                 continue
-            with self.located(key):
+            with naming(self.place_of(key)):
                 check_choice(noun, name, allowed)
             if name in settings:
                 raise self.error_at(key, f"{name} is given twice")
@@ -154,7 +150,7 @@ class _Reader:
             if pattern := DECIMAL_COMMA if name == "option" else COMMA_PATTERNS.get(kind):
                 self.check_commas(name, node, pattern)
             texts = self.texts(node, name)
-            with self.located(node):
+            with naming(self.place_of(node)):
                 return o.parse(name, flag, texts) if texts else []
         # A list of strings needs quotes around each, because `suffix: [END]` probably means the text "[END]".
         is_list = name in DECLARED and isinstance(node, yaml.SequenceNode)
@@ -162,7 +158,7 @@ class _Reader:
             return [self.value(name, part) for part in node.value]
         text = self.text(node, name)
         if name == "json_schema":
-            with self.located(node):
+            with naming(self.place_of(node)):
                 return o.parse(name, flag, text)
         try:
             return BOOLEANS[text.lower()] if kind is bool else kind(text)

@@ -1,9 +1,12 @@
-"""`acfg generate`."""
+"""`acfg generate`, and its output file (see docs/formats.md), in which complete lines are never changed."""
 
+import json
+import os
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack
+from dataclasses import asdict, replace
 from pathlib import Path
+from secrets import token_hex
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -11,15 +14,31 @@ from typer import Argument, Option
 import acfg
 from acfg.cli import building
 from acfg.cli import options as o
-from acfg.cli.answer_file import STAMP, AnswerFile, describe_origin, open_answer_file
-from acfg.cli.terminal import LiveAnswer, note, print_json, visible
+from acfg.cli.terminal import LiveAnswer, json_line, note, print_json, visible
 from acfg.errors import PromptError
+from acfg.evals.records import revision_of
+from acfg.evals.tasks.task import digest
 from acfg.settings import Settings
 from acfg.util import ranks
+from acfg.util.fingerprint import are_unchanged, reads_of
 from acfg.util.progress import Progress
+from acfg.util.ranks import Ranks
+from acfg.util.reading import SHEET_ENDINGS
 from acfg.util.rows import Row, readable_fields, unused_columns
+from acfg.util.writing import appending, check_writable, write_lock
 
 MAX_TRACES = 64
+FORMAT_VERSION = 1
+STAMP = "acfg"  # the first field of each line, which records how the answer was made
+LINE_START = f'{{"{STAMP}": {{"format_version": '.encode()
+DIFFERENCES = {
+    "model": "another model",
+    "guidance": "another guidance",
+    "revision": "other settings, or a version of acfg that gives different results",
+    "settings": "other settings",
+    "row": "another row, or a row that was edited later",
+}
+EDITED = "code that read a file which was edited later"
 
 
 @o.with_flags(o.MODEL | o.ONE_GUIDANCE | o.SAMPLER | o.ONE_SAMPLER | o.AUTHORS | o.BATCH)
@@ -52,12 +71,14 @@ def generate(
     from acfg.sampling.choosing import sampler_of
     from acfg.sampling.generation import generate_in_order
     from acfg.sampling.prompts import uses_chat
+    from acfg.sampling.scheduler import Scheduler
     from acfg.sampling.trace import check_replaceable, save_page
 
     if trace and ranks.is_lead():
         check_replaceable(trace)
     sampler = sampler_of(Settings.of(options))  # this checks the sampler before the model loads
-    with open_answer_file(out) if out and ranks.is_lead() else nullcontext() as file, ranks.connect() as team:
+    with ExitStack() as stack:
+        file, team = AnswerFile(out, stack) if out and ranks.is_lead() else None, stack.enter_context(ranks.connect())
         guidance, model = building.one_guidance(flags), building.load_model(flags)
         options, advice = building.with_authors_sampler(options, flags, model)
         uses_template = uses_chat(model, settings := Settings.of(options))
@@ -72,9 +93,10 @@ def generate(
                 result = LiveAnswer(model, prefix="" if uses_template or infill else prompts[0]).watch(steps)
                 traces = [result.trace] if result and result.trace else []
             else:
-                results = generate_in_order(model, prompts, fields, guidance, settings, batch, team, start=stored)
-                traces = []
-                for index, result in _with_progress(results, stored, len(rows) * n):
+                traces, scheduler, total = [], Scheduler(model, **batch), len(rows) * n
+                (progress := stack.enter_context(Progress("answers"))).show(f"{stored}/{total} answers", 0)
+                for index, result in generate_in_order(scheduler, (prompts, fields), guidance, settings, team, stored):
+                    progress.show(f"{index + 1}/{total} answers", (index + 1 - stored) / (total - stored))
                     traces += [result.trace] if result.trace else []
                     if ranks.is_lead():
                         _write(rows[index // n], result, file, json, one_per_line=bool(input) or n > 1)
@@ -89,7 +111,7 @@ def generate(
         note(f"The trace is in {trace}")
 
 
-def _write(row: Row, result: "acfg.Generation", file: AnswerFile | None, json: bool, one_per_line: bool) -> None:
+def _write(row: Row, result: "acfg.Generation", file: "AnswerFile | None", json: bool, one_per_line: bool) -> None:
     if file:
         file.append(row, _output_record(row, result, reserved=STAMP))
     elif json:
@@ -106,14 +128,6 @@ def _describe(model: "acfg.Model", guidance: object, uses_template: bool, chat_f
     return f"{building.describe(model)}; {template}; {guidance or 'no guidance'}"
 
 
-def _with_progress(results: Iterable[tuple[int, Any]], stored: int, total: int) -> Iterator[tuple[int, Any]]:
-    with Progress("answers") as progress:
-        progress.show(f"{stored}/{total} answers", 0)
-        for index, result in results:
-            progress.show(f"{index + 1}/{total} answers", (index + 1 - stored) / (total - stored))
-            yield index, result
-
-
 def _output_record(row: Row, result: "acfg.Generation", reserved: str | None = None) -> dict[str, Any]:
     """The input row's fields, then the result's. An input field whose name is taken is renamed `input_NAME`."""
     outputs = {"text": result.text, "ids": result.ids, "finish_reason": result.finish_reason, "passes": result.passes}
@@ -126,3 +140,101 @@ def _output_record(row: Row, result: "acfg.Generation", reserved: str | None = N
             key = f"input_{key}"
         fields[key] = value
     return fields | outputs
+
+
+def describe_origin(
+    model: "acfg.Model", guidance: "acfg.Guidance | None", settings: Settings, team: Ranks
+) -> dict[str, Any]:
+    """Digests of everything that an answer depends on, except its input row."""
+    from acfg.evals.identity import identify_guidances, identify_sampler, model_digest
+    from acfg.sampling.choosing import sampler_of
+
+    run_token = team.exchange(token_hex(16))[0]
+    model_identity = model_digest(model, run_token)
+    (guidance_identity,) = identify_guidances([guidance], run_token)
+    # Defaults are left out, so that an option added later leaves stored digests as they are.
+    defaults = asdict(Settings())
+    settings = replace(settings, sampler=identify_sampler(sampler_of(settings), run_token))
+    if model.tokenizer.is_named_base and settings.chat is None:  # the digest of the model does not cover its name
+        settings = replace(settings, chat=False)
+    if not model.block:
+        settings = replace(settings, threshold_given=False)  # it affects only block diffusion models
+    options = {name: value for name, value in guidance_identity["options"].items() if value is not None}
+    guidance_identity |= {"options": options}
+    origin = {
+        "model": model_identity,
+        "guidance": digest({name: value for name, value in guidance_identity.items() if value is not None}),
+        "settings": digest({name: value for name, value in asdict(settings).items() if value != defaults[name]}),
+        "revision": revision_of(vars(settings), guidance is not None, model.family, model.block),
+    }
+    if any(other != origin for other in team.exchange(origin)):
+        raise ValueError("the ranks have different models, dtypes or settings: use the same on every node")
+    return origin
+
+
+class AnswerFile:
+    def __init__(self, path: Path, stack: ExitStack) -> None:
+        """Lock and read the file. It is an error if the file is in use, or holds lines that acfg did not write."""
+        if path.suffix.lower() in (*SHEET_ENDINGS, ".parquet"):
+            raise ValueError(f"--out writes JSON Lines, so {path} has the wrong extension: name a .jsonl file")
+        if path.exists() and not path.is_file():
+            raise ValueError(f"{path} is not a regular file: name one for --out")
+        check_writable(path)
+        resolved, in_use = path.resolve(), f"another acfg generate is writing {path}: wait for it, or name another file"
+        stack.enter_context(write_lock(path, resolved.with_name(f".{resolved.name}.acfg-lock"), in_use))
+        self.path, self.stack = path, stack
+        self.origin: dict[str, Any] = {}
+        self.code: tuple[Any, Any] = None, None  # the guidance and the sampler, which may read files
+        self.stamps: list[dict[str, Any]] = []  # one for each stored answer
+        self.size = 0  # bytes up to the end of the last complete answer
+        self.lacks_newline = False
+        if path.exists():
+            with path.open("rb") as file:
+                for number, line in enumerate(file, 1):
+                    self._read_line(number, line)
+
+    def _read_line(self, number: int, line: bytes) -> None:
+        try:
+            stamp = json.loads(line)[STAMP]
+            version = stamp["format_version"]
+        except (ValueError, KeyError, TypeError, RecursionError):
+            is_incomplete = not line.endswith(b"\n") and LINE_START.startswith(line[: len(LINE_START)])
+            if is_incomplete:  # the process was killed, or the disk was full
+                return
+            raise ValueError(
+                f"{self.path}, line {number} was not written by acfg generate --out, so the file is not changed: "
+                "name a new file"
+            ) from None
+        if version != FORMAT_VERSION:
+            raise ValueError(
+                f"{self.path} has format version {version!r}, and this acfg reads version {FORMAT_VERSION}"
+            )
+        self.stamps.append(stamp)
+        self.size += len(line)
+        self.lacks_newline = not line.endswith(b"\n")
+
+    def resume(self, origin: dict[str, Any], code: tuple[Any, Any], rows: list[Row], n: int) -> int:
+        """Check that the stored answers are the first answers of this run, and return their number."""
+        self.origin, self.code = origin, code
+        for index, stamp in enumerate(self.stamps):
+            if index >= len(rows) * n:
+                raise ValueError(f"{self.path} holds more answers than the {len(rows) * n} asked for: name a new file")
+            row = rows[index // n]
+            expected = self._stamp(row)
+            difference = next((text for name, text in DIFFERENCES.items() if stamp.get(name) != expected[name]), None)
+            if difference or not are_unchanged(stamp.get("reads", {}), *code):
+                raise ValueError(
+                    f"{self.path}, line {index + 1} does not answer {row.where}: it comes from "
+                    f"{difference or EDITED}. Name a new file, or delete that line and all later lines"
+                )
+        self.write = self.stack.enter_context(appending(self.path))
+        os.truncate(self.path, self.size)
+        self.write("\n" if self.lacks_newline else "")
+        return len(self.stamps)
+
+    def append(self, row: Row, record: dict[str, Any]) -> None:
+        stamp = self._stamp(row) | ({"reads": reads} if (reads := reads_of(*self.code)) else {})
+        self.write(f"{json_line({STAMP: stamp} | record)}\n")
+
+    def _stamp(self, row: Row) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION} | self.origin | {"row": digest(row.fields)}

@@ -64,9 +64,9 @@ def serve(
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             note("Anyone who can reach this address can use the model: set --api-key or ACFG_API_KEY.")
-        server = uvicorn.Server(
-            uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=drain_seconds)
-        )
+        # uvicorn's own log_config would close the handlers of every other library in the process.
+        quiet: dict[str, Any] = {"log_config": None, "log_level": "warning", "lifespan": "off", "ws": "none"}
+        server = uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=drain_seconds, **quiet))
         _set_up_logs(log_requests)
         # After shutting down, uvicorn sends SIGTERM again to the previous handler. With this one, the status is 0.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
@@ -81,7 +81,7 @@ def serve(
 
 
 def _set_up_logs(log_requests: bool) -> None:
-    from acfg.server.middleware import request_log
+    from acfg.server.app import request_log
 
     if log_requests:
         handler = logging.StreamHandler()
@@ -97,11 +97,7 @@ def _set_up_logs(log_requests: bool) -> None:
 def _bind(host: str, port: int) -> socket.socket:
     """Open the listening socket. This happens before the model loads, so that a port in use is reported at once."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-        listener.listen()
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family)
     except OSError as error:
         raise ValueError(f"cannot listen on {host}:{port}: {error.strerror}") from None
-    return listener

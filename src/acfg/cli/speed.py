@@ -1,26 +1,28 @@
 """`acfg speed`."""
 
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from acfg.cli import building
 from acfg.cli import options as o
-from acfg.cli.terminal import note, print_json, print_table, print_text
+from acfg.cli.terminal import note, print_json, show
 from acfg.errors import PromptError, check_integer, check_number
 from acfg.report.tables import Table
 from acfg.settings import ENCODER_LENGTH, SPEED_BLOCK
 from acfg.util.progress import Progress
-
-if TYPE_CHECKING:
-    from acfg.sampling.fidelity import Point
 
 LENGTH = 64  # two blocks are enough to show a cache's speedup, and much faster than the usual length
 SETTINGS = {name: o.SAMPLER[name] for name in ("seed", "temperature", "top_k", "top_p", "order", "stop", "suffix")} | {
     "length": o.Flag(int, f"The answer length in tokens.  [default: {LENGTH}, or {ENCODER_LENGTH} for encoders]"),
     "block": o.Flag(int, f"Fill the answer in blocks of this size.  [default: {SPEED_BLOCK}, or as trained]"),
 }
+HEADER = ["--speed", "tokens a second", "speedup", "KL error", "same top token", "same output", "tokens a step"]
+NOTES = [
+    "KL error: KL from the exact guided prediction, relative to unguided decoding (0 is exact, 1 is as far as no "
+    "guidance), ± its standard error over the prompts.",
+    "Same output: the fraction of the generated tokens that match the exact answer.",
+]
 
 
 @o.with_flags(o.MODEL | o.ONE_GUIDANCE | SETTINGS | o.BATCH)
@@ -41,7 +43,7 @@ def speed(
     options, batch = building.sampling_settings(flags, chat=chat), building.batch_options(flags)
     rows, prompts = building.read_prompts(prompt, input, limit)
 
-    from acfg.sampling.fidelity import measure, recommend
+    from acfg.sampling.fidelity import measure
 
     guidance, model = building.one_guidance(flags), building.load_model(flags)
     note(building.describe(model))
@@ -52,31 +54,22 @@ def speed(
             points = measure(model, prompts, guidance, options, batch, rounds, progress.show)
     except PromptError as error:
         raise ValueError(f"{rows[error.index].where}: {error.cause}") from None
-    best = recommend(points, tolerance)
+    close = [point for point in points if (point["share"] or 0) <= tolerance]  # `exact` always is
+    best = max(close, key=lambda point: point["tokens_a_second"])["speed"]
     if json:
         for point in points:
-            measured = {"speed": point.speed, "tokens_a_second": point.tokens_a_second} | asdict(point.fidelity)
-            print_json(measured | {"recommended": point is best})
+            print_json(point | {"recommended": point["speed"] == best})
         return
-    print_table(_table(points))
-    print_text(f"Take --speed {best.speed}: it is the fastest with a relative KL error of at most {tolerance}.")
-    if best.speed == "fastest":
-        print_text("It unmasks several tokens per step, and the error does not measure that.")
-    if best.speed != "exact":
-        print_text(f"To check your scores, run: acfg eval --speed exact,{best.speed} --block {options['block']}")
+    advice = f"Take --speed {best}: it is the fastest with a relative KL error of at most {tolerance}."
+    show(Table("Speed and fidelity", HEADER, [_row(point, points[0]) for point in points], NOTES), advice)
+    if best == "fastest":
+        show("It unmasks several tokens per step, and the error does not measure that.")
+    if best != "exact":
+        show(f"To check your scores, run: acfg eval --speed exact,{best} --block {options['block']}")
 
 
-def _table(points: list["Point"]) -> Table:
-    header = ["--speed", "tokens a second", "speedup", "KL error", "same top token", "same output", "tokens a step"]
-    notes = [
-        "KL error: KL from the exact guided prediction, relative to unguided decoding (0 is exact, 1 is as far as no "
-        "guidance), ± its standard error over the prompts.",
-        "Same output: the fraction of the generated tokens that match the exact answer.",
-    ]
-    table = Table("Speed and fidelity", header, [], notes=notes)
-    for point in points:
-        fidelity, speedup = point.fidelity, point.tokens_a_second / points[0].tokens_a_second
-        error = f"{fidelity.share:.2f}" + (f" ± {fidelity.share_stderr:.2f}" if fidelity.share_stderr else "")
-        same = [f"{fidelity.same_top:.0%}", f"{fidelity.same_written:.0%}", f"{fidelity.tokens_a_step:.1f}"]
-        table.rows.append([point.speed, f"{point.tokens_a_second:.1f}", f"{speedup:.1f}x", error, *same])
-    return table
+def _row(point: dict[str, Any], exact: dict[str, Any]) -> list[str]:
+    rates = f"{point['tokens_a_second']:.1f}", f"{point['tokens_a_second'] / exact['tokens_a_second']:.1f}x"
+    error = f"{point['share']:.2f}" + (f" ± {point['share_stderr']:.2f}" if point["share_stderr"] else "")
+    same = f"{point['same_top']:.0%}", f"{point['same_written']:.0%}"
+    return [point["speed"], *rates, error, *same, f"{point['tokens_a_step']:.1f}"]

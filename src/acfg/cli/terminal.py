@@ -5,29 +5,23 @@ import importlib
 import json
 import re
 import sys
-import textwrap
 from collections.abc import Iterable
 from itertools import groupby
 from pathlib import Path
 from traceback import TracebackException
 from typing import Any
 
-from rich import table as rich_table
-from rich.cells import cell_len
 from rich.console import Console
 from rich.live import Live
-from rich.padding import Padding
 from rich.text import Text
 
 import acfg
 from acfg.errors import GuidanceError, SamplerError
-from acfg.report.tables import Table, is_number
+from acfg.report.tables import WIDTH, Table, plain
 from acfg.util.ranks import is_lead
 from acfg.util.rows import to_json_value
 from acfg.util.writing import UNSAFE, visible
 
-WIDTH = 100
-GAP = 2  # spaces between columns
 MASK = "░"
 
 
@@ -63,76 +57,10 @@ def json_line(record: dict[str, Any]) -> str:
     return re.sub(f"{UNSAFE.pattern}|[\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", line)
 
 
-def _width() -> int:
+def show(*parts: Table | str) -> None:
+    """Print tables and paragraphs, at the terminal's width."""
     screen = console()
-    return min(screen.width, WIDTH) if screen.is_terminal else WIDTH
-
-
-def print_text(text: str) -> None:
-    print(textwrap.fill(visible(text), _width(), break_on_hyphens=False), flush=True)
-
-
-def print_table(table: Table) -> None:
-    """rich lays out only the rows: it would cut words and numbers to fit, and has no rows that span all columns."""
-    header = _escape_cells(table.header[table.grouped : -1 if table.has_remarks else None])
-    groups = [(heading, list(map(_escape_cells, rows))) for heading, rows in table.groups()]
-    widths = _column_widths(header, [row[: len(header)] for _, rows in groups for row in rows])
-    if table.title:
-        print_text(table.title)
-    if widths:
-        _print_row(header, widths)
-        print("─" * (sum(widths) + GAP * (len(widths) - 1)))
-    for heading, rows in groups:
-        if heading:
-            print_text(f"{heading}:")
-        for row in rows:
-            if widths:
-                _print_row(row[: len(header)], widths)
-            else:
-                print(_format_as_paragraph(header, row[: len(header)]))
-            if table.has_remarks and row[-1]:
-                print_text(f"    {row[-1]}")
-    if table.title:
-        for note in table.notes:
-            print_text(note)
-        print(flush=True)
-
-
-def _escape_cells(row: list[str]) -> list[str]:
-    return [visible(cell).expandtabs(1) for cell in row]
-
-
-def _column_widths(header: list[str], rows: list[list[str]]) -> list[int] | None:
-    """Narrow the widest columns until the table fits. None if that would split a word or a number."""
-    widths, min_widths = [], []
-    for name, *cells in zip(header, *rows, strict=True):
-        lines = [line for cell in cells for line in cell.split("\n")]
-        unbreakable = [part for line in lines for part in ([line] if is_number(line) else line.split())]
-        widths.append(max(map(cell_len, [*lines, *name.split("\n")])))
-        min_widths.append(max(map(cell_len, ["", *unbreakable, *name.split()])))
-    room = _width() - GAP * (len(widths) - 1)
-    while sum(widths) > room:
-        shrinkable = [i for i, width in enumerate(widths) if width > min_widths[i]]
-        if not shrinkable:
-            return None
-        widths[max(shrinkable, key=widths.__getitem__)] -= 1
-    return widths
-
-
-def _print_row(row: list[str], widths: list[int]) -> None:
-    grid = rich_table.Table.grid(*(rich_table.Column(width=width + GAP) for width in widths))
-    grid.add_row(*(Padding(cell, (0, GAP, 0, 0)) for cell in row))
-    screen = console()
-    for line in screen.render_lines(grid, screen.options.update_width(WIDTH + GAP)):
-        print("".join(segment.text for segment in line).rstrip())
-
-
-def _format_as_paragraph(header: list[str], row: list[str]) -> str:
-    """Format a row as `name: value` pairs, for a terminal that is too narrow for the table."""
-    # NUL replaces each space within a cell, so that lines break only between cells.
-    cells = ["\0".join(f"{name}: {cell}".split()) for name, cell in zip(header, row, strict=True) if cell]
-    text = textwrap.fill("   ".join(cells), _width(), subsequent_indent="    ", break_on_hyphens=False)
-    return text.replace("\0", " ")
+    print(plain(parts, min(screen.width, WIDTH) if screen.is_terminal else WIDTH), flush=True)
 
 
 class LiveAnswer:

@@ -5,7 +5,6 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -96,19 +95,12 @@ class Constraint:
         return np.packbits(np.ascontiguousarray(by_state), axis=1).view(np.uint64)
 
 
-@dataclass
-class _Compiled:
-    """What one model keeps from call to call."""
-
-    vocabulary: Vocabulary
-    constraints: dict[tuple[str, str], Constraint] = field(default_factory=dict)  # the oldest first
-
-
-_compiled: WeakKeyDictionary[Runner, _Compiled] = WeakKeyDictionary()
+# What each model keeps from call to call: its vocabulary, and its constraints with the oldest first.
+_compiled: WeakKeyDictionary[Runner, tuple[Vocabulary, dict[tuple[str, str], Constraint]]] = WeakKeyDictionary()
 
 
 def is_compiled(model: Model, source: tuple[str, str]) -> bool:
-    return model.runner in _compiled and source in _compiled[model.runner].constraints
+    return model.runner in _compiled and source in _compiled[model.runner][1]
 
 
 def constraint_for(model: Model, source: tuple[str, str]) -> Constraint:
@@ -120,10 +112,10 @@ def constraint_for(model: Model, source: tuple[str, str]) -> Constraint:
         ends = [token for token in model.tokenizer.end_ids if token < model.vocabulary]
         if not ends:
             raise SettingError(f"{name} needs an end token, and {model.name} has none", name)
-        _compiled[runner] = _Compiled(Vocabulary(*model.tokenizer.writable_pieces(model.vocabulary), ends))
-    kept = _compiled[runner].constraints
+        _compiled[runner] = Vocabulary(*model.tokenizer.writable_pieces(model.vocabulary), ends), {}
+    vocabulary, kept = _compiled[runner]
     if (constraint := kept.get(source)) is None:
-        automaton = _compile(*source, _compiled[runner].vocabulary)
+        automaton = _compile(*source, vocabulary)
         if isinstance(automaton, str):
             raise SettingError(f"{name} is refused: {automaton}", name)
         kept[source] = constraint = Constraint(name, automaton, model.mask_id)

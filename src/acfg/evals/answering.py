@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
+from acfg.errors import check_batch
 from acfg.evals.arms import BLOCK_SCORING
 from acfg.evals.records import Record
 from acfg.evals.tasks.task import Request
@@ -15,10 +16,9 @@ from acfg.sampling.plan import settings_for
 from acfg.sampling.prompts import Layout, check_suffix, make_layout
 from acfg.sampling.scheduler import Scheduler, default_batch_size
 from acfg.sampling.sequence import Denoising
-from acfg.scoring.greedy import Match, greedy_matches
 from acfg.scoring.pairs import Pair, encode_pair, rolling_pairs
-from acfg.scoring.scorer import PairScores, Scorer, total
-from acfg.settings import BATCH_TOKENS, Settings, check_batch
+from acfg.scoring.scorer import Match, PairScores, Scorer, greedy_matches, total
+from acfg.settings import BATCH_TOKENS, Settings
 from acfg.util import seeds
 from acfg.util.batching import pack
 from acfg.util.reasoning import opens_reasoning

@@ -10,13 +10,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from acfg.errors import SettingError
+from acfg.errors import SettingError, naming
 from acfg.evals.records import Record, arm_id, guidance_record
-from acfg.evals.spec import Layer, Listed, Sampling, Spec, naming, without
-from acfg.evals.tasks.task import Request, Task, digest, group_by
+from acfg.evals.spec import Layer, Listed, Sampling, Spec, without
+from acfg.evals.tasks.task import Request, Task, digest
 from acfg.method.guidance import CONTROLS, Guidance
 from acfg.method.options import OPTIONS
 from acfg.settings import BUILT_IN_SAMPLERS, MAX_SAMPLES, Settings, repeats_preset_threshold, with_speed
+from acfg.util import group_by
 
 BLOCK_SCORING = ("block", "exact_cache")  # on a block diffusion model, these settings affect likelihoods too
 DEFAULTS = Settings()

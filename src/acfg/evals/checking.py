@@ -10,11 +10,11 @@ from functools import cache, lru_cache
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
-from acfg.errors import TooLongError
+from acfg.errors import TooLongError, naming
 from acfg.evals.answering import Answerer, Guidances
 from acfg.evals.arms import Arm, by_task, sampler_label
 from acfg.evals.spec import Spec
-from acfg.evals.tasks.task import Item, Request, Task, naming_item
+from acfg.evals.tasks.task import Item, Request, Task
 from acfg.evals.tuning import tuning_ids
 from acfg.method.algorithm import count_passes, weak_passes
 from acfg.method.builtin import NegativePrompt, WeakModel
@@ -106,7 +106,7 @@ def plan_cuts(answerer: Answerer, task: Task, system: str | None) -> dict[str, i
     cuts, checker = {}, Checker(answerer)
     for item in task.items if task.shots else ():
         shorter: Item | None = item
-        with naming_item(task, item):
+        with naming(task.place_of(item)):
             while shorter and not checker.fits(shorter):
                 shorter = _cut_once(shorter, system)
         if shorter and shorter.shortened:
@@ -185,7 +185,7 @@ def rough_test_tokens(answerer: Answerer, test: Task, arms: Sequence[Arm]) -> in
     """Check the test items, and return about how many tokens they will take once tuning has chosen the settings."""
     checker, guidances, tokens = Checker(answerer), [arm.guidance for arm in arms], 0
     for item in test.items:
-        with naming_item(test, item):
+        with naming(test.place_of(item)):
             tokens += sum(checker.rough_tokens(item.requests, guidances))
     return tokens * passes_per_input(arms[0].task.items[0].requests[0].kind, first_setting_of_each(arms))
 
@@ -207,7 +207,7 @@ def estimate(answerer: Answerer, task: Task, guidances: Guidances) -> Budget:
     weak_groups = cache(lambda kind, at: [weak_passes(each, at) for each in _groups_sharing_inputs(kind, guidances)])
     passes = tokens = 0
     for item in task.items:
-        with naming_item(task, item):
+        with naming(task.place_of(item)):
             lengths: dict[tuple[int, ...], int] = {}  # of the unconditional passes, by guidance and layout shape
             for layout, kind, progress, count, step in _list_inputs(answerer, item.requests):
                 for group, weak in zip(

@@ -11,10 +11,10 @@ from acfg.evals.old_folders import config_notes, upgrade_manifest
 from acfg.evals.presets import PRESETS
 from acfg.evals.records import Record, read_spec
 from acfg.evals.spec import IN_MEMORY, OF_METHODS, PER_TASK, TUNING_FLAGS, Spec, without
-from acfg.evals.tasks.task import group_by
 from acfg.method.builtin import BUILT_IN
 from acfg.method.guidance import CONTROLS
 from acfg.method.options import OPTIONS, accepted, parameters
+from acfg.util import group_by
 from acfg.util.writing import visible
 
 AS_STORED = ("data_dir", "include_path", *PER_TASK, "seed", "seeds", "tune", *TUNING_FLAGS)

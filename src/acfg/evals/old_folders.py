@@ -7,16 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from acfg.evals.arms import name_arms
-from acfg.evals.records import (
-    GUIDANCE_KEYS,
-    INDEPENDENT_DRAWS,
-    WIDER_NEAR,
-    Keys,
-    Record,
-    arm_id,
-    read_spec,
-    unit_digest,
-)
+from acfg.evals.records import GUIDANCE_KEYS, INDEPENDENT_DRAWS, WIDER_NEAR, Keys, Record, arm_id, read_spec
 from acfg.evals.replies import ended_at_stop_string
 from acfg.evals.spec import Spec, without
 from acfg.evals.tasks.planning import puzzle_of
@@ -90,14 +81,6 @@ def upgrade_results(results: Record, folder: Path) -> Record:
         row["grader"] = str(folder.resolve()) if is_users else grading.get("judge", "")
         row["grader"] += f" of {grading['n']}" if row["metric"] == "majority" and "n" in grading else ""
     return upgrade_manifest(results) | tables | {"arms": list(arms.values())}
-
-
-def stored_unit(item: Record) -> str:
-    """Old lines of items.jsonl lack `unit`, and hold only a digest of the exact question."""
-    if "unit" in item:
-        return item["unit"]
-    pairs = [(output.get("prompt", item["prompt"]), output.get("candidate")) for output in item["outputs"]]
-    return unit_digest(item["question"], pairs, is_rolling=not {"text", "candidate"} & item["outputs"][0].keys())
 
 
 def flaws_of(item: Record, results: Record, is_repeat: bool) -> set[str]:

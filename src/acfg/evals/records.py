@@ -46,7 +46,7 @@ def item_unit(item: Item) -> str:
     """An id that all repeats of a question share, whatever their case, spacing, few-shot examples or choice order."""
     question = _normalize(item.question) + (f" #{item.repeat}" if item.repeat else "")
     pairs = [(request.prompt, request.answer) for request in item.requests]
-    return unit_digest(question, pairs, is_rolling=item.requests[0].kind == "rolling")
+    return _unit_digest(question, pairs, is_rolling=item.requests[0].kind == "rolling")
 
 
 def item_name(item: Item) -> str:
@@ -67,7 +67,7 @@ def _format_name(item: str, question: str, target: Any, candidates: list[str | N
     return f"{item} {digest([question, target, [(each or '').strip() for each in candidates]])[:8]}"
 
 
-def unit_digest(question: str, pairs: list[tuple[Any, str | None]], is_rolling: bool) -> str:
+def _unit_digest(question: str, pairs: list[tuple[Any, str | None]], is_rolling: bool) -> str:
     prompts = [prompt if isinstance(prompt, str) else prompt[-1]["content"] for prompt, _ in pairs]
     if len(set(prompts)) > 1:  # as in WinoGrande: the item's text starts at the first line that differs
         start = commonprefix(prompts).rfind("\n") + 1  # noqa: RUF071 (not paths)
@@ -235,3 +235,11 @@ class Keys:
         }
         # None is left out, so that adding a field does not change old keys.
         return digest({name: value for name, value in fields.items() if value is not None})
+
+
+def stored_unit(item: Record) -> str:
+    """Old lines of items.jsonl lack `unit`, and hold only a digest of the exact question."""
+    if "unit" in item:
+        return item["unit"]
+    pairs = [(output.get("prompt", item["prompt"]), output.get("candidate")) for output in item["outputs"]]
+    return _unit_digest(item["question"], pairs, is_rolling=not {"text", "candidate"} & item["outputs"][0].keys())

@@ -108,10 +108,7 @@ def ended_at_stop_string(stored: Answer) -> bool:
 
 def grade_replies(task: Task, stored: list[list[Answer]]) -> tuple[list[list[Answer]], list[list[Score]]]:
     """Each item's answers as graded, and its scores. Scores that a stop string may have lowered are `unparsed`."""
-    answers = [
-        list(map(read_answer, item.requests, item_answers))
-        for item, item_answers in zip(task.items, stored, strict=True)
-    ]
+    answers = [list(map(read_answer, item.requests, own)) for item, own in zip(task.items, stored, strict=True)]
     scores = task.grade(answers) if answers else []
     for i, (item, item_answers) in enumerate(zip(task.items, answers, strict=True)):
         if stopped_before_answer(item_answers) or (
@@ -123,12 +120,8 @@ def grade_replies(task: Task, stored: list[list[Answer]]) -> tuple[list[list[Ans
         uncut = [[each | {"text": each["uncut"]} if "uncut" in each else each for each in answers[i]] for i in cut]
         for i, uncut_scores in zip(cut, task.with_items(task.items[i] for i in cut).grade(uncut), strict=True):
             by_label = {other.label: other for other in uncut_scores}
-            scores[i] = [
-                replace(score, unparsed=True)
-                if _may_be_better(task, by_label.get(score.label, score), score)
-                else score
-                for score in scores[i]
-            ]
+            is_lost = [_may_be_better(task, by_label.get(score.label, score), score) for score in scores[i]]
+            scores[i] = [replace(s, unparsed=s.unparsed or lost) for s, lost in zip(scores[i], is_lost, strict=True)]
     return answers, scores
 
 

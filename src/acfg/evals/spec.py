@@ -7,7 +7,6 @@ import os
 import random
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import product
 from math import prod
@@ -15,21 +14,12 @@ from os.path import abspath, expanduser, isdir
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from acfg.errors import SettingError, as_list, check_choice, check_flag, check_integer, check_text
+from acfg import errors
+from acfg.errors import SettingError, as_list, check_choice, check_flag, check_integer, check_text, naming
 from acfg.evals.presets import PRESETS, SUITES, Recipe
 from acfg.method.guidance import Guidance
 from acfg.method.importing import reference_to
-from acfg.settings import (
-    CACHES_SUPPORTING,
-    DECLARED,
-    MAX_SAMPLES,
-    SAMPLER_KEYS,
-    SAMPLES,
-    Settings,
-    check_grid_size,
-    check_seed,
-    check_tune,
-)
+from acfg.settings import CACHES_SUPPORTING, DECLARED, MAX_SAMPLES, SAMPLER_KEYS, SAMPLES, Settings
 from acfg.util.reading import TABLE_ENDINGS
 
 Layer = dict[str, Any]  # settings by name. A list is a sweep
@@ -98,9 +88,9 @@ class Spec:
         if not isinstance(self.seeds, list | tuple | range):
             raise SettingError(f"seeds must be a list of whole numbers, not {self.seeds!r:.80}", "seeds")
         for seed in (self.seed, *self.seeds):
-            check_seed(seed)
+            errors.check_seed(seed)
         if self.tune is not None:
-            check_tune(self.tune)
+            errors.check_tune(self.tune)
         for name in TUNING_FLAGS:
             check_flag(name, getattr(self, name))
         stored = {name: _stored(name, getattr(self, name)) for name in (*PER_TASK, *OF_METHODS)}
@@ -162,7 +152,7 @@ class Spec:
             self.methods.get(each.method, {}) if each.method else self.per_guidance.get(each.record["guidance"], {})
             for each in self.guidances
         ]
-        check_grid_size(sum(prod(len(v) for v in _lists(self.sampler | layer).values()) for layer in layers))
+        errors.check_grid_size(sum(prod(len(v) for v in _lists(self.sampler | layer).values()) for layer in layers))
         found: dict[str, tuple[Layer, Layer, set[int]]] = {}
         for layer in sorted({repr(layer): layer for layer in layers}.values(), key=bool):
             indices = [i for i, own in enumerate(layers) if own == layer]
@@ -205,14 +195,6 @@ def without(layer: Mapping[str, Any], names: Any) -> Layer:
 
 def sampler_part(layer: Mapping[str, Any]) -> Layer:
     return {name: value for name, value in layer.items() if name in SAMPLER_KEYS}
-
-
-@contextmanager
-def naming(task: str) -> Iterator[None]:
-    try:
-        yield
-    except SettingError as error:
-        raise SettingError(f"{task}: {error}", error.setting) from None
 
 
 def _lists(sampler: Layer) -> dict[str, list[Any]]:

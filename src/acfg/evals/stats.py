@@ -10,7 +10,7 @@ from itertools import chain
 from statistics import NormalDist, fmean, pstdev, quantiles
 from typing import Any, NamedTuple
 
-from acfg.evals.tasks.task import group_by
+from acfg.util import group_by
 
 RESAMPLES = 400
 Estimate = tuple[float | None, float | None, float | None]  # value, low, high

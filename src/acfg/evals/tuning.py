@@ -8,11 +8,11 @@ from statistics import fmean
 from typing import Generic, TypeVar
 
 from acfg.evals.arms import Arm, MethodName, by_name
-from acfg.evals.old_folders import stored_unit
-from acfg.evals.records import Record, item_name, item_unit, stored_name
+from acfg.evals.records import Record, item_name, item_unit, stored_name, stored_unit
 from acfg.evals.spec import Spec
-from acfg.evals.tasks.task import SECONDARY_METRICS, digest, group_by, metric_label
+from acfg.evals.tasks.task import SECONDARY_METRICS, digest, metric_label
 from acfg.settings import TUNE
+from acfg.util import group_by
 
 EQUAL_COST = 1.1  # two settings have equal cost if neither costs more than this times the other
 

@@ -14,7 +14,7 @@ from math import ceil, floor
 from typing import TYPE_CHECKING, Annotated, Any
 
 from acfg.errors import as_list, check_choice, check_integer, check_number
-from acfg.method.guidance import Guidance, Prompt, Traits, View, Weak, with_prompt
+from acfg.method.guidance import PLAIN, Guidance, Prompt, View, Weak, with_prompt
 from acfg.settings import DEPTH, KEEP, MEASURES, RHO, SCALE, SCOPES
 from acfg.util.rows import is_blank, is_shown, passages_of
 
@@ -37,7 +37,6 @@ OtherPrompt = Annotated[
     Prompt | None, "For negative: the prompt to steer away from, if a row has none.", "negative_prompt"
 ]
 OtherModel = Annotated["Model", "For model: the weak model, as a folder or a name on the Hub.", "weak_model"]
-PLAIN = Traits(is_trusted=True, is_random=False, reads_row=False)
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,6 @@ class Adaptive(Guidance):
     interval: Interval = None
     final_scale: FinalScale = None
     plausibility: Plausibility = None
-    _traits = PLAIN
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -73,7 +71,6 @@ class Static(Guidance):
     interval: Interval = None
     final_scale: FinalScale = None
     plausibility: Plausibility = None
-    _traits = PLAIN
     scope = "prompt"
 
     def hide(self, view: View) -> "Tensor":
@@ -118,7 +115,6 @@ class ShortContext(Guidance):
     interval: Interval = None
     final_scale: FinalScale = None
     plausibility: Plausibility = None
-    _traits = PLAIN
     scope = "prompt"
 
     def __post_init__(self) -> None:
@@ -226,7 +222,6 @@ class WeakModel(Guidance):
     interval: Interval = None
     final_scale: FinalScale = None
     plausibility: Plausibility = None
-    _traits = PLAIN
 
     def __post_init__(self) -> None:
 

@@ -11,9 +11,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from acfg.models.blocks import Grid
-from acfg.models.pool import Pool, Slot
-from acfg.models.runner import Pass, Runner
+from acfg.models.runner import Grid, Pass, Pool, Runner, Slot
 
 DoubtSource = tuple["BlockCache", int] | None  # a cache to copy doubts from, and for how many tokens
 

@@ -110,8 +110,11 @@ class Traits(NamedTuple):
     has_cheap_pass: bool = False  # its unconditional pass has no attention of its own to cache, and little to save
 
 
+PLAIN = Traits(is_trusted=True, is_random=False, reads_row=False)  # of no guidance, and most built-in ones
+
+
 def traits(guidance: "Guidance | None") -> Traits:
-    return vars(type(guidance)).get("_traits", Traits()) if guidance else Traits(True, False, False)
+    return getattr(guidance, "_traits", PLAIN) if guidance is None or is_built_in(guidance) else Traits()
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from typing import Any
 
 from acfg.errors import GuidanceError, SettingError
 from acfg.method.guidance import Guidance
-from acfg.util.reads import is_library_file
+from acfg.util.fingerprint import is_library_file
 
 FILE_MODULE = "acfg_guidance_"  # the prefix of the name of a module that was loaded from a path
 _folders: list[str] = []  # the folders of users' files; the last one is active

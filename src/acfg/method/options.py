@@ -8,11 +8,10 @@ from itertools import product
 from math import prod
 from typing import Any, NamedTuple, get_args
 
-from acfg.errors import GuidanceError, SettingError, check_choice
+from acfg.errors import GuidanceError, SettingError, check_choice, check_grid_size
 from acfg.method.builtin import BUILT_IN, Adaptive
 from acfg.method.guidance import ARGUMENTS, CONTROLS, Guidance, check_guidance, is_built_in
 from acfg.method.importing import activate_folder_of, import_class
-from acfg.settings import check_grid_size
 
 Kind = type[Guidance] | None
 NAMES = ("none", *BUILT_IN)

@@ -13,10 +13,10 @@ from acfg.errors import as_list
 from acfg.method import confidence
 from acfg.method.cache import BatchCaches, Cache, PrefixTrie
 from acfg.method.guidance import Guidance, Prompt, View, Weak, traits
-from acfg.models.blocks import Grid, Noise
 from acfg.models.model import Model
 from acfg.models.network.architecture import Skips
-from acfg.models.runner import Pass, Runner
+from acfg.models.runner import Grid, Noise, Pass, Runner
+from acfg.util import group_by
 from acfg.util.batching import join, upload
 
 
@@ -180,8 +180,8 @@ class PassQueue:
 
     def run(self) -> None:
         batch, self.queued = self.queued, []
-        for runner in dict.fromkeys(queued.runner for queued in batch):
-            self._run_on(runner, [queued for queued in batch if queued.runner is runner])
+        for runner, own in group_by(batch, lambda queued: queued.runner).items():
+            self._run_on(runner, own)
 
     def _run_on(self, runner: Runner, batch: list[QueuedPass]) -> None:
         # Empty caches go last, so that they can copy from the others. A pass with a parent comes right after it.

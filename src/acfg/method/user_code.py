@@ -24,8 +24,7 @@ from acfg.method.passes import NotRunYet, Query, QueuedPass
 from acfg.models.memory import is_out_of_memory
 from acfg.models.model import Model
 from acfg.models.runner import Runner
-from acfg.util.fingerprint import fingerprint, is_library
-from acfg.util.reads import is_library_file, watching
+from acfg.util.fingerprint import fingerprint, is_library, is_library_file, watching
 
 KEEPS_STATE = (
     "{} keeps state on itself, and its results depend on that. One object serves all sequences of a batch: "

@@ -3,26 +3,24 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib.util import find_spec
-from math import inf
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from packaging.version import Version
 from torch import Tensor
 
 from acfg.errors import missing_extra
-from acfg.models import memory
-from acfg.models.blocks import BlockDiffusionConfig, Noise
 from acfg.models.checkpoint.families import Config
 from acfg.models.checkpoint.tokenizer_files import generation_config, load_tokenizer
-from acfg.models.foreign import skipping
 from acfg.models.generic import load_pretrained
-from acfg.models.hardware import MAX_FLOAT32_MEMORY_SHARE
+from acfg.models.hardware import choose_dtype_that_fits
 from acfg.models.model import Domain, Model, Source
 from acfg.models.network.architecture import NO_SKIPS
 from acfg.models.network.attention import without_cudnn
-from acfg.models.runner import Pass, Runner
+from acfg.models.runner import BlockDiffusionConfig, Noise, Pass, Runner
+from acfg.models.wrapping import skipping
 from acfg.util import seeds
 
 MODEL_TYPE, NOISE_TOKEN = "diffusion_gemma", "<|acfg_noise|>"
@@ -59,6 +57,8 @@ class GemmaRunner(Runner):
         return [self._run(work) for work in passes]
 
     def _run(self, work: Pass) -> Tensor:
+        from transformers import DynamicCache
+
         assert work.grid
         noise, rows, stop = work.noise or Noise(), self.rows_for(work), work.grid.final_tokens(len(work.ids))
         prefix, block, states = work.ids[:stop].tolist(), work.ids[stop:].cpu(), []
@@ -66,7 +66,9 @@ class GemmaRunner(Runner):
             raise ValueError("DiffusionGemma needs a prompt before its canvas, and reads no mask there")
         # Continue from the longest cached start that lies before all rows that are read.
         usable = [each for each in noise.prefixes if prefix[: len(each[0])] == each[0] and len(each[0]) <= rows.min()]
-        known, cache = max(usable, key=lambda each: len(each[0]), default=([], self._new_cache()))
+        known, cache = max(usable, key=lambda each: len(each[0]), default=([], None))
+        if cache is None:
+            cache = DynamicCache(config=self.module.config.get_text_config(decoder=True))
         noise.prefixes[:] = [each for each in noise.prefixes if each[1] is not cache][1 - KEPT_PREFIXES :]
         if new := prefix[len(known) :]:
             encoder = self.module.model.encoder
@@ -78,11 +80,6 @@ class GemmaRunner(Runner):
             states.append(self._decode(work, block, noise, cache))
         work.computed = torch.arange(len(known), len(work.ids))
         return torch.cat([each.to(self.device) for each in states])[(rows - len(known)).to(self.device)]
-
-    def _new_cache(self) -> Any:
-        from transformers import DynamicCache
-
-        return DynamicCache(config=self.module.config.get_text_config(decoder=True))
 
     def _decode(self, work: Pass, block: Tensor, noise: Noise, cache: Any) -> Tensor:
         random_ids = torch.randint(self.vocabulary, block.shape, generator=seeds.generator(noise.seed, "noise"))
@@ -102,66 +99,37 @@ class GemmaRunner(Runner):
         return output.last_hidden_state[0]
 
 
-def check_transformers() -> None:
-    import transformers
-    from packaging.version import Version
-
-    if Version(transformers.__version__).release < Version(TRANSFORMERS).release:
-        raise ValueError(f"DiffusionGemma needs transformers {TRANSFORMERS} or later, not {transformers.__version__}")
-
-
 def dtype_that_fits(name: str, folder: Path, device: torch.device, dtype: torch.dtype, is_auto: bool) -> torch.dtype:
     """Checked before the download. On `cuda`, transformers itself places what does not fit on other devices."""
     module = _empty_module(folder)
     if device == torch.device("cuda") or getattr(module.config, "quantization_config", None):
         return dtype
-    weights, free = (
-        sum(weight.numel() for weight in module.model.decoder.parameters()),
-        memory.free_bytes(device) or inf,
-    )
-    if is_auto and dtype == torch.float32 and weights * dtype.itemsize > MAX_FLOAT32_MEMORY_SHARE * free:
-        dtype = torch.bfloat16
-    if (size := weights * dtype.itemsize) > free:
-        raise ValueError(
-            f"{name} does not fit: its weights take {size / 1e9:.3g} GB, and {device} has {free / 1e9:.3g}"
-        )
-    return dtype
+    return choose_dtype_that_fits(name, module.model.decoder, device, dtype, is_auto, None)
 
 
 def _empty_module(folder: Path) -> Any:
-    from transformers import AutoConfig, DiffusionGemmaForBlockDiffusion
+    import transformers
 
+    if Version(transformers.__version__).release < Version(TRANSFORMERS).release:
+        raise ValueError(f"DiffusionGemma needs transformers {TRANSFORMERS} or later, not {transformers.__version__}")
     with torch.device("meta"):
-        return DiffusionGemmaForBlockDiffusion(AutoConfig.from_pretrained(folder))
+        return transformers.DiffusionGemmaForBlockDiffusion(transformers.AutoConfig.from_pretrained(folder))
 
 
 def load_gemma(name: str, source: Source, config: Config, device: torch.device, dtype: torch.dtype) -> Model:
     """On the meta device, no weights are read. On `cuda` without an index, they are spread over all GPUs."""
-    from transformers import DiffusionGemmaForBlockDiffusion
-
-    folder, options = source.folder, dict[str, Any](dtype=dtype)
-    if device.type == "meta":
-        module = _empty_module(folder)
-    else:
+    folder, options, module = source.folder, dict[str, Any](dtype=dtype), _empty_module(source.folder)
+    if device.type != "meta":
         if device.type != "cpu" or config.get("quantization_config"):
             if not find_spec("accelerate"):
                 raise missing_extra("DiffusionGemma", "accelerate", "quantize")
             options["device_map"] = "auto" if device == torch.device("cuda") else device
-        module = load_pretrained(name, DiffusionGemmaForBlockDiffusion, folder, config, options)
+        module = load_pretrained(name, type(module), folder, config, options)
     text = module.config.text_config
     ends = {"eos_token_id": config.get("eos_token_id") or text.eos_token_id}
     tokenizer = load_tokenizer(source.tokenizer or folder, ends, None, generation_config(folder), new_mask=NOISE_TOKEN)
     if not tokenizer.prefix and text.bos_token_id is not None:  # Gemma reads no text without it
         tokenizer.prefix = [text.bos_token_id]
-    tokenizer.suffix = tokenizer.scoring_suffix = []
-    return Model(
-        name,
-        GemmaRunner(module.eval(), tokenizer.mask_id),
-        tokenizer,
-        family="DiffusionGemma",
-        dtype=dtype,
-        vocabulary=max(text.vocab_size, tokenizer.mask_id + 1),
-        max_length=text.max_position_embeddings,
-        source=source,
-        domain=Domain.of(config.get("acfg") or {}),
-    )
+    runner, vocabulary = GemmaRunner(module.eval(), tokenizer.mask_id), max(text.vocab_size, tokenizer.mask_id + 1)
+    limit, domain = text.max_position_embeddings, Domain.of(config.get("acfg") or {})
+    return Model(name, runner, tokenizer, "DiffusionGemma", dtype, vocabulary, limit, source=source, domain=domain)

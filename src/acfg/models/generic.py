@@ -12,17 +12,10 @@ import torch
 from acfg.models.checkpoint import files
 from acfg.models.checkpoint.families import Config, Family, find_family
 from acfg.models.checkpoint.files import Stored, open_checkpoint
-from acfg.models.checkpoint.tokenizer_files import (
-    ROLES,
-    backend_of,
-    build_tokenizer,
-    check_mask_id,
-    generation_config,
-    load_tokenizer,
-)
+from acfg.models.checkpoint.tokenizer_files import convert_tokenizer, generation_config, load_tokenizer
 from acfg.models.checkpoint.weights import DIFFERENT_HEAD
-from acfg.models.foreign import CallableRunner
 from acfg.models.model import Model, Source
+from acfg.models.wrapping import CallableRunner
 
 LOADERS = ("AutoModelForMaskedLM", "AutoModel", "AutoModelForCausalLM")  # transformers' classes, in order of preference
 # Tensors that published encoders store, but that are not needed to predict masked tokens.
@@ -103,24 +96,19 @@ def load_generic(
         origin = str(source.tokenizer or folder)
         with _in_transformers(name):
             hf_tokenizer = transformers.AutoTokenizer.from_pretrained(origin, trust_remote_code=trust_remote_code)
-        declared = {role: getattr(hf_tokenizer, role, None) for role in ROLES}
-        configs, backend = [config, generation_config(folder)], backend_of(hf_tokenizer)
-        check_mask_id(origin, config.get("mask_token_id"), backend, declared)
-        tokenizer = build_tokenizer(origin, configs, backend, declared, hf_tokenizer.chat_template, {})
+        tokenizer = convert_tokenizer(origin, hf_tokenizer, [config, generation_config(folder)], checks_mask=True)
         # RoBERTa numbers positions from just after its padding id.
         reserved = getattr(getattr(network.base_model, "embeddings", None), "padding_idx", None)
         limit = min(limit if reserved is None else limit - reserved - 1, hf_tokenizer.model_max_length)
-    return Model(
-        name,
-        CallableRunner(network.to(device).eval(), tokenizer.mask_id, device, shift=bool(family and family.shift)),
-        tokenizer,
-        family=str(config.get("model_type")),
-        dtype=dtype,
-        vocabulary=getattr(network.config, "vocab_size", len(tokenizer)),
-        max_length=limit,
-        encoder=is_standard_masked_lm(config),
-        source=source,
-    )
+    runner = CallableRunner(network.to(device).eval(), tokenizer.mask_id, device, shift=bool(family and family.shift))
+    model_type, vocabulary = str(config.get("model_type")), getattr(network.config, "vocab_size", len(tokenizer))
+    model = Model(name, runner, tokenizer, model_type, dtype, vocabulary, limit, is_standard_masked_lm(config), source)
+    if trust_remote_code and device.type != "meta":
+        try:
+            model.logits([0, model.mask_id])  # code that was written for transformers 4 often fails only when it runs
+        except Exception as error:
+            raise ValueError(f"the code of {name} failed: {str(error) or repr(error)}") from error
+    return model
 
 
 def _key_mapping(tensors: dict[str, Stored]) -> dict[str, str]:

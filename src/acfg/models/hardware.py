@@ -3,15 +3,16 @@
 import os
 import re
 from glob import glob
+from typing import Any, cast
 
 import torch
+from torch import nn
 
 from acfg.errors import check_choice, log
 from acfg.models import memory
-from acfg.models.network.feed_forward import GroupedLinear
 from acfg.models.network.linear import Linear, has_bfloat16
 from acfg.models.network.quantized import BYTES_PER_WEIGHT
-from acfg.models.network.transformer import Network
+from acfg.models.network.transformer import GroupedLinear, Network
 from acfg.settings import DTYPES
 from acfg.util.ranks import local_rank
 
@@ -81,8 +82,10 @@ def choose_dtype(dtype: str | torch.dtype, device: torch.device) -> torch.dtype:
     return torch.float32
 
 
-def weight_bytes(network: Network, dtype: torch.dtype, quantize: str | None) -> int:
+def weight_bytes(network: nn.Module, dtype: torch.dtype, quantize: str | None) -> int:
     total = sum(parameter.numel() for parameter in network.parameters())
+    if not isinstance(network, Network):  # a module of transformers, which acfg does not quantize
+        return total * dtype.itemsize
     matrices = sum(module.weight.numel() for module in network.modules() if isinstance(module, Linear | GroupedLinear))
     if network.arch.tied:
         total -= network.embedding.numel()
@@ -91,18 +94,20 @@ def weight_bytes(network: Network, dtype: torch.dtype, quantize: str | None) -> 
     return round(total * dtype.itemsize - (matrices * (dtype.itemsize - BYTES_PER_WEIGHT[quantize]) if quantize else 0))
 
 
-def working_bytes(network: Network, dtype: torch.dtype, quantize: str | None) -> int:
+def working_bytes(network: nn.Module, dtype: torch.dtype, quantize: str | None) -> int:
     """An estimate of the memory that one guided answer of 256 tokens needs, after a prompt of 768, without a cache."""
+    logits = 4 * 256 * 4  # bytes for each token of the vocabulary: sampling holds four float32 copies
+    if not isinstance(network, Network):
+        return logits * cast(Any, network).embed_tokens.num_embeddings
     arch = network.arch
     inner = max(arch.inner * max(arch.experts_per_token, 1), arch.dense_inner)
     activations = 1024 * (3 * inner + 6 * arch.width) * (4 if quantize == "w8a8" else dtype.itemsize)
-    logits = 4 * 256 * arch.vocabulary * 4  # sampling holds four float32 copies
     dequantized = 2 * inner * arch.width * dtype.itemsize if quantize in ("int8", "nf4") else 0
-    return max(activations + dequantized, logits)
+    return max(activations + dequantized, logits * arch.vocabulary)
 
 
 def choose_dtype_that_fits(
-    name: str, network: Network, device: torch.device, dtype: torch.dtype, is_auto: bool, quantize: str | None
+    name: str, network: nn.Module, device: torch.device, dtype: torch.dtype, is_auto: bool, quantize: str | None
 ) -> torch.dtype:
     """Return `dtype`, or bfloat16 if float32 was only the default and does not fit. Raise if that does not fit."""
     free = memory.free_bytes(device)
@@ -122,7 +127,7 @@ def choose_dtype_that_fits(
 
     half = choose_dtype("auto", device) if device.type == "cuda" else torch.bfloat16  # a T4 or V100 has no bfloat16
     advice = []
-    for other in (None, "int8", "nf4"):
+    for other in (None, "int8", "nf4") if isinstance(network, Network) else [None]:
         if (size := weight_bytes(network, half, other)) < weights:
             flags = f"--dtype {str(half).removeprefix('torch.')}" + (f" --quantize {other}" if other else "")
             advice.append(f"{flags} takes {_format_gb(size)}")
@@ -130,7 +135,7 @@ def choose_dtype_that_fits(
         f"{name} does not fit: its weights take {_format_gb(weights)} in "
         f"{quantize or str(dtype).removeprefix('torch.')}, "
         f"a step needs about {_format_gb(working)} more, and {device} has {_format_gb(free)} free. "
-        f"{'; '.join([*advice, 'or free some memory, or choose another --device'])}"
+        f"{'; '.join(['Free some memory, or choose another --device', *advice])}"
     )
 
 

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from acfg.errors import SettingError, TooLongError, as_list, check_choice, check_integer, is_ids, warn_once
-from acfg.models.blocks import Grid
-from acfg.models.runner import Pass, Runner
+from acfg.models.runner import Grid, Pass, Runner
 from acfg.models.tokenizer import Tokenizer
 from acfg.settings import DIFFUSION_LENGTH, ENCODER_LENGTH
 
@@ -90,7 +89,6 @@ class Model:
         name: str,
         runner: Runner,
         tokenizer: Tokenizer,
-        *,
         family: str,
         dtype: torch.dtype,
         vocabulary: int,
@@ -106,7 +104,9 @@ class Model:
         self.domain = domain or Domain()
         usual_length = ENCODER_LENGTH if encoder and not tokenizer.is_chat else DIFFUSION_LENGTH
         self.default_length = self.domain.answer_length or usual_length
-        self.runner, self.vocabulary = runner, vocabulary
+        self.runner, self.vocabulary = runner, vocabulary  # the runner is the engine's only access to the network
+        if runner.blockwise:  # with block attention, no token could attend to a final separator
+            tokenizer.suffix = tokenizer.scoring_suffix = []
         self.source = source and source.with_stamps()
         self.weak_prompt_limit: int | None = None  # a server's limit on an unconditional pass's prompt tokens
 
@@ -156,7 +156,8 @@ class Model:
             if name in ("messages", "add_generation_prompt") or name.endswith("_token"):
                 raise SettingError(f"chat_template_kwargs cannot set {name:.80}", "chat_template_kwargs")
         other = copy(self)
-        other.tokenizer = self.tokenizer.with_template_kwargs(variables)
+        other.tokenizer = copy(self.tokenizer)
+        other.tokenizer.template_kwargs = {**self.tokenizer.template_kwargs, **variables}
         return other
 
     def grid(self, block: int | None, answer_start: int = 0) -> Grid | None:

@@ -8,16 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acfg.models.blocks import BlockDiffusionConfig, Grid
 from acfg.models.network import attention
 from acfg.models.network.architecture import Skips
 from acfg.models.network.attention import Spans
-from acfg.models.network.feed_forward import has_grouped_kernel
 from acfg.models.network.graphs import CudaRecorder, Graphs
 from acfg.models.network.quantized import Int8GroupedLinear
-from acfg.models.network.transformer import EAGER, Batch, Network, compiled_stages
-from acfg.models.pool import SCRATCH_ROW, Pool
-from acfg.models.runner import Pass, Runner
+from acfg.models.network.transformer import EAGER, Batch, Network, compiled_stages, has_grouped_kernel
+from acfg.models.runner import SCRATCH_ROW, BlockDiffusionConfig, Grid, Pass, Pool, Runner
+from acfg.util import group_by
 from acfg.util.batching import join, pack, upload
 
 # The most rows in one call of the network. On a CPU, larger batches are no faster and overflow its caches.
@@ -103,13 +101,11 @@ class Native(Runner):
                 return *_batch_key(work), rounds[work], _length_bucket(work)
             return _batch_key(work)
 
-        branches: dict[Pass, list[Pass]] = {}  # by their parent
+        branches = group_by((work for work in passes if work.parent), lambda work: work.parent)
         for work in passes:
             self._select_rows(work)
-            if parent := work.parent:
-                branches.setdefault(parent, []).append(work)
-                if parent.stale is not None:  # it must also compute the rows that it would read from its cache
-                    parent.computed = torch.cat([parent.computed, work.computed]).unique()
+            if work.parent and work.parent.stale is not None:  # it must also compute rows that its cache has
+                work.parent.computed = torch.cat([work.parent.computed, work.computed]).unique()
         results: dict[Pass, Tensor] = {}
         for _, group in groupby(sorted((work for work in passes if not work.parent), key=group_key), group_key):
             for call in pack(group, lambda work: len(work.computed), self.call_tokens):
@@ -187,8 +183,7 @@ class Native(Runner):
             return F.pad(joined, (0, inner_spans.size(len(joined)) - len(joined)), value=fill) if bucketed else joined
 
         def kernel(spans: Spans, radius: int | None) -> attention.Kernel:
-            masked = spans.stops is not None or spans.effective_radius(radius) is not None
-            return self._choose_kernel(masked)(spans, radius, self.device)
+            return self._choose_kernel(masked=spans.bounds(radius) is not None)(spans, radius, self.device)
 
         attending = first.skips.attending(first.start, self.layers)
         by_radius = {radius: kernel(inner_spans, radius) for radius in {arch.layers[i].radius for i in attending[:-1]}}

@@ -1,21 +1,144 @@
-"""The interface between the engine and a model. native.py and foreign.py implement it."""
+"""The interface between the engine and a model: a `Runner`, and its passes with their blocks and KV cache slots."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from acfg.errors import log
-from acfg.models.blocks import BlockDiffusionConfig, Grid, Noise
 from acfg.models.memory import is_out_of_memory
 from acfg.models.network.architecture import NO_SKIPS, Skips
-from acfg.models.pool import Pool, Slot
-from acfg.util.batching import pack
+from acfg.util.batching import bucket, pack
 
+SCRATCH_ROW = 0  # padding rows, which round a batch up to a compiled shape, write their keys and values here
 FEWEST_HEAD_ROWS = 16
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The range of a pool's rows that holds one sequence's keys and values."""
+
+    pool: "Pool"
+    start: int
+    stop: int
+
+
+class Pool:
+    """The KV cache's storage. Each layer has one tensor for all sequences, so attention reads it without copying."""
+
+    def __init__(self) -> None:
+        self.slots: list[Slot] = []  # sorted by start
+        self.layers: list[Tensor] = []  # each [2, rows, kv heads, head size]
+        self.runner: object = None  # the runner that these keys and values belong to
+        self.next: Pool | None = None
+
+    def for_runner(self, runner: object) -> "Pool":
+        """Return the runner's pool. The first runner gets this one, and a weak model gets its own, with its shapes."""
+        self.runner = self.runner or runner
+        if self.runner is runner:
+            return self
+        self.next = self.next or Pool()
+        return self.next.for_runner(runner)
+
+    def take(self, rows: int) -> Slot:
+        """Allocate a slot in the first gap that is large enough."""
+        start, index = SCRATCH_ROW + 1, 0
+        while index < len(self.slots) and self.slots[index].start - start < rows:
+            start, index = self.slots[index].stop, index + 1
+        self.slots.insert(index, Slot(self, start, start + rows))
+        return self.slots[index]
+
+    def release(self, slot: Slot) -> None:
+        self.slots.remove(slot)
+
+    def free(self) -> None:
+        """Free the memory, unless another sampler still has slots in this pool."""
+        if not self.slots:
+            self.layers = []
+        if self.next:
+            self.next.free()
+
+    def bytes_held(self) -> int:
+        return sum(layer.nbytes for layer in self.layers) + (self.next.bytes_held() if self.next else 0)
+
+    def storage(self, layers: int, heads: int, head_size: int, like: Tensor) -> list[Tensor]:
+        """Return each layer's tensor, after growing it to hold all slots."""
+        if not self.layers:
+            self.layers = [like.new_empty(2, 0, heads, head_size) for _ in range(layers)]
+        for i in range(layers):  # grow one layer at a time, so that memory never holds two copies of the pool
+            if self.layers[i].shape[1] < self.slots[-1].stop:
+                grown = like.new_zeros(2, bucket(self.slots[-1].stop), heads, head_size)
+                grown[:, : self.layers[i].shape[1]] = self.layers[i]
+                self.layers[i] = grown
+        return self.layers
+
+
+class Grid(NamedTuple):
+    """How one sequence is divided into blocks."""
+
+    size: int
+    answer_start: int | None = None  # blocks are counted from this position; None means position 0
+    is_causal: bool = False  # all tokens before the last block attend only to earlier ones, and predict the next
+
+    def stop_of(self, position: int) -> int:
+        """The end (exclusive) of the block that contains `position`."""
+        return position + self.size - (position - (self.answer_start or 0)) % self.size
+
+    def start_of(self, position: int) -> int:
+        return max(self.stop_of(position) - self.size, 0)
+
+    def final_tokens(self, length: int) -> int:
+        """How many of `length` tokens keep their keys when a block is added. Under `is_causal`, they are the prefix."""
+        if not self.is_causal:
+            return length
+        return min(max(self.start_of(length - 1), self.answer_start or 0), length)
+
+    def stops_of(self, positions: Tensor, length: int) -> Tensor:
+        """How many of the `length` tokens each position attends to."""
+        if self.is_causal:
+            return (positions + 1).masked_fill_(positions >= self.final_tokens(length), length)
+        return (positions + self.size - (positions - (self.answer_start or 0)) % self.size).clamp_(max=length)
+
+    def final_spans(self, length: int) -> list[range]:
+        """The ranges of tokens whose keys another sequence with the same start can copy."""
+        return (Grid(self.size) if self.is_causal else self).spans(0, self.final_tokens(length))
+
+    def spans(self, start: int, stop: int) -> list[range]:
+        """Split the positions from `start` to `stop` into one range for each block."""
+        edges = [start, *range(self.stop_of(start), stop, self.size), stop]
+        return list(map(range, edges, edges[1:]))
+
+    def moved(self, offset: int) -> "Grid":
+        """The grid for the same answer after a prompt that is `offset` tokens longer."""
+        return self if self.answer_start is None else self._replace(answer_start=self.answer_start + offset)
+
+
+@dataclass(frozen=True)
+class BlockDiffusionConfig:
+    """The block length that a block diffusion model was trained with, and the settings of its authors' sampler."""
+
+    size: int
+    counts_from_answer: bool = False  # blocks start at the answer, and the last is cut short instead of filled
+    threshold: float | None = None
+    edit_threshold: float | None = None
+    steps_within_length: bool = False  # a block has no more steps than the answer has tokens
+    confidence: str = "plain"  # the softmax that gives confidences when sampling: "plain", "tempered" or "filtered"
+    is_causal: bool = False  # see `Grid`. A likelihood is then the exact next-token one
+    # A mask stands for noise. Otherwise, after a causal prefix, a block's first token is that prefix's next token.
+    has_noise: bool = False
+
+
+@dataclass(eq=False)
+class Noise:
+    """What a model without a mask token needs beside the ids. A step's two passes share it."""
+
+    seed: int = 0
+    block: Tensor | None = None  # the conditional pass's last block. A token that another pass masks loses its signal
+    signal: Callable[[], Tensor] | None = None  # the self-conditioning: the last step's logits [block, V]
+    prefixes: list[tuple[list[int], Any]] = field(default_factory=list)  # the sequence's KV caches, and their ids
 
 
 @dataclass(eq=False)

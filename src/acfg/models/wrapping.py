@@ -1,25 +1,102 @@
-"""`wrap` turns a user's module or callable into a `Model`. It also works during training."""
+"""Runs any module or callable that maps ids to logits. `wrap` makes a `Model` of it, also during training."""
 
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
-import tokenizers
 import torch
 from torch import Tensor, nn
 
 from acfg.errors import check_flag, check_integer
 from acfg.models.checkpoint import files
 from acfg.models.checkpoint.families import find_family
-from acfg.models.checkpoint.tokenizer_files import ROLES, backend_of, build_tokenizer, load_tokenizer
-from acfg.models.foreign import CallableRunner
+from acfg.models.checkpoint.tokenizer_files import convert_tokenizer, load_tokenizer
 from acfg.models.model import Model
-from acfg.models.runner import Pass
+from acfg.models.network.architecture import Skips
+from acfg.models.network.attention import without_cudnn
+from acfg.models.runner import Pass, Runner
 from acfg.models.tokenizer import Tokenizer
+from acfg.util import group_by
+from acfg.util.batching import pack, upload
 from acfg.util.fingerprint import fingerprint
 from acfg.util.reading import read_json
+
+
+@dataclass(eq=False)
+class CallableRunner(Runner):
+    """The logits serve as hidden states, and the head does nothing."""
+
+    call: Callable[[Tensor], Any]
+    mask_id: int
+    device: torch.device
+    shift: bool = False
+    call_tokens: int = 1024
+    can_cache, head_rows = False, 256
+
+    @property
+    def layers(self) -> int | None:  # type: ignore[override]
+        return len(_bert_layers(self.call)) or None
+
+    def head(self, rows: Tensor) -> Tensor:
+        return rows.float()
+
+    def active_parameters(self) -> int:
+        module = getattr(self.call, "__self__", self.call)
+        return sum(weight.numel() for weight in module.parameters()) if isinstance(module, nn.Module) else 0
+
+    @without_cudnn()
+    def trunk(self, passes: Sequence[Pass]) -> list[Tensor]:
+        # Only sequences of equal length are batched, because some published models ignore the padding mask.
+        results: dict[Pass, Tensor] = {}
+        for (_, skips), group in sorted(group_by(passes, lambda work: (len(work.ids), work.skips)).items()):
+            for batch in pack(group, lambda work: len(work.ids), self.call_tokens):
+                with skipping(_bert_layers(self.call) if skips else [], skips, "attention.output.dense"):
+                    logits = self._logits(torch.stack([upload(work.ids, self.device) for work in batch]))
+                for work, rows in zip(batch, logits, strict=True):
+                    results[work] = rows[upload(self.rows_for(work), rows.device)]
+        return [results[work] for work in passes]
+
+    def _logits(self, ids: Tensor) -> Tensor:
+        try:
+            output = self.call(ids)
+        except IndexError as error:  # we may not know a wrapped module's vocabulary size, so ids are unchecked
+            raise ValueError(
+                f"the model raised IndexError ({error}) on {ids.shape[1]} tokens with ids up to {int(ids.max())}: "
+                "check that it has an embedding for each of the tokenizer's ids, and for each position"
+            ) from error
+        logits = getattr(output, "logits", output)
+        if not isinstance(logits, Tensor) or logits.ndim != 3 or logits.shape[:2] != ids.shape:
+            found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            raise ValueError(f"the model must map ids {list(ids.shape)} to logits [b, n, V], but returned {found}")
+        return logits
+
+
+def _bert_layers(call: Any) -> list[nn.Module]:
+    """The layers of a transformers model with BERT's layout, such as RoBERTa or ELECTRA. Empty for other models."""
+    try:
+        layers = list(getattr(call, "__self__", call).base_model.encoder.layer)
+        return layers if all(layer.attention.output.dense for layer in layers) else []
+    except AttributeError:
+        return []
+
+
+@contextmanager
+def skipping(layers: Sequence[nn.Module], skips: Skips, attention_output: str) -> Iterator[None]:
+    """Emulate skipped layers with hooks that replace their outputs. The pass still costs as much as a full one."""
+
+    def return_input(_: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> Any:
+        return (inputs[0], *output[1:]) if isinstance(output, tuple) else inputs[0]
+
+    with ExitStack() as hooks:
+        for i in skips.attention:
+            projection = layers[i].get_submodule(attention_output)
+            hooks.enter_context(projection.register_forward_hook(lambda _, __, output: torch.zeros_like(output)))
+        for i in skips.layers:
+            hooks.enter_context(layers[i].register_forward_hook(return_input))
+        yield
 
 
 def wrap(
@@ -50,15 +127,10 @@ def wrap(
     converted = _convert_tokenizer(tokenizer, mask_id)
     runner = Wrapped(module_or_callable, converted.mask_id, torch.device(device) if device else None, shift)
     limits = (getattr(config, key, None) for key in ("max_position_embeddings", "max_sequence_length"))
-    return Model(
-        name or str(getattr(module_or_callable, "__name__", type(module_or_callable).__name__)),
-        runner,
-        converted,
-        family="wrapped",
-        dtype=runner.weight.dtype,
-        vocabulary=max(getattr(config, "vocab_size", None) or len(converted), converted.mask_id + 1),
-        max_length=max_length or next(filter(None, limits), sys.maxsize),
-    )
+    name = name or str(getattr(module_or_callable, "__name__", type(module_or_callable).__name__))
+    vocabulary = max(getattr(config, "vocab_size", None) or len(converted), converted.mask_id + 1)
+    max_length = max_length or next(filter(None, limits), sys.maxsize)
+    return Model(name, runner, converted, "wrapped", runner.weight.dtype, vocabulary, max_length)
 
 
 def checked_config(call: Any, shift: bool) -> Any:
@@ -127,13 +199,4 @@ def _convert_tokenizer(tokenizer: Any, mask_id: int | None) -> Tokenizer:
         folder = files.fetch(os.fspath(tokenizer), None, files.CONFIG + files.TOKENIZER, noun="tokenizer")
         config = read_json(folder / "config.json", optional=True)
         return load_tokenizer(folder, config, mask_id=mask_id)
-    backend = backend_of(tokenizer)
-    declared = {role: getattr(tokenizer, role, None) for role in ROLES}
-    if mask_id is None and declared["mask_token"] is None:
-        raise ValueError("mask_id is needed: the tokenizer does not say which token is its mask")
-    # acfg changes the tokenizer's settings, which must not affect the user's training.
-    backend_copy = tokenizers.Tokenizer.from_str(backend.to_str())
-    if mask_id == backend_copy.get_vocab_size():  # the mask token comes after the vocabulary, as in MDLM
-        backend_copy.add_special_tokens(["<|acfg_mask|>"])
-    template = getattr(tokenizer, "chat_template", None)
-    return build_tokenizer("the tokenizer", [{"mask_token_id": mask_id}], backend_copy, declared, template, {})
+    return convert_tokenizer("the tokenizer", tokenizer, [{"mask_token_id": mask_id}])

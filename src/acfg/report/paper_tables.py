@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from acfg.evals.arms import MethodName, arm_title, guidance_label
 from acfg.evals.tasks.open_ended import perplexity
-from acfg.evals.tasks.task import JUDGE_METRIC, group_by, metric_label
+from acfg.evals.tasks.task import JUDGE_METRIC, metric_label
 from acfg.evals.tuning import common_items
 from acfg.report.runs import Cell, cost_ratio
 from acfg.report.study import Comparison, Contest, Study
 from acfg.report.tables import Bold, Table, format_score
 from acfg.report.verdicts import holm_note
+from acfg.util import group_by
 
 MARKS = {"better": "↑", "worse": "↓"}
 SUBSET, UNTESTED = "*", "†"

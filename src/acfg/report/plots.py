@@ -14,15 +14,15 @@ from warnings import catch_warnings
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, StrMethodFormatter
 
 from acfg.evals.arms import MethodName
-from acfg.evals.records import Record
 from acfg.evals.stats import summarize
-from acfg.evals.tasks.task import group_by, metric_label
+from acfg.evals.tasks.task import metric_label
 from acfg.evals.tuning import common_items
 from acfg.report.runs import Cell
 from acfg.report.study import Comparison, Contest, Study
+from acfg.util import group_by
 
 COLOURS = {"better": "#15803d", "worse": "#c2410c"}
 GREY = "#566070"
@@ -43,7 +43,7 @@ STYLE: Any = {
 METADATA_WITHOUT_DATE = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 PANEL_WIDTH = 4.0  # inches: legible on a phone, and as one column of a paper
 MAX_COLUMNS = 3
-MAX_ROWS = 20  # comparisons in one panel, or lines in a plot of the levels
+MAX_ROWS = 20  # comparisons in one panel
 MARKERS = "osD^vPX<>*hp"  # a legend says which setting each stands for, since labels beside the points would overlap
 MAX_CURVES = 12  # in the legend
 
@@ -111,28 +111,6 @@ def _draw_differences(comparisons: list[Comparison], labels: list[str], title: s
     axes.set(ylim=(len(comparisons) - 0.7, -0.8), yticks=[], xlabel=metric + unit, title=wrapped(title))
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.spines["left"].set_visible(False)
-
-
-def levels(study: Study) -> list[Panel]:
-    """For each puzzle and metric, the chosen settings' scores at each level."""
-    not_chosen = {cell for each, grid in study.grids for cell in grid if cell is not each.tuned.chosen[cell.method]}
-    charts: dict[str, dict[str, list[Record]]] = {}  # by title and setting
-    for cell in (cell for cell in study.cells if len(cell.levels) > 1 and cell not in not_chosen):
-        for row in sorted((row for row in cell.rows if row["metric"] in cell.rates), key=lambda row: row["level"]):
-            charts.setdefault(f"{cell.task}, {metric_label(row)}", {}).setdefault(cell.title, []).append(row)
-    shown = [(title, lines) for title, lines in charts.items() if len(lines) <= MAX_ROWS]
-    return [Panel(2.7 + 0.2 * len(lines), partial(_draw_levels, title, lines)) for title, lines in shown]
-
-
-def _draw_levels(title: str, lines: dict[str, list[Record]], axes: Any) -> None:
-    for i, (label, rows) in enumerate(lines.items()):
-        x = [row["level"] + 0.3 * (i / len(lines) - 0.5) for row in rows]  # shifted, so that bars do not overlap
-        errors = [[abs(row[end] - row["value"]) for row in rows] for end in ("low", "high")]
-        axes.errorbar(x, [row["value"] for row in rows], errors, marker="o", ms=4, elinewidth=0.8, label=wrapped(label))
-    ticks = sorted({row["level"] for rows in lines.values() for row in rows})
-    axes.set(xticks=ticks, xlabel="level", title=wrapped(title))
-    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    axes.legend(bbox_to_anchor=(0.5, -0.22), fontsize=8)
 
 
 class Point(NamedTuple):
@@ -203,6 +181,18 @@ def perplexity_against_entropy(study: Study) -> list[Panel]:
     return panels
 
 
+def levels(study: Study) -> list[Panel]:
+    """For each puzzle and metric, the chosen settings' scores at each level."""
+    not_chosen = {cell for each, grid in study.grids for cell in grid if cell is not each.tuned.chosen[cell.method]}
+    charts: dict[str, Curves] = {}  # by title
+    for cell in (cell for cell in study.cells if len(cell.levels) > 1 and cell not in not_chosen):
+        for row in (row for row in cell.rows if row["metric"] in cell.rates):
+            point = Point(row["level"], 100 * row["value"], (100 * row["low"], 100 * row["high"]), "")
+            charts.setdefault(f"{cell.task}, {metric_label(row)}", {}).setdefault(cell.title, []).append(point)
+    shown = {title: curves for title, curves in charts.items() if len(curves) <= MAX_CURVES}
+    return [_panel(curves, title, is_inverted=False, xlabel="level", ylabel="%") for title, curves in shown.items()]
+
+
 def _by_model(cells: Sequence[Cell]) -> Iterator[tuple[str, list[Cell]]]:
     """Group one task's cells by model, with a title for each group."""
     groups = group_by(cells, lambda cell: cell.model).values()
@@ -231,6 +221,8 @@ def _panel(curves: Curves, title: str, is_inverted: bool, **axes_settings: str) 
                 axes.vlines(*zip(*bars, strict=True), color=colours[name], linewidth=1, alpha=0.4)
         axes.set(title=wrapped(title), **axes_settings)
         axes.margins(x=0.08)
+        if axes.get_xlabel() == "level":
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         for axis in (axis for axis in (axes.xaxis, axes.yaxis) if axis.get_scale() == "log"):
             low, high = axis.get_view_interval()
             axis.set_major_locator(LogLocator(subs=(1, 2, 5)) if high > 4 * low else MaxNLocator(4))

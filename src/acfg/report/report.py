@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 
-from acfg.errors import check_choice, missing_extra
+from acfg.errors import check_choice, check_tune, missing_extra
 from acfg.evals.arms import sampler_label
 from acfg.evals.config_export import config_text
 from acfg.evals.old_folders import OLD_REPEATS
@@ -21,8 +21,8 @@ from acfg.report.paper_tables import build_grid, main_tables
 from acfg.report.runs import StoredRun, read_cells, read_runs
 from acfg.report.scores import cautions, difference_tables, paper_figure, run_tables
 from acfg.report.study import Comparison, Study, find_baseline
-from acfg.report.tables import Table, html, is_number, latex, markdown, plain, spreadsheet
-from acfg.settings import TUNE, check_tune
+from acfg.report.tables import Table, is_number, latex, markdown, plain, spreadsheet
+from acfg.settings import TUNE
 
 FORMATS = ("markdown", "latex", "csv", "paper-markdown", "paper-latex")
 PLOT_FORMATS = ("pdf", "svg")
@@ -33,12 +33,9 @@ def can_compare() -> bool:
     return all(map(find_spec, ("scipy", "matplotlib")))
 
 
-def summary(run: StoredRun) -> tuple[list[Table], list[str]]:
-    """A run's tables, and the paragraphs before them. Verdicts are included if the `eval` extra is installed."""
-    if not can_compare():
-        return run_tables(run), cautions([run])
-    report = Report([run.path])
-    return report.verdicts + report.scores, [report.answer, *report.cautions]
+def summary(run: StoredRun) -> list[Table | str]:
+    """A run's paragraphs and tables. Verdicts are included if the `eval` extra is installed."""
+    return Report([run.path]).in_full() if can_compare() else [*cautions([run]), *run_tables(run)]
 
 
 class Report:
@@ -48,17 +45,14 @@ class Report:
     `at_equal_cost` is such a list of the comparisons that decide at equal cost.
     """
 
+    _runs: object = None  # keeps temporary run folders from being deleted
+
     def __init__(
-        self,
-        paths: Sequence[Path],
-        tune: float | None = None,
-        baseline: str | None = None,
-        keep_alive: object = None,
-        across_models: bool = False,
+        self, paths: Sequence[Path], tune: float | None = None, baseline: str | None = None, across_models: bool = False
     ) -> None:
         if tune is not None:
             check_tune(tune)
-        self.runs, self.keep_alive = read_runs(paths), keep_alive
+        self.runs = read_runs(paths)
         if not can_compare():
             raise missing_extra("comparing guidances", "SciPy and Matplotlib", "eval")
         cells = read_cells(self.runs)
@@ -82,10 +76,14 @@ class Report:
         self.at_equal_cost = [_comparison_record(c, c) for c in self.study.at_equal_cost]
 
     def __repr__(self) -> str:
-        return plain(self.verdicts, [self.answer, *self.cautions])
+        return plain([self.answer, *self.cautions, *self.verdicts])
 
     def _repr_html_(self) -> str:
-        return html(self.verdicts, [self.answer, *self.cautions])
+        return render("tables.html", parts=[self.answer, *self.cautions, *self.verdicts])
+
+    def in_full(self) -> list[Table | str]:
+        closing = [self.answer] if self.comparisons else []  # the headline has scrolled out of view by then
+        return [self.answer, *self.cautions, *self.verdicts, *self.scores, *closing]
 
     def text(self, format: str = "markdown") -> str:
         """The report as `markdown` or `latex`, a paper's tables as `paper-markdown` or `paper-latex`, or the scores as

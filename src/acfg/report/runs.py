@@ -12,12 +12,13 @@ from acfg.evals.old_folders import OLD_REPLIES, SHARED_DRAWS, flaws_of, upgrade_
 from acfg.evals.records import INDEPENDENT_DRAWS, Record, revision_of
 from acfg.evals.spec import without
 from acfg.evals.store import ITEMS, RESULTS, RunFolder, read_items
-from acfg.evals.tasks.task import digest, group_by, metric_label
+from acfg.evals.tasks.task import digest, metric_label
 from acfg.evals.tuning import Scores
 from acfg.report.tables import percent_metrics
 from acfg.settings import APPROXIMATIONS, SAMPLER_KEYS
+from acfg.util import group_by
+from acfg.util.fingerprint import agree
 from acfg.util.reading import read_json
-from acfg.util.reads import agree
 
 
 class StoredRun(NamedTuple):

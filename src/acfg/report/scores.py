@@ -11,10 +11,11 @@ from acfg.evals.presets import PAPER_BENCHMARKS, PLANNING_SHOTS
 from acfg.evals.records import Record
 from acfg.evals.spec import without
 from acfg.evals.store import MANIFEST
-from acfg.evals.tasks.task import OF_SEVERAL_SAMPLES, group_by, metric_label
+from acfg.evals.tasks.task import OF_SEVERAL_SAMPLES, metric_label
 from acfg.report.runs import StoredRun
 from acfg.report.tables import Table, as_text, format_score, percent_metrics
 from acfg.settings import DIFFUSION_LENGTH, RHO, SAMPLES, TUNE
+from acfg.util import group_by
 from acfg.util.reading import read_json
 
 SHARED_TIMING_NOTE = (

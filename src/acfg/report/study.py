@@ -10,9 +10,10 @@ from acfg.errors import check_choice
 from acfg.evals import stats, tuning
 from acfg.evals.arms import MethodName, arm_title, guidance_label, sampler_label
 from acfg.evals.old_folders import OLD_REPLIES, SHARED_DRAWS
-from acfg.evals.tasks.task import JUDGE_METRIC, group_by, metric_label
+from acfg.evals.tasks.task import JUDGE_METRIC, metric_label
 from acfg.evals.tuning import EQUAL_COST, Tuning, common_items
 from acfg.report.runs import Cell, cost_ratio
+from acfg.util import group_by
 
 NOT_GUIDED = "no step guided"
 CONTROLS = ("static", "random")  # A-CFG is compared with these, and every other method with A-CFG

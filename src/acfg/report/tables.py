@@ -4,15 +4,20 @@ import csv
 import io
 import json
 import re
+import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import groupby
+from dataclasses import dataclass, field, replace
+from itertools import groupby, zip_longest
 from typing import Any
 
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console
+from rich.text import Text
+
 from acfg.evals.tasks.task import RATE_NAMES, metric_label
-from acfg.pages import render
 from acfg.util.writing import visible
 
+WIDTH, GAP = 100, 2  # of plain text, and between its columns
 # The special characters of GitHub's Markdown. An underscore inside a word and a bracket outside a link are harmless.
 MARKDOWN_SPECIAL = re.compile(r"[\\`*<>|&~$#!]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[:]")
 LATEX_ESCAPES = {character: f"\\{character}" for character in "#$%&_{}"} | {
@@ -66,18 +71,60 @@ def _one_line(text: str) -> str:
     return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text)
 
 
-def plain(tables: Sequence[Table], lead: Sequence[str] = ()) -> str:
-    lines = [f"{visible(paragraph)}\n" for paragraph in lead]
-    for table in tables:
-        rows = [[visible(_one_line(cell)) for cell in row] for row in (table.header, *table.rows)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        aligned = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        lines += [visible(table.title), *aligned, *map(visible, table.notes), ""]
-    return "\n".join(lines).rstrip()
+def plain(parts: Sequence[Table | str], width: int = WIDTH) -> str:
+    """Tables and paragraphs as text for a terminal, with empty lines between them."""
+    texts = ("\n".join(_lines(part, width)) if isinstance(part, Table) else _filled(part, width) for part in parts)
+    return "\n\n".join(texts)
 
 
-def html(tables: Sequence[Table], lead: Sequence[str] = ()) -> str:
-    return render("tables.html", tables=tables, lead=lead)
+def _filled(text: str, width: int, indent: str = "") -> str:
+    return textwrap.fill(visible(text), width, subsequent_indent=indent, break_on_hyphens=False)
+
+
+def _lines(table: Table, width: int) -> Iterator[str]:
+    """rich lays out only the rows: it would cut words and numbers to fit, and has no rows that span all columns."""
+    table = replace(table, rows=[[visible(cell).expandtabs(1) for cell in row] for row in table.rows])
+    columns = slice(table.grouped, -1 if table.has_remarks else None)
+    header = [visible(cell).expandtabs(1) for cell in table.header[columns]]
+    widths = _column_widths(header, [row[columns] for row in table.rows], width)
+    if table.title:
+        yield _filled(table.title, width)
+    if widths:
+        yield from _row_lines(header, widths)
+        yield "─" * (sum(widths) + GAP * (len(widths) - 1))
+    for heading, rows in table.groups():
+        if heading:
+            yield _filled(f"{heading}:", width)
+        for row in rows:
+            if widths:
+                yield from _row_lines(row[: len(header)], widths)
+            else:  # the terminal is too narrow. Lines may break only between `name: value` pairs
+                pairs = ("\xa0".join(f"{key}: {cell}".split()) for key, cell in zip(header, row, strict=False) if cell)
+                yield _filled("   ".join(pairs), width, indent="    ").replace("\xa0", " ")
+            if table.has_remarks and row[-1]:
+                yield _filled(f"    {row[-1]}", width)
+    yield from (_filled(note, width) for note in table.notes)
+
+
+def _column_widths(header: list[str], rows: list[list[str]], width: int) -> list[int] | None:
+    """Narrow the widest columns until the table fits. None if that would split a word or a number."""
+    widths, min_widths = [], []
+    for name, *cells in zip(header, *rows, strict=True):
+        lines = [line for cell in cells for line in cell.split("\n")]
+        unbreakable = [part for line in lines for part in ([line] if is_number(line) else line.split())]
+        widths.append(max(map(cell_len, [*lines, *name.split("\n")])))
+        min_widths.append(max(map(cell_len, ["", *unbreakable, *name.split()])))
+    while sum(widths) + GAP * (len(widths) - 1) > width:
+        if not (shrinkable := [i for i, size in enumerate(widths) if size > min_widths[i]]):
+            return None
+        widths[max(shrinkable, key=widths.__getitem__)] -= 1
+    return widths
+
+
+def _row_lines(row: list[str], widths: list[int]) -> Iterator[str]:
+    cells = (Text(cell).wrap(Console(), max(size, 1)) for cell, size in zip(row, widths, strict=True))
+    for line in zip_longest(*cells, fillvalue=""):
+        yield "".join(set_cell_size(str(part), size + GAP) for part, size in zip(line, widths, strict=True)).rstrip()
 
 
 def markdown(tables: Sequence[Table], lead: Sequence[str] = ()) -> str:

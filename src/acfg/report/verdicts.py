@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from acfg.evals.stats import summarize
-from acfg.evals.tasks.task import JUDGE_METRIC, SECONDARY_METRICS, group_by
+from acfg.evals.tasks.task import JUDGE_METRIC, SECONDARY_METRICS
 from acfg.evals.tuning import common_items, is_about_variety
 from acfg.report.runs import Cell
 from acfg.report.study import NOT_GUIDED, Comparison, Contest, Study
 from acfg.report.tables import Table, format_score
+from acfg.util import group_by
 
 EQUAL_COST_NOTE = (
     "A method wins only if it beats the best unguided setting that costs at most 1.1 times as much, and an unguided "

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from acfg.models.tokenizer import Tokenizer
 from acfg.settings import Settings
-from acfg.util.reasoning import OPENING, find_stops, may_open_reasoning
+from acfg.util.reasoning import find_stops, may_open_reasoning
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -95,27 +95,13 @@ def _cut_at_stop(
     if reason is None:
         text = text.rstrip("\ufffd")  # the next token may complete this character
     pending = len(text) if reason else _partial_stop_start(text, [*stops, *ends])
-    found = _find_stops(text, stops, in_reasoning) + [text.find(end) for end in ends if end in text]
+    found = find_stops(text, stops, in_reasoning) + [text.find(end) for end in ends if end in text]
     cut = min(found, default=None)
     if cut is not None and not reason and may_open_reasoning(text) and text[: cut + 1].strip():
         pending, cut = min(pending, cut), None  # the stop string may turn out to be inside the opening tag
     if cut is None or cut > pending:
         return Settled(text[:pending], ids, reason), False
     return Settled(text[:cut], ids_within(text[:cut], ids, decode), "stop"), True
-
-
-def _find_stops(text: str, stops: Sequence[str], in_reasoning: bool) -> list[int]:
-    """Where each stop string first counts. If the prompt opened `<think>`, the text starts as reasoning."""
-    if not in_reasoning:
-        return find_stops(text, stops)
-    found = []
-    for stop in stops:
-        for at in find_stops(OPENING + text, [stop]):
-            if at >= len(OPENING):
-                found.append(at - len(OPENING))
-            elif stop in text:  # a stop string such as "<think>" must not match the prompt's own tag
-                found.append(text.find(stop))
-    return found
 
 
 def ids_within(text: str, ids: list[int], decode: Decode) -> list[int]:

@@ -11,8 +11,7 @@ from acfg.method.cache import BlockCache, Cache
 from acfg.method.guidance import Guidance, traits
 from acfg.method.mixing import GuidedPasses
 from acfg.method.passes import Query
-from acfg.models.pool import Pool
-from acfg.models.runner import Runner
+from acfg.models.runner import Pool, Runner
 from acfg.settings import CONDITIONAL_CACHES, LOOKBACK, Settings
 
 

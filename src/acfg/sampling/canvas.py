@@ -13,9 +13,9 @@ from torch import Generator, Tensor
 from acfg.errors import as_list, is_ids
 from acfg.models.model import Model
 from acfg.sampling.answer import Settled, settle
-from acfg.sampling.history import History, TokenLogprobs
 from acfg.sampling.plan import Block, Plan, plan_blocks
 from acfg.sampling.prediction import BEST, TOKEN, Prediction
+from acfg.sampling.trace import History, TokenLogprobs
 from acfg.settings import Settings
 from acfg.util import seeds
 from acfg.util.batching import tensor_of

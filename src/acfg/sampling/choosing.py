@@ -7,10 +7,10 @@ from itertools import product
 from math import prod
 from typing import Any, Self
 
-from acfg.errors import SettingError, check_choice
+from acfg.errors import SettingError, check_choice, check_grid_size
 from acfg.method.importing import import_function
 from acfg.sampling import samplers
-from acfg.settings import BUILT_IN_SAMPLERS, Settings, check_grid_size
+from acfg.settings import BUILT_IN_SAMPLERS, Settings
 
 
 class Sampler(str):

@@ -5,7 +5,7 @@ The approximation is forced to write the exact run's tokens, so that both predic
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from statistics import fmean, median, stdev
 from typing import Any, NamedTuple
@@ -145,23 +145,10 @@ def kl_by_row(truth: Tensor, guess: Tensor) -> Tensor:
     return (truth.exp() * (truth - guess)).masked_fill_(truth.isneginf(), 0).sum(-1)
 
 
-@dataclass(frozen=True)
-class Point:
-    speed: str
-    tokens_a_second: float
-    fidelity: Fidelity
-
-
 def measure(
-    model: Model,
-    prompts: Sequence[Prompt],
-    guidance: Guidance | None,
-    options: Mapping[str, Any],
-    batch: Mapping[str, Any],
-    rounds: int,
-    show: Callable[[str, float], None],
-) -> list[Point]:
-    """Measure every speed preset. `options` are the settings that they share, and `show` reports the progress."""
+    model: Model, prompts: Sequence[Prompt], guidance: Guidance | None, options: Any, batch: Any, rounds: int, show: Any
+) -> list[dict[str, Any]]:
+    """A row for each speed preset, as `acfg speed --json` prints it. `options` are the settings that they share."""
     if not is_on(guidance, None):
         raise ValueError(NO_EFFECT.format(guidance or "`none`"))
     modes = {speed: (guidance, Settings.of({**options, "speed": speed})) for speed in SPEEDS}
@@ -186,10 +173,4 @@ def measure(
             started = time.perf_counter()
             tokens = sum(len(step.revealed) for step in stream(model, prompts, guidance, **settings))
             rates[speed].append(tokens / (time.perf_counter() - started))
-    return [Point(speed, median(rates[speed]), fidelities[speed]) for speed in SPEEDS]
-
-
-def recommend(points: Sequence[Point], tolerance: float) -> Point:
-    """The fastest preset whose relative KL error is within the tolerance. `exact` always qualifies."""
-    close = [point for point in points if (point.fidelity.share or 0) <= tolerance]
-    return max(close, key=lambda point: point.tokens_a_second)
+    return [{"speed": each, "tokens_a_second": median(rates[each])} | asdict(fidelities[each]) for each in SPEEDS]

@@ -18,6 +18,8 @@ from acfg.settings import BATCH_TOKENS, Settings
 from acfg.util.ranks import Ranks
 from acfg.util.rows import prompts_in
 
+Inputs = tuple[list[Prompt], list[Any]]  # the prompts, and their rows
+
 
 @dataclass(frozen=True)
 class Step:
@@ -47,33 +49,24 @@ def generate(
     `chat_template_kwargs` are variables for the chat template, such as `enable_thinking`.
     docs/generation.md has the settings.
     """
-    steps = _run(model, prompts, guidance, (batch_size, batch_tokens), chat_template_kwargs, settings)
-    results = {index: sequence.result for index, sequence in steps if sequence.result}
+    settings |= {"batch_size": batch_size, "batch_tokens": batch_tokens, "chat_template_kwargs": chat_template_kwargs}
+    results = {index: each.result for index, each in _run(model, prompts, guidance, settings) if each.result}
     return [results[index] for index in range(len(results))]
 
 
 def stream(
-    model: Model,
-    prompts: Prompt | Iterable[Prompt],
-    guidance: Guidance | None = DEFAULT,
-    *,
-    batch_size: int | None = None,
-    batch_tokens: int = BATCH_TOKENS,
-    chat_template_kwargs: Mapping[str, Any] | None = None,
-    **settings: Any,
+    model: Model, prompts: Prompt | Iterable[Prompt], guidance: Guidance | None = DEFAULT, **settings: Any
 ) -> Iterator[Step]:
-    """Like `generate`, but yields every step. All prompts are checked before this returns."""
-    return _stream_steps(_run(model, prompts, guidance, (batch_size, batch_tokens), chat_template_kwargs, settings))
+    """Takes the arguments of `generate`, and yields every step. All prompts are checked before this returns."""
+    return _stream_steps(_run(model, prompts, guidance, settings))
 
 
-def _run(
-    model: Model, prompts: Any, guidance: Guidance | None, batch: Any, template_kwargs: Any, settings: Any
-) -> Iterator[tuple[int, Denoising]]:
+def _run(model: Model, prompts: Any, guidance: Guidance | None, settings: Any) -> Iterator[tuple[int, Denoising]]:
     check_model(model)
-    model = model.with_template_kwargs(template_kwargs)
+    model = model.with_template_kwargs(settings.pop("chat_template_kwargs", None))
+    scheduler = Scheduler(model, settings.pop("batch_size", None), settings.pop("batch_tokens", BATCH_TOKENS))
     listed, rows = _as_prompt_list(prompts)
     checked = _checked_settings(model, listed, guidance, Settings.of(settings))
-    scheduler = Scheduler(model, *batch)
     model.check_template_kwargs()
     layouts = [checked_layout(model, i, listed[i], rows[i], guidance, checked) for i in range(len(listed))]
     sequences = (Denoising(model, layout, guidance, checked, k) for layout in layouts for k in range(checked.n))
@@ -101,8 +94,7 @@ def checked_layout(
     return layout
 
 
-def _as_prompt_list(given: Any) -> tuple[list[Prompt], list[Any]]:
-    """The prompts, and their rows."""
+def _as_prompt_list(given: Any) -> Inputs:
     prompts, rows = prompts_in(given)
     if not isinstance(prompts, str | list):
         raise ValueError(f"prompts must be a prompt, a list of prompts or a table, not {prompts!r:.80}")
@@ -128,19 +120,13 @@ def _stream_steps(steps: Iterator[tuple[int, Denoising]]) -> Iterator[Step]:
 
 
 def generate_in_order(
-    model: Model,
-    prompts: Sequence[Prompt],
-    rows: Sequence[Any],
-    guidance: Guidance | None,
-    settings: Settings,
-    batch: dict[str, Any],
-    team: Ranks,
-    start: int = 0,
+    scheduler: Scheduler, inputs: Inputs, guidance: Guidance | None, settings: Settings, team: Ranks, start: int = 0
 ) -> Iterator[tuple[int, Generation]]:
     """Yield the answers from index `start` on, in order, on one rank or several.
 
     Prompts are tokenized as they are needed. A bad prompt raises on every rank, after all earlier answers.
     """
+    model, (prompts, rows) = scheduler.model, inputs
     settings = _checked_settings(model, prompts, guidance, settings)
     if guidance and (guidance.row_fields or (can_be_tried(guidance) and traits(guidance).reads_row)):
         for number in range(start // settings.n, len(prompts)):  # a row that lacks a field is refused before the run
@@ -161,7 +147,7 @@ def generate_in_order(
             yield index, Denoising(model, layout, guidance, settings, sample)
 
     def outcomes() -> Iterator[tuple[int, Generation | PromptError]]:
-        for index, sequence in Scheduler(model, **batch).run(sequences()):
+        for index, sequence in scheduler.run(sequences()):
             if sequence.result:
                 yield index, sequence.result
         yield from list(errors.items())

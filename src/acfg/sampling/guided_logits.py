@@ -8,17 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from acfg.errors import NanError, check_integer
+from acfg.errors import NanError, check_integer, check_seed
 from acfg.method.algorithm import predict
 from acfg.method.guidance import Guidance, check_guidance
 from acfg.method.mixing import logit_chunks
 from acfg.method.passes import Query, Source
-from acfg.models.foreign import CallableRunner
 from acfg.models.model import Model
 from acfg.models.runner import Runner
-from acfg.models.wrapping import checked_config
+from acfg.models.wrapping import CallableRunner, checked_config
 from acfg.sampling.prompts import Layout
-from acfg.settings import check_seed
 from acfg.util import seeds
 
 

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from acfg.constraints.constraint import Constraint, constraint_for
-from acfg.errors import SettingError
+from acfg.errors import SettingError, naming
 from acfg.method.algorithm import weak_passes
 from acfg.method.guidance import BUILT_IN_MODULE, Guidance
 from acfg.method.options import name_of
 from acfg.method.passes import PassQueue, Query, skips_of
 from acfg.method.user_code import check_weak
-from acfg.models.blocks import BlockDiffusionConfig, Grid
 from acfg.models.model import Model
+from acfg.models.runner import BlockDiffusionConfig, Grid
 from acfg.sampling.prompts import Layout, check_suffix
 from acfg.settings import BUILT_IN_SAMPLERS, EDITING, POST_STEPS, SPEED_BLOCK, SPEEDS, STEP_COUNT_SETTINGS, Settings
 from acfg.util.reasoning import opens_reasoning
@@ -109,7 +109,9 @@ def plan_answer(model: Model, layout: Layout, settings: Settings) -> Plan:
     settings, blockwise = settings_for(model, settings), model.runner.blockwise
     ids, first, grid = layout.ids, layout.ids.index(model.mask_id), None
     if blockwise:
-        grid = blockwise.grid(settings.block, first)
+        grid = Grid(
+            settings.block or blockwise.size, first if blockwise.counts_from_answer else None, blockwise.is_causal
+        )
         if settings.infill and any(token != model.mask_id for token in ids[grid.stop_of(first) :]):
             raise ValueError(
                 f"infill across blocks is not possible: {model.name} is a block diffusion model, so a mask cannot see "
@@ -193,11 +195,8 @@ def weak_length(model: Model, layout: Layout, guidance: Guidance, cache: str = "
     ids, runner = torch.tensor(layout.ids), model.runner
     given, grid = ids != model.mask_id, model.grid(None, layout.answer.start)
     x = Query(ids, given, (~given).nonzero()[:, 0], source=layout.source(model), grid=grid)
-    try:
+    with naming(f"guidance {name_of(guidance)!r}"):
         weak = guidance.weaken(x.view(guidance, PassQueue(runner).conditional_pass(x), {}))
-    except ValueError as error:
-        error.args = (f"guidance {name_of(guidance)!r}: {error}",)
-        raise
     if weak is None:
         return 0
     check_weak(x, weak, guidance, runner)

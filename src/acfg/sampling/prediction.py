@@ -122,8 +122,7 @@ class Prediction:
                 break
         model, settings = self._model, replace(self._settings, temperature=0) if is_greedy else self._settings
         rng = seeds.generator(seeds.derive(self._passes.query.seed, int(self.positions[row])), "redraw", logits.device)
-        table = propose(logits, settings, model.mask_id, len(model.tokenizer), [(1, rng)], forbidden=forbidden)
-        return table[0].tolist()
+        return propose(model, logits, settings, [(1, rng)], forbidden)[0].tolist()
 
     def _drawing_logits(self, row: int) -> Tensor:
         """[V] the logits of the distribution that this row's candidate was drawn from."""
@@ -186,7 +185,6 @@ def _confidence_to_doubt(confidence: float) -> float:
 def draw_candidates(model: Model, predictions: Sequence[Prediction]) -> None:
     """Sample the candidates of all the predictions of a step at once."""
     runner, tokenizer_size = model.runner, len(model.tokenizer)
-    softmax = runner.blockwise.confidence if runner.blockwise else "plain"
     predictions, passes = [p for p in predictions if p._passes], [p._passes for p in predictions if p._passes]
     rng_of = cache(lambda i: seeds.generator(predictions[i]._seed, "sampling", runner.device))
     pieces, tables = [], []
@@ -200,7 +198,7 @@ def draw_candidates(model: Model, predictions: Sequence[Prediction]) -> None:
             if settings.constraint:
                 queries = [(passes[piece.group].query, slice(piece.start, piece.stop)) for piece in run]
                 forbidden = join([cast(Tensor, x.forbidden_tokens(rows, own.device)) for x, rows in queries])
-            tables.append(propose(own, settings, runner.mask_id, tokenizer_size, rngs, softmax, forbidden))
+            tables.append(propose(model, own, settings, rngs, forbidden))
         pieces += chunk
 
     fetched = join(tables or [NO_CANDIDATES]).cpu()  # the host waits for the device
@@ -219,18 +217,13 @@ def _sampling_key(settings: Settings) -> tuple[object, ...]:
 
 
 def propose(
-    logits: Tensor,
-    settings: Settings,
-    mask_id: int,
-    tokenizer_size: int,
-    rngs: Generators = (),
-    softmax: str = "plain",
-    forbidden: Tensor | None = None,
+    model: Model, logits: Tensor, settings: Settings, rngs: Generators = (), forbidden: Tensor | None = None
 ) -> Tensor:
     """Sample a candidate for each row of `logits` [rows, V], but none of the tokens in `forbidden` [rows, V]."""
+    softmax = model.runner.blockwise.confidence if model.runner.blockwise else "plain"
     if forbidden is not None:
         logits = logits.masked_fill(forbidden, -torch.inf)
-    drawn_from, allowed = logits, valid_logits(logits, mask_id, tokenizer_size)
+    drawn_from, allowed = logits, valid_logits(logits, model.mask_id, len(model.tokenizer))
     best = None if settings.entropy_bound is None else allowed.argmax(-1)
     if settings.temperature:
         # The Gumbel-max trick, unlike an inverse CDF, gives the same token when rounding moves the logits a little.

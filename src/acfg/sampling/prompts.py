@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
-from typing import Any, cast
+from typing import Any
 
 from acfg.errors import SettingError, TooLongError, as_list, check_integer, is_ids, warn_once
 from acfg.method.guidance import Prompt
@@ -41,26 +41,15 @@ class Layout:
         return Source(model, len(lead), encode, self.prompt, self.row)
 
 
-def _encode_other_prompt(model: Model, lead: list[int], chat: bool, scored: bool, prompt: Prompt) -> list[int]:
-    prompt = as_list(prompt)
-    check_size(prompt)
-    if is_ids(prompt):
-        return checked_ids(model, cast(list[int], prompt))
-    if isinstance(prompt, str) and not chat:
-        # In scoring, a context's trailing white space belongs to the answer.
-        return lead + _encode_checked(model, prompt.rstrip() if scored else prompt)
-    if isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}]
-    if not is_messages(prompt):
-        raise ValueError(f"a prompt is text, a list of ids or a list of chat messages, not {prompt!r:.80}")
-    return _encode_checked(model, prompt)
-
-
-def _encode_checked(model: Model, prompt: Any) -> list[int]:
+def _encode_other_prompt(model: Model, lead: list[int], chat: bool, scored: bool, prompt: Any) -> list[int]:
+    if is_ids(prompt := checked_prompt(prompt, chat)):
+        return checked_ids(model, prompt)
+    if scored and isinstance(prompt, str):  # a context's trailing white space belongs to the answer
+        prompt = prompt.rstrip()
     ids = _encode_json(model.tokenizer, json.dumps(prompt, default=dict))
     model.check_vocabulary(ids)
     model.check_readable(str(prompt), ids)
-    return ids
+    return lead + ids if isinstance(prompt, str) else ids
 
 
 @lru_cache(maxsize=1024)  # each running sequence encodes its other prompt at every step
@@ -77,13 +66,21 @@ def checked_ids(model: Model, ids: Sequence[int]) -> list[int]:
     return [int(token) for token in ids]
 
 
-def is_messages(value: Any) -> bool:
+def checked_prompt(prompt: Any, chat: bool, noun: str = "prompt") -> Any:
+    """Text, a list of ids or a list of messages. With `chat`, a text becomes a user's message."""
+    check_size(prompt := as_list(prompt))
+    if not (isinstance(prompt, str) or is_ids(prompt) or _is_messages(prompt)):
+        raise ValueError(f"a {noun} is text, a list of ids or a list of chat messages, not {prompt!r:.80}")
+    return [{"role": "user", "content": prompt}] if chat and isinstance(prompt, str) else prompt
+
+
+def _is_messages(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(message, Mapping) for message in value)
 
 
 def check_size(prompt: Any) -> None:
     """Reject a huge text before it is tokenized, which could take minutes and gigabytes."""
-    texts = [message.get("content") for message in prompt] if is_messages(prompt) else [prompt]
+    texts = [message.get("content") for message in prompt] if _is_messages(prompt) else [prompt]
     if (size := sum(len(text) for text in texts if isinstance(text, str))) > MAX_PROMPT:
         raise TooLongError(f"the input is too long: {size:,} characters exceed acfg's limit of {MAX_PROMPT:,}")
 
@@ -101,16 +98,12 @@ def _encode_layout(model: Model, prompt: Any, settings: Settings) -> Layout:
     if settings.length and settings.length > model.capped_length(settings.length):
         warn_once(f"{model.name} was trained on answers of up to {model.default_length} tokens, not {settings.length}")
     length, suffix = settings.length or model.default_length, encode_suffix(tokenizer, settings.suffix)
-    if isinstance(prompt, str):
-        if not uses_chat(model, settings):
-            ids = [*tokenizer.prefix, *model.encode_text(prompt, is_prompt=True)]
-            return Layout.after(model, ids, length, suffix + tokenizer.suffix)
-        prompt = [{"role": "user", "content": prompt}]
-    elif is_ids(prompt):
+    if isinstance(prompt := checked_prompt(prompt, uses_chat(model, settings)), str):
+        ids = [*tokenizer.prefix, *model.encode_text(prompt, is_prompt=True)]
+        return Layout.after(model, ids, length, suffix + tokenizer.suffix)
+    if is_ids(prompt):
         return Layout.after(model, checked_ids(model, prompt), length, suffix)
-    elif not is_messages(prompt):
-        raise ValueError(f"a prompt is text, a list of ids or a list of chat messages, not {prompt!r:.80}")
-    elif settings.chat is False:
+    if settings.chat is False:
         raise ValueError("chat messages need the chat template, which chat=False (--no-chat) turns off")
     return Layout.after(model, tokenizer.encode_chat(prompt), length, suffix, chat=True)
 

@@ -9,15 +9,16 @@ from typing import TypeVar
 
 import torch
 
+from acfg.errors import check_batch
 from acfg.method.algorithm import predict
 from acfg.method.mixing import Cost
 from acfg.method.user_code import GuidanceErrors, collect_errors
 from acfg.models.memory import free_bytes
 from acfg.models.model import Model
-from acfg.models.pool import Pool
+from acfg.models.runner import Pool
 from acfg.sampling.prediction import Prediction, draw_candidates
 from acfg.sampling.sequence import Denoising
-from acfg.settings import BATCH_TOKENS, CPU_BATCH_SIZE, GPU_BATCH_SIZE, check_batch
+from acfg.settings import BATCH_TOKENS, CPU_BATCH_SIZE, GPU_BATCH_SIZE
 
 Tag = TypeVar("Tag")
 CACHE_SHARE = 0.5  # of the free memory. A pool's size is rounded up by up to 50%, and the passes need memory too

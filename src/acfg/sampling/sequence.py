@@ -15,19 +15,17 @@ from acfg.method import user_code
 from acfg.method.guidance import Guidance
 from acfg.method.mixing import Cost, GuidedPasses
 from acfg.method.passes import Query
-from acfg.models.blocks import Noise
 from acfg.models.model import Model
-from acfg.models.pool import Pool
+from acfg.models.runner import Noise, Pool
 from acfg.sampling.answer import Settled
 from acfg.sampling.caches import SequenceCaches
 from acfg.sampling.canvas import Canvas, Request, SharedState
 from acfg.sampling.choosing import DEFAULT, sampler_of
-from acfg.sampling.history import GIVEN, History
 from acfg.sampling.plan import Plan, plan_answer
 from acfg.sampling.prediction import DOUBT, LOGITS, Prediction
 from acfg.sampling.prompts import Layout
 from acfg.sampling.samplers import speculative
-from acfg.sampling.trace import Trace
+from acfg.sampling.trace import GIVEN, History, Trace
 from acfg.settings import Settings
 from acfg.util import seeds
 from acfg.util.batching import tensor_of

@@ -1,7 +1,7 @@
 """`loglikelihood` and `rolling_loglikelihood`: two thin layers over the scorer."""
 
 from collections.abc import Iterable, Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 from acfg.errors import check_flag, check_text, naming_prompt
 from acfg.method.builtin import DEFAULT
@@ -49,8 +49,9 @@ def loglikelihood(
                 raise ValueError(f"each pair is (context, answer), not {pair!r:.80}")
             encoded.append(encode_pair(model, pair[0], pair[1], chat, suffix, row))
             check_layout(model, encoded[-1].layout(model), [guidance], Settings(block=block))
-    results = dict(scorer.run(sorted(enumerate(encoded), key=lambda tagged: tagged[1].context)))
-    return [results[index][0] for index in range(len(encoded))]
+    batches = scorer.score_batches(sorted(enumerate(encoded), key=lambda tagged: tagged[1].context))
+    results = {scores.tag: scores.likelihood() for finished in batches for scores in finished}
+    return [results[index] for index in range(len(encoded))]
 
 
 def rolling_loglikelihood(
@@ -68,6 +69,6 @@ def rolling_loglikelihood(
     scorer = Scorer(model, [None], samples, seed, batch_size, batch_tokens, block=block)
     windows = [rolling_pairs(model, text, window) for text in ([texts] if isinstance(texts, str) else texts_in(texts))]
     parts: list[list[Likelihood]] = [[] for _ in windows]
-    for index, (part,) in scorer.run((index, pair) for index, pairs in enumerate(windows) for pair in pairs):
-        parts[index].append(part)
+    for scores in chain.from_iterable(scorer.score_batches((i, pair) for i, own in enumerate(windows) for pair in own)):
+        parts[scores.tag].append(scores.likelihood())
     return [total(each) for each in parts]

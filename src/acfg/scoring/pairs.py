@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from acfg.errors import as_list, check_integer, is_ids
 from acfg.models.model import Model
 from acfg.models.tokenizer import Tokenizer
-from acfg.sampling.prompts import Layout, check_size, check_suffix, checked_ids, encode_suffix, is_messages
+from acfg.sampling.prompts import Layout, check_size, check_suffix, checked_ids, checked_prompt, encode_suffix
 from acfg.settings import ROLLING_WINDOW
 from acfg.util import seeds
 
@@ -37,16 +37,12 @@ class Pair(NamedTuple):
 
 
 def encode_pair(model: Model, context: Any, answer: Any, chat: bool = False, suffix: str = "", row: Any = None) -> Pair:
-    tokenizer, context, answer = model.tokenizer, as_list(context), as_list(answer)
+    tokenizer, context, answer = model.tokenizer, checked_prompt(context, chat, "context"), as_list(answer)
     if not isinstance(answer, str) and not is_ids(answer):
         raise ValueError(f"an answer is text or a list of ids, not {answer!r:.80}")
     if not answer:
         raise ValueError("the answer is empty, so there is nothing to score")
-    check_size(context)
     check_size(answer)
-    if chat and isinstance(context, str):
-        context = [{"role": "user", "content": context}]
-
     ids = model.encode_text(answer) if isinstance(answer, str) else checked_ids(model, answer)
     if isinstance(context, str):
         if isinstance(answer, str):
@@ -56,10 +52,8 @@ def encode_pair(model: Model, context: Any, answer: Any, chat: bool = False, suf
         pair = Pair([*tokenizer.prefix, *before], ids, tokenizer.scoring_suffix)
     elif is_ids(context):
         pair = Pair(checked_ids(model, context), ids, [])
-    elif is_messages(context):
-        pair = Pair(tokenizer.encode_chat(context), ids, [], chat=True)
     else:
-        raise ValueError(f"a context is text, a list of ids or a list of chat messages, not {context!r:.80}")
+        pair = Pair(tokenizer.encode_chat(context), ids, [], chat=True)
     check_suffix(model, suffix)
     pair = pair._replace(context=pair.context or _first_context(model))
     pair = pair._replace(suffix=encode_suffix(tokenizer, suffix) + pair.suffix)

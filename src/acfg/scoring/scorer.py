@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, groupby, product
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-from acfg.errors import NanError, SettingError, check_flag
+from acfg.errors import NanError, SettingError, check_batch, check_flag, check_seed
 from acfg.method.algorithm import count_passes, predict
 from acfg.method.cache import BatchCaches
 from acfg.method.guidance import Guidance, overrides
@@ -18,14 +18,16 @@ from acfg.method.mixing import Cost, GuidedPasses, logit_chunks, valid_logits
 from acfg.method.options import name_of
 from acfg.method.passes import Query
 from acfg.models.model import Model, check_model
+from acfg.sampling.plan import plan_as_scored
 from acfg.sampling.prompts import Layout
+from acfg.sampling.scheduler import Scheduler
+from acfg.sampling.sequence import Denoising
 from acfg.scoring.draws import Draw, estimate, plan_block_draws, plan_draws
 from acfg.scoring.pairs import Pair
-from acfg.settings import BATCH_TOKENS, SAMPLES, check_batch, check_samples, check_seed
-from acfg.util import seeds
+from acfg.settings import BATCH_TOKENS, SAMPLES, Settings, check_samples
+from acfg.util import group_by, seeds
 from acfg.util.batching import join, pack, upload
 
-Tag = TypeVar("Tag")
 MAX_SHARING_PAIRS = 64  # the most pairs whose inputs are compared at once, to run equal inputs only once
 
 
@@ -51,7 +53,7 @@ class PairScores:
     is_greedy: list[bool] | None = None  # one per guidance; only with `greedy`, if that takes no extra pass
     waiting: int = 0  # inputs that are not scored yet
 
-    def likelihood(self, g: int) -> Likelihood:
+    def likelihood(self, g: int = 0) -> Likelihood:
         value, stderr = estimate(self.draws, [self.log_probs[draw.hidden][g] for draw in self.draws])
         return Likelihood(value, stderr, len(self.answer), self.cost(g).passes)
 
@@ -85,49 +87,39 @@ class _Input:
         return ids + [mask_id] * (self.size - len(ids))
 
 
+@dataclass(eq=False)
 class Scorer:
-    def __init__(
-        self,
-        model: Model,
-        guidances: Sequence[Guidance | None],
-        samples: int = SAMPLES,
-        seed: int = 0,
-        batch_size: int | None = None,
-        batch_tokens: int = BATCH_TOKENS,
-        greedy: bool = False,
-        block: int | None = None,
-        exact_cache: bool = True,
-    ) -> None:
-        """With `greedy`, also record whether greedy decoding writes each one-token answer. That needs no extra pass."""
-        check_model(model)
-        check_samples(samples)
-        check_seed(seed)
-        check_batch(batch_size, batch_tokens)
-        self.model, self.runner, self.guidances = model, model.runner, guidances
-        self.samples, self.seed, self.greedy = int(samples), int(seed), greedy
-        # A batch larger than one call of the network would only delay the results.
-        self.batch_size, self.batch_tokens = batch_size, min(batch_tokens, self.runner.call_tokens)
-        check_flag("exact_cache", exact_cache)
-        for guidance in filter(None, guidances) if self.runner.is_causal else ():
+    model: Model
+    guidances: Sequence[Guidance | None]
+    samples: int = SAMPLES
+    seed: int = 0
+    batch_size: int | None = None
+    batch_tokens: int = BATCH_TOKENS
+    greedy: bool = False  # also record whether greedy decoding writes each answer, if that needs no extra pass
+    block: int | None = None
+    exact_cache: bool = True
+
+    def __post_init__(self) -> None:
+        check_model(model := self.model)
+        check_samples(self.samples)
+        check_seed(self.seed)
+        check_batch(self.batch_size, self.batch_tokens)
+        check_flag("exact_cache", self.exact_cache)
+        self.runner, self.samples, self.seed = model.runner, int(self.samples), int(self.seed)
+        for guidance in filter(None, self.guidances) if self.runner.is_causal else ():
             has_no_tokens = guidance.scope == "answer" or (guidance.scope == "all" and self.runner.has_noise)
             if has_no_tokens and overrides(guidance, "hide"):
                 cause = f"{model.name}'s likelihood is the next-token one, in which only the prompt can change"
                 raise SettingError(f"guidance {name_of(guidance)!r} has nothing to act on: {cause}", "guidance")
-        self.grid, self.exact_cache = model.grid(block), exact_cache
-        self.caches = BatchCaches() if self.grid and exact_cache and self.runner.can_cache else None
+        self.grid = model.grid(self.block)
+        self.caches = BatchCaches() if self.grid and self.exact_cache and self.runner.can_cache else None
         if self.caches:  # then the limit is the caches' memory: each pass stores all its tokens but computes few
-            self.batch_tokens = max(batch_tokens // count_passes(guidances), 1)
+            self.batch_tokens = max(self.batch_tokens // count_passes(self.guidances), 1)
+        else:  # a batch larger than one call of the network would only delay the results
+            self.batch_tokens = min(self.batch_tokens, self.runner.call_tokens)
 
-    def run(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[tuple[Tag, list[Likelihood]]]:
-        """Yield each pair's tag and likelihoods as it finishes. Adjacent pairs with one context share inputs."""
-        return (result for finished in self.batches(work) for result in finished)
-
-    def batches(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[list[tuple[Tag, list[Likelihood]]]]:
-        """Like `run`, but yields once after every batch, with the pairs that the batch finished."""
-        for finished in self.score_batches(work):
-            yield [(scores.tag, [scores.likelihood(g) for g in range(len(self.guidances))]) for scores in finished]
-
-    def score_batches(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[list[PairScores]]:
+    def score_batches(self, work: Iterable[tuple[Any, Pair]]) -> Iterator[list[PairScores]]:
+        """After every batch, yield the pairs that it finished. Adjacent pairs with one context share inputs."""
         for planned in pack(self.inputs(work), len, self.batch_tokens, self.batch_size):
             rest = deque(planned)
             while rest:
@@ -147,7 +139,7 @@ class Scorer:
                         finished.append(scores)
                 yield finished
 
-    def inputs(self, work: Iterable[tuple[Tag, Pair]]) -> Iterator[_Input]:
+    def inputs(self, work: Iterable[tuple[Any, Pair]]) -> Iterator[_Input]:
         groups = (group for _, group in groupby(work, lambda tagged: tagged[1].context))
         for candidates in (run for group in groups for run in pack(group, lambda _: 1, MAX_SHARING_PAIRS)):
             inputs: dict[object, _Input] = {}
@@ -255,3 +247,40 @@ def total(parts: Sequence[Likelihood]) -> Likelihood:
     errors = [part.stderr for part in parts if part.stderr is not None]
     value, stderr = math.fsum(part.value for part in parts), math.hypot(*errors) if len(errors) == len(parts) else None
     return Likelihood(value, stderr, sum(part.tokens for part in parts), sum(part.passes for part in parts))
+
+
+@dataclass
+class Match:
+    matched: bool = True
+    cost: Cost = Cost()  # noqa: RUF009 (frozen)
+
+
+def greedy_matches(scheduler: Scheduler, pairs: list[Pair], scorer: Scorer) -> list[list[Match]]:
+    """For each pair and guidance, whether greedy decoding writes the answer. This is LAMBADA's accuracy.
+
+    Pairs with the same context and answer length share one decoding, which stops once it matches none of them.
+    """
+    guidances = scorer.guidances
+    if scorer.runner.is_causal:  # one pass tells
+        one_pass = Scorer(scorer.model, guidances, 1, scorer.seed, greedy=True, exact_cache=scorer.exact_cache)
+        found = sorted(chain(*one_pass.score_batches(enumerate(pairs))), key=lambda scores: scores.tag)
+        return [[Match(matched, each.cost(g)) for g, matched in enumerate(each.is_greedy or ())] for each in found]
+
+    def work() -> Iterator[tuple[tuple[list[int], int], Denoising]]:
+        settings = Settings(seed=scorer.seed, stop_at_eos=False, exact_cache=scorer.exact_cache)
+        for indices in group_by(range(len(pairs)), lambda index: pairs[index].frame()).values():
+            layout = pairs[indices[0]].layout(scheduler.model)
+            plan = plan_as_scored(scheduler.model, layout, settings, scorer.grid)
+            for g, guidance in enumerate(guidances):
+                yield (indices, g), Denoising(scheduler.model, layout, guidance, settings, plan=plan)
+
+    matches = [[Match() for _ in guidances] for _ in pairs]
+    for (indices, g), sequence in scheduler.run(work()):
+        written, mask_id = sequence.answer_ids, sequence.model.mask_id
+        for i in indices:
+            tokens = zip(written, pairs[i].answer, strict=True)
+            matches[i][g].matched &= all(own in (mask_id, true) for own, true in tokens)
+        matches[indices[0]][g].cost = sequence.cost
+        if not any(matches[i][g].matched for i in indices):
+            scheduler.leave(sequence)
+    return matches

@@ -3,7 +3,7 @@
 import ctypes
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from threading import Condition, Thread
@@ -16,9 +16,10 @@ from acfg.method import user_code
 from acfg.models.memory import is_out_of_memory
 from acfg.models.model import Model
 from acfg.sampling.answer import ids_within
-from acfg.sampling.history import TokenLogprobs
 from acfg.sampling.scheduler import Scheduler
 from acfg.sampling.sequence import Denoising
+from acfg.sampling.trace import TokenLogprobs
+from acfg.util import group_by
 
 STUCK_CALL_SECONDS = 10  # the server reports "stuck" if one call of a user's code takes longer than this
 STUCK_STEP_SECONDS = 900  # the same for one step, which may include compiling
@@ -39,7 +40,7 @@ class Job:
     remaining: int  # the number of unfinished answers
     deliver: Callable[[Update | Exception], object]  # called in the engine's thread
     sequences: list[Denoising] = field(default_factory=list)
-    batches: Iterator[list[tuple[int, list[Any]]]] | None = None
+    batches: Iterator[list[Any]] | None = None  # from `Scorer.score_batches`
     stream: bool = False
     last_turn: int | None = None  # the step at which it started, or was last scored
     is_cancelled: bool = False  # any thread may set this
@@ -157,8 +158,8 @@ class Engine:
     def _score(self, job: Job) -> None:
         job.last_turn = self.steps + 1
         try:
-            for index, (likelihood,) in next(job.batches or iter(())):
-                self._deliver(job, Update(index, "", likelihood))
+            for scores in next(job.batches or iter(())):
+                self._deliver(job, Update(scores.tag, "", scores.likelihood()))
         except BaseException as error:
             self._fail(job, error)
 
@@ -227,7 +228,7 @@ class FairScheduler(Scheduler):
 
         Each request gets its share of the slots, even when all are in use.
         """
-        running, waiting = self._group_by_request(self.running), self._group_by_request(self.waiting)
+        running, waiting = group_by(self.running, self.request_of), group_by(self.waiting, self.request_of)
         for request in sorted(waiting, key=lambda request: len(running.get(request, ()))):
             active, candidate = running.get(request, []), waiting[request][0]
             is_below_share = len(active) < self.batch_size // len({*running, request})
@@ -238,14 +239,8 @@ class FairScheduler(Scheduler):
                 break  # reserve the next free slot for this request
         return None
 
-    def _group_by_request(self, sequences: Iterable[Denoising]) -> dict[Hashable, list[Denoising]]:
-        requests: dict[Hashable, list[Denoising]] = {}
-        for sequence in sequences:
-            requests.setdefault(self.request_of(sequence), []).append(sequence)
-        return requests
-
     def _next_batch(self) -> list[Denoising]:
-        requests = self._group_by_request(self.running)
+        requests = group_by(self.running, self.request_of)
         self.next_turn = {request: self.next_turn.get(request, self.clock) for request in requests}
         first, *others = sorted(requests, key=self.next_turn.__getitem__)
         self.clock = max(self.clock, self.next_turn[first])

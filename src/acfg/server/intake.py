@@ -147,7 +147,7 @@ class Intake:
         options = {"batch_tokens": batch_tokens, "block": block, "exact_cache": defaults.get("exact_cache", True)}
         with _as_bad_request(body):
             scorer = Scorer(model, [guidance], body.samples, self._choose_seed(body, is_sampled=False), **options)
-        return guidance, scorer.batches(enumerate(pairs))
+        return guidance, scorer.score_batches(enumerate(pairs))
 
     def _guidance(self, body: GuidanceBody) -> Guidance | None:
         self.check_name(body.model)
@@ -245,15 +245,10 @@ class Intake:
         schema, wanted = body.json_schema, body.response_format
         if wanted and wanted.type != "text":
             if schema is not None or (wanted.type == "json_schema") != bool(wanted.json_schema):
-                raise ApiError(
-                    400, "response_format takes one json_schema, with the type json_schema", "response_format"
-                )
+                raise ApiError(400, "response_format needs one json_schema, and that type", "response_format")
             schema = wanted.json_schema.value if wanted.json_schema else {"type": "object"}
-        return (
-            {"json_schema": schema, "regex": body.regex}
-            if wanted or schema is not None or body.regex is not None
-            else {}
-        )
+        is_given = wanted or schema is not None or body.regex is not None
+        return {"json_schema": schema, "regex": body.regex} if is_given else {}
 
     def uncompiled(self, body: GenerationBody) -> tuple[str, str] | None:
         """The request's schema or pattern, unless it is compiled already."""

@@ -11,7 +11,7 @@ from typing import Any
 from starlette.responses import Response
 
 from acfg.models.tokenizer import Tokenizer
-from acfg.sampling.history import TokenLogprobs
+from acfg.sampling.trace import TokenLogprobs
 from acfg.server.engine import Update
 
 MIN_LOGPROB = -9999.0  # OpenAI's replacement for minus infinity, which JSON cannot represent

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from acfg.errors import MissingFieldError, is_ids, missing_extra
+from acfg.errors import MissingFieldError, is_ids, missing_extra, naming
 from acfg.util.rows import Row, as_row, has_names, is_conversation, rows_of
 
 MAX_BYTES = 2**28
@@ -205,10 +205,8 @@ def _parse_json(path: Path, text: str, first_line: int = 1) -> Any:
 def _json_rows(path: Path, text: str, required: Sequence[str]) -> LocatedRows:
     content = _parse_json(path, text)
     if _holds_columns(content, required):
-        try:
+        with naming(str(path)):
             return _numbered("row", rows_of(content))
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
     return _numbered("item", content if isinstance(content, list) else [content])
 
 

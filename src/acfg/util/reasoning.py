@@ -9,10 +9,10 @@ LEADING_GAP = re.compile(r"\A(\s*\n|[ \t]*)")  # keeps the first line's indentat
 LATER_REASONING = re.compile(rf"(?s){OPENING}.*?{CLOSING}")  # an unclosed tag within a text is ordinary text
 
 
-def reasoning_span(text: str) -> range:
+def reasoning_span(text: str, is_open: bool = False) -> range:
     """The range from the opening tag to the start of the answer. Empty if the text does not begin with reasoning."""
-    start = len(text) - len(text.lstrip())
-    if not text.startswith(OPENING, start):
+    start = 0 if is_open else len(text) - len(text.lstrip())
+    if not is_open and not text.startswith(OPENING, start):
         return range(0)
     return range(start, len(text) - len(text.partition(CLOSING)[2].lstrip()))
 
@@ -53,9 +53,9 @@ def split_reasoning(text: str, is_open: bool, is_final: bool) -> tuple[str, str]
     return reasoning.strip(), rest.lstrip()
 
 
-def find_stops(text: str, stops: Sequence[str]) -> list[int]:
+def find_stops(text: str, stops: Sequence[str], is_open: bool = False) -> list[int]:
     """The first position of each stop string outside the reasoning. A stop string with a think tag counts anywhere."""
-    span, found = reasoning_span(text), []
+    span, found = reasoning_span(text, is_open), []
     for stop in stops:
         at = text.find(stop)
         if at in span and "think>" not in stop and "</think" not in stop:

@@ -130,13 +130,6 @@ def question_prompt(row: Row, question: str) -> str:
     return "\n\n".join([*passages_of(readable_fields(row)), f"Question: {question}\nAnswer:"])
 
 
-def unseen_fields(row: Row, prompt: Any) -> list[str]:
-    """The names of the fields that neither the model nor a built-in guidance reads."""
-    fields = readable_fields(row)
-    used = [prompt_field(row), *(["context"] if all(is_shown(text, prompt) for text in passages_of(fields)) else [])]
-    return [name for name in fields if name not in (*used, "negative_prompt")]
-
-
 def prompt_of(row: Row) -> Any:
     """The row's prompt: text, token ids or chat messages."""
     name = prompt_field(row)
@@ -215,7 +208,12 @@ def prompts_in(prompts: Any) -> tuple[Any, list[dict[str, Any]]]:
 
 
 def unused_columns(rows: list[Row], prompts: list[Any]) -> list[str]:
-    return list(dict.fromkeys(name for names in map(unseen_fields, rows, prompts) for name in names))
+    """The names of the fields that neither the model nor a built-in guidance reads."""
+    names = []
+    for row, fields, prompt in zip(rows, map(readable_fields, rows), prompts, strict=True):
+        shown = ["context"] if all(is_shown(text, prompt) for text in passages_of(fields)) else []
+        names += [name for name in fields if name not in (prompt_field(row), *shown, "negative_prompt")]
+    return list(dict.fromkeys(names))
 
 
 def pairs_in(pairs: Any) -> tuple[list[Any], list[dict[str, Any]]]:

@@ -2,13 +2,15 @@
 
 import os
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from secrets import token_hex
+from tempfile import TemporaryFile
 from typing import TextIO
 
-SYNC_SECONDS = 5  # how often a file of answers is flushed to disk
+SYNC_SECONDS = 5
 # Control characters except newline and tab, bidirectional text controls, and unpaired surrogates.
 UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -30,7 +32,7 @@ def writing_to(path: Path) -> Iterator[None]:
 @contextmanager
 def atomic_write(path: Path) -> Iterator[TextIO]:
     """Write to a temporary file, and rename it to `path` only when it is complete."""
-    temporary = _temporary_path(path)
+    temporary = path.with_name(f".{path.name}.{token_hex(4)}")
     try:
         with writing_to(path):
             with temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
@@ -43,14 +45,11 @@ def atomic_write(path: Path) -> Iterator[TextIO]:
             temporary.unlink()
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str, makes_folder: bool = False) -> None:
+    if makes_folder:
+        path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as file:
         file.write(text)
-
-
-def write_bytes(path: Path, content: bytes) -> None:
-    with atomic_write(path) as file:
-        file.buffer.write(content)
 
 
 def check_writable(path: Path) -> None:
@@ -58,12 +57,25 @@ def check_writable(path: Path) -> None:
     if path.is_dir():
         raise ValueError(f"{path} is a folder: name a file")
     with writing_to(path):
-        (temporary := _temporary_path(path)).touch()
-        temporary.unlink()
+        TemporaryFile(dir=path.parent).close()
 
 
-def _temporary_path(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{token_hex(4)}")
+@contextmanager
+def appending(path: Path) -> Iterator[Callable[[str], None]]:
+    """A function that appends text. The text is in the file at once, and on the disk within SYNC_SECONDS."""
+    synced = time.monotonic()
+
+    def append(text: str) -> None:
+        nonlocal synced
+        file.write(text.encode())
+        file.flush()
+        if time.monotonic() - synced > SYNC_SECONDS:
+            os.fsync(file.fileno())
+            synced = time.monotonic()
+
+    with writing_to(path), path.open("ab") as file:
+        yield append
+        os.fsync(file.fileno())
 
 
 @contextmanager
@@ -81,3 +93,7 @@ def write_lock(path: Path, lock_file: Path, refusal: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "acfg"

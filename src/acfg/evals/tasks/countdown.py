@@ -7,6 +7,10 @@ from collections import Counter
 from collections.abc import Iterator
 from fractions import Fraction
 
+INSTRUCTION = "Use each number but the last exactly once, with +, -, * and /, to reach the last number."
+GAP, STOP = " ", "\n"  # between a label and its value, and after an answer
+LEVELS, SIZE = range(3, 6), 992  # the size is the number of scored items at each level
+DREAM_FILE, DREAM_LEVEL, DREAM_LENGTH = "cd{}_test.jsonl", 4, 32
 _NUMBER = r"[ \t]*(-?[0-9]{1,30})[ \t]*"
 _EQUATION = re.compile(f"{_NUMBER}([-+*/]){_NUMBER}={_NUMBER}")
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": Fraction}

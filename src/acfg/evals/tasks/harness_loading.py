@@ -13,7 +13,7 @@ from lm_eval.tasks import TaskManager
 from acfg.errors import GatedError, check_choice, log
 from acfg.evals.presets import GPQA_ACCESS, PAPER_BENCHMARKS, SUITES
 from acfg.evals.tasks.lm_eval_internals import TASKS_FOLDER, Factory, examples_other_than, process_splits_once
-from acfg.evals.tasks.task import group_by
+from acfg.util import group_by
 from acfg.util.reading import SHEET_ENDINGS, read_rows, tables_in
 from acfg.util.rows import Row, is_blank, parse_cell, parse_list_or_object, without_point_zero
 

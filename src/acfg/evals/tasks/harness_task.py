@@ -19,8 +19,8 @@ from acfg.evals.tasks.lm_eval_internals import apply_filters, is_truthfulqa_mc2,
 from acfg.evals.tasks.matching import as_vote, contains_answer, final_answer, leading_letter
 from acfg.evals.tasks.task import Answers, Item, Metric, Request, Score, Task, code_digest, digest
 from acfg.settings import DIFFUSION_LENGTH
+from acfg.util.fingerprint import files_read, watching
 from acfg.util.progress import Progress
-from acfg.util.reads import files_read, watching
 from acfg.util.rows import to_json_value
 
 UNPARSED = "[invalid]"  # what the harness's filters give when they find no answer

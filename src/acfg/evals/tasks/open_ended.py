@@ -15,16 +15,8 @@ from acfg.errors import SettingError, log
 from acfg.evals.spec import Spec, is_user_metric, without
 from acfg.evals.tasks.task import JUDGE_METRIC, Answers, Item, Metric, Request, Score, Task, digest
 from acfg.settings import MAX_SAMPLES
-from acfg.util.reads import digest_of
-from acfg.util.rows import (
-    Row,
-    checked_prompts,
-    matching_names,
-    prompt_field,
-    readable_fields,
-    unseen_fields,
-    unused_columns,
-)
+from acfg.util.fingerprint import digest_of
+from acfg.util.rows import Row, checked_prompts, matching_names, prompt_field, readable_fields, unused_columns
 
 WINDOW = 1024  # tokens, or the model's context if that is shorter
 PRESET = {"length": 64}
@@ -101,7 +93,7 @@ def why_not_open_ended(rows: list[Row], spec: Spec) -> str | None:
     if any(matching_names(row.fields, "answer") for row in rows):
         return "some rows have an answer"
     # Another column may hold answers under a wrong name. A judge or a metric function shows that none are expected.
-    has_other_columns = any(set(unseen_fields(row, "")) - {"context"} for row in rows)
+    has_other_columns = set(unused_columns(rows, [""] * len(rows))) - {"context"}
     if has_other_columns and not (spec.judge or is_user_metric(spec.metric)):
         return "name a --judge, or keep only the prompts"
     return None
@@ -117,8 +109,6 @@ class OpenEnded(Task):
         if spec.shots:
             raise SettingError(f"{self.name} has no answers for few-shot examples: set shots to 0", "shots")
         self.unused = unused_columns(rows, prompts := checked_prompts(rows))
-        if self.unused:
-            self.remark += f"; not shown to the model: {', '.join(self.unused)}"
         settings, self.items = PRESET | {"seed": spec.seed}, []
         kept, seen = spec.indices_within_limit(len(rows)), Counter[str]()
         for i, (row, prompt) in enumerate(zip(rows, prompts, strict=True)):

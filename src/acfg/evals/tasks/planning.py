@@ -1,13 +1,10 @@
 """Countdown and Sudoku as few-shot tasks, after Dream's protocol."""
 
-import os
 import random
-from dataclasses import dataclass
 from hashlib import sha256
 from http.client import HTTPException
 from itertools import islice, zip_longest
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 from urllib.request import urlopen
 
@@ -18,7 +15,7 @@ from acfg.evals.tasks import countdown, sudoku
 from acfg.evals.tasks.task import Answers, Item, Request, Score, Task
 from acfg.settings import DIFFUSION_LENGTH
 from acfg.util.reading import read_rows, tables_in
-from acfg.util.writing import write_text
+from acfg.util.writing import cache_folder, write_text
 
 DREAM_SAMPLER = {"schedule": "dream", "order": "entropy", "top_k": 50}
 # Dream's planning files (Apache 2.0), at a pinned commit.
@@ -40,43 +37,7 @@ CHECKSUMS = {
 }
 
 
-@dataclass(frozen=True)
-class Puzzle:
-    rules: ModuleType  # with level_of, grade and generate
-    instruction: str
-    gap: str  # between a label and its value
-    stop: str
-    levels: range
-    size: int  # the number of scored items at each level
-    file: str
-    dream_level: int
-    dream_length: int
-
-
-PUZZLES = {
-    "countdown": Puzzle(
-        countdown,
-        "Use each number but the last exactly once, with +, -, * and /, to reach the last number.",
-        gap=" ",
-        stop="\n",
-        levels=range(3, 6),
-        size=992,
-        file="cd{}_test.jsonl",
-        dream_level=4,
-        dream_length=32,
-    ),
-    "sudoku": Puzzle(
-        sudoku,
-        "Replace each 0 so that every row, column and 2x2 box of the grid holds the digits 1 to 4.",
-        gap="\n",
-        stop="\n\n",
-        levels=range(4, 13),
-        size=100,
-        file="sudoku_4x4_{}.jsonl",
-        dream_level=10,
-        dream_length=24,
-    ),
-}
+PUZZLES = {"countdown": countdown, "sudoku": sudoku}  # each module has the same constants and functions
 
 
 def puzzle_of(name: str) -> str | None:
@@ -92,15 +53,15 @@ class Planning(Task):
         self.name, _, level = name.partition(":")
         kind = self.name.removesuffix("_generated")
         self.puzzle, self.spec = PUZZLES[kind], spec
-        self.instruction = spec.instructions.get(kind, self.puzzle.instruction)
+        self.instruction = spec.instructions.get(kind, self.puzzle.INSTRUCTION)
         self.shots = PLANNING_SHOTS if spec.shots is None else spec.shots
         check_integer(f"shots for {self.name}", self.shots, low=0, high=PLANNING_SHOTS)
 
-        levels = [self.puzzle.dream_level] if spec.preset == "dream" else list(self.puzzle.levels)
+        levels = [self.puzzle.DREAM_LEVEL] if spec.preset == "dream" else list(self.puzzle.LEVELS)
         if level:
-            check_choice(f"level of {self.name}", level, list(map(str, self.puzzle.levels)))
+            check_choice(f"level of {self.name}", level, list(map(str, self.puzzle.LEVELS)))
             levels = [int(level)]
-        self.sizes = dict.fromkeys(levels, self.puzzle.size)
+        self.sizes = dict.fromkeys(levels, self.puzzle.SIZE)
         by_level = [self._build_items(level) for level in levels]
         # `limit` draws its items at random from each level in turn.
         shuffled = [random.Random(spec.items_seed).sample(items, len(items)) for items in by_level]
@@ -112,22 +73,22 @@ class Planning(Task):
 
     def _score(self, puzzle: str, answer: dict[str, Any]) -> Score:
         text = answer["text"]
-        if self.spec.preset == "dream" and self.puzzle.rules is sudoku:
+        if self.spec.preset == "dream" and self.puzzle is sudoku:
             text = text.replace(" ", "")  # as Dream's script does
-        solved, at_length = self.puzzle.rules.grade(puzzle, text), answer.get("finish_reason") == "length"
+        solved, at_length = self.puzzle.grade(puzzle, text), answer.get("finish_reason") == "length"
         # A solution may be cut off by the length limit, or by our stop string after the first of several lines.
-        was_stopped = solved is False and self.puzzle.rules is countdown and (at_length or answer.get("stop_string"))
+        was_stopped = solved is False and self.puzzle is countdown and (at_length or answer.get("stop_string"))
         is_cut = bool(was_stopped) and countdown.is_valid_prefix(puzzle, text, mid_number=at_length)
         vote = "" if solved is None else "".join(text.split())
         return Score("solved", int(bool(solved)), unparsed=solved is None or is_cut, vote=vote)
 
     def _build_items(self, level: int) -> list[Item]:
-        rows, gap, as_dream = self._load_puzzles(level), self.puzzle.gap, self.spec.preset == "dream"
+        rows, gap, as_dream = self._load_puzzles(level), self.puzzle.GAP, self.spec.preset == "dream"
         examples = [f"Input:{gap}{question}\nOutput:{gap}{solution}" for question, solution in rows[: self.shots]]
         # The prompt ends without a space, which belongs to the answer's first token. Dream's script does end with one.
         ending = gap.rstrip(" ") + (" " if as_dream else "")
-        preset = {"length": self.puzzle.dream_length, **DREAM_SAMPLER} if as_dream else {"length": DIFFUSION_LENGTH}
-        settings, items = preset | {"stop": [self.puzzle.stop], "seed": self.spec.seed}, []
+        preset = {"length": self.puzzle.DREAM_LENGTH, **DREAM_SAMPLER} if as_dream else {"length": DIFFUSION_LENGTH}
+        settings, items = preset | {"stop": [self.puzzle.STOP], "seed": self.spec.seed}, []
         for index, (puzzle, solution) in enumerate(rows[PLANNING_SHOTS:]):
             text = "\n\n".join(filter(None, [self.instruction, *examples, f"Input:{gap}{puzzle}\nOutput:{ending}"]))
             asked = Request("generation", self.spec.framed(text), settings, bos=not as_dream, row={"question": puzzle})
@@ -140,16 +101,16 @@ class Planning(Task):
             self.source, rows = read_dream_file(self.name, level, self.spec.data_dir)
             return rows
         self.source = f"generated with seed {self.spec.items_seed}"
-        generated = self.puzzle.rules.generate(level, random.Random(f"{self.spec.items_seed}/{level}"))
+        generated = self.puzzle.generate(level, random.Random(f"{self.spec.items_seed}/{level}"))
         if self.spec.held_out_puzzles:
             self.source += ", among the held-out puzzles"
             generated = (row for row in generated if is_held_out(row[0]))
-        return list(islice(generated, PLANNING_SHOTS + self.puzzle.size))
+        return list(islice(generated, PLANNING_SHOTS + self.puzzle.SIZE))
 
 
 def read_dream_file(kind: str, level: int, data_dir: str | None) -> tuple[str, list[tuple[str, str]]]:
     """Where the file came from, and its puzzles with their solutions."""
-    rules, file = PUZZLES[kind].rules, PUZZLES[kind].file.format(level)
+    rules, file = PUZZLES[kind], PUZZLES[kind].DREAM_FILE.format(level)
     folder = Path(data_dir, "planning") if data_dir else None
     if folder and folder.is_dir():
         source, path = str(folder), tables_in(folder).get(Path(file).stem, folder / file)
@@ -177,10 +138,6 @@ def is_held_out(puzzle: str) -> bool:
     return sha256(canonical(puzzle).encode()).digest()[0] % 8 == 0
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "acfg"
-
-
 def fetch(name: str) -> Path:
     path, url = cache_folder() / name, f"{BASE_URL}/{name}"
     if path.exists() and sha256(path.read_bytes()).hexdigest() == CHECKSUMS[name]:
@@ -195,6 +152,5 @@ def fetch(name: str) -> Path:
         ) from None
     if sha256(content).hexdigest() != CHECKSUMS[name]:
         raise ValueError(f"{url} does not have the expected checksum, so it was not used")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_text(path, content.decode())
+    write_text(path, content.decode(), makes_folder=True)
     return path

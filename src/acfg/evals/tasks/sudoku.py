@@ -7,6 +7,10 @@ from functools import cache
 from itertools import permutations
 from operator import itemgetter
 
+INSTRUCTION = "Replace each 0 so that every row, column and 2x2 box of the grid holds the digits 1 to 4."
+GAP, STOP = "\n", "\n\n"
+LEVELS, SIZE = range(4, 13), 100
+DREAM_FILE, DREAM_LEVEL, DREAM_LENGTH = "sudoku_4x4_{}.jsonl", 10, 24
 _GRID = re.compile(r"[0-9]{4}(\n[0-9]{4}){3}")
 _GROUPS = [
     *([4 * row + column for column in range(4)] for row in range(4)),

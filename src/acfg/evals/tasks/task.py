@@ -5,14 +5,15 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from numbers import Real
 from secrets import token_hex
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
+
+from acfg.util.fingerprint import fingerprint
 
 # Metrics with these names are rates, even if an item can score between 0 and 1 or an older acfg wrote the results.
 RATE_NAMES = re.compile(
@@ -22,7 +23,6 @@ RATE_NAMES = re.compile(
 OF_SEVERAL_SAMPLES = re.compile(r"pass@(?!1\Z)\d+|majority")
 # For open-ended tasks: the metric that tuning uses, and the metrics that are reported at the setting it chose.
 JUDGE_METRIC, SECONDARY_METRICS = "judge_nll", ("gen_ppl", "entropy", "repetition")
-T = TypeVar("T")
 Answers = list[list[dict[str, Any]]]  # for each item, the stored answers to its requests
 
 
@@ -32,16 +32,7 @@ def digest(value: Any) -> str:
 
 def code_digest(code: Any) -> str:
     """A digest of a grader's code and data. If they cannot be hashed, it equals no other."""
-    from acfg.util.fingerprint import fingerprint
-
     return fingerprint(code) or token_hex(16)
-
-
-def group_by(things: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
-    groups: dict[Any, list[T]] = {}
-    for each in things:
-        groups.setdefault(key(each), []).append(each)
-    return groups
 
 
 def pass_at(k: int, verdicts: Sequence[Any]) -> float:
@@ -131,6 +122,9 @@ class Task(ABC):
     def check_item(self, item: Item) -> None:  # noqa: B027 (optional)
         """Raise if no answer could be right, with the settings that the item's requests now have."""
 
+    def place_of(self, item: Item) -> str:
+        return f"{self.name}, item {item.id}"
+
     def with_items(self, items: Iterable[Item]) -> Self:
         other = copy(self)
         other.items = list(items)
@@ -173,12 +167,3 @@ def with_independent_draws(items: list[list[Request]]) -> list[list[Request]]:
             requests = [replace(each, draws=draws) if each.kind == "likelihood" else each for each in requests]
         seeded.append(requests)
     return seeded
-
-
-@contextmanager
-def naming_item(task: Task, item: Item) -> Iterator[None]:
-    """Add the task and the item to the message of a ValueError."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{task.name}, item {item.id}: {error}") from None

@@ -1,43 +1,45 @@
-"""Converts each family's config.json to an `Architecture`. An option that we do not implement raises an error."""
+"""Finds a checkpoint's family, and converts its config.json to an `Architecture`. Unknown options raise an error."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from acfg.errors import check_integer, check_number
-from acfg.models.blocks import BlockDiffusionConfig
-from acfg.models.checkpoint import mdlm, weight_names
+from acfg.errors import check_choice, check_integer, check_number, log
+from acfg.models.checkpoint import mdlm
+from acfg.models.checkpoint.weight_names import LLADA, LLADA2, LLAMA, MDLM, MODERNBERT, NEMOTRON, Table
 from acfg.models.network.architecture import Architecture, ExpertGroups, LayerSpec, Yarn
+from acfg.models.runner import BlockDiffusionConfig
 
 Config = dict[str, Any]
 OFF = (None, False)
+SIZE_KEYS = {"vocabulary": "vocab_size", "width": "hidden_size", "heads": "num_attention_heads"}
+SIZE_KEYS |= {"context": "max_position_embeddings"}
 
 
 @dataclass(frozen=True)
 class Family:
     name: str
     describe: Callable[[Config], Architecture]
-    names: weight_names.Table
+    names: Table
     mask_token: str  # used if the checkpoint declares no mask token
+    blockwise: BlockDiffusionConfig | None = None
     template_options: dict[str, Any] = field(default_factory=dict)
     adds_bos_and_eos: bool = False  # BOS before text, and EOS after a scored answer
     shift: bool = False  # row i - 1 predicts position i
     stores_unused_head: bool = False  # the published weights include an LM head that is unused, since it is tied
-    blockwise: BlockDiffusionConfig | None = None
     trained_length: int | None = None  # set if it is less than the context length in the config
     fold: Callable[..., dict[str, Any]] | None = None  # computes our weights from the stored ones
     tokenizer: str | None = None  # a Hub tokenizer for checkpoints without one; the mask is appended to its vocabulary
     first_token: str | None = None  # a token that must precede text, although the tokenizer does not add it
 
 
-def _check_options(config: Config, **supported: tuple[Any, ...]) -> None:
-    for key, values in supported.items():
+def _check_options(config: Config, *off: str, **supported: tuple[Any, ...]) -> None:
+    for key, values in (dict.fromkeys(off, OFF) | supported).items():
         if key in config and config[key] not in values:
             raise ValueError(f"config.json sets {key}={config[key]!r}, which acfg does not implement")
-
-
-def _check_options_off(config: Config, *keys: str) -> None:
-    _check_options(config, **dict.fromkeys(keys, OFF))
 
 
 def _read_size(config: Config, *keys: str) -> int:
@@ -64,23 +66,26 @@ def _read_rope_theta(config: Config, key: str = "rope_theta", layer_type: str = 
     return _read_number(config, key)
 
 
+def _architecture(config: Config, keys: dict[str, str], **fields: Any) -> Architecture:
+    """`keys` names the sizes that a family calls differently from transformers. The first key that is set counts."""
+    sizes: Config = {name: _read_size(config, *names.split()) for name, names in (SIZE_KEYS | keys).items()}
+    derived = {"kv_heads": sizes["heads"], "head_size": sizes["width"] // sizes["heads"], "inner": 4 * sizes["width"]}
+    return Architecture(**derived | sizes | fields)
+
+
 def _llada(config: Config) -> Architecture:
     _check_options(config, block_type=("llama",), activation_type=("silu",), layer_norm_type=("rms",))
     _check_options(config, layer_norm_with_affine=(True,), rope=(True,), block_group_size=(1,), clip_qkv=(None,))
-    _check_options_off(config, "include_bias", "include_qkv_bias", "bias_for_layer_norm", "attention_layer_norm")
-    _check_options_off(config, "input_emb_norm", "scale_logits", "alibi", "multi_query_attention")
-    width, heads = _read_size(config, "d_model"), _read_size(config, "n_heads")
-    has_inner = config.get("mlp_hidden_size")
-    return Architecture(
-        vocabulary=_read_size(config, "embedding_size", "vocab_size"),
-        width=width,
-        heads=heads,
-        kv_heads=_read_size(config, "n_kv_heads", "n_heads"),
-        head_size=width // heads,
-        inner=_read_size(config, "mlp_hidden_size") if has_inner else _read_size(config, "mlp_ratio") * width,
+    _check_options(config, "include_bias", "include_qkv_bias", "bias_for_layer_norm", "attention_layer_norm")
+    _check_options(config, "input_emb_norm", "scale_logits", "alibi", "multi_query_attention")
+    keys = {"vocabulary": "embedding_size vocab_size", "width": "d_model", "context": "max_sequence_length"}
+    inner = config.get("mlp_hidden_size") and _read_size(config, "mlp_hidden_size")
+    return _architecture(
+        config,
+        keys | {"heads": "n_heads", "kv_heads": "n_kv_heads n_heads"},
+        inner=inner or _read_size(config, "mlp_ratio") * _read_size(config, "d_model"),
         layers=(LayerSpec(_read_rope_theta(config)),) * _read_size(config, "n_layers"),
         eps=_read_number(config, "rms_norm_eps"),
-        context=_read_size(config, "max_sequence_length"),
         tied=bool(config.get("weight_tying")),
         rotate_in_float32=bool(config.get("rope_full_precision", True)),
     )
@@ -91,28 +96,18 @@ def _llama(config: Config, inner: str = "intermediate_size", **switches: Any) ->
     _check_options(config, hidden_act=("silu",), attention_bias=(*OFF, switches.get("qkv_bias")))
     _check_options(config, layer_norm_eps=(None,), clip_qkv=(None,), partial_rotary_factor=(None, 1))
     _check_options(config, layer_types=(None, ["full_attention"] * layers))
-    _check_options_off(config, "mlp_bias", "use_sliding_window", "is_causal")
-    width, heads = _read_size(config, "hidden_size"), _read_size(config, "num_attention_heads")
-    return Architecture(
-        vocabulary=_read_size(config, "vocab_size"),
-        width=width,
-        heads=heads,
-        kv_heads=_read_size(config, "num_key_value_heads", "num_attention_heads"),
-        head_size=_read_size(config, "head_dim") if config.get("head_dim") else width // heads,
-        inner=_read_size(config, inner),
-        layers=(LayerSpec(_read_rope_theta(config)),) * layers,
-        eps=_read_number(config, "rms_norm_eps"),
-        context=_read_size(config, "max_position_embeddings"),
-        tied=bool(config.get("tie_word_embeddings")),
-        **switches,
-    )
+    _check_options(config, "mlp_bias", "use_sliding_window", "is_causal")
+    keys = {"kv_heads": "num_key_value_heads num_attention_heads", "inner": inner}
+    keys |= {"head_size": "head_dim"} if config.get("head_dim") else {}
+    switches |= {"eps": _read_number(config, "rms_norm_eps"), "tied": bool(config.get("tie_word_embeddings"))}
+    return _architecture(config, keys, layers=(LayerSpec(_read_rope_theta(config)),) * layers, **switches)
 
 
 def _llada_moe(config: Config) -> Architecture:
     arch = _llama(config, "expert_intermediate_size", qk_norm=bool(config.get("qk_layernorm")))
     _check_options(config, moe_layer_freq=(None, [1] * len(arch.layers)), moe_router_score_function=(None, "softmax"))
     _check_options(config, routed_scaling_factor=(None, 1), router_num_group=(None,), router_topk_group=(None,))
-    _check_options_off(config, "shared_expert_intermediate_size", "moe_router_enable_expert_bias", "norm_topk_prob")
+    _check_options(config, "shared_expert_intermediate_size", "moe_router_enable_expert_bias", "norm_topk_prob")
     experts = _read_size(config, "num_experts")
     check_integer("config.json's num_experts_per_tok", config.get("num_experts_per_tok"), high=experts)
     return replace(arch, experts=experts, experts_per_token=config["num_experts_per_tok"])
@@ -121,7 +116,7 @@ def _llada_moe(config: Config) -> Architecture:
 def _llada2(config: Config) -> Architecture:
     # The authors' code ignores the first three options, but other values would describe a different network.
     _check_options(config, score_function=("sigmoid",), norm_topk_prob=(True,), moe_router_enable_expert_bias=(True,))
-    _check_options_off(config, "norm_head", "norm_softmax", "using_split_qkv_in_self_attention", "use_qkv_bias")
+    _check_options(config, "norm_head", "norm_softmax", "using_split_qkv_in_self_attention", "use_qkv_bias")
     _check_options({"use_bias": config.get("use_bias", True)}, use_bias=OFF)
     rope = config.get("rope_parameters") or {}
     rotary_share = _read_number(rope if "partial_rotary_factor" in rope else config, "partial_rotary_factor", 1)
@@ -176,51 +171,30 @@ def _nemotron(config: Config) -> Architecture:
 
 
 def _mdlm(config: Config) -> Architecture:
-    _check_options_off(config, "time_conditioning")
-    width, heads = _read_size(config, "hidden_dim"), _read_size(config, "n_heads")
-    return Architecture(
-        vocabulary=_read_size(config, "vocab_size"),
-        width=width,
-        heads=heads,
-        kv_heads=heads,
-        head_size=width // heads,
-        inner=4 * width,
-        layers=(LayerSpec(1e4),) * _read_size(config, "n_blocks"),
-        eps=1e-5,
-        context=_read_size(config, "model_length"),
-        head_bias=True,
-        rotate_in_float32=True,
-        gpt=True,
-    )
+    _check_options(config, "time_conditioning")
+    keys = {"width": "hidden_dim", "heads": "n_heads", "context": "model_length"}
+    layers = (LayerSpec(1e4),) * _read_size(config, "n_blocks")
+    return _architecture(config, keys, layers=layers, eps=1e-5, head_bias=True, rotate_in_float32=True, gpt=True)
 
 
 def _modernbert(config: Config) -> Architecture:
     _check_options(config, hidden_activation=("gelu",), classifier_activation=("gelu",))
-    _check_options_off(config, "attention_bias", "mlp_bias", "norm_bias", "classifier_bias", "causal_mask", "is_causal")
-    by_layer_type = {
-        "full_attention": LayerSpec(_read_rope_theta(config, "global_rope_theta")),
-        "sliding_attention": LayerSpec(
-            _read_rope_theta(config, "local_rope_theta", "sliding_attention"),
-            _read_size(config, "local_attention") // 2,
-        ),
-    }
+    _check_options(config, "attention_bias", "mlp_bias", "norm_bias", "classifier_bias", "causal_mask", "is_causal")
+    full = LayerSpec(_read_rope_theta(config, "global_rope_theta"))
+    theta = _read_rope_theta(config, "local_rope_theta", "sliding_attention")
+    sliding = LayerSpec(theta, _read_size(config, "local_attention") // 2)
+    by_layer_type = {"full_attention": full, "sliding_attention": sliding}
     layer_types = config.get("layer_types") or [
         "sliding_attention" if i % _read_size(config, "global_attn_every_n_layers") else "full_attention"
         for i in range(_read_size(config, "num_hidden_layers"))
     ]
     for layer_type in layer_types:
         _check_options({"layer_types": layer_type}, layer_types=tuple(by_layer_type))
-    width, heads = _read_size(config, "hidden_size"), _read_size(config, "num_attention_heads")
-    return Architecture(
-        vocabulary=_read_size(config, "vocab_size"),
-        width=width,
-        heads=heads,
-        kv_heads=heads,
-        head_size=width // heads,
-        inner=_read_size(config, "intermediate_size"),
+    return _architecture(
+        config,
+        {"inner": "intermediate_size"},
         layers=tuple(by_layer_type[layer_type] for layer_type in layer_types),
         eps=_read_number(config, "norm_eps", 1e-5),
-        context=_read_size(config, "max_position_embeddings"),
         tied=bool(config.get("tie_word_embeddings", True)),
         head_bias=bool(config.get("decoder_bias", True)),
         rotate_in_float32=True,
@@ -228,64 +202,107 @@ def _modernbert(config: Config) -> Architecture:
     )
 
 
-LLADA2 = BlockDiffusionConfig(32, threshold=0.95, steps_within_length=True, confidence="filtered")
-BD3LM = BlockDiffusionConfig(32, counts_from_answer=True)
-# The keys are `model_type` values, plus variants that variants.py detects from the checkpoint's name.
+_qwen2, _qwen3 = partial(_llama, qkv_bias=True), partial(_llama, qk_norm=True)
+_dream = partial(_qwen2, shift=True)
+
+LLADA2_BLOCKS = BlockDiffusionConfig(32, threshold=0.95, steps_within_length=True, confidence="filtered")
+SDAR_BLOCKS = BlockDiffusionConfig(4, threshold=0.85, confidence="tempered")
+BD3LM_BLOCKS = BlockDiffusionConfig(32, counts_from_answer=True)
+
+# The keys are `model_type` values, plus variants that are detected from the checkpoint's name.
 FAMILIES = {
-    "llada": Family("LLaDA", _llada, weight_names.LLADA, "<|mdm_mask|>"),
-    "lladamoe": Family("LLaDA-MoE", _llada_moe, weight_names.LLAMA, "<|mask|>"),
-    "illada": Family("iLLaDA", _llama, weight_names.LLAMA, "<[MASK]>", stores_unused_head=True),
-    "dream": Family(
-        "Dream",
-        lambda c: _llama(c, qkv_bias=True, shift=True),
-        weight_names.LLAMA,
-        "<|mask|>",
-        adds_bos_and_eos=True,
-        shift=True,
-        trained_length=2048,
-    ),
-    "a2d-qwen2": Family("A2D Qwen2", lambda c: _llama(c, qkv_bias=True), weight_names.LLAMA, "<|mask|>"),
+    "llada": Family("LLaDA", _llada, LLADA, "<|mdm_mask|>"),
+    "lladamoe": Family("LLaDA-MoE", _llada_moe, LLAMA, "<|mask|>"),
+    "illada": Family("iLLaDA", _llama, LLAMA, "<[MASK]>", stores_unused_head=True),
+    "dream": Family("Dream", _dream, LLAMA, "<|mask|>", adds_bos_and_eos=True, shift=True, trained_length=2048),
+    "a2d-qwen2": Family("A2D Qwen2", _qwen2, LLAMA, "<|mask|>"),
     # Its authors prompt it with an empty think block.
-    "a2d-qwen3": Family(
-        "A2D Qwen3", lambda c: _llama(c, qk_norm=True), weight_names.LLAMA, "<|mask|>", {"enable_thinking": False}
-    ),
+    "a2d-qwen3": Family("A2D Qwen3", _qwen3, LLAMA, "<|mask|>", template_options={"enable_thinking": False}),
     "mdlm": Family(
-        "MDLM",
-        _mdlm,
-        weight_names.MDLM,
-        "[MASK]",
-        fold=mdlm.fold,
-        tokenizer="openai-community/gpt2",
-        first_token="<|endoftext|>",
+        "MDLM", _mdlm, MDLM, "[MASK]", fold=mdlm.fold, tokenizer="openai-community/gpt2", first_token="<|endoftext|>"
     ),
-    "modernbert": Family("ModernBERT", _modernbert, weight_names.MODERNBERT, "[MASK]"),
-    "llada2_moe": Family("LLaDA2.0", _llada2, weight_names.LLADA2, "<|mask|>", blockwise=LLADA2),
-    "llada2.1": Family(
-        "LLaDA2.1", _llada2, weight_names.LLADA2, "<|mask|>", blockwise=replace(LLADA2, edit_threshold=0.9)
-    ),
+    "modernbert": Family("ModernBERT", _modernbert, MODERNBERT, "[MASK]"),
+    "llada2_moe": Family("LLaDA2.0", _llada2, LLADA2, "<|mask|>", LLADA2_BLOCKS),
+    "llada2.1": Family("LLaDA2.1", _llada2, LLADA2, "<|mask|>", replace(LLADA2_BLOCKS, edit_threshold=0.9)),
+    "sdar": Family("SDAR", _qwen3, LLAMA, "<|MASK|>", SDAR_BLOCKS),
     "nemotron_labs_diffusion": Family(
-        "Nemotron-Labs-Diffusion",
-        _nemotron,
-        weight_names.NEMOTRON,
-        "<SPECIAL_100>",
-        blockwise=BlockDiffusionConfig(32, counts_from_answer=True, is_causal=True),
-    ),
-    "sdar": Family(
-        "SDAR",
-        lambda c: _llama(c, qk_norm=True),
-        weight_names.LLAMA,
-        "<|MASK|>",
-        blockwise=BlockDiffusionConfig(4, threshold=0.85, confidence="tempered"),
+        "Nemotron-Labs-Diffusion", _nemotron, NEMOTRON, "<SPECIAL_100>", replace(BD3LM_BLOCKS, is_causal=True)
     ),
 }
 FAMILIES["llada2_moe_veomni"] = FAMILIES["llada2_moe"]  # the name that the authors' training code saves
-FAMILIES |= {
-    f"{kind}-bd3lm": replace(FAMILIES[kind], name=f"{FAMILIES[kind].name} bd3lm", blockwise=BD3LM)
-    for kind in ("a2d-qwen2", "a2d-qwen3")
-}
+for kind in ("a2d-qwen2", "a2d-qwen3"):
+    FAMILIES[f"{kind}-bd3lm"] = replace(FAMILIES[kind], name=f"{FAMILIES[kind].name} bd3lm", blockwise=BD3LM_BLOCKS)
 
 
 def find_family(config: Config) -> Family | None:
     model_type = str(config.get("model_type")).lower()
     # LLaDA-MoE also has the model_type "llada".
     return FAMILIES.get("lladamoe" if model_type == "llada" and config.get("num_experts") else model_type)
+
+
+# model_type -> variant -> (a pattern for the checkpoint's name, a key of FAMILIES).
+LLADA2_NAMES = {"llada2.0": (r"llada[-_ ]?2[._]0", "llada2_moe"), "llada2.1": (r"llada[-_ ]?2[._]1", "llada2.1")}
+VARIANTS = {kind: {"mdlm": ("mdlm", kind), "bd3lm": ("bd3lm", f"{kind}-bd3lm")} for kind in ("a2d-qwen2", "a2d-qwen3")}
+VARIANTS |= {"llada2_moe": LLADA2_NAMES, "llada2_moe_veomni": LLADA2_NAMES}
+UNSUPPORTED = {
+    "fast_dllm_qwen": "Fast-dLLM v2, which predicts a block's first token from the block before it",
+    "sdar_moe": "SDAR's mixture of experts (sdar_moe), which has a different architecture from SDAR",
+}
+LLADA22 = "LLaDA2.2, which routes its experts by block, and inserts and deletes tokens"
+
+
+def resolve_family(name: str, config: Config, variant: str | None) -> Family | None:
+    """Find a checkpoint's family. `name` is its Hub name or full path. `variant` overrides the guess from the name."""
+    model_type = str(config.get("model_type")).lower()
+    if model_type in UNSUPPORTED or (model_type.startswith("llada2_moe") and config.get("expert_capacity") is not None):
+        raise ValueError(f"acfg does not run {name}: it is {UNSUPPORTED.get(model_type, LLADA22)}")
+    if model_type not in VARIANTS:
+        if variant is not None:
+            raise ValueError(f"family applies only to LLaDA2 and A2D models, but {name} has model_type {model_type!r}")
+        family = find_family(config)
+        return _with_block_length(family, name, config) if family and family.blockwise else family
+    variants = VARIANTS[model_type]
+    if variant is None:
+        variant = _guess_variant(name, variants)
+    variant = variant.lower() if isinstance(variant, str) else variant
+    check_choice("family", variant, list(variants))
+    return FAMILIES[variants[variant][1]]
+
+
+def _guess_variant(name: str, variants: dict[str, tuple[str, str]]) -> str:
+    """The variant that the checkpoint's folder names, or else the folder that holds it."""
+    named: list[str] = []
+    for part in _last_folders(name):
+        named = [key for key, (regex, _) in variants.items() if re.search(regex, part, re.IGNORECASE)] or named
+    if (
+        len(named) != 1 and variants is not LLADA2_NAMES
+    ):  # LLaDA2.0 and 2.1 are one network, with other sampler defaults
+        raise ValueError(
+            f"neither the config nor the name of {name} tells whether it has full attention (mdlm) or block attention "
+            "(bd3lm): pass --family mdlm or --family bd3lm"
+        )
+    chosen = [*named, *variants][0]
+    log.warning("treating %s as %s: --family overrides that", name, chosen)
+    return chosen
+
+
+def is_named_base(name: str) -> bool:
+    """Whether the name ends as a base model's does. Dream's base model has the same files as its chat model."""
+    return bool(re.search(r"(?i)(\b|_)base([-_][\d.]+[bm])?\Z", _last_folders(name)[-1]))
+
+
+def _last_folders(name: str) -> tuple[str, ...]:
+    """A checkpoint's folder and the one that holds it. A folder further up may be a project's, with any name."""
+    parts = Path(name).parts
+    return (parts[:-2] if parts[-2:-1] == ("snapshots",) else parts)[-2:]  # as in the Hub's cache
+
+
+def _with_block_length(family: Family, name: str, config: Config) -> Family:
+    """Read SDAR's block length from the name (-b8, -b16, ...), or else from the config, which may lack it."""
+    assert family.blockwise
+    size = config.get("block_size") or family.blockwise.size
+    check_integer("config.json's block_size", size)
+    if sizes_in_name := re.findall(r"sdar[^/\\]*-b([1-9][0-9]{0,3})\b", name, re.IGNORECASE):
+        size = int(sizes_in_name[-1])
+        log.warning("treating %s as trained on blocks of %d, by its name: --block overrides that", name, size)
+    return replace(family, blockwise=replace(family.blockwise, size=size))

@@ -3,7 +3,9 @@
 import re
 import zipfile
 import zlib
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -72,16 +74,10 @@ def _open_weights(path: Path) -> Any:
 class Stored(NamedTuple):
     """A tensor that has not been read yet."""
 
-    path: Path
-    file: Any
-    key: str
-
-    @property
-    def shape(self) -> list[int]:
-        return self.file.get_slice(self.key).get_shape()
-
-    def read(self) -> Tensor:
-        return self.file.get_tensor(self.key)
+    shape: list[int]
+    read: Callable[[], Tensor]
+    path: Path = Path()
+    key: str = ""
 
     def equals(self, other: "Stored") -> bool:
         return torch.equal(self.read(), other.read())
@@ -137,7 +133,7 @@ def open_tensors(stack: ExitStack, paths: list[Path]) -> dict[str, Stored]:
     for path in paths:
         file = stack.enter_context(_open_weights(path))
         for key in file.keys():  # noqa: SIM118 (not a dict)
-            tensor = Stored(path, file, key)
+            tensor = Stored(file.get_slice(key).get_shape(), partial(file.get_tensor, key), path, key)
             name = ".".join(part for part in key.split(".") if part not in WRAPPERS)
             if 0 in tensor.shape and (name.endswith(".weight") or ".lora_" in name):
                 raise ValueError(

@@ -5,29 +5,17 @@ the noise level 0, so these values are constants, and we fold them into the weig
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from acfg.models.checkpoint.files import Stored
+
 MASK_LOGIT = -1e4  # as in the authors' code, the mask token is never predicted. This value fits in float16
 
 
-class Folded(NamedTuple):
-    """A computed tensor with the same interface as `files.Stored`."""
-
-    value: Tensor
-
-    @property
-    def shape(self) -> list[int]:
-        return list(self.value.shape)
-
-    def read(self) -> Tensor:
-        return self.value
-
-
-def fold(stored: Mapping[str, Any], layers: int, mask_id: int) -> dict[str, Any]:
+def fold(stored: Mapping[str, Stored], layers: int, mask_id: int) -> dict[str, Stored]:
     """Return the converted tensors under our names. Unknown tensors are kept, so that the caller can report them."""
     rest = dict(stored)
 
@@ -61,4 +49,4 @@ def fold(stored: Mapping[str, Any], layers: int, mask_id: int) -> dict[str, Any]
     converted |= norm("norm", "output_layer.norm_final", *linear("output_layer.adaLN_modulation", condition).chunk(2))
     converted["head.weight"] = take("output_layer.linear.weight")
     converted["head.bias"] = take("output_layer.linear.bias").index_fill(0, torch.tensor(mask_id), MASK_LOGIT)
-    return rest | {name: Folded(value) for name, value in converted.items()}
+    return rest | {name: Stored(list(value.shape), value.detach) for name, value in converted.items()}

@@ -35,13 +35,14 @@ def load_tokenizer(
         roles = read_json(folder / "special_tokens_map.json", optional=True)
     except ValueError:
         roles = {}  # it only repeats tokenizer_config.json, and a copy of LLaDA-8B-Base's is not valid JSON
-    declared = {role: _token_text(settings.get(role) or roles.get(role)) for role in ROLES}
+    listed = {role: settings.get(role) or roles.get(role) for role in ROLES}
+    declared = {role: token.get("content") if isinstance(token, dict) else token for role, token in listed.items()}
     backend = _read_backend(folder, settings)
     if new_mask:
         backend.add_special_tokens([new_mask])
         mask_id = backend.token_to_id(new_mask)
     if mask_id is None:
-        check_mask_id(str(folder), config.get("mask_token_id"), backend, declared)
+        _check_mask_id(str(folder), config.get("mask_token_id"), backend, declared)
     else:
         config = config | {"mask_token_id": mask_id}
     if family and not declared["mask_token"]:
@@ -49,8 +50,8 @@ def load_tokenizer(
     if family and family.tokenizer and backend.get_vocab_size() == config["vocab_size"] - 1:
         backend.add_special_tokens([declared["mask_token"]])
     configs = [config, generation_config(folder), generation or {}]
-    template_options = family.template_options if family else {}
-    tokenizer = build_tokenizer(str(folder), configs, backend, declared, read_template(folder), template_options)
+    variables = declared | (family.template_options if family else {})
+    tokenizer = _build_tokenizer(str(folder), configs, backend, variables, read_template(folder))
     if family and family.adds_bos_and_eos:
         # Use the tokenizer's BOS token, which differs from the one in config.json.
         tokenizer.prefix = _token_ids(backend, [declared["bos_token"]])
@@ -74,7 +75,7 @@ def has_vocabulary(folder: Path) -> bool:
     return has_two_files or (folder / "tokenizer.json").exists()
 
 
-def check_mask_id(origin: str, mask_id: Any, backend: tokenizers.Tokenizer, declared: dict[str, str | None]) -> None:
+def _check_mask_id(origin: str, mask_id: Any, backend: tokenizers.Tokenizer, declared: dict[str, str | None]) -> None:
     own = _token_ids(backend, [declared["mask_token"]])
     if mask_id is not None and own not in ([], [mask_id]):
         raise ValueError(
@@ -83,7 +84,20 @@ def check_mask_id(origin: str, mask_id: Any, backend: tokenizers.Tokenizer, decl
         )
 
 
-def backend_of(tokenizer: Any) -> tokenizers.Tokenizer:
+def convert_tokenizer(origin: str, tokenizer: Any, configs: list[Config], checks_mask: bool = False) -> Tokenizer:
+    """From a tokenizer of transformers or tokenizers. It is copied, since acfg changes its settings."""
+    backend = tokenizers.Tokenizer.from_str(_backend_of(tokenizer).to_str())
+    declared, mask_id = {role: getattr(tokenizer, role, None) for role in ROLES}, configs[0].get("mask_token_id")
+    if checks_mask:
+        _check_mask_id(origin, mask_id, backend, declared)
+    elif mask_id is None and declared["mask_token"] is None:
+        raise ValueError("mask_id is needed: the tokenizer does not say which token is its mask")
+    elif mask_id == backend.get_vocab_size():  # the mask token comes after the vocabulary, as in MDLM
+        backend.add_special_tokens(["<|acfg_mask|>"])
+    return _build_tokenizer(origin, configs, backend, declared, getattr(tokenizer, "chat_template", None))
+
+
+def _backend_of(tokenizer: Any) -> tokenizers.Tokenizer:
     """The fast tokenizer inside one of transformers'. For an alphabet without one, such as ESM's, it is built here."""
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
     if isinstance(backend, tokenizers.Tokenizer):
@@ -110,14 +124,10 @@ def generation_config(folder: Path) -> Config:
     return read_json(folder / "generation_config.json", optional=True)
 
 
-def build_tokenizer(
-    origin: str,
-    configs: list[Config],  # the model's config comes first
-    backend: tokenizers.Tokenizer,
-    declared: dict[str, str | None],
-    template: str | None,
-    template_options: dict[str, Any],
+def _build_tokenizer(
+    origin: str, configs: list[Config], backend: tokenizers.Tokenizer, declared: dict[str, Any], template: str | None
 ) -> Tokenizer:
+    """The model's config comes first. `declared` has the template's variables, such as the special tokens."""
     mask_id = configs[0].get("mask_token_id")
     if mask_id is None:
         mask_id = next(iter(_token_ids(backend, [declared["mask_token"]])), None)
@@ -133,12 +143,8 @@ def build_tokenizer(
         eos = source.get("eos_token_id")
         if eos is not None:
             end_ids += eos if isinstance(eos, list) else [eos]
-    variables = {role: token for role, token in declared.items() if token} | template_options
+    variables = {name: value for name, value in declared.items() if value not in (None, "")}
     return Tokenizer(backend, mask_id, end_ids, template, variables)
-
-
-def _token_text(token: Any) -> str | None:
-    return token.get("content") if isinstance(token, dict) else token
 
 
 def _token_ids(backend: tokenizers.Tokenizer, tokens: list[str | None]) -> list[int]:

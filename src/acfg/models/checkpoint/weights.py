@@ -11,11 +11,9 @@ from acfg.models.checkpoint.families import Family
 from acfg.models.checkpoint.files import Stored, open_checkpoint
 from acfg.models.checkpoint.lora import Lora
 from acfg.models.checkpoint.weight_names import Table
-from acfg.models.network.feed_forward import GroupedLinear
 from acfg.models.network.linear import Linear, packed
-from acfg.models.network.quantized import Int8GroupedLinear, Int8Linear, NF4GroupedLinear, NF4Linear
-from acfg.models.network.transformer import Network
-from acfg.models.network.w8a8 import W8A8Linear
+from acfg.models.network.quantized import Int8GroupedLinear, Int8Linear, NF4GroupedLinear, NF4Linear, W8A8Linear
+from acfg.models.network.transformer import GroupedLinear, Network
 from acfg.settings import QUANTIZATIONS
 from acfg.util.progress import Progress
 
@@ -42,16 +40,9 @@ def stored_names(network: Network, table: Table) -> dict[str, list[str]]:
 
 
 def load_weights(
-    network: Network,
-    folder: Path,
-    family: Family,
-    device: torch.device,
-    dtype: torch.dtype,
-    lora: Lora | None,
-    mask_id: int,
-    layout: str,  # of the linear layers' weights: "plain", "packed" or a quantization
+    network: Network, folder: Path, family: Family, like: Tensor, lora: Lora | None, mask_id: int, layout: str
 ) -> None:
-    """Load the weights into a network on the meta device. At most one tensor is in memory twice at any time."""
+    """Fill a network on the meta device with weights like `like`. At most one tensor is in memory twice at any time."""
     sources, tied = stored_names(network, family.names), network.arch.tied
     embedding, head = (f"{family.names[module][0]}.weight" for module in ("embedding", "head"))
     with ExitStack() as stack:
@@ -71,8 +62,7 @@ def load_weights(
         loaded, total = 0, sum(shape.numel() for shape in shapes.values())
         # The LM head is the largest tensor that is briefly in memory twice, so it loads first, while memory is free.
         for name in sorted(sources, key=lambda name: name != "head.weight"):
-            own_dtype = torch.float32 if name.endswith(EXPERT_BIAS) else dtype
-            value = torch.empty(shapes[name], device=device, dtype=own_dtype)
+            value = like.new_empty(shapes[name], dtype=torch.float32 if name.endswith(EXPERT_BIAS) else like.dtype)
             _read_into(value, {part: tensors[part] for part in sources[name]}, lora)
             _set_parameter(network, name, value, layout)
             del value
@@ -84,6 +74,7 @@ def load_weights(
 
 
 def _set_parameter(network: Network, name: str, value: Tensor, layout: str) -> None:
+    """The `layout` of a linear layer's weight is "plain", "packed" or a quantization."""
     path, _, attribute = name.rpartition(".")
     module = network.get_submodule(path)
     is_matrix = isinstance(module, Linear) and attribute == "weight"

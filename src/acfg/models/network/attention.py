@@ -35,20 +35,20 @@ class Spans:
     def size(self, needed: int) -> int:
         return bucket(needed) if self.bucketed else needed
 
-    def effective_radius(self, radius: int | None) -> int | None:
-        """Return `radius`, or None if the window is so wide that it hides no key."""
-        return radius if radius is not None and max(map(len, self.keys)) > radius + 1 else None
+    def bounds(self, radius: int | None) -> list[Tensor] | None:
+        """For each sequence [Q, 2]: the start and the stop of the keys that each query sees. None if all see all."""
+        if self.stops is not None:
+            return [F.pad(stops[:, None], (1, 0)) for stops in self.stops]
+        if radius is None or max(map(len, self.keys)) <= radius + 1:
+            return None
+        window = torch.tensor([-radius, radius + 1])
+        return [(at[:, None] + window).clamp_(0, len(keys)) for at, keys in zip(self.queries, self.keys, strict=True)]
 
 
-def _window_mask(positions: Tensor, keys: int, radius: int) -> Tensor:
-    """The sliding-window mask [..., Q, keys] for query positions [..., Q]."""
-    columns, positions = torch.arange(keys, device=positions.device), positions[..., None]
-    return (columns >= positions - radius) & (columns <= positions + radius)
-
-
-def _block_mask(stops: Tensor, keys: int) -> Tensor:
-    """The mask [..., Q, keys] in which each query sees the keys before its entry in `stops` [..., Q]."""
-    return torch.arange(keys, device=stops.device) < stops[..., None]
+def _mask(bounds: Tensor, keys: int) -> Tensor:
+    """[..., Q, 2] to [..., Q, keys]."""
+    columns = torch.arange(keys, device=bounds.device)
+    return (columns >= bounds[..., :1]) & (columns < bounds[..., 1:])
 
 
 class _Call(NamedTuple):
@@ -57,56 +57,37 @@ class _Call(NamedTuple):
     keys: range
     mask: Tensor | None = None
 
-    def can_append(self, queries: int, keys: range) -> bool:
-        """Whether another sequence has the same shape, and its keys directly follow this call's."""
-        has_same_shape = (self.queries, len(self.keys)) == (self.sequences * queries, self.sequences * len(keys))
-        return has_same_shape and keys.start == self.keys.stop
-
 
 class Looped:
     """One call for each run of sequences with the same shape. It needs no padding or copies, which suits a CPU."""
 
     def __init__(self, spans: Spans, radius: int | None, device: torch.device) -> None:
-        counts, keys = [len(positions) for positions in spans.queries], spans.keys
-        masks: list[Tensor | None] = [None] * len(keys)
-        if (radius := spans.effective_radius(radius)) is not None:
-            counts, keys, masks = [], [], []
-            for all_positions, rows in zip(spans.queries, spans.keys, strict=True):
-                for positions in all_positions.split(MASKED_QUERY_CHUNK):
-                    first = max(int(positions.min()) - radius, 0)
-                    counts.append(len(positions))
-                    keys.append(seen := rows[first : int(positions.max()) + radius + 1])
-                    masks.append(_window_mask(upload(positions - first, device), len(seen), radius))
-        elif spans.stops is not None:
-            counts, keys, masks = [], [], []
-            for all_stops, rows in zip(spans.stops, spans.keys, strict=True):
-                for stops in all_stops.split(MASKED_QUERY_CHUNK):
-                    counts.append(len(stops))
-                    keys.append(seen := rows[: int(stops.max())])
-                    masks.append(_block_mask(upload(stops, device), len(seen)))
-
         self.calls: list[_Call] = []
-        for count, rows, mask in zip(counts, keys, masks, strict=True):
-            if mask is None and self.calls and self.calls[-1].can_append(count, rows):
-                last = self.calls[-1]
-                self.calls[-1] = _Call(last.sequences + 1, last.queries + count, range(last.keys.start, rows.stop))
+        if (all_bounds := spans.bounds(radius)) is not None:
+            for own, keys in zip(all_bounds, spans.keys, strict=True):
+                for bounds in own.split(MASKED_QUERY_CHUNK):
+                    first, stop = int(bounds.min()), int(bounds.max())
+                    mask = _mask(upload(bounds - first, device), stop - first)
+                    self.calls.append(_Call(1, len(bounds), keys[first:stop], mask))
+            return
+        for count, keys in zip(map(len, spans.queries), spans.keys, strict=True):
+            size, queries, rows, _ = self.calls[-1] if self.calls else (0, 0, range(0), None)
+            if size and (queries, len(rows), rows.stop) == (size * count, size * len(keys), keys.start):
+                self.calls[-1] = _Call(size + 1, queries + count, range(rows.start, keys.stop))
             else:
-                self.calls.append(_Call(1, count, rows, mask))
+                self.calls.append(_Call(1, count, keys))
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         outputs, is_grouped = list[Tensor](), k.shape[1] < q.shape[1]
-        parts = q.split([call.queries for call in self.calls])
-        for queries, (size, _, rows, mask) in zip(parts, self.calls, strict=True):
+        by_call = q.split([call.queries for call in self.calls])
+        for queries, (size, _, rows, mask) in zip(by_call, self.calls, strict=True):
             # With few queries, as in a cached step, copying the keys costs more than the faster products save.
             is_large = len(queries) >= size * PRODUCT_QUERY_CHUNK and len(rows) * q.shape[2] >= size * LONG_KEYS
+            parts = queries, k[rows.start : rows.stop], v[rows.start : rows.stop]
             if mask is None and is_large and prefers_onednn(q):
-                own = (x.chunk(size) for x in (queries, k[rows.start : rows.stop], v[rows.start : rows.stop]))
-                outputs += map(_by_products, *own)
+                outputs += map(_by_products, *(x.chunk(size) for x in parts))
                 continue
-            queries, keys, values = (  # each [size, heads, rows, h]
-                x.view(size, -1, *x.shape[1:]).transpose(1, 2)
-                for x in (queries, k[rows.start : rows.stop], v[rows.start : rows.stop])
-            )
+            queries, keys, values = (x.view(size, -1, *x.shape[1:]).transpose(1, 2) for x in parts)  # [size, H, T, h]
             out = F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=is_grouped)
             outputs.append(out.transpose(1, 2).flatten(2).flatten(0, 1))
         return join(outputs)
@@ -137,16 +118,10 @@ class Padded:
         self.k_rows = upload(starts + k_columns * is_key, device)
         self.out_rows = upload(F.pad(real, (0, spans.size(len(real)) - len(real))), device)
         self.mask = upload(is_key, device)[:, None, None]
-
-        def by_query(values: list[Tensor], fill: int) -> Tensor:  # [B, 1, Q]
-            padded = pad_sequence(values, batch_first=True, padding_value=fill)
-            return upload(F.pad(padded, (0, len(q_columns) - padded.shape[1]), value=fill), device)[:, None]
-
-        if (radius := spans.effective_radius(radius)) is not None:
-            self.mask = self.mask & _window_mask(by_query(spans.queries, 0), len(k_columns), radius)
-        elif spans.stops is not None:
-            self.mask = _block_mask(by_query(spans.stops, 1), len(k_columns))
-        self.has_query_masks = radius is not None or spans.stops is not None
+        if (bounds := spans.bounds(radius)) is not None:
+            padded = F.pad(pad_sequence(bounds, batch_first=True), (0, 0, 0, len(q_columns) - int(counts.max())))
+            padded[..., 1].clamp_(min=1)
+            self.mask = _mask(upload(padded, device)[:, None], len(k_columns))
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         (batch, length), groups, size = self.q_rows.shape, k.shape[1], k.shape[2]
@@ -155,7 +130,7 @@ class Padded:
         queries = q[self.q_rows].view(batch, length, groups, -1, size).transpose(1, 2).flatten(2, 3)
         keys, values = k[self.k_rows].transpose(1, 2), v[self.k_rows].transpose(1, 2)
         mask = self.mask  # [B, 1, 1 or Q, K]
-        if self.has_query_masks and groups < q.shape[1]:
+        if mask.shape[2] > 1 and groups < q.shape[1]:
             mask = mask.repeat_interleave(q.shape[1] // groups, dim=2)
         out = F.scaled_dot_product_attention(queries, keys, values, mask)
         return out.unflatten(2, (length, -1)).transpose(1, 2).reshape(batch * length, -1)[self.out_rows]

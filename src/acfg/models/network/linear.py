@@ -29,7 +29,9 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """[rows, inputs] to [rows, outputs]."""
         if self.weight.is_mkldnn:
-            return self._mkl_product(x) if PACKER == "mkl" else onednn_product(x, self.weight, self.bias)
+            if PACKER == "mkl":
+                return operators.packed_linear["mkl"](x, self.weight, self.shape_only_weight, self.bias, len(x))
+            return onednn_product(x, self.weight, self.bias)
         if is_emulated_bfloat16(x):
             return float32_product(x, self.weight, self.bias).bfloat16()
         return F.linear(x, self.weight, self.bias)
@@ -37,9 +39,6 @@ class Linear(nn.Module):
     def in_float32(self, x: Tensor) -> Tensor:
         """Like `forward`, with a float32 result. bfloat16 logits above 16 are 1/8 apart, so top tokens would tie."""
         return self(x) if x.dtype == torch.float32 else float32_product(x, self.weight, self.bias)
-
-    def _mkl_product(self, x: Tensor) -> Tensor:
-        return operators.packed_linear["mkl"](x, self.weight, self.shape_only_weight, self.bias, len(x))
 
 
 def prefers_onednn(x: Tensor) -> bool:
