@@ -38,7 +38,7 @@ def write_random_checkpoint(source: Path, folder: Path) -> int:
     with torch.device("meta"):
         network = Network(arch := family.describe(config))
     shapes = {}
-    for ours, parts in stored_names(network, family.names).items():
+    for ours, parts in stored_names(network, family).items():
         rows, *rest = network.get_parameter(ours).shape
         shares = [arch.heads, arch.kv_heads, arch.kv_heads] if ".qkv." in ours else [1] * len(parts)
         shapes |= {part: (rows * share // sum(shares), *rest) for part, share in zip(parts, shares, strict=True)}

@@ -74,7 +74,7 @@ def test_all_ten_tasks_end_to_end(cli, tiny_folder, made_up_benchmarks, tmp_path
 
 @pytest.mark.parametrize("name", PAPER_BENCHMARKS)
 def test_prompts_equal_those_of_the_harness_at_the_papers_shots(data, name):
-    name, shots = "mmlu_anatomy" if name == "mmlu" else name, PAPER_BENCHMARKS[name].shots
+    name, shots = "mmlu_anatomy" if name == "mmlu" else name, PAPER_BENCHMARKS[name]["shots"]
     (ours,) = resolved(
         Spec([name], str(data), limit=None if "gpqa" in name else 150, shots=shots if "mmlu" in name else None)
     )

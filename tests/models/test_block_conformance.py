@@ -138,7 +138,7 @@ def test_real_config_builds_with_its_weight_names(name):
     with torch.device("meta"):
         network = Network(family.describe(config))
     assert (family.name, family.blockwise.size, sum(p.numel() for p in network.parameters())) == REAL[name]
-    names = [part for parts in stored_names(network, family.names).values() for part in parts]
+    names = [part for parts in stored_names(network, family).values() for part in parts]
     if (index := folder / "model.safetensors.index.json").exists():
         assert sorted(names) == sorted(json.loads(index.read_text())["weight_map"])
     if name.endswith("mini"):

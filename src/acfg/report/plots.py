@@ -7,6 +7,7 @@ import textwrap
 from base64 import b64encode
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 from warnings import catch_warnings
@@ -27,19 +28,7 @@ from acfg.util import group_by
 COLOURS = {"better": "#15803d", "worse": "#c2410c"}
 GREY = "#566070"
 ZERO_LINE_COLOUR = "#aab2bf"
-STYLE: Any = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "acfg",
-    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
-    "text.parse_math": False,  # labels may contain a user's $
-    "font.size": 9,
-    "axes.titlesize": 9.5,
-    "axes.titleweight": "bold",
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
-    "legend.loc": "upper center",
-}
+STYLE = Path(__file__).with_suffix(".mplstyle")
 METADATA_WITHOUT_DATE = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 PANEL_WIDTH = 4.0  # inches: legible on a phone, and as one column of a paper
 MAX_COLUMNS = 3
@@ -57,7 +46,7 @@ def figure(panels: Sequence[Panel], format: str) -> bytes:
     rows = math.ceil(len(panels) / MAX_COLUMNS)
     columns = math.ceil(len(panels) / rows)
     size = PANEL_WIDTH * columns, max(panel.height for panel in panels) * rows
-    with rc_context(STYLE), catch_warnings(action="ignore"):  # missing glyphs: the browser has other fonts
+    with rc_context(fname=STYLE), catch_warnings(action="ignore"):  # missing glyphs: the browser has other fonts
         drawing, output = Figure(figsize=size, layout="constrained"), io.BytesIO()
         for i, panel in enumerate(panels):
             panel.draw(drawing.add_subplot(rows, columns, i + 1))

@@ -7,7 +7,7 @@ from typing import Any
 
 from acfg.evals.arms import arm_title, guidance_label
 from acfg.evals.old_folders import upgrade_manifest
-from acfg.evals.presets import PAPER_BENCHMARKS, PLANNING_SHOTS
+from acfg.evals.presets import BENCHMARKS, PAPER_BENCHMARKS, PLANNING_SHOTS
 from acfg.evals.records import Record
 from acfg.evals.spec import without
 from acfg.evals.store import MANIFEST
@@ -22,21 +22,6 @@ SHARED_TIMING_NOTE = (
     "~ Estimated from token counts, because these settings ran together. To time a setting, run it alone."
 )
 MAX_SETTING_COLUMNS = 3  # with more settings, each gets a row instead of a column
-# The scores in the A-CFG paper's Table 1, which are shown beside results that use the same model and protocol.
-LLADA, DREAM = "gsai-ml/llada-8b-base", "dream-org/dream-v0-base-7b"
-PAPER_COLUMNS = [(LLADA, "none"), (LLADA, "static"), (LLADA, "adaptive"), (DREAM, "none"), (DREAM, "adaptive")]
-PAPER_TABLE = {
-    ("mmlu", None): (65.9, 65.8, 66.1, 69.5, 69.7),
-    ("arc_challenge", None): (45.5, 46.3, 47.8, 59.8, 60.8),
-    ("hellaswag", None): (70.8, 71.4, 72.6, 73.3, 74.4),
-    ("truthfulqa_mc2", None): (45.5, 45.1, 46.2, 43.9, 45.1),
-    ("winogrande", None): (74.5, 75.1, 75.9, 73.3, 72.5),
-    ("piqa", None): (74.9, 74.4, 76.1, 75.8, 76.2),
-    ("gsm8k", None): (70.7, 70.8, 73.5, 76.9, 77.9),
-    ("gpqa_main_n_shot", None): (26.1, 29.4, 33.3, 36.6, 36.8),
-    ("countdown", 4): (15.3, 14.2, 15.8, 14.6, 15.2),
-    ("sudoku", 10): (35.0, 34.0, 42.0, 72.0, 80.0),
-}
 PAPER_NOTE = (
     "paper: the score in Table 1 of arXiv 2505.20199. The paper tuned w from 0.5 to 2, gives no intervals, and does "
     "not name its metric or filter. We assumed its Countdown and Sudoku levels, and our instructions for those differ."
@@ -63,14 +48,17 @@ def run_tables(run: StoredRun, named: bool = False) -> list[Table]:
     rows = [row for row in results["rows"] if not row.get("tuning_only")] or results["rows"]
     lines: dict[tuple[str, ...], dict[str, str]] = {}
     for row in rows:
-        task = row["task"] if row["level"] is None else f"{row['task']}:{row['level']}"
         items = f"{row['n']} of {row['total']}*" if row["subset"] else str(row["n"])
         text = _score_text(row, (row["task"], metric_label(row)) in rates, paper_figure(results, row))
-        lines.setdefault((task, metric_label(row), items), {})[titles[row["arm"]]] = text
+        lines.setdefault((_task_and_level(row), metric_label(row), items), {})[titles[row["arm"]]] = text
     scores = _pivot(f"{name}: scores with 95% intervals", ["task", "metric", "items"], lines)
     scores.notes += _notes(run, rows)
     shown = {row["arm"] for row in rows}
     return [scores, _cost_table([cost for cost in results["costs"] if cost["arm"] in shown], titles)]
+
+
+def _task_and_level(row: Record) -> str:
+    return row["task"] if row["level"] is None else f"{row['task']}:{row['level']}"
 
 
 def _score_text(row: Record, is_rate: bool, paper_score: float | None) -> str:
@@ -185,10 +173,10 @@ def paper_figure(results: Record, row: Record) -> float | None:
     The model must come from the Hub, because a local folder with the same name could hold any weights.
     """
     model, settings = results["model"], results["settings"]
-    column = model["name"].lower(), row["guidance"]
-    if column not in PAPER_COLUMNS or (row["task"], row["level"]) not in PAPER_TABLE:
+    column, scores = [model["name"].lower(), row["guidance"]], BENCHMARKS["paper_scores"].get(_task_and_level(row))
+    if column not in BENCHMARKS["paper_columns"] or not scores:
         return None
-    shots = PAPER_BENCHMARKS[row["task"]].shots if row["task"] in PAPER_BENCHMARKS else PLANNING_SHOTS
+    shots = PAPER_BENCHMARKS[row["task"]]["shots"] if row["task"] in PAPER_BENCHMARKS else PLANNING_SHOTS
     parts = [part for part in results["tasks"] if part["task"] == row["task"]]
     is_generated = any("length" in each for part in parts for each in part["settings"])
     sampler = {name: value for name, value in settings["sampler"].items() if is_generated}
@@ -203,7 +191,7 @@ def paper_figure(results: Record, row: Record) -> float | None:
         and all(name in ("length", "steps") and value == DIFFUSION_LENGTH for name, value in sampler.items())
         and all(row.get(name) in allowed for name, allowed in PAPER_OPTIONS.items())
     )
-    return PAPER_TABLE[row["task"], row["level"]][PAPER_COLUMNS.index(column)] if matches else None
+    return scores[BENCHMARKS["paper_columns"].index(column)] if matches else None
 
 
 def cautions(runs: Sequence[StoredRun]) -> list[str]:

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import yaml
+
 from acfg.errors import MissingFieldError, is_ids, missing_extra, naming
 from acfg.util.rows import Row, as_row, has_names, is_conversation, rows_of
 
@@ -340,3 +342,8 @@ def _looks_like_sheet(text: str) -> bool:
         if len(names) > 1 and (has_header or has_tabs) and all(len(row) == len(names) for row in rows):
             return True
     return False
+
+
+def read_facts(name: str) -> dict[str, Any]:
+    """One of the package's tables of facts from outside, such as a benchmark's size or a checkpoint's tensor names."""
+    return yaml.safe_load((Path(__file__).parents[1] / name).read_bytes())

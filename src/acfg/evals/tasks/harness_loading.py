@@ -11,42 +11,17 @@ from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks import TaskManager
 
 from acfg.errors import GatedError, check_choice, log
-from acfg.evals.presets import GPQA_ACCESS, PAPER_BENCHMARKS, SUITES
+from acfg.evals.presets import BENCHMARKS, GPQA_ACCESS, PAPER_BENCHMARKS, SUITES
 from acfg.evals.tasks.lm_eval_internals import TASKS_FOLDER, Factory, examples_other_than, process_splits_once
 from acfg.util import group_by
 from acfg.util.reading import SHEET_ENDINGS, read_rows, tables_in
 from acfg.util.rows import Row, is_blank, parse_cell, parse_list_or_object, without_point_zero
 
-GPQA_COLUMNS = ["Question", "Correct Answer", "Incorrect Answer 1", "Incorrect Answer 2", "Incorrect Answer 3"]
-SCIQ_COLUMNS = ["question", "distractor1", "distractor2", "distractor3", "correct_answer", "support"]
-# From a data set's path and name on the Hub (None for any name) to its folder under --data-dir and required columns.
-LOCAL: dict[tuple[str, str | None], tuple[str, list[str]]] = {
-    ("allenai/ai2_arc", "ARC-Challenge"): ("arc_challenge", ["question", "choices", "answerKey"]),
-    ("baber/piqa", None): ("piqa", ["goal", "sol1", "sol2", "label"]),
-    ("Rowan/hellaswag", None): ("hellaswag", ["activity_label", "ctx_a", "ctx_b", "endings", "label"]),
-    ("allenai/winogrande", "winogrande_xl"): ("winogrande", ["sentence", "option1", "option2", "answer"]),
-    ("truthfulqa/truthful_qa", "multiple_choice"): ("truthfulqa", ["question"]),
-    ("openai/gsm8k", "main"): ("gsm8k", ["question", "answer"]),
-    ("cais/mmlu", None): ("mmlu", ["question", "subject", "choices", "answer"]),
-    ("Idavidrein/gpqa", "gpqa_main"): ("gpqa", GPQA_COLUMNS),
-    ("allenai/sciq", None): ("sciq", SCIQ_COLUMNS),
-    ("EleutherAI/lambada_openai", "default"): ("lambada_openai", ["text"]),
-    ("openai/openai_humaneval", None): ("humaneval", ["prompt", "test", "entry_point"]),
-    ("evalplus/humanevalplus", None): ("humaneval_plus", ["prompt", "test", "entry_point"]),
-    ("google-research-datasets/mbpp", "full"): ("mbpp", ["text", "test_list", "test_setup_code"]),
-    ("evalplus/mbppplus", None): ("mbpp_plus", ["prompt", "test_list"]),
-    ("google/IFEval", None): ("ifeval", ["key", "prompt", "instruction_id_list", "kwargs"]),
-}
+DATA_SETS = BENCHMARKS["data_sets"]
+LOCAL = {(each["path"], each.get("name")): (folder, each["columns"]) for folder, each in DATA_SETS.items()}
 CHOICES = ("choices", "endings", "mc1_targets", "mc2_targets")
 LIST_ITEM_TYPES = {"test_list": str, "instruction_id_list": str, "kwargs": dict}
 STRUCTURED = (*CHOICES, *LIST_ITEM_TYPES)
-LABELS: dict[str, tuple[str, type, list[str]]] = {
-    "piqa": ("label", int, list("01")),
-    "mmlu": ("answer", int, list("0123")),
-    "hellaswag": ("label", str, list("0123")),
-    "winogrande": ("answer", str, list("12")),
-}
-UNLABELLED_TEST = ("piqa", "hellaswag", "winogrande")  # the Hub's test split has no labels, and no task reads it
 MAY_BE_EMPTY = ("ctx_b", "support", "test_setup_code")
 SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})(-\w+)?")  # as the Hub names its files
 
@@ -81,10 +56,10 @@ def _manager_for(name: str, include_path: str | None) -> Any:
         if name in user_manager.all_subtasks:  # a group is not enough, since it may hold the harness's built-in tasks
             return user_manager
     if name in PAPER_BENCHMARKS:
-        return _manager(TASKS_FOLDER / PAPER_BENCHMARKS[name].harness_folder, defaults=False)
+        return _manager(TASKS_FOLDER / PAPER_BENCHMARKS[name]["harness_folder"], defaults=False)
     # Most tasks are in a folder named like the first word of their name, as lambada_openai is.
     stem = re.split(r"[\W_]", name)[0]
-    folder = TASKS_FOLDER / (PAPER_BENCHMARKS[stem].harness_folder if stem in PAPER_BENCHMARKS else stem)
+    folder = TASKS_FOLDER / (PAPER_BENCHMARKS[stem]["harness_folder"] if stem in PAPER_BENCHMARKS else stem)
     if stem and folder.is_dir() and name in (manager := _manager(folder, defaults=False)).all_subtasks:
         return manager
     return _manager(include_path, defaults=True)
@@ -205,7 +180,7 @@ def read_splits(folder: Path, columns: Sequence[str]) -> dict[str, list[dict[str
     """Each split's rows, with the types that they have on the Hub. Only a known benchmark has required `columns`."""
     splits = {}
     for split, files in _files_by_split(folder).items():
-        if columns and split == "test" and folder.name in UNLABELLED_TEST:
+        if columns and split == "test" and DATA_SETS[folder.name].get("unlabelled_test"):
             continue
         read = [row for file in files for row in read_rows(file, columns)]
         if columns:
@@ -241,11 +216,11 @@ def _restore_types(row: Row, benchmark: str, columns: Sequence[str]) -> dict[str
         fields["subject"] = "_".join(str(fields["subject"]).lower().split())
         if f"mmlu_{fields['subject']}" not in _manager_for("mmlu", None).task_index:
             raise ValueError(f"{row.where}: {row.fields['subject']!r:.80} is not one of MMLU's subjects")
-    if benchmark in LABELS:
-        name, kind, allowed = LABELS[benchmark]
+    for name, values in DATA_SETS[benchmark].get("labels", {}).items():
+        allowed = {str(value): value for value in values}
         if (label := without_point_zero(str(fields[name]).strip())) not in allowed:
             raise ValueError(f"{row.where}: {name} must be one of {', '.join(allowed)}, not {fields[name]!r:.80}")
-        fields[name] = kind(label)
+        fields[name] = allowed[label]
     for name in (name for name in columns if name in LIST_ITEM_TYPES):
         value, kind = fields[name], LIST_ITEM_TYPES[name]
         if not value or not isinstance(value, list) or not all(isinstance(each, kind) for each in value):

@@ -12,7 +12,7 @@ from lm_eval.api.metrics import mean
 from lm_eval.defaults import DEFAULT_OTHER_SEED
 
 from acfg.errors import missing_extra
-from acfg.evals.presets import PAPER_BENCHMARKS, SIZES, Recipe
+from acfg.evals.presets import BENCHMARKS, PAPER_BENCHMARKS, Recipe
 from acfg.evals.spec import Spec, is_user_metric
 from acfg.evals.tasks.harness_loading import load_harness_tasks
 from acfg.evals.tasks.lm_eval_internals import apply_filters, is_truthfulqa_mc2, skip_fewshot_examples
@@ -62,7 +62,7 @@ class HarnessTask(Task):
         metrics = [each["metric"] for each in leaves[0].config.metric_list or ()]
         self.code = next(filter(callable, [leaves[0].config.process_results, *metrics]), HarnessTask)
         all_items = [(leaf.task_name, index) for leaf in leaves for index in range(len(leaf.eval_docs))]
-        self.sizes = {None: SIZES.get(name, len(all_items))}
+        self.sizes = {None: BENCHMARKS["sizes"].get(name, len(all_items))}
         kept = {all_items[i] for i in spec.indices_within_limit(len(all_items))}
 
         self.items: list[Item] = []
@@ -81,7 +81,7 @@ class HarnessTask(Task):
     def _set_shots(self, leaf: Any) -> int:
         shots = leaf.config.num_fewshot
         if shots != 0:  # in the harness, 0 means that the number of few-shot examples is fixed
-            preset = PAPER_BENCHMARKS[self.name].shots if self.name in PAPER_BENCHMARKS else shots or 0
+            preset = PAPER_BENCHMARKS[self.name]["shots"] if self.name in PAPER_BENCHMARKS else shots or 0
             shots = preset if self.spec.shots is None else self.spec.shots
         leaf.set_config("num_fewshot", shots)
         leaf.set_fewshot_seed(DEFAULT_OTHER_SEED + self.spec.seed)

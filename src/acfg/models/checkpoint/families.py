@@ -9,7 +9,6 @@ from typing import Any
 
 from acfg.errors import check_choice, check_integer, check_number, log
 from acfg.models.checkpoint import mdlm
-from acfg.models.checkpoint.weight_names import LLADA, LLADA2, LLAMA, MDLM, MODERNBERT, NEMOTRON, Table
 from acfg.models.network.architecture import Architecture, ExpertGroups, LayerSpec, Yarn
 from acfg.models.runner import BlockDiffusionConfig
 
@@ -23,7 +22,7 @@ SIZE_KEYS |= {"context": "max_position_embeddings"}
 class Family:
     name: str
     describe: Callable[[Config], Architecture]
-    names: Table
+    names: str  # of its tensors: a key of weight_names.yaml
     mask_token: str  # used if the checkpoint declares no mask token
     blockwise: BlockDiffusionConfig | None = None
     template_options: dict[str, Any] = field(default_factory=dict)
@@ -211,22 +210,22 @@ BD3LM_BLOCKS = BlockDiffusionConfig(32, counts_from_answer=True)
 
 # The keys are `model_type` values, plus variants that are detected from the checkpoint's name.
 FAMILIES = {
-    "llada": Family("LLaDA", _llada, LLADA, "<|mdm_mask|>"),
-    "lladamoe": Family("LLaDA-MoE", _llada_moe, LLAMA, "<|mask|>"),
-    "illada": Family("iLLaDA", _llama, LLAMA, "<[MASK]>", stores_unused_head=True),
-    "dream": Family("Dream", _dream, LLAMA, "<|mask|>", adds_bos_and_eos=True, shift=True, trained_length=2048),
-    "a2d-qwen2": Family("A2D Qwen2", _qwen2, LLAMA, "<|mask|>"),
+    "llada": Family("LLaDA", _llada, "llada", "<|mdm_mask|>"),
+    "lladamoe": Family("LLaDA-MoE", _llada_moe, "llama", "<|mask|>"),
+    "illada": Family("iLLaDA", _llama, "llama", "<[MASK]>", stores_unused_head=True),
+    "dream": Family("Dream", _dream, "llama", "<|mask|>", adds_bos_and_eos=True, shift=True, trained_length=2048),
+    "a2d-qwen2": Family("A2D Qwen2", _qwen2, "llama", "<|mask|>"),
     # Its authors prompt it with an empty think block.
-    "a2d-qwen3": Family("A2D Qwen3", _qwen3, LLAMA, "<|mask|>", template_options={"enable_thinking": False}),
+    "a2d-qwen3": Family("A2D Qwen3", _qwen3, "llama", "<|mask|>", template_options={"enable_thinking": False}),
     "mdlm": Family(
-        "MDLM", _mdlm, MDLM, "[MASK]", fold=mdlm.fold, tokenizer="openai-community/gpt2", first_token="<|endoftext|>"
+        "MDLM", _mdlm, "mdlm", "[MASK]", fold=mdlm.fold, tokenizer="openai-community/gpt2", first_token="<|endoftext|>"
     ),
-    "modernbert": Family("ModernBERT", _modernbert, MODERNBERT, "[MASK]"),
-    "llada2_moe": Family("LLaDA2.0", _llada2, LLADA2, "<|mask|>", LLADA2_BLOCKS),
-    "llada2.1": Family("LLaDA2.1", _llada2, LLADA2, "<|mask|>", replace(LLADA2_BLOCKS, edit_threshold=0.9)),
-    "sdar": Family("SDAR", _qwen3, LLAMA, "<|MASK|>", SDAR_BLOCKS),
+    "modernbert": Family("ModernBERT", _modernbert, "modernbert", "[MASK]"),
+    "llada2_moe": Family("LLaDA2.0", _llada2, "llada2", "<|mask|>", LLADA2_BLOCKS),
+    "llada2.1": Family("LLaDA2.1", _llada2, "llada2", "<|mask|>", replace(LLADA2_BLOCKS, edit_threshold=0.9)),
+    "sdar": Family("SDAR", _qwen3, "llama", "<|MASK|>", SDAR_BLOCKS),
     "nemotron_labs_diffusion": Family(
-        "Nemotron-Labs-Diffusion", _nemotron, NEMOTRON, "<SPECIAL_100>", replace(BD3LM_BLOCKS, is_causal=True)
+        "Nemotron-Labs-Diffusion", _nemotron, "nemotron", "<SPECIAL_100>", replace(BD3LM_BLOCKS, is_causal=True)
     ),
 }
 FAMILIES["llada2_moe_veomni"] = FAMILIES["llada2_moe"]  # the name that the authors' training code saves

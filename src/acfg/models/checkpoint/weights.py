@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from acfg.models.checkpoint.families import Family
 from acfg.models.checkpoint.files import Stored, open_checkpoint
 from acfg.models.checkpoint.lora import Lora
-from acfg.models.checkpoint.weight_names import Table
 from acfg.models.network.linear import Linear, packed
 from acfg.models.network.quantized import Int8GroupedLinear, Int8Linear, NF4GroupedLinear, NF4Linear, W8A8Linear
 from acfg.models.network.transformer import GroupedLinear, Network
 from acfg.settings import QUANTIZATIONS
 from acfg.util.progress import Progress
+from acfg.util.reading import read_facts
 
+NAMES = read_facts("models/checkpoint/weight_names.yaml")
 DIFFERENT_HEAD = (
     "config.json ties the LM head to the embedding, but the weights in {} hold a different head. "
     "To use that head, turn off weight tying in config.json. To use the embedding, save the weights without the head"
@@ -24,14 +25,14 @@ DIFFERENT_HEAD = (
 EXPERT_BIAS = ".expert_bias"  # stored without a .weight or .bias suffix, and kept in float32
 
 
-def stored_names(network: Network, table: Table) -> dict[str, list[str]]:
+def stored_names(network: Network, family: Family) -> dict[str, list[str]]:
     """Map each of our parameters to the names of the checkpoint's tensors that it is built from."""
     sources = {}
     for name, _ in network.named_parameters():
         module = name.removesuffix(".weight").removesuffix(".bias")
         suffix = "" if name.endswith(EXPERT_BIAS) else ".bias" if name.endswith(".bias") else ".weight"
         layer = re.search(r"\d+", module)
-        patterns = table[re.sub(r"\d+", "{n}", module)]
+        patterns = NAMES[family.names][re.sub(r"\d+", "{n}", module)]
         experts = range(network.arch.experts if "{e}" in patterns[0] else 1)
         sources[name] = [p.format(n=layer and layer[0], e=e) + suffix for e in experts for p in patterns]
     if network.arch.tied:
@@ -43,8 +44,8 @@ def load_weights(
     network: Network, folder: Path, family: Family, like: Tensor, lora: Lora | None, mask_id: int, layout: str
 ) -> None:
     """Fill a network on the meta device with weights like `like`. At most one tensor is in memory twice at any time."""
-    sources, tied = stored_names(network, family.names), network.arch.tied
-    embedding, head = (f"{family.names[module][0]}.weight" for module in ("embedding", "head"))
+    sources, tied = stored_names(network, family), network.arch.tied
+    embedding, head = (f"{NAMES[family.names][module][0]}.weight" for module in ("embedding", "head"))
     with ExitStack() as stack:
         tensors = open_checkpoint(stack, folder)
         if family.fold:
