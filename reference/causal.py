@@ -19,8 +19,15 @@ def _write_tokenizer(folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": SPECIALS[0], "chat_template": TEMPLATE}))
 
 
+def _without_attention(layers, skipped):
+    return [layers[i].self_attn.o_proj.register_forward_hook(lambda _, __, out: 0 * out) for i in skipped]
+
+
 def write_nemotron(folder: Path, block: int = 4):
-    """Returns a function from ids [n] and the prefix's length to logits [n, V], row j predicting position j."""
+    """Returns a function from ids [n] and the prefix's length to logits [n, V], row j predicting position j.
+
+    Its `skipped` layers get no attention.
+    """
     sizes = {
         "vocab_size": VOCABULARY,
         "hidden_size": 32,
@@ -44,12 +51,15 @@ def write_nemotron(folder: Path, block: int = 4):
     (folder / "config.json").write_text(json.dumps(sizes | own))
 
     @torch.no_grad()
-    def logits(ids, prefix):
+    def logits(ids, prefix, skipped=()):
+        hooks = _without_attention(network.model.layers, skipped)
         at = torch.arange(len(ids))
         sees = (at <= at[:, None]) | (at[:, None] >= prefix)
         rows = network(
             ids[None], attention_mask=torch.zeros(sees.shape).masked_fill(~sees, -torch.inf)[None, None]
         ).logits[0]
+        for hook in hooks:
+            hook.remove()
         return rows[torch.where(at <= prefix, at - 1, at).clamp(min=0)]
 
     return logits
@@ -100,7 +110,7 @@ def gemma_logits(module, prefix, canvas, signal, hidden=None, skipped=()):
     """[canvas, V]. `hidden` positions get no self-conditioning, and `skipped` layers of the decoder no attention."""
     decoder, cache = module.model.decoder, transformers.DynamicCache(config=module.config.get_text_config(decoder=True))
     module.model.encoder(input_ids=torch.tensor([prefix]), cache=cache)
-    hooks = [decoder.layers[i].self_attn.o_proj.register_forward_hook(lambda _, __, out: 0 * out) for i in skipped]
+    hooks = _without_attention(decoder.layers, skipped)
     if hidden is not None:
         norm = decoder.self_conditioning.pre_norm
         hooks.append(norm.register_forward_hook(lambda _, __, out: out.index_fill(1, hidden, 0)))

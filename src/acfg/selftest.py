@@ -68,11 +68,6 @@ class Result(NamedTuple):
     def of(cls, name: str, passed: bool, found: str, cause: str) -> "Result":
         return cls(name, "ok", found) if passed else cls(name, "failed", found, cause)
 
-    @classmethod
-    def of_crash(cls, name: str, error: Exception) -> "Result":
-        cause = f"this device, or this version of torch, cannot run a part of acfg. {PLEASE_REPORT}"
-        return cls(name, "failed", f"{type(error).__name__}: {error!s:.300}", cause)
-
 
 class Sample(NamedTuple):
     ids: Tensor  # [n], with no masks
@@ -103,14 +98,23 @@ def samples_for(model: Model, every: int = 3) -> list[Sample]:
     return samples
 
 
-def all_checks(model: Model, chat: bool | None, is_compiled: bool, unquantized: Tensor | None) -> Iterator[Result]:
-    # The engine checks mask whole answers, because a confident prediction would hide small errors.
-    engine = engine_checks(model, samples_for(model, every=1), is_compiled, unquantized)
-    for name, checks in {"engine": engine, "sense": sanity_checks(model, samples_for(model), chat)}.items():
+@torch.inference_mode()
+def all_checks(
+    model: Model, chat: bool | None, is_compiled: bool, unquantized: Tensor | None, measured: dict[str, Any]
+) -> Iterator[Result]:
+    """Run the checks, and then put the speed and memory into `measured`."""
+    groups: dict[str, Callable[[], Any]] = {
+        # The engine checks mask whole answers, because a confident prediction would hide small errors.
+        "engine": lambda: engine_checks(model, samples_for(model, every=1), is_compiled, unquantized),
+        "sense": lambda: sanity_checks(model, samples_for(model), chat),
+        "speed": lambda: measured.update(capacity(model)),
+    }
+    for name, run in groups.items():
         try:
-            yield from checks
-        except Exception as error:  # the other group still runs
-            yield Result.of_crash(name, error)
+            yield from run() or ()
+        except Exception as error:  # the other groups still run
+            cause = f"this device, or this version of torch, cannot run a part of acfg. {PLEASE_REPORT}"
+            yield Result(name, "failed", f"{type(error).__name__}: {error!s:.300}", cause)
 
 
 def _plain_attention(mask: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

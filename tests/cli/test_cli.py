@@ -15,8 +15,7 @@ import torch
 import typer
 
 import acfg
-from acfg.cli import COMMANDS, app
-from acfg.cli.help import EXAMPLES, MAIN_FLAGS
+from acfg.cli import HELP, app, parser
 from tests.support import reciting, results_of, write_rows
 
 
@@ -41,16 +40,20 @@ def in_a_terminal(monkeypatch, *arguments):
     return screen.result()
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("name", parser.commands)
 def test_help_groups_every_flag_and_ends_with_examples_that_parse(cli, name):
     status, output, _ = cli(name, "--help")
     command = typer.main.get_command(app).commands[name]
-    assert status == 0 and "list[" not in output and output.rstrip().endswith(EXAMPLES[name][-1])
+    assert (
+        status == 0
+        and "list[" not in output
+        and output.rstrip().endswith(HELP[name]["examples"].strip().rpartition("\n")[2])
+    )
     assert all(
         re.search(rf"(?m)^  (-n, )?{each.opts[0]}\b", output) for each in command.params if each.opts[0][0] == "-"
     )
-    assert name not in MAIN_FLAGS or re.search(r"Other:\n  --help .*\n\nExamples:", output)
-    for line in EXAMPLES[name]:
+    assert "main" not in HELP[name] or re.search(r"Other:\n  --help .*\n\nExamples:", output)
+    for line in HELP[name]["examples"].splitlines():
         command.make_context(name, shlex.split(line.partition(" >")[0])[2:])
 
 

@@ -13,9 +13,11 @@ from safetensors.torch import load_file
 
 import acfg
 from acfg.models.runner import Grid, Pass
+from acfg.models.tokenizer import Tokenizer
 from acfg.selftest import engine_checks, samples_for
 from acfg.util import seeds
 from reference import causal, plain
+from reference.checkpoint import SPECIALS, TEMPLATE, byte_tokenizer
 from tests.server.test_templates import client_of
 from tests.support import asset, edit_json, results_of, write_rows
 
@@ -65,6 +67,8 @@ def weak_input(name, ids, cond, start, mask_id):
     """The unconditional ids, as docs/method.md defines them."""
     if name == "adaptive":
         return ids.index_fill(0, plain.least_confident(ids, cond, mask_id, 0.7), mask_id)
+    if name == "shallow":
+        return ids
     if name == "static":
         return ids.index_fill(0, torch.arange(start), mask_id)
     return torch.cat([ids[start - 3 : start] if name == "short" else torch.tensor(OTHER), ids[start:]])
@@ -76,14 +80,14 @@ def guidance_named(name, scale):
     return own.get(name) or acfg.Shallow(scale, depth=0.5)
 
 
-@pytest.mark.parametrize("name", ["adaptive", "static", "short", "negative"])
+@pytest.mark.parametrize("name", ["adaptive", "static", "short", "negative", "shallow"])
 def test_nemotron_equals_a_plain_loop(nemotron, name):
     model, network = nemotron
 
     def predict(ids, prefix):
         cond = network(ids, prefix)
         weak = weak_input(name, ids, cond, len(PROMPT), model.mask_id)
-        uncond = network(weak, prefix + len(weak) - len(ids))
+        uncond = network(weak, prefix + len(weak) - len(ids), skipped=(2, 3) if name == "shallow" else ())
         return cond[-4:] + 1.5 * (cond[-4:] - uncond[-4:])
 
     expected = causal.nemotron_generate(predict, PROMPT, model.mask_id, 12, 4)
@@ -157,6 +161,84 @@ def test_gemma_equals_a_plain_loop(gemma, name):
 
 
 EMPTY_TURN = [{"role": "user", "content": ""}]
+WITH_PASSAGE = [{"prompt": "Tides follow the moon. Why?", "context": "Tides follow the moon."}]
+
+
+def with_and_without_the_passage(model):
+    texts = WITH_PASSAGE[0]["prompt"], " Why?"
+    return (model.tokenizer.encode_chat([{"role": "user", "content": text}]) for text in texts)
+
+
+def test_context_on_nemotron_equals_a_plain_loop(nemotron):
+    model, network = nemotron
+    prompt, other = with_and_without_the_passage(model)
+
+    def predict(ids, prefix):
+        weak = torch.cat([torch.tensor(other), ids[len(prompt) :]])
+        cond, uncond = network(ids, prefix)[-4:], network(weak, len(weak) - 4)[-4:]
+        return cond + 1.5 * (cond - uncond)
+
+    guided, idle, unguided = (
+        acfg.generate(model, WITH_PASSAGE, guidance, length=12, **FORCED)[0].ids
+        for guidance in (acfg.Context(1.5), acfg.Context(0), None)
+    )
+    assert guided == causal.nemotron_generate(predict, prompt, model.mask_id, 12, 4) != unguided == idle
+
+
+def test_context_on_gemma_equals_a_plain_loop(gemma):
+    model, module = gemma
+    prompt, other = with_and_without_the_passage(model)
+
+    def predict(prefix, canvas, noise, accepted, signal):
+        cond, uncond = (
+            causal.gemma_logits(module, ids, canvas, signal) for ids in (prefix, other + prefix[len(prompt) :])
+        )
+        return cond + 0.5 * (cond - uncond)
+
+    guided, idle, unguided = (
+        acfg.generate(model, WITH_PASSAGE, guidance, length=16, steps_per_block=4, **FORCED)[0].ids
+        for guidance in (acfg.Context(0.5), acfg.Context(0), None)
+    )
+    draws = draws_of([*prompt, *[model.mask_id] * 16])
+    assert guided == causal.gemma_generate(predict, prompt, draws, 2, 8, 4) != unguided == idle
+
+
+@pytest.fixture
+def thinking():
+    """Makes a model that recites a reply with Gemma's channel tokens."""
+    backend = byte_tokenizer(causal.VOCABULARY)
+    backend.add_special_tokens(["<|channel>", "<channel|>"])
+    tokenizer = Tokenizer(backend, backend.token_to_id(SPECIALS[1]), [backend.token_to_id(SPECIALS[0])], TEMPLATE)
+
+    def make(reply):
+        ids = tokenizer.encode_with_specials(f"{reply}<|end_turn|>")
+
+        def logits(batch):
+            start = batch[0].tolist()[::-1].index(tokenizer.special_ids["<|turn|>"])
+            tokens = [0] * (batch.shape[1] - start + len("assistant\n")) + ids + ids[-1:] * 64
+            return 9 * torch.eye(len(tokenizer))[tokens[: batch.shape[1]]].expand(len(batch), -1, -1)
+
+        return acfg.wrap(logits, tokenizer)
+
+    return make
+
+
+@pytest.mark.parametrize("thought", ["", "Not Porto.\n\nSo:\n"])
+def test_gemmas_thought_channel_is_reasoning(thinking, thought):
+    model, options = thinking(f"<|channel>thought\n{thought}<channel|>Lisbon"), {"length": 40, "order": "sequential"}
+    *steps, last = acfg.stream(model, "Capital?", None, stop="\n", **options)
+    assert last.text == f"<think>\n{thought}</think>Lisbon" and all(last.text.startswith(each.text) for each in steps)
+    run = acfg.evaluate(model, [{"question": "Capital?", "answer": "Lisbon"}], [None], chat=True, **options)
+    assert [row["value"] for row in run.rows] == [1, 1] and run.items[0]["outputs"][0]["graded_text"] == "Lisbon"
+    question = {"role": "user", "content": "<think>Capital?</think>"}
+    with client_of(model) as post:
+        reply = post("chat/completions", messages=[question], max_tokens=40, separate_reasoning=True).json()
+    assert reply["choices"][0]["message"]["content"] == "Lisbon"
+    later = [
+        model.tokenizer.render_prompt([question, {"role": "assistant", "content": text}, question])
+        for text in (last.text, "Lisbon")
+    ]
+    assert later[0] == later[1] and later[0].count("<think>Capital?") == 2
 
 
 def test_gemma_repeats_a_seed_in_any_batch_and_keeps_no_logits(gemma, monkeypatch):

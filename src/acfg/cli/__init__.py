@@ -4,28 +4,51 @@ import io
 import os
 import sys
 from collections.abc import Callable
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperCommand
 
 import acfg
 from acfg.cli import chat, check, evaluate, generate, score, serve, speed
-from acfg.cli.help import GroupedCommand
+from acfg.cli import options as o
 from acfg.cli.terminal import print_user_traceback, visible
+from acfg.settings import DECLARED
 from acfg.util.ranks import is_launched
+from acfg.util.reading import read_package_file
 
-COMMANDS: dict[str, Callable[..., None]] = {
-    "generate": generate.generate,
-    "chat": chat.chat,
-    "score": score.score,
-    "eval": evaluate.evaluate,
-    "report": evaluate.report,
-    "grade": evaluate.grade,
-    "config": evaluate.config,
-    "check": check.check,
-    "speed": speed.speed,
-    "serve": serve.serve,
-}
+HELP: dict[Any, Any] = read_package_file("cli/help.yaml")
+GROUPS = HELP["groups"] | {"Guidance": o.ONE_GUIDANCE, "Sampler": o.ONE_SAMPLER | o.AUTHORS, "Sampling": ["seed"]}
+for name, declared in DECLARED.items():
+    GROUPS.setdefault(declared.group, []).append(name)
+GROUPS |= {"Loading": o.MODEL, "Batches": o.BATCH}
+METAVARS = {flag: metavar for metavar, flags in HELP["placeholders"].items() for flag in flags}
+
+
+class GroupedCommand(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        parameters: dict[Any, Any] = {parameter.name: parameter for parameter in self.get_params(ctx)}
+        if arguments := [each for each in parameters.values() if each.param_type_name == "argument"]:
+            with formatter.section("Arguments"):
+                formatter.write_dl([(each.name.upper(), each.get_help_record(ctx)[1]) for each in arguments])
+        options = {name: each for name, each in parameters.items() if each not in arguments}
+        for name, option in options.items():
+            option.metavar = option.metavar or METAVARS.get(name, "NAME")
+        groups = {"Options": list(options)}
+        if main := HELP[self.name].get("main"):
+            groups = {"Main options": main, **GROUPS, "Other": list(options)}
+        for title, names in groups.items():
+            records = [options.pop(name).get_help_record(ctx) for name in names if name in options]
+            if records:
+                with formatter.section(title):
+                    formatter.write_dl(records)
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        with formatter.section("Examples"):
+            for line in HELP[self.name]["examples"].splitlines():
+                formatter.write(f"  {line}\n")  # not wrapped, so that it can be copied
+
+
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
@@ -34,8 +57,10 @@ app = typer.Typer(
     context_settings={"max_content_width": 120},
     epilog="`acfg COMMAND --help` lists a command's flags and shows examples.",
 )
-for name, command in COMMANDS.items():
-    app.command(name, cls=GroupedCommand)(command)
+COMMANDS: list[Callable[..., None]] = [generate.generate, chat.chat, score.score, evaluate.evaluate, evaluate.report]
+COMMANDS += [evaluate.grade, evaluate.config, check.check, speed.speed, serve.serve]
+for command in COMMANDS:
+    app.command("eval" if command is evaluate.evaluate else command.__name__, cls=GroupedCommand)(command)
 
 
 @app.callback(invoke_without_command=True)

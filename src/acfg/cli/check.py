@@ -29,8 +29,6 @@ def check(
     **flags: Any,
 ) -> None:
     """Test the engine and the model on this machine, in about a minute. The exit status is 1 if a check fails."""
-    import torch
-
     from acfg import selftest
     from acfg.evals.identity import environment
 
@@ -44,20 +42,12 @@ def check(
         if not json:
             show(text)
 
-    def report(result: selftest.Result) -> None:
+    say(f"{model.name} ({model.family}) on {info['device_name']} ({model.device}) in {info['dtype']}")
+    for result in selftest.all_checks(model, chat, flags["compile"], unquantized, measured):
         results.append(result)
         say(f"{result.status:8}{result.name:14}{result.found}")
         if result.cause:
             say(f"        Likely cause: {result.cause}.")
-
-    say(f"{model.name} ({model.family}) on {info['device_name']} ({model.device}) in {info['dtype']}")
-    with torch.inference_mode():
-        for result in selftest.all_checks(model, chat, flags["compile"], unquantized):
-            report(result)
-        try:
-            measured = selftest.capacity(model)
-        except Exception as error:
-            report(selftest.Result.of_crash("speed", error))
     if measured:
         # Save the speed under every name of this device and dtype, so that --dry-run finds it under any of them.
         devices, dtypes = (flags["device"], model.device.type, str(model.device)), (flags["dtype"], info["dtype"])

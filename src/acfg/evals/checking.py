@@ -22,7 +22,6 @@ from acfg.method.guidance import is_built_in
 from acfg.sampling.caches import SequenceCaches
 from acfg.sampling.plan import Plan, check_layout, plan_answer, plan_as_scored, weak_length
 from acfg.sampling.prompts import Layout, check_size
-from acfg.scoring.draws import count_draws
 from acfg.settings import Settings
 
 PARAGRAPH_MARGIN = 4  # extra tokens a paragraph: the blank line, and tokens that change where two parts join
@@ -82,7 +81,7 @@ class Checker:
                 if request.kind == "generation":
                     tokens += size * min(settings.get("steps") or answer_size, answer_size)
                 elif answer_size > 1:
-                    tokens += size * count_draws(answer_size, settings["samples"] or 1)
+                    tokens += size * min(2**answer_size - 1, settings["samples"] or 1)
                 elif str(request.prompt) not in counted:
                     counted.add(str(request.prompt))
                     tokens += size
@@ -204,15 +203,13 @@ def estimate_run(answerer: Answerer, arms: Sequence[Arm], spec: Spec) -> Iterato
 
 def estimate(answerer: Answerer, task: Task, guidances: Guidances) -> Budget:
     guidances = guidances if task.items and task.is_guided else [None]
-    weak_groups = cache(lambda kind, at: [weak_passes(each, at) for each in _groups_sharing_inputs(kind, guidances)])
+    groups = cache(lambda kind, at: [(own, weak_passes(own, at)) for own in _groups_sharing_inputs(kind, guidances)])
     passes = tokens = 0
     for item in task.items:
         with naming(task.place_of(item)):
             lengths: dict[tuple[int, ...], int] = {}  # of the unconditional passes, by guidance and layout shape
             for layout, kind, progress, count, step in _list_inputs(answerer, item.requests):
-                for group, weak in zip(
-                    _groups_sharing_inputs(kind, guidances), weak_groups(kind, progress), strict=True
-                ):
+                for group, weak in groups(kind, progress):
                     shapes = [(id(guidance), layout.answer.start, len(layout.ids)) for guidance in weak]
                     for shape, guidance in zip(shapes, weak, strict=True):
                         if shape not in lengths:
@@ -243,9 +240,8 @@ def _list_inputs(answerer: Answerer, requests: list[Request]) -> Iterator[_Input
             for (_, size, progress), run in groupby(inputs, lambda x: (x.pair.frame(), x.size, x.progress)):
                 first, *rest = run
                 layout = first.pair.layout(model)
-                yield _Input(
-                    replace(layout, ids=(layout.ids + [model.mask_id] * size)[:size]), kind, progress, 1 + len(rest)
-                )
+                padded = replace(layout, ids=(layout.ids + [model.mask_id] * size)[:size])
+                yield _Input(padded, kind, progress, 1 + len(rest))
         for pair in (answerer.pairs(request)[0] for request in similar if request.greedy or not settings["samples"]):
             if len(pair.answer) > 1 or not settings["samples"]:  # a one-token match needs no extra pass
                 layout = pair.layout(model)

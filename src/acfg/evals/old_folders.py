@@ -14,6 +14,7 @@ from acfg.evals.tasks.planning import puzzle_of
 from acfg.evals.tasks.task import Request, Task
 from acfg.method.builtin import BUILT_IN
 from acfg.method.options import parameters
+from acfg.scoring.draws import is_enumerated
 from acfg.settings import APPROXIMATIONS, MAX_SAMPLES, Settings
 from acfg.util.reasoning import without_reasoning
 
@@ -143,8 +144,6 @@ def precedence(answer: Record) -> int:
 
 def find_key(keys: Keys, stored: Mapping[str, Record], request: Request) -> str:
     """The request's key, or an older one whose answer is still valid."""
-    from acfg.scoring.draws import is_enumerated
-
     if (key := keys.of(request)) in stored:
         return key
     bare = replace(request, row=None)

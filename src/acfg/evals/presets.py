@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from acfg.util.reading import read_facts
+from acfg.util.reading import read_package_file
 
 PLANNING_SHOTS = 8
 GPQA_ACCESS = (
     "GPQA is gated: accept its terms at https://huggingface.co/datasets/Idavidrein/gpqa and run `hf auth login`, "
     "or put its rows in gpqa/train.jsonl under --data-dir"
 )
-BENCHMARKS = read_facts("evals/benchmarks.yaml")
+BENCHMARKS = read_package_file("evals/benchmarks.yaml")
 PAPER_BENCHMARKS = BENCHMARKS["paper_tasks"]
 SUITES = {
     "general": list(PAPER_BENCHMARKS)[:6],
@@ -41,5 +41,5 @@ class Preset(NamedTuple):
 
 PRESETS = {
     name: Preset(**preset | {"recipes": {task: Recipe(**each) for task, each in preset.get("recipes", {}).items()}})
-    for name, preset in read_facts("evals/presets.yaml").items()
+    for name, preset in read_package_file("evals/presets.yaml").items()
 }

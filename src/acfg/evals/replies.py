@@ -111,9 +111,8 @@ def grade_replies(task: Task, stored: list[list[Answer]]) -> tuple[list[list[Ans
     answers = [list(map(read_answer, item.requests, own)) for item, own in zip(task.items, stored, strict=True)]
     scores = task.grade(answers) if answers else []
     for i, (item, item_answers) in enumerate(zip(task.items, answers, strict=True)):
-        if stopped_before_answer(item_answers) or (
-            item.requests[0].whole_reply and any(map(ended_at_stop_string, stored[i]))
-        ):
+        lacks_rest = item.requests[0].whole_reply and any(map(ended_at_stop_string, stored[i]))
+        if lacks_rest or stopped_before_answer(item_answers):
             scores[i] = [replace(score, unparsed=True) if score.is_zero else score for score in scores[i]]
 
     if cut := [i for i, item_answers in enumerate(answers) if any("uncut" in each for each in item_answers)]:

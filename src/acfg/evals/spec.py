@@ -18,7 +18,7 @@ from acfg import errors
 from acfg.errors import SettingError, as_list, check_choice, check_flag, check_integer, check_text, naming
 from acfg.evals.presets import PRESETS, SUITES, Recipe
 from acfg.method.guidance import Guidance
-from acfg.method.importing import reference_to
+from acfg.method.importing import code_name, reference_to
 from acfg.settings import CACHES_SUPPORTING, DECLARED, MAX_SAMPLES, SAMPLER_KEYS, SAMPLES, Settings
 from acfg.util.reading import TABLE_ENDINGS
 
@@ -276,7 +276,8 @@ def _stored_metric(given: Any) -> str:
         return given
     listed = list(given) if isinstance(given, list | tuple) else [given]
     if listed and all(map(callable, listed)):
-        stored = Functions(",".join(reference_to(each) or IN_MEMORY + _name_of(each) for each in listed))
+        names = (IN_MEMORY + re.sub(r"\W", "", code_name(getattr(each, "func", each))) for each in listed)
+        stored = Functions(",".join(reference_to(each) or name for each, name in zip(listed, names, strict=True)))
         stored.functions = listed
         return stored
     check_text("metric", given)
@@ -287,8 +288,3 @@ def _stored_metric(given: Any) -> str:
     return ",".join(
         f"{abspath(expanduser(source)) if source.endswith('.py') else source}:{name}" for source, _, name in parts
     )
-
-
-def _name_of(function: Callable[..., Any]) -> str:
-    function = getattr(function, "func", function)  # as in functools.partial
-    return re.sub(r"\W", "", getattr(function, "__name__", type(function).__name__))

@@ -13,6 +13,8 @@ from acfg.method.passes import PassQueue, Query
 from acfg.method.user_code import GuidanceErrors, collect_errors
 from acfg.models.runner import Runner
 
+Work = tuple[Query, Guidance | None]
+
 
 def guided_step(x: Query, guidance: Guidance | None, queue: PassQueue) -> Generator[None, None, GuidedPasses]:
     """The guided prediction for the sequence x, under the model M.
@@ -46,10 +48,7 @@ def guided_step(x: Query, guidance: Guidance | None, queue: PassQueue) -> Genera
 
 @torch.no_grad()
 def predict(
-    runner: Runner,
-    work: Sequence[tuple[Query, Guidance | None]],
-    caches: BatchCaches | None = None,
-    errors: GuidanceErrors | None = None,
+    runner: Runner, work: Sequence[Work], caches: BatchCaches | None = None, errors: GuidanceErrors | None = None
 ) -> list[GuidedPasses]:
     """Run the steps side by side. With `errors`, a guidance's error is stored there, and its prediction is unguided."""
     queue, done = PassQueue(runner, caches), dict[int, GuidedPasses]()

@@ -59,7 +59,7 @@ class Adaptive(Guidance):
 
     def hide(self, view: View) -> "Tensor":
         least_confident_first = view.doubt.argsort(descending=True, stable=True)
-        return view.visible[least_confident_first[: _remask_count(self.rho, len(view.visible))]]
+        return view.visible[least_confident_first[: ceil(_exact_product(self.rho, len(view.visible)))]]
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class RandomRemask(Guidance):
         import torch
 
         shuffled = torch.randperm(len(view.visible), generator=view.rng)
-        chosen = shuffled[: _remask_count(self.rho, len(shuffled))]
+        chosen = shuffled[: ceil(_exact_product(self.rho, len(shuffled)))]
         return view.visible[chosen.to(view.ids.device)]
 
 
@@ -237,10 +237,6 @@ class WeakModel(Guidance):
 def _exact_product(share: float, total: int) -> Fraction:
     # In floats, 0.07 * 100 is just above 7.
     return Fraction(str(share)) * total
-
-
-def _remask_count(rho: float, visible: int) -> int:
-    return ceil(_exact_product(rho, visible))
 
 
 BUILT_IN: dict[str, type[Guidance]] = {

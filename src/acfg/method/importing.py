@@ -120,3 +120,7 @@ def _run_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def code_name(code: object) -> str:
+    return getattr(code, "__name__", type(code).__name__)

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from acfg.errors import GuidanceError, SamplerError, TooLongError, as_list, is_ids
 from acfg.method.guidance import CANNOT_SKIP_LAYERS, Guidance, View, Weak, has_weak_pass, traits
-from acfg.method.importing import activate_folder_of
+from acfg.method.importing import activate_folder_of, code_name
 from acfg.method.passes import NotRunYet, Query, QueuedPass
 from acfg.models.memory import is_out_of_memory
 from acfg.models.model import Model
@@ -53,9 +53,8 @@ def running(code: object, get_generator: Callable[[], Any] = lambda: None) -> It
             raise
         if isinstance(code, Guidance):
             raise GuidanceError(f"{type(code).__name__} failed: {type(error).__name__}: {error}", code) from error
-        name = getattr(code, "__name__", type(code).__name__)
         where = _users_line(error, get_generator(), getattr(code, "__code__", None))
-        raise SamplerError(f"sampler {name} failed: {type(error).__name__}: {error}{where}") from error
+        raise SamplerError(f"sampler {code_name(code)} failed: {type(error).__name__}: {error}{where}") from error
     except BaseException as error:  # sys.exit() ends a script as usual, but in a server it ends only its request
         vars(error)["guidance"] = code
         raise

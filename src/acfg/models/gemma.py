@@ -127,7 +127,7 @@ def load_gemma(name: str, source: Source, config: Config, device: torch.device, 
         module = load_pretrained(name, type(module), folder, config, options)
     text = module.config.text_config
     ends = {"eos_token_id": config.get("eos_token_id") or text.eos_token_id}
-    tokenizer = load_tokenizer(source.tokenizer or folder, ends, None, generation_config(folder), new_mask=NOISE_TOKEN)
+    tokenizer = load_tokenizer(source.tokenizer or folder, ends, None, generation_config(folder), mask=NOISE_TOKEN)
     if not tokenizer.prefix and text.bos_token_id is not None:  # Gemma reads no text without it
         tokenizer.prefix = [text.bos_token_id]
     runner, vocabulary = GemmaRunner(module.eval(), tokenizer.mask_id), max(text.vocab_size, tokenizer.mask_id + 1)

@@ -50,7 +50,7 @@ class Tokenizer:
         self.special_ids = {token.content: i for i, token in specials.items()}
         self._control_ids = {i for i, token in specials.items() if "unk" not in token.content.lower()}
         self._specials = specials
-        self._reasoning_ids = {i for i in specials if specials[i].content in (reasoning.OPENING, reasoning.CLOSING)}
+        self._reasoning_ids = {i for i in specials if specials[i].content in reasoning.TAGS}
         longest_first = sorted(self.special_ids, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
@@ -114,9 +114,11 @@ class Tokenizer:
         return ids
 
     def decode(self, ids: Sequence[int], skip_special: bool = True) -> str:
-        if skip_special and self._reasoning_ids:  # keep the tags that separate the reasoning from the answer
-            ids, skip_special = [i for i in ids if i not in self._specials or i in self._reasoning_ids], False
-        return self._backend.decode(list(ids), skip_special_tokens=skip_special)
+        if not (skip_special and self._reasoning_ids):
+            return self._backend.decode(list(ids), skip_special_tokens=skip_special)
+        # Keep the tags that separate the reasoning from the answer.
+        kept = [i for i in ids if i not in self._specials or i in self._reasoning_ids]
+        return reasoning.with_think_tags(self._backend.decode(kept, skip_special_tokens=False))
 
     def contains_special_token(self, text: str) -> bool:
         return self._special.search(text) is not None
@@ -169,7 +171,11 @@ class Tokenizer:
             raise ValueError("this model has no chat template: give it plain text, without chat=True (--chat)")
         variables = self._variables | self._escape(self.template_kwargs) | variables
         variables["add_generation_prompt"] = add_generation_prompt
-        return _render_template(self.template, self._escape(messages), variables)
+        escaped = self._escape(messages)
+        for each in escaped[:-1] if reasoning.CHANNEL in self.special_ids else ():
+            if each.get("role") == "assistant" and isinstance(each.get("content"), str):
+                each["content"] = reasoning.without_reasoning(each["content"])  # Gemma's template knows only its tags
+        return _render_template(self.template, escaped, variables)
 
     def _escape(self, value: Any) -> Any:
         if isinstance(value, str):

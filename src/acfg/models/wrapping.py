@@ -198,5 +198,5 @@ def _convert_tokenizer(tokenizer: Any, mask_id: int | None) -> Tokenizer:
     if isinstance(tokenizer, str | os.PathLike):
         folder = files.fetch(os.fspath(tokenizer), None, files.CONFIG + files.TOKENIZER, noun="tokenizer")
         config = read_json(folder / "config.json", optional=True)
-        return load_tokenizer(folder, config, mask_id=mask_id)
+        return load_tokenizer(folder, config, mask=mask_id)
     return convert_tokenizer("the tokenizer", tokenizer, [{"mask_token_id": mask_id}])

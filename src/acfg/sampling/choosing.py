@@ -7,10 +7,13 @@ from itertools import product
 from math import prod
 from typing import Any, Self
 
-from acfg.errors import SettingError, check_choice, check_grid_size
-from acfg.method.importing import import_function
+from acfg.errors import SettingError, check_choice, check_grid_size, check_integer, check_number
+from acfg.method.importing import code_name, import_function
 from acfg.sampling import samplers
-from acfg.settings import BUILT_IN_SAMPLERS, Settings
+from acfg.sampling.samplers.remdm import ETA_TIMES_STEPS
+from acfg.settings import BUILT_IN_SAMPLERS, EDITING, PARALLEL_RULES, Settings
+
+MAX_FORKS = 256
 
 
 class Sampler(str):
@@ -22,7 +25,7 @@ class Sampler(str):
     @classmethod
     def of(cls, function: Callable[..., Any], options: dict[str, Any], label: str | None = None) -> Self:
         shown = ", ".join(f"{key}={getattr(value, '__name__', value)!s:.40}" for key, value in sorted(options.items()))
-        self = cls(label or name_of(function) + (f"({shown})" if shown else ""))
+        self = cls(label or code_name(function) + (f"({shown})" if shown else ""))
         self.function, self.options = function, options
         return self
 
@@ -37,15 +40,11 @@ class Sampler(str):
 DEFAULT = Sampler.of(samplers.default, {}, "default")
 
 
-def name_of(function: Callable[..., Any]) -> str:
-    return getattr(function, "__name__", type(function).__name__)
-
-
 def sampler_of(settings: Settings) -> Sampler:
     """The sampler that the settings name. Raises if a built-in sampler does not support the settings."""
     sampler = choose(settings.sampler, settings.sampler_options or {})
     if sampler.is_built_in:
-        samplers.check(sampler.function.__name__, sampler.options, settings)
+        _check_built_in(sampler.function.__name__, sampler.options, settings)
     return sampler
 
 
@@ -60,7 +59,7 @@ def sweep(given: Any, options: Mapping[str, Any]) -> list[Sampler]:
 def check_applicable(chosen: Sequence[Sampler], options: Iterable[str]) -> None:
     for name in options:
         if not any(_takes(sampler.function, name) for sampler in chosen):
-            names = ", ".join(dict.fromkeys(name_of(sampler.function) for sampler in chosen))
+            names = ", ".join(dict.fromkeys(code_name(sampler.function) for sampler in chosen))
             raise SettingError(f"{name:.80} does not apply to sampler {names}", "sampler_options")
 
 
@@ -83,7 +82,7 @@ def choose(given: Any, options: Mapping[str, Any]) -> Sampler:
     try:
         signature(function).bind(None, **options)
     except TypeError as error:
-        raise SettingError(f"sampler {name_of(function)} cannot be called: {error}", "sampler_options") from None
+        raise SettingError(f"sampler {code_name(function)} cannot be called: {error}", "sampler_options") from None
     return Sampler.of(function, dict(options))
 
 
@@ -106,3 +105,28 @@ def _resolve_function(given: Any, setting: str) -> Callable[..., Any]:
     if not callable(given):
         raise SettingError(f"{setting} must be a function, or name one as in mine.py:name, not {given!r:.80}", setting)
     return given
+
+
+def _check_built_in(name: str, options: dict[str, Any], settings: Settings) -> None:
+    """Check a built-in sampler's options, and reject the settings that it does not support."""
+    unsupported: tuple[str, ...] = ()
+    if name == "remdm":
+        unsupported = (*PARALLEL_RULES, *EDITING, "steps_per_block")
+        check_choice("variant", options.get("variant", "cap"), ETA_TIMES_STEPS)
+        check_number("eta", options.get("eta") or 0, high=1)
+    if name == "smc":
+        unsupported = EDITING
+        check_integer("particles", options.get("particles", 1), high=MAX_FORKS)
+        check_integer("every", options.get("every", 0), low=0)
+        check_number("strength", options.get("strength") or 0)
+        if not settings.is_random:
+            raise SettingError("sampler smc needs a temperature above 0: greedy particles are all the same", "sampler")
+    if name == "speculative":
+        check_integer("depth", options.get("depth", 1), high=MAX_FORKS)
+        if settings.is_random:
+            raise SettingError("sampler speculative is greedy: it takes no temperature and no random order", "sampler")
+    refused = [setting for setting in unsupported if getattr(settings, setting) is not None]
+    if name in ("smc", "speculative") and settings.reuse_setting:
+        refused.append(settings.reuse_setting)
+    if refused:
+        raise SettingError(f"{refused[0]} does not work with sampler {name}", refused[0])

@@ -20,10 +20,6 @@ class Draw(NamedTuple):
     stratum: int | None  # None if every masking is enumerated
 
 
-def count_draws(length: int, samples: int) -> int:
-    return min(2**length - 1, samples)
-
-
 def is_enumerated(length: int, samples: int) -> bool:
     return 2**length - 1 <= samples
 

@@ -13,9 +13,10 @@ from acfg.errors import SettingError, TooLongError, check_choice, check_text, is
 from acfg.method import user_code
 from acfg.method.builtin import NegativePrompt
 from acfg.method.guidance import Guidance
+from acfg.method.importing import code_name
 from acfg.method.options import OPTIONS
 from acfg.models.model import Model
-from acfg.sampling.choosing import DEFAULT, Sampler, check_applicable, choose, name_of, sampler_of
+from acfg.sampling.choosing import DEFAULT, Sampler, check_applicable, choose, sampler_of
 from acfg.sampling.plan import check_layout, settings_for, weak_length
 from acfg.sampling.prompts import Layout, check_size, check_suffix, make_layout
 from acfg.sampling.sequence import Denoising
@@ -59,7 +60,7 @@ class Intake:
             model.check_same_vocabulary(weak)
         self.samplers = {name: choose(name, {}) for name in BUILT_IN_SAMPLERS}
         for sampler in reversed(config.samplers):  # if a sampler is listed twice, its first options win
-            self.samplers[name_of(sampler.function)] = sampler
+            self.samplers[code_name(sampler.function)] = sampler
         settings_for(model, Settings.of(config.sampler))  # raises at start-up if the defaults are invalid
 
     def check_name(self, name: str | None) -> None:
@@ -274,7 +275,7 @@ class Intake:
 
     def _choose_sampler(self, body: GenerationBody) -> Sampler:
         """Choose a built-in sampler or one given to `acfg serve`. A request can never load code."""
-        name = name_of([*self.config.samplers, DEFAULT][0].function) if body.sampler is None else body.sampler
+        name = code_name([*self.config.samplers, DEFAULT][0].function) if body.sampler is None else body.sampler
         check_choice("sampler", name, list(self.samplers))
         sampler, options = self.samplers[name], body.sampler_options or {}
         check_applicable([sampler], options)

@@ -344,6 +344,6 @@ def _looks_like_sheet(text: str) -> bool:
     return False
 
 
-def read_facts(name: str) -> dict[str, Any]:
-    """One of the package's tables of facts from outside, such as a benchmark's size or a checkpoint's tensor names."""
+def read_package_file(name: str) -> dict[str, Any]:
+    """One of the package's YAML files, which hold facts without logic."""
     return yaml.safe_load((Path(__file__).parents[1] / name).read_bytes())

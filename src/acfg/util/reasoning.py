@@ -4,9 +4,15 @@ import re
 from collections.abc import Callable, Sequence
 
 OPENING, CLOSING = "<think>", "</think>"
+CHANNEL, CHANNEL_END = "<|channel>", "<channel|>"  # Gemma's tags. The channel's name, "thought", follows the first
+TAGS = OPENING, CLOSING, CHANNEL, CHANNEL_END
 PROMPT_END_TOKENS = 16  # enough tokens to hold an opening tag and the white space after it
 LEADING_GAP = re.compile(r"\A(\s*\n|[ \t]*)")  # keeps the first line's indentation, which code needs
 LATER_REASONING = re.compile(rf"(?s){OPENING}.*?{CLOSING}")  # an unclosed tag within a text is ordinary text
+
+
+def with_think_tags(text: str) -> str:
+    return re.sub(rf"{re.escape(CHANNEL)}\w*", OPENING, text).replace(CHANNEL_END, CLOSING)
 
 
 def reasoning_span(text: str, is_open: bool = False) -> range:

@@ -39,11 +39,8 @@ def grade(puzzle: str, answer: str) -> bool | None:
     givens, cells = _parse_grid(puzzle), _parse_grid(answer)
     if givens is None or cells is None:
         return None
-    return _keeps_givens(givens, cells) and all({cells[i] for i in group} == set("1234") for group in _GROUPS)
-
-
-def _keeps_givens(givens: str, cells: str) -> bool:
-    return all(given in ("0", cell) for given, cell in zip(givens, cells, strict=True))
+    keeps_givens = all(given in ("0", cell) for given, cell in zip(givens, cells, strict=True))
+    return keeps_givens and all({cells[i] for i in group} == set("1234") for group in _GROUPS)
 
 
 @cache

@@ -68,7 +68,7 @@ class UserTask(Task):
         targets: list[Any] = [entry.answers for entry in entries]
         self.remark = "; it has no choices, so the model generates its answers"
         if entries[0].choices.texts:
-            notation, targets = resolve_answers([Key(e.where, e.answers[0], e.choices) for e in entries])
+            notation, targets = resolve_answers(entries)
             self.remark = f"; each answer is a choice's {notation}"
         self.unused = table.unused_columns([Row("", each.fields) for each in entries], [e.prompt for e in entries])
         _check_no_choices_missed(entries)
@@ -281,53 +281,47 @@ def text_of(row: Row, noun: str, value: Any) -> str:
     return str(value)
 
 
-class Key(NamedTuple):
-    where: str
-    answer: str
-    choices: Choices
-
-
-def resolve_answers(keys: list[Key]) -> tuple[str, list[int]]:
+def resolve_answers(entries: list[_Entry]) -> tuple[str, list[int]]:
     """The notation that the answers use, such as "letter", and the index of each row's right choice."""
     parsers = (_parse_exactly, partial(_parse_exactly, normalize=_normalize), _parse_from_one)
     # A looser parser is tried only if the stricter ones fail, so that it cannot make a clear file ambiguous.
     for parse in parsers:
-        found = [parse(key) for key in keys]
+        found = [parse(entry) for entry in entries]
         if notations := set.intersection(*map(set, found)):
             break
     else:
-        mismatch = max((_first_mismatch(keys, parse) for parse in parsers), key=keys.index)
+        mismatch = max((_first_mismatch(entries, parse) for parse in parsers), key=entries.index)
         raise ValueError(
-            f"{mismatch.where}: the answer {mismatch.answer!r:.80} must be a choice's text, its letter or its number, "
+            f"{mismatch.where}: the answer {mismatch.answers[0]!r:.80} must be a choice's text, letter or number, "
             "and all rows must use the same of these"
         )
     if "label" in notations:  # with columns option1 to option4, the answer 1 means option1
         notations -= {"letter", "index from 0"}
-    for key, matches in zip(keys, found, strict=True):
+    for entry, matches in zip(entries, found, strict=True):
         if len({matches[kind] for kind in notations}) > 1:
             kinds = " or its ".join(sorted(notations))
-            raise ValueError(f"{key.where}: the answer {key.answer!r} could be a choice's {kinds}")
+            raise ValueError(f"{entry.where}: the answer {entry.answers[0]!r} could be a choice's {kinds}")
     kind = min(notations)
     targets = [matches[kind] for matches in found]
     if notations == {"index from 0"} and 0 not in targets:
         raise ValueError(
-            f"{keys[0].where} and later rows: no answer is 0, so the choices may be numbered from 0 or from 1. "
+            f"{entries[0].where} and later rows: no answer is 0, so the choices may be numbered from 0 or from 1. "
             "Write the answers as letters"
         )
     return kind, targets
 
 
-def _parse_exactly(key: Key, normalize: Callable[[str], str] = str.strip) -> dict[str, int]:
+def _parse_exactly(entry: _Entry, normalize: Callable[[str], str] = str.strip) -> dict[str, int]:
     """For each notation in which the answer names a choice, the index of that choice."""
-    answer, count = normalize(key.answer), len(key.choices.texts)
+    answer, count = normalize(entry.answers[0]), len(entry.choices.texts)
     matches = {
-        "text": (answer, [normalize(text) for text in key.choices.texts]),
-        "label": (answer.lower(), [label.lower() for label in key.choices.labels]),
+        "text": (answer, [normalize(text) for text in entry.choices.texts]),
+        "label": (answer.lower(), [label.lower() for label in entry.choices.labels]),
         "letter": (answer.lower(), list(ascii_lowercase[:count])),
         "index from 0": (answer, [str(i) for i in range(count)]),
-        "column": (answer, [normalize(column) for column in key.choices.columns[:count]]),
+        "column": (answer, [normalize(column) for column in entry.choices.columns[:count]]),
     }
-    if len(key.choices.columns) == 1:
+    if len(entry.choices.columns) == 1:
         del matches["column"]
     return {kind: names.index(name) for kind, (name, names) in matches.items() if name in names}
 
@@ -338,19 +332,19 @@ def _normalize(text: str) -> str:
     return text.removeprefix("(").rstrip(").") if len(text) <= 3 else text
 
 
-def _parse_from_one(key: Key) -> dict[str, int]:
-    numbers = [str(i + 1) for i in range(len(key.choices.texts))]
-    answer = _normalize(key.answer)
-    if answer not in numbers or "0" in key.choices.labels:
+def _parse_from_one(entry: _Entry) -> dict[str, int]:
+    numbers = [str(i + 1) for i in range(len(entry.choices.texts))]
+    answer = _normalize(entry.answers[0])
+    if answer not in numbers or "0" in entry.choices.labels:
         return {}
     return {"number from 1": numbers.index(answer)}
 
 
-def _first_mismatch(keys: list[Key], parse: Callable[[Key], dict[str, int]]) -> Key:
+def _first_mismatch(entries: list[_Entry], parse: Callable[[_Entry], dict[str, int]]) -> _Entry:
     """The first row whose answer shares no notation with the rows before it."""
-    notations = set(parse(keys[0]))
-    for key in keys:
-        notations &= parse(key).keys()
+    notations = set(parse(entries[0]))
+    for entry in entries:
+        notations &= parse(entry).keys()
         if not notations:
             break
-    return key
+    return entry

@@ -87,7 +87,8 @@ class Lora:
         # PEFT initialises one factor of each low-rank product to zero.
         factored = [parts for parts in self.parts.values() if parts.keys() != {"whole"}]
         has_no_scale = self.config.get("lora_alpha") == 0 and not self.config.get("alpha_pattern")
-        if factored and (has_no_scale or all(map(_has_zero_factor, factored))):
+        are_zero = (any(not parts[role].any() for role in parts if role != "whole") for parts in factored)
+        if factored and (has_no_scale or all(are_zero)):
             raise ValueError(f"each low-rank update of the adapter {self.name} is zero: {SAVE_AGAIN}")
         if self.config.get("exclude_modules") or self.config.get("layers_to_transform") is not None:
             return
@@ -141,10 +142,6 @@ class Lora:
             if re.fullmatch(rf"(.*\.)?({pattern})", module):
                 return value
         return default
-
-
-def _has_zero_factor(parts: dict[str, Tensor]) -> bool:
-    return any(not tensor.any() for role, tensor in parts.items() if role != "whole")
 
 
 def find_base_model(name: str, revision: str | None, folder: Path) -> str | None:

@@ -19,16 +19,11 @@ QWEN2_SPLIT = (
 
 
 def load_tokenizer(
-    folder: Path,
-    config: Config,
-    family: Family | None = None,
-    generation: Config | None = None,
-    mask_id: int | None = None,
-    new_mask: str | None = None,
+    folder: Path, config: Config, family: Family | None = None, generation: Any = None, mask: int | str | None = None
 ) -> Tokenizer:
     """Load the tokenizer in `folder`. `config` and `generation` are the model's config and generation config.
 
-    `mask_id` overrides what the files say. `new_mask` is added to the vocabulary, for a model without a mask token.
+    `mask` overrides what the files say: an id, or a new token to add to the vocabulary.
     """
     settings = read_json(folder / "tokenizer_config.json", optional=True)
     try:
@@ -38,13 +33,13 @@ def load_tokenizer(
     listed = {role: settings.get(role) or roles.get(role) for role in ROLES}
     declared = {role: token.get("content") if isinstance(token, dict) else token for role, token in listed.items()}
     backend = _read_backend(folder, settings)
-    if new_mask:
-        backend.add_special_tokens([new_mask])
-        mask_id = backend.token_to_id(new_mask)
-    if mask_id is None:
+    if isinstance(mask, str):
+        backend.add_special_tokens([mask])
+        mask = backend.token_to_id(mask)
+    if mask is None:
         _check_mask_id(str(folder), config.get("mask_token_id"), backend, declared)
     else:
-        config = config | {"mask_token_id": mask_id}
+        config = config | {"mask_token_id": mask}
     if family and not declared["mask_token"]:
         declared["mask_token"] = family.mask_token
     if family and family.tokenizer and backend.get_vocab_size() == config["vocab_size"] - 1:

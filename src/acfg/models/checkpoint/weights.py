@@ -15,9 +15,9 @@ from acfg.models.network.quantized import Int8GroupedLinear, Int8Linear, NF4Grou
 from acfg.models.network.transformer import GroupedLinear, Network
 from acfg.settings import QUANTIZATIONS
 from acfg.util.progress import Progress
-from acfg.util.reading import read_facts
+from acfg.util.reading import read_package_file
 
-NAMES = read_facts("models/checkpoint/weight_names.yaml")
+NAMES = read_package_file("models/checkpoint/weight_names.yaml")
 DIFFERENT_HEAD = (
     "config.json ties the LM head to the embedding, but the weights in {} hold a different head. "
     "To use that head, turn off weight tying in config.json. To use the embedding, save the weights without the head"
