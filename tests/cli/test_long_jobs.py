@@ -108,3 +108,12 @@ def test_json_output_is_json(generate, capsys):
     assert '"choices": [null]' in output and "Not shown to the model: choices" in errors
     print_json({"value": float("-inf"), "more": [{"stderr": float("nan")}]})
     assert capsys.readouterr().out == '{"value": null, "more": [{"stderr": null}]}\n'
+
+
+def test_another_failure_is_not_blamed_on_the_file(generate, out, monkeypatch):
+    def fail(*_):
+        raise OSError(12, "Cannot allocate memory")
+
+    monkeypatch.setattr("acfg.sampling.scheduler.Scheduler.step", fail)
+    status, _, errors = generate("--out", out)
+    assert status == 2 and "Cannot allocate memory" in errors and "cannot be written" not in errors

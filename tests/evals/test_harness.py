@@ -9,8 +9,7 @@ import torch
 from lm_eval.api.instance import Instance
 
 import acfg
-from acfg.evals.presets import PAPER_BENCHMARKS, SUITES
-from acfg.evals.spec import Spec
+from acfg.evals.spec import PAPER_BENCHMARKS, SUITES, Spec
 from acfg.evals.tasks import harness_loading
 from acfg.harness import DiffusionLM, load_tasks
 from tests.made_up import ROWS

@@ -93,7 +93,8 @@ def test_generated_puzzles_are_distinct_solvable_and_seeded(kind):
             assert rules.level_of(puzzle) == level
             assert_only_the_gold_answer_passes(rules, puzzle, solution, rng)
             if kind == "sudoku":
-                assert sum(sudoku._keeps_givens(puzzle.replace("\n", ""), grid) for grid in sudoku.solved_grids()) == 1
+                grids = ["\n".join(grid[i : i + 4] for i in range(0, 16, 4)) for grid in sudoku.solved_grids()]
+                assert [grid for grid in grids if sudoku.grade(puzzle, grid)] == [solution]
 
 
 def test_prompts_follow_dreams_protocol(made_up_benchmarks):

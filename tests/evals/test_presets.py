@@ -11,8 +11,7 @@ import pytest
 import acfg
 from acfg.evals.identity import with_identities
 from acfg.evals.keywords import spec_of
-from acfg.evals.presets import PRESETS
-from acfg.evals.spec import Spec
+from acfg.evals.spec import PRESETS, Spec
 from tests.support import regraded, resolved, scripted, write_rows
 
 

@@ -239,6 +239,8 @@ def test_gemmas_thought_channel_is_reasoning(thinking, thought):
         for text in (last.text, "Lisbon")
     ]
     assert later[0] == later[1] and later[0].count("<think>Capital?") == 2
+    quoting = {"role": "assistant", "content": "Write <think>x</think>, or only </think>."}
+    assert quoting["content"] in model.tokenizer.render_prompt([question, quoting, question])
 
 
 def test_gemma_repeats_a_seed_in_any_batch_and_keeps_no_logits(gemma, monkeypatch):

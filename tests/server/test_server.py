@@ -21,6 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import acfg
 from acfg.cli import app
+from acfg.cli.serve import _bind
 from acfg.sampling.prompts import make_layout
 from acfg.sampling.sequence import Denoising
 from acfg.server.app import Guard
@@ -367,3 +368,8 @@ def test_a_stalled_upload_times_out(monkeypatch):
     with ThreadPoolExecutor(1) as thread:  # the browser's driver may hold this thread's event loop
         thread.submit(asyncio.run, Guard(None, Config())(scope, lambda: asyncio.sleep(60), send)).result()
     assert sent[0]["status"] == 408
+
+
+def test_small_replies_are_sent_at_once():
+    with _bind("127.0.0.1", 0) as listener:
+        assert listener.proto == socket.IPPROTO_TCP  # otherwise asyncio leaves Nagle's algorithm on, which adds 40 ms

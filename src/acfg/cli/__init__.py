@@ -63,12 +63,17 @@ for command in COMMANDS:
     app.command("eval" if command is evaluate.evaluate else command.__name__, cls=GroupedCommand)(command)
 
 
-@app.callback(invoke_without_command=True)
-def _options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
-    """Guided generation and evaluation with masked diffusion language models."""
-    if version:
+def _print_version(wanted: bool) -> None:
+    if wanted:
         print(f"acfg {acfg.__version__}")
         raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Guided generation and evaluation with masked diffusion language models."""
 
 
 parser = typer.main.get_command(app)  # built once: calling `app` would build it for each command

@@ -14,9 +14,8 @@ from acfg.cli import options as o
 from acfg.cli.building import option_values
 from acfg.cli.config_file import Named
 from acfg.evals.keywords import Method, guidance_grid, spec_of
-from acfg.evals.presets import SUITES
 from acfg.evals.records import guidance_record
-from acfg.evals.spec import PER_TASK, TUNING_FLAGS, Layer, Listed, Spec, without
+from acfg.evals.spec import PER_TASK, SUITES, TUNING_FLAGS, Layer, Listed, Spec, without
 from acfg.evals.tasks.planning import puzzle_of
 from acfg.method.options import Kind, accepted, check_applicable, find, name_of
 from acfg.settings import DECLARED

@@ -8,9 +8,8 @@ from typing import Any
 import yaml
 
 from acfg.evals.old_folders import config_notes, upgrade_manifest
-from acfg.evals.presets import PRESETS
 from acfg.evals.records import Record, read_spec
-from acfg.evals.spec import IN_MEMORY, OF_METHODS, PER_TASK, TUNING_FLAGS, Spec, without
+from acfg.evals.spec import IN_MEMORY, OF_METHODS, PER_TASK, PRESETS, TUNING_FLAGS, Spec, without
 from acfg.method.builtin import BUILT_IN
 from acfg.method.guidance import CONTROLS
 from acfg.method.options import OPTIONS, accepted, parameters

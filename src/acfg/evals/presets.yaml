@@ -1,4 +1,4 @@
-# The evaluation protocols of the models' authors. The keys are the fields of `Preset` and `Recipe` in presets.py.
+# The evaluation protocols of the models' authors. The keys are the fields of `Preset` and `Recipe` in spec.py.
 paper: {}
 
 # github.com/ML-GSAI/LLaDA at b7e6c3565f194352da44b38dd12b6970597309f3: eval_llada_lm_eval.sh and eval_llada.py

@@ -1,6 +1,6 @@
 """What an evaluation is asked to do. Flags, a config and `evaluate`'s keywords all become one `Spec`.
 
-A run stores it under `settings`. arms.py expands it.
+Suites and presets fill in what it leaves open. A run stores it under `settings`, and arms.py expands it.
 """
 
 import os
@@ -16,12 +16,49 @@ from typing import Any, NamedTuple
 
 from acfg import errors
 from acfg.errors import SettingError, as_list, check_choice, check_flag, check_integer, check_text, naming
-from acfg.evals.presets import PRESETS, SUITES, Recipe
 from acfg.method.guidance import Guidance
 from acfg.method.importing import code_name, reference_to
 from acfg.settings import CACHES_SUPPORTING, DECLARED, MAX_SAMPLES, SAMPLER_KEYS, SAMPLES, Settings
-from acfg.util.reading import TABLE_ENDINGS
+from acfg.util.reading import TABLE_ENDINGS, read_package_file
 
+PLANNING_SHOTS = 8
+GPQA_ACCESS = (
+    "GPQA is gated: accept its terms at https://huggingface.co/datasets/Idavidrein/gpqa and run `hf auth login`, "
+    "or put its rows in gpqa/train.jsonl under --data-dir"
+)
+BENCHMARKS = read_package_file("evals/benchmarks.yaml")
+PAPER_BENCHMARKS = BENCHMARKS["paper_tasks"]
+SUITES = {
+    "general": list(PAPER_BENCHMARKS)[:6],
+    "reasoning": list(PAPER_BENCHMARKS)[6:],
+    "planning": ["countdown", "sudoku"],
+    "planning_generated": ["countdown_generated", "sudoku_generated"],
+    "paper": [*PAPER_BENCHMARKS, "countdown", "sudoku"],
+}
+
+
+class Recipe(NamedTuple):
+    """How a model's authors run one task. For what is None or absent, the task's default applies."""
+
+    shots: int | None = None
+    sampler: Mapping[str, Any] = {}
+    samples: int | None = None
+    static_scale: float | None = None
+    first_metric: str | None = None  # the metric that averages and headlines use
+    reads_letter: bool = False  # whether an answer such as "B. Paris" counts as its letter
+
+
+class Preset(NamedTuple):
+    recipes: Mapping[str, Recipe] = {}
+    runs_instead: Mapping[str, str] = {}  # for a benchmark's name, the harness task that the authors use
+    chat: bool = False
+    context: int | None = None  # the most tokens for a prompt and its answer in a likelihood task
+
+
+PRESETS = {
+    name: Preset(**preset | {"recipes": {task: Recipe(**each) for task, each in preset.get("recipes", {}).items()}})
+    for name, preset in read_package_file("evals/presets.yaml").items()
+}
 Layer = dict[str, Any]  # settings by name. A list is a sweep
 PER_TASK = ("limit", "shots", "samples", "chat", "system", "metric", "n", "judge")  # and the sampler's settings
 OF_METHODS = ("per_guidance", "methods")  # these hold sampler settings, by a guidance's or a method's name

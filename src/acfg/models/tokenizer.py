@@ -172,9 +172,9 @@ class Tokenizer:
         variables = self._variables | self._escape(self.template_kwargs) | variables
         variables["add_generation_prompt"] = add_generation_prompt
         escaped = self._escape(messages)
-        for each in escaped[:-1] if reasoning.CHANNEL in self.special_ids else ():
+        for each in escaped[:-1] if reasoning.CHANNEL in self.special_ids else ():  # its template knows no <think>
             if each.get("role") == "assistant" and isinstance(each.get("content"), str):
-                each["content"] = reasoning.without_reasoning(each["content"])  # Gemma's template knows only its tags
+                each["content"] = each["content"][reasoning.reasoning_span(each["content"]).stop :]
         return _render_template(self.template, escaped, variables)
 
     def _escape(self, value: Any) -> Any:

@@ -33,9 +33,9 @@ def can_compare() -> bool:
     return all(map(find_spec, ("scipy", "matplotlib")))
 
 
-def summary(run: StoredRun) -> list[Table | str]:
+def summary(run: StoredRun, is_printed: bool = False) -> list[Table | str]:
     """A run's paragraphs and tables. Verdicts are included if the `eval` extra is installed."""
-    return Report([run.path]).in_full() if can_compare() else [*cautions([run]), *run_tables(run)]
+    return Report([run.path]).in_full(is_printed) if can_compare() else [*cautions([run]), *run_tables(run)]
 
 
 class Report:
@@ -81,8 +81,8 @@ class Report:
     def _repr_html_(self) -> str:
         return render("tables.html", parts=[self.answer, *self.cautions, *self.verdicts])
 
-    def in_full(self) -> list[Table | str]:
-        closing = [self.answer] if self.comparisons else []  # the headline has scrolled out of view by then
+    def in_full(self, is_printed: bool = True) -> list[Table | str]:
+        closing = [self.answer] if self.comparisons and is_printed else []  # by then it has scrolled out of view
         return [self.answer, *self.cautions, *self.verdicts, *self.scores, *closing]
 
     def text(self, format: str = "markdown") -> str:

@@ -7,9 +7,8 @@ from typing import Any
 
 from acfg.evals.arms import arm_title, guidance_label
 from acfg.evals.old_folders import upgrade_manifest
-from acfg.evals.presets import BENCHMARKS, PAPER_BENCHMARKS, PLANNING_SHOTS
 from acfg.evals.records import Record
-from acfg.evals.spec import without
+from acfg.evals.spec import BENCHMARKS, PAPER_BENCHMARKS, PLANNING_SHOTS, without
 from acfg.evals.store import MANIFEST
 from acfg.evals.tasks.task import OF_SEVERAL_SAMPLES, metric_label
 from acfg.report.runs import StoredRun

@@ -12,7 +12,7 @@ LATER_REASONING = re.compile(rf"(?s){OPENING}.*?{CLOSING}")  # an unclosed tag w
 
 
 def with_think_tags(text: str) -> str:
-    return re.sub(rf"{re.escape(CHANNEL)}\w*", OPENING, text).replace(CHANNEL_END, CLOSING)
+    return re.sub(rf"{re.escape(CHANNEL)}\w{{0,7}}", OPENING, text).replace(CHANNEL_END, CLOSING)
 
 
 def reasoning_span(text: str, is_open: bool = False) -> range:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from secrets import token_hex
-from tempfile import TemporaryFile
+from tempfile import NamedTemporaryFile
 from typing import TextIO
 
 SYNC_SECONDS = 5
@@ -57,7 +57,7 @@ def check_writable(path: Path) -> None:
     if path.is_dir():
         raise ValueError(f"{path} is a folder: name a file")
     with writing_to(path):
-        TemporaryFile(dir=path.parent).close()
+        NamedTemporaryFile(prefix=f".{path.name}.", dir=path.parent).close()
 
 
 @contextmanager
@@ -67,15 +67,20 @@ def appending(path: Path) -> Iterator[Callable[[str], None]]:
 
     def append(text: str) -> None:
         nonlocal synced
-        file.write(text.encode())
-        file.flush()
-        if time.monotonic() - synced > SYNC_SECONDS:
-            os.fsync(file.fileno())
-            synced = time.monotonic()
+        with writing_to(path):
+            file.write(text.encode())
+            file.flush()
+            if time.monotonic() - synced > SYNC_SECONDS:
+                os.fsync(file.fileno())
+                synced = time.monotonic()
 
-    with writing_to(path), path.open("ab") as file:
+    with writing_to(path):
+        file = path.open("ab")
+    try:
         yield append
-        os.fsync(file.fileno())
+    finally:
+        with writing_to(path), file:
+            os.fsync(file.fileno())
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks import TaskManager
 
 from acfg.errors import GatedError, check_choice, log
-from acfg.evals.presets import BENCHMARKS, GPQA_ACCESS, PAPER_BENCHMARKS, SUITES
+from acfg.evals.spec import BENCHMARKS, GPQA_ACCESS, PAPER_BENCHMARKS, SUITES
 from acfg.evals.tasks.lm_eval_internals import TASKS_FOLDER, Factory, examples_other_than, process_splits_once
 from acfg.util import group_by
 from acfg.util.reading import SHEET_ENDINGS, read_rows, tables_in

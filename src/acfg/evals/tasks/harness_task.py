@@ -12,8 +12,7 @@ from lm_eval.api.metrics import mean
 from lm_eval.defaults import DEFAULT_OTHER_SEED
 
 from acfg.errors import missing_extra
-from acfg.evals.presets import BENCHMARKS, PAPER_BENCHMARKS, Recipe
-from acfg.evals.spec import Spec, is_user_metric
+from acfg.evals.spec import BENCHMARKS, PAPER_BENCHMARKS, Recipe, Spec, is_user_metric
 from acfg.evals.tasks.harness_loading import load_harness_tasks
 from acfg.evals.tasks.lm_eval_internals import apply_filters, is_truthfulqa_mc2, skip_fewshot_examples
 from acfg.evals.tasks.matching import as_vote, contains_answer, final_answer, leading_letter

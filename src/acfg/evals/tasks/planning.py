@@ -9,8 +9,7 @@ from typing import Any
 from urllib.request import urlopen
 
 from acfg.errors import check_choice, check_integer
-from acfg.evals.presets import BENCHMARKS, PLANNING_SHOTS
-from acfg.evals.spec import Spec
+from acfg.evals.spec import BENCHMARKS, PLANNING_SHOTS, Spec
 from acfg.evals.tasks import countdown, sudoku
 from acfg.evals.tasks.task import Answers, Item, Request, Score, Task
 from acfg.settings import DIFFUSION_LENGTH
@@ -22,8 +21,6 @@ DREAM_SAMPLER = {"schedule": "dream", "order": "entropy", "top_k": 50}
 BASE_URL = "https://raw.githubusercontent.com/DreamLM/Dream/fac0a7f2664b4adf0925fe682b7866923fa2d62b/eval/data"
 MAX_BYTES = 2**20
 CHECKSUMS = BENCHMARKS["dream_files"]
-
-
 PUZZLES = {"countdown": countdown, "sudoku": sudoku}  # each module has the same constants and functions
 
 
