@@ -9,7 +9,9 @@ from acfg.evals.answering import Answerer
 from acfg.evals.checking import estimate_run
 from acfg.evals.keywords import spec_of
 from acfg.evals.run import resolve
+from acfg.evals.spec import BENCHMARKS, PAPER_BENCHMARKS
 from acfg.evals.tasks.building import build_tasks
+from acfg.evals.tasks.planning import PUZZLES
 from acfg.models.checkpoint import files
 from acfg.models.checkpoint.families import resolve_family
 from acfg.models.hardware import weight_bytes, working_bytes
@@ -21,8 +23,8 @@ from acfg.util.reading import read_json
 FREE_GIB = {8: 7.3, 16: 14.4, 24: 22.0, 80: 78.0}  # a card's size in GB -> about what torch finds free on it
 
 # The paper's benchmarks, and their numbers of items. GPQA is gated, so it is left out.
-ITEMS = {"arc_challenge": 1172, "truthfulqa_mc2": 817, "piqa": 1838, "winogrande": 1267, "hellaswag": 10042}
-ITEMS |= {"mmlu": 14042, "sudoku:10": 100, "countdown:4": 992, "gsm8k": 1319}
+ITEMS = {task: BENCHMARKS["sizes"][task] for task in PAPER_BENCHMARKS if task != "gpqa_main_n_shot"}
+ITEMS |= {f"{kind}:{puzzle.DREAM_LEVEL}": puzzle.SIZE for kind, puzzle in PUZZLES.items()}
 COUNTED_ITEMS = 60
 
 

@@ -350,13 +350,8 @@ def test_a_request_too_large_for_memory_leaves_the_batch_as_it_was(tiny, monkeyp
     with ExitStack() as stack:
         _, (large, *small) = submit(stack, tiny, prompts, length=1, cache="dual")
         assert isinstance(large.get(timeout=30), MemoryError)
-        assert [queue.get(timeout=30).result for queue in small] == expected and sizes == [
-            3,
-            1,
-            1,
-            1,
-            2,
-        ]  # alone, it is also tried with fewer logits
+        assert [queue.get(timeout=30).result for queue in small] == expected
+        assert sizes == [3, 1, 1, 1, 2]  # alone, it is also tried with fewer logits
 
 
 def test_a_stalled_upload_times_out(monkeypatch):

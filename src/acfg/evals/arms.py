@@ -58,10 +58,9 @@ def expand(
     for task in tasks:
         with naming(task.name):
             samplings = _samplings_that_affect(task, spec.for_task(task.entry).samplings(), block)
-        for i, each in enumerate(samplings if temperature else ()):  # so that seeds and samples count as random
-            samplings[i] = each._replace(
-                sampler=each.sampler | {"temperature": each.sampler.get("temperature") or temperature}
-            )
+        for i, each in enumerate(samplings):
+            if temperature and not each.sampler.get("temperature"):  # so that seeds and samples count as random
+                samplings[i] = each._replace(sampler=each.sampler | {"temperature": temperature})
         if all(is_random(each.sampler) for each in samplings):  # then a repeated prompt is a new draw
             task = task.with_items(replace(i, repeat=i.requests[0].sample // MAX_SAMPLES) for i in task.items)
         for label, sampler, guidances in samplings:

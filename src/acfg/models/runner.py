@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from acfg.util.batching import bucket, pack
 
 SCRATCH_ROW = 0  # padding rows, which round a batch up to a compiled shape, write their keys and values here
 FEWEST_HEAD_ROWS = 16
+Position = TypeVar("Position", int, Tensor)
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Grid(NamedTuple):
     answer_start: int | None = None  # blocks are counted from this position; None means position 0
     is_causal: bool = False  # all tokens before the last block attend only to earlier ones, and predict the next
 
-    def stop_of(self, position: int) -> int:
+    def stop_of(self, position: Position) -> Position:
         """The end (exclusive) of the block that contains `position`."""
         return position + self.size - (position - (self.answer_start or 0)) % self.size
 
@@ -100,7 +101,7 @@ class Grid(NamedTuple):
         """How many of the `length` tokens each position attends to."""
         if self.is_causal:
             return (positions + 1).masked_fill_(positions >= self.final_tokens(length), length)
-        return (positions + self.size - (positions - (self.answer_start or 0)) % self.size).clamp_(max=length)
+        return self.stop_of(positions).clamp_(max=length)
 
     def final_spans(self, length: int) -> list[range]:
         """The ranges of tokens whose keys another sequence with the same start can copy."""

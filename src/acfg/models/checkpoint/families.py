@@ -273,9 +273,8 @@ def _guess_variant(name: str, variants: dict[str, tuple[str, str]]) -> str:
     named: list[str] = []
     for part in _last_folders(name):
         named = [key for key, (regex, _) in variants.items() if re.search(regex, part, re.IGNORECASE)] or named
-    if (
-        len(named) != 1 and variants is not LLADA2_NAMES
-    ):  # LLaDA2.0 and 2.1 are one network, with other sampler defaults
+    # LLaDA2.0 and 2.1 are one network, with other sampler defaults.
+    if len(named) != 1 and variants is not LLADA2_NAMES:
         raise ValueError(
             f"neither the config nor the name of {name} tells whether it has full attention (mdlm) or block attention "
             "(bd3lm): pass --family mdlm or --family bd3lm"
